@@ -1,0 +1,164 @@
+"""A rank's rows as the batches of an epoch."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from math import prod
+
+import numpy as np
+import pyarrow as pa
+
+from spark_dl_ml._data import sharding, windows
+from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._data.columns import Shapes, TensorSpec
+from spark_dl_ml._data.manifest import RowGroup, count_rows
+
+# Rows are converted several batches at a time: enough to spread the cost of a call, and few
+# enough to stay in the CPU's cache.
+_SPAN_VALUES = 1 << 18
+
+Reader = Callable[[Iterable[RowGroup]], Iterator[pa.Table]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a step. It may have no rows."""
+
+    inputs: list[np.ndarray]
+    labels: list[np.ndarray]
+    weight: np.ndarray | None
+    total_rows: int
+    """The step's rows over all ranks."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels[0])
+
+    def slice(self, start: int, stop: int, total_rows: int) -> "Batch":
+        return Batch(
+            [array[start:stop] for array in self.inputs],
+            [array[start:stop] for array in self.labels],
+            None if self.weight is None else self.weight[start:stop],
+            total_rows,
+        )
+
+    def split(self, parts: int) -> list["Batch"]:
+        """At most `parts` micro-batches of nearly equal size, none of them empty."""
+        parts = min(parts, self.rows)
+        if parts == 1:
+            return [self]
+        return [
+            self.slice(self.rows * part // parts, self.rows * (part + 1) // parts, self.total_rows)
+            for part in range(parts)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    """How cleaned rows become what the network and its loss take."""
+
+    inputs: tuple[TensorSpec, ...]
+    labels: tuple[TensorSpec, ...]
+    weight: TensorSpec | None
+    shapes: Shapes
+
+    @property
+    def values_per_row(self) -> int:
+        return sum(prod(spec.shape) for spec in self.inputs + self.labels)
+
+    def convert(self, table: pa.Table) -> Batch:
+        specs = self.inputs + self.labels + ((self.weight,) if self.weight else ())
+        columns = [column for spec in specs for column in spec.columns]
+        if table.num_rows:
+            return self.assemble(to_arrays(table, columns, self.shapes))
+        return self.assemble({c.key: np.empty((0, *self.shapes[c.key])) for c in columns})
+
+    def assemble(self, arrays: dict[str, np.ndarray]) -> Batch:
+        labels = [spec.assemble(arrays) for spec in self.labels]
+        weight = self.weight.assemble(arrays) if self.weight else None
+        inputs = [spec.assemble(arrays) for spec in self.inputs]
+        return Batch(inputs, labels, weight, len(labels[0]))
+
+
+class Shard:
+    """The rows that one rank owns. Making it reads them from the store, once."""
+
+    def __init__(
+        self,
+        groups: Sequence[RowGroup],
+        read: Reader,
+        feed: Feed,
+        *,
+        rank: int,
+        world: int,
+        shuffle: bool,
+        seed: int,
+        memory_limit: int,
+    ) -> None:
+        self.total_rows = count_rows(groups)
+        self._feed, self._rank, self._world = feed, rank, world
+        self._shuffle, self._seed = shuffle, seed
+        self._span_values = min(_SPAN_VALUES, memory_limit // 128)
+        rows = [group.rows for group in groups]
+        if shuffle:
+            pieces = sharding.deal_evenly(rows, rank, world, seed)
+        else:
+            pieces = sharding.deal_in_order(rows, rank, world)
+        size = sum(group.bytes for group in groups) // world
+        tables = _read_pieces(groups, pieces, read)
+        self._windows = windows.hold(tables, size, memory_limit, self._random(epoch=0))
+
+    def batches(self, epoch: int, batch_size: int) -> Iterator[Batch]:
+        """Every row once. All ranks get the same number of batches."""
+        random = self._random(epoch)
+        cursor = _Cursor(self._windows.read(random), random)
+        steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
+        batch_values = self._feed.values_per_row * -(-batch_size // self._world)
+        while sizes := list(islice(steps, max(1, self._span_values // batch_values))):
+            span = self._feed.convert(cursor.take(sum(rows for rows, _ in sizes)))
+            start = 0
+            for rows, total_rows in sizes:
+                yield span.slice(start, start + rows, total_rows)
+                start += rows
+
+    def close(self) -> None:
+        self._windows.close()
+
+    def _random(self, epoch: int) -> np.random.Generator | None:
+        # An epoch's order does not depend on the epochs before it, so training can resume at any.
+        return np.random.default_rng([self._seed, self._rank, epoch]) if self._shuffle else None
+
+
+def _read_pieces(
+    groups: Sequence[RowGroup], pieces: list[sharding.Piece], read: Reader
+) -> Iterator[pa.Table]:
+    in_order = sorted(pieces, key=lambda piece: piece.group)
+    by_group = {group: list(same) for group, same in groupby(in_order, lambda piece: piece.group)}
+    tables = read([groups[group] for group in by_group])
+    for same_group, table in zip(by_group.values(), tables, strict=True):
+        if sum(len(piece.positions) for piece in same_group) < len(table):
+            table = table.take(np.concatenate([p.row_numbers(len(table)) for p in same_group]))
+        yield table
+
+
+class _Cursor:
+    """Takes any number of rows at a time from a sequence of windows, shuffling within each."""
+
+    def __init__(self, tables: Iterator[pa.Table], random: np.random.Generator | None) -> None:
+        self._tables = tables
+        self._random = random
+        self._window = pa.table({})
+        self._left = np.arange(0)
+
+    def take(self, rows: int) -> pa.Table:
+        parts = []
+        while rows:
+            if not self._left.size:
+                self._window = next(self._tables)
+                self._left = np.arange(len(self._window))
+                if self._random:
+                    self._random.shuffle(self._left)
+            chosen, self._left = self._left[:rows], self._left[rows:]
+            parts.append(self._window.take(chosen))
+            rows -= len(chosen)
+        return pa.concat_tables(parts) if parts else pa.table({})

@@ -1,0 +1,113 @@
+"""Checks rows as they come from Spark, and puts them into the one layout that all else reads.
+
+In that layout a scalar is a primitive column and an array of any depth is one flat list. A Vector
+is a list of values beside a list of indices, so a sparse row stays sparse.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spark_dl_ml._data.columns import Column, Shape
+from spark_dl_ml._errors import DataError
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    table: pa.Table
+    """The valid rows."""
+    shapes: dict[str, Shape]
+    """Each column's row shape. Empty if no row is valid."""
+    valid: np.ndarray
+    """For each row that came in, whether it is in `table`."""
+
+
+def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: bool) -> Cleaned:
+    """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes."""
+    arrays = {column.key: _cast(batch[column.key], column.dtype) for column in columns}
+    valid = np.ones(batch.num_rows, dtype=bool)
+    for column in columns:
+        invalid = _invalid_rows(arrays[column.key])
+        if invalid.any() and not drop_invalid:
+            raise DataError(
+                f"Column {column.name!r} holds a null, a NaN, or a number that is infinite as "
+                f"{column.dtype}. Clean the column, or set handleInvalid to 'skip' or 'keep'."
+            )
+        valid &= ~invalid
+    if not valid.any():
+        return Cleaned(pa.table({}), {}, valid)
+
+    def kept(array: pa.Array) -> pa.Array:
+        return array if valid.all() else array.filter(pa.array(valid))
+
+    table: dict[str, pa.Array] = {}
+    shapes: dict[str, Shape] = {}
+    for column in columns:
+        array = kept(arrays[column.key])
+        if column.kind == "vector":
+            sizes = pc.coalesce(kept(batch[column.size_key]), pc.list_value_length(array))
+            shapes[column.key] = (_only_length(sizes, column),)
+            table[column.key] = array
+            table[column.indices_key] = _cast(kept(batch[column.indices_key]), "int32")
+        else:
+            table[column.key], shapes[column.key] = _flatten(array, column)
+    return Cleaned(pa.table(table), shapes, valid)
+
+
+def ragged(column: Column, lengths: Iterable[object]) -> DataError:
+    return DataError(
+        f"Column {column.name!r} must have the same length in every row, but has lengths "
+        f"{', '.join(map(str, lengths))}. Pad or cut its rows to one length."
+    )
+
+
+def _is_list(data_type: pa.DataType) -> bool:
+    return isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _cast(array: pa.Array, dtype: str) -> pa.Array:
+    """Cast the innermost values. A double that float32 cannot hold becomes infinite."""
+
+    def target(source: pa.DataType) -> pa.DataType:
+        if _is_list(source):
+            return pa.list_(target(source.value_type))
+        return pa.from_numpy_dtype(np.dtype(dtype))
+
+    return array.cast(target(array.type), safe=False)
+
+
+def _invalid_rows(array: pa.Array) -> np.ndarray:
+    if pa.types.is_floating(array.type):
+        return ~np.isfinite(array.to_numpy(zero_copy_only=False))  # A null arrives as NaN.
+    invalid = np.zeros(len(array), dtype=bool)
+    if array.null_count:
+        invalid |= array.is_null().to_numpy(zero_copy_only=False)
+    if _is_list(array.type):
+        elements = np.flatnonzero(_invalid_rows(array.flatten()))
+        if elements.size:
+            ends = np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy())
+            invalid[np.searchsorted(ends, elements, side="right")] = True
+    return invalid
+
+
+def _flatten(array: pa.Array, column: Column) -> tuple[pa.Array, Shape]:
+    values, shape = array, []
+    while _is_list(values.type):
+        shape.append(_only_length(pc.list_value_length(values), column))
+        values = values.flatten()
+    if len(shape) > 1:
+        offsets = np.arange(len(array) + 1) * (len(values) // len(array))
+        array = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+    return array, tuple(shape)
+
+
+def _only_length(lengths: pa.Array, column: Column) -> int:
+    found = sorted(pc.unique(lengths).to_pylist())
+    if len(found) > 1:
+        raise ragged(column, found if len(found) <= 6 else [*found[:5], "...", found[-1]])
+    if found == [0]:
+        raise DataError(f"Column {column.name!r} has rows of length 0. Fill them or filter them.")
+    return found[0]

@@ -1,0 +1,105 @@
+"""What a column is, and how columns make up the arrays that a network is given."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from spark_dl_ml._errors import DataError
+
+Shape = tuple[int, ...]
+"""The shape of one row: it never has a batch axis."""
+
+Shapes = Mapping[str, Shape]
+"""Row shapes by `Column.key`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Column:
+    """One column of the user's DataFrame, in one role."""
+
+    name: str
+    key: str
+    """What Arrow batches and staged files call it, so that no user's text is ever parsed."""
+    kind: Literal["scalar", "array", "vector"]
+    dtype: str
+    """The NumPy type in which its values travel."""
+    shape: Shape | None = None
+    """Known before any row is read for a scalar, and for a Vector with ML metadata."""
+    num_classes: int | None = None
+    class_names: tuple[str, ...] | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.startswith("int")
+
+    @property
+    def indices_key(self) -> str:
+        """Where a Vector's indices are. They are empty in a dense row."""
+        return f"{self.key}_indices"
+
+    @property
+    def size_key(self) -> str:
+        """Where a Vector's size is, until it has been checked. It is null in a dense row."""
+        return f"{self.key}_size"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorSpec:
+    """One input, label or weight: some columns side by side, in a given shape and type."""
+
+    columns: tuple[Column, ...]
+    shape: Shape
+    dtype: str
+
+    def assemble(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+        """A new array, which the network is free to overwrite."""
+        check_size(self.columns, {c.key: arrays[c.key].shape[1:] for c in self.columns}, self.shape)
+        # NumPy has no bfloat16: the framework narrows such an input itself.
+        dtype = np.dtype("float32" if self.dtype == "bfloat16" else self.dtype)
+        parts = []
+        for column in self.columns:
+            values = arrays[column.key]
+            if dtype.kind != "f" and not np.can_cast(values.dtype, dtype):
+                values = _cast_exactly(values, dtype, column)
+            parts.append(values.reshape(len(values), prod(values.shape[1:])))
+        joined = np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
+        return joined.reshape(len(joined), *self.shape)
+
+
+def natural_shape(columns: tuple[Column, ...], shapes: Shapes) -> Shape:
+    """The shape of an input for which `inputShapes` names none."""
+    if len(columns) == 1 and shapes[columns[0].key]:
+        return shapes[columns[0].key]
+    return (sum(prod(shapes[column.key]) for column in columns),)
+
+
+def check_size(columns: tuple[Column, ...], shapes: Shapes, wanted: Shape) -> None:
+    size = prod(natural_shape(columns, shapes))
+    if size != prod(wanted):
+        raise DataError(
+            f"A row of {describe(columns)} has {size} values, but the model's input has shape "
+            f"{list(wanted)}, which takes {prod(wanted)}. Check featuresCol and inputShapes."
+        )
+
+
+def describe(columns: Iterable[Column]) -> str:
+    """Columns as an error message names them."""
+    names = [repr(column.name) for column in columns]
+    if len(names) > 4:
+        names[3:-1] = ["..."]
+    return f"column{'s' if len(names) > 1 else ''} {', '.join(names)}"
+
+
+def _cast_exactly(values: np.ndarray, dtype: np.dtype, column: Column) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype)
+    changed = values[cast != values]
+    if changed.size:
+        raise DataError(
+            f"Column {column.name!r} holds {changed[0]}, which the model's {dtype} input cannot. "
+            "Correct the column, or choose another type in inputTypes."
+        )
+    return cast

@@ -1,0 +1,76 @@
+"""What is known about the staged rows: where they are, their shapes, and their labels' range."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from spark_dl_ml._data.cleaning import ragged
+from spark_dl_ml._data.columns import Column, Shape, Shapes
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    path: str
+    index: int
+    rows: int
+    bytes: int
+    """Its size in memory."""
+
+
+@dataclass(frozen=True)
+class ValueRange:
+    """Enough about a column's values to check them as classes or weights."""
+
+    extremes: tuple[float, ...] = ()
+    """The two lowest and two highest values: two, since one may be a label that a loss ignores."""
+    fraction: float | None = None
+    """One value that is not a whole number, if there is any."""
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "ValueRange":
+        distinct = np.unique(values).astype(np.float64)
+        fractions = distinct[distinct != np.floor(distinct)]
+        extremes = np.union1d(distinct[:2], distinct[-2:])
+        return cls(tuple(extremes.tolist()), float(fractions[0]) if fractions.size else None)
+
+    def spans(self, value: float | None) -> bool:
+        return value is not None and self.extremes[0] <= value <= self.extremes[-1]
+
+    def __or__(self, other: "ValueRange") -> "ValueRange":
+        extremes = ValueRange.of(np.array(self.extremes + other.extremes)).extremes
+        return ValueRange(extremes, self.fraction or other.fraction)
+
+
+@dataclass
+class Manifest:
+    """Each staging task fills one for its partition, and the driver merges them in order."""
+
+    columns: tuple[Column, ...]
+    train: list[RowGroup] = field(default_factory=list)
+    validation: list[RowGroup] = field(default_factory=list)
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    ranges: dict[str, ValueRange] = field(default_factory=dict)
+    dropped: int = 0
+
+    def note_shapes(self, shapes: Shapes) -> None:
+        for column in self.columns:
+            shape = shapes.get(column.key)
+            if shape is not None and self.shapes.setdefault(column.key, shape) != shape:
+                both = sorted([self.shapes[column.key], shape])
+                raise ragged(column, ["x".join(map(str, each)) for each in both])
+
+    def note_range(self, key: str, values: ValueRange) -> None:
+        self.ranges[key] = self.ranges.get(key, ValueRange()) | values
+
+    def merge(self, other: "Manifest") -> None:
+        self.train += other.train
+        self.validation += other.validation
+        self.dropped += other.dropped
+        self.note_shapes(other.shapes)
+        for key, values in other.ranges.items():
+            self.note_range(key, values)
+
+
+def count_rows(groups: Iterable[RowGroup]) -> int:
+    return sum(group.rows for group in groups)

@@ -1,0 +1,76 @@
+"""Which rows a rank owns, and how many of them it brings to each step.
+
+Every rank computes the same answer from the manifest alone, so they agree without talking.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+# With this many pieces from all over the data, a rank's rows resemble the whole even if the input
+# is sorted. BatchNorm needs that, since it sees one rank's rows at a time.
+_PIECES_PER_RANK = 64
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of one row group."""
+
+    group: int
+    positions: range
+    scramble: int | None = None
+    """If set, `positions` count in a permutation of the group's rows that has this seed."""
+
+    def row_numbers(self, group_rows: int) -> np.ndarray:
+        rows = np.arange(group_rows)
+        if self.scramble is not None:
+            np.random.default_rng([self.scramble, self.group]).shuffle(rows)
+        return rows[self.positions.start : self.positions.stop : self.positions.step]
+
+
+def share(rows: int, rank: int, world: int) -> int:
+    """How many of the first `rows` rows fall to `rank`, when they are dealt out in turn."""
+    return (rows - rank + world - 1) // world
+
+
+def step_sizes(rows: int, batch_size: int, rank: int, world: int) -> Iterator[tuple[int, int]]:
+    """For each step of an epoch: this rank's rows, which may be none, and all ranks' rows."""
+    for start in range(0, rows, batch_size):
+        stop = min(start + batch_size, rows)
+        yield share(stop, rank, world) - share(start, rank, world), stop - start
+
+
+def deal_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piece]:
+    """Every `world`-th row, so that a step's rows are consecutive ones for any worker count."""
+    pieces, before = [], 0
+    for group, rows in enumerate(group_rows):
+        if positions := range((rank - before) % world, rows, world):
+            pieces.append(Piece(group, positions))
+        before += rows
+    return pieces
+
+
+def deal_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -> list[Piece]:
+    """A fair sample of the rows. Groups are cut only if few, as each reader pays in full."""
+    cuts = min(world, -(-_PIECES_PER_RANK * world // max(1, len(group_rows))))
+    parts = [
+        (group, range(start, stop))
+        for group, rows in enumerate(group_rows)
+        for start, stop in pairwise(rows * cut // cuts for cut in range(cuts + 1))
+    ]
+    # Without this, files that alternate between two classes would give each of two ranks one class.
+    random = np.random.default_rng(seed)
+    order = np.lexsort((random.random(len(parts)), np.arange(len(parts)) // world))
+
+    room = np.array([share(sum(group_rows), each, world) for each in range(world)])
+    pieces = []
+    for group, positions in (parts[index] for index in order):
+        while positions:
+            taker = int(room.argmax())
+            taken, positions = positions[: room[taker]], positions[room[taker] :]
+            room[taker] -= len(taken)
+            if taker == rank:
+                pieces.append(Piece(group, taken, scramble=seed))
+    return pieces

@@ -1,0 +1,126 @@
+"""Holds a rank's rows for many epochs within a memory limit, and hands them out in windows."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+T = TypeVar("T")
+
+
+class Windows(Protocol):
+    def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
+        """Every row once. Given `random`, each window is a fair sample; else order is kept."""
+
+    def close(self) -> None: ...
+
+
+def hold(
+    tables: Iterable[pa.Table], size: int, limit: int, random: np.random.Generator | None
+) -> Windows:
+    """Read `tables`, which come to about `size` bytes, once. Pass `random` to shuffle later."""
+    # While small tables are joined into one, their rows exist twice.
+    if 2 * size <= limit:
+        return _InMemory(list(tables))
+    # One window is in use while the next is joined, and batches are cut from the first.
+    return _OnDisk(tables, size, max(1, limit // 4), random)
+
+
+def ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each one prepared in a thread while the one before is in use."""
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
+class _InMemory:
+    def __init__(self, tables: list[pa.Table]) -> None:
+        self._windows = [_join(tables)] if tables else []
+
+    def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
+        return iter(self._windows)
+
+    def close(self) -> None:
+        self._windows = []
+
+
+class _OnDisk:
+    """An external shuffle in a local file.
+
+    Rows are written in runs of one window's size, each run shuffled and cut into as many slices
+    as there are runs. A window takes one slice from every run, other ones in each epoch. So it is
+    a fair sample of the whole shard, however the input was sorted.
+    """
+
+    def __init__(
+        self, tables: Iterable[pa.Table], size: int, window: int, random: np.random.Generator | None
+    ) -> None:
+        # The file has no name, so not even a killed worker leaves it behind.
+        scratch = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+        self._file = tempfile.TemporaryFile(dir=scratch or None)  # noqa: SIM115
+        self._slices_per_run = -(-size // window) if random else 1
+        self._runs: list[np.ndarray] = []  # The file offsets at which each run's slices meet.
+        for run in _runs(tables, window):
+            self._schema = run.schema
+            order = random.permutation(len(run)) if random else np.arange(len(run))
+            offsets = [self._file.tell()]
+            for rows in np.array_split(order, min(len(run), self._slices_per_run)):
+                self._file.write(run.take(rows).to_batches()[0].serialize())
+                offsets.append(self._file.tell())
+            self._runs.append(np.array(offsets))
+        self._file.flush()
+
+    def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
+        windows: list[list[tuple[int, int]]] = [list(pairwise(run)) for run in self._runs]
+        if random:
+            runs, windows = windows, [[] for _ in range(self._slices_per_run)]
+            for slices in runs:
+                places = random.choice(len(windows), len(slices), replace=False)
+                for place, one in zip(places, slices, strict=True):
+                    windows[place].append(one)
+        return ahead(self._load(slices) for slices in windows if slices)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _load(self, slices: list[tuple[int, int]]) -> pa.Table:
+        buffers = (os.pread(self._file.fileno(), stop - start, start) for start, stop in slices)
+        batches = [pa.ipc.read_record_batch(pa.py_buffer(each), self._schema) for each in buffers]
+        return pa.Table.from_batches(batches).combine_chunks()
+
+
+def _runs(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """The same rows, in tables of about `size` bytes."""
+    pending, held = [], 0
+    for table in tables:
+        row_bytes = max(1, table.nbytes // len(table))
+        while len(table):
+            rows = max(1, (size - held) // row_bytes)
+            pending.append(table.slice(0, rows))
+            held += len(pending[-1]) * row_bytes
+            table = table.slice(len(pending[-1]))
+            if held + row_bytes > size:
+                run, pending, held = _join(pending), [], 0
+                yield run
+    if pending:
+        yield _join(pending)
+
+
+def _join(tables: list[pa.Table]) -> pa.Table:
+    """One chunk for each column, since `take` on several would join them anew at every call."""
+    table = pa.concat_tables(tables)
+    # One plain list chunk ends at 2**31 values.
+    fields = [
+        field.with_type(pa.large_list(field.type.value_type))
+        if pa.types.is_list(field.type)
+        else field
+        for field in table.schema
+    ]
+    return table.cast(pa.schema(fields)).combine_chunks()

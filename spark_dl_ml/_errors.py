@@ -1,0 +1,53 @@
+"""The errors that users catch, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DataError(ValueError):
+    """The DataFrame's columns or values do not suit the model."""
+
+    __module__ = "spark_dl_ml"
+
+
+class ConfigError(ValueError):
+    """A Param, the model or the cluster is set up in a way that cannot work."""
+
+    __module__ = "spark_dl_ml"
+
+
+class TrainingError(RuntimeError):
+    """Training failed on a worker.
+
+    `rank` is the worker that failed first, or None where Spark lost a worker without a word from
+    it. `traceback` is that worker's traceback, as text.
+    """
+
+    __module__ = "spark_dl_ml"
+
+    def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n\n{self.traceback}".rstrip()
+
+
+class PeerLost(RuntimeError):
+    """Another rank stopped answering. That rank's own error is the one to show."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the nearest right one, or else lists them."""
+    by_lower_case = {option.lower(): option for option in known}
+    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    options = [repr(option) for option in by_lower_case.values()]
+    return f"Choose from {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}."
+
+
+def summarize(error: BaseException) -> str:
+    """Somebody else's error, short enough to quote inside one of ours."""
+    return f"{type(error).__name__}: {str(error).strip()[:600]}"
