@@ -1,0 +1,1 @@
+"""Running work on Spark: slots, tasks, ranks, their devices, and their line to the driver."""

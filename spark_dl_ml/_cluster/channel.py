@@ -1,0 +1,122 @@
+"""A one-way line from tasks to the driver, for progress and for early word of a failure.
+
+Results never depend on it: where the driver is out of reach, messages are dropped. A connection
+must open with the job's secret, and all that follows is JSON.
+"""
+
+import hmac
+import json
+import secrets
+import selectors
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+_LONGEST_LINE = 1 << 16
+_PATIENCE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    secret: str = field(repr=False)
+
+
+class Sender:
+    """A task's end. It connects when there is first something to say."""
+
+    def __init__(self, address: Address | None) -> None:
+        self._address = address
+        self._socket: socket.socket | None = None
+
+    def send(self, message: Message) -> None:
+        if self._address is None:
+            return
+        try:
+            if self._socket is None:
+                target = (self._address.host, self._address.port)
+                self._socket = socket.create_connection(target, timeout=_PATIENCE_SECONDS)
+                self._socket.sendall(f"{self._address.secret}\n".encode())
+            self._socket.sendall(f"{json.dumps(message)}\n".encode())
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        self._address = None
+        if self._socket is not None:
+            self._socket.close()
+
+
+@contextmanager
+def listen(host: str | None, receive: Callable[[Message], None]) -> Iterator[Address | None]:
+    """The driver's end. `receive` is called from one thread, and not after this block."""
+    server = None
+    if host is not None:
+        with suppress(OSError):  # Behind NAT, the address that executors use is not ours to bind.
+            server = socket.create_server((host, 0))
+    if host is None or server is None:
+        yield None
+        return
+    address = Address(host, server.getsockname()[1], secrets.token_hex(16))
+    stop, stopped = socket.socketpair()
+    thread = threading.Thread(
+        target=_serve, args=(server, stopped, address.secret.encode(), receive), daemon=True
+    )
+    thread.start()
+    try:
+        yield address
+    finally:
+        stop.close()
+        thread.join()
+
+
+@dataclass
+class _Peer:
+    trusted: bool = False
+    unread: bytes = b""
+
+
+def _serve(
+    server: socket.socket, stopped: socket.socket, secret: bytes, receive: Callable[[Message], None]
+) -> None:
+    with selectors.DefaultSelector() as selector:
+        selector.register(server, selectors.EVENT_READ)
+        selector.register(stopped, selectors.EVENT_READ)
+        try:
+            while stopped not in (ready := {key.fileobj: key.data for key, _ in selector.select()}):
+                for connection, peer in ready.items():
+                    assert isinstance(connection, socket.socket)
+                    if connection is server:
+                        selector.register(server.accept()[0], selectors.EVENT_READ, _Peer())
+                    elif not _read(connection, peer, secret, receive):
+                        selector.unregister(connection)
+                        connection.close()
+        finally:
+            for key in selector.get_map().values():
+                assert isinstance(key.fileobj, socket.socket)
+                key.fileobj.close()
+
+
+def _read(
+    connection: socket.socket, peer: _Peer, secret: bytes, receive: Callable[[Message], None]
+) -> bool:
+    """Handle what has arrived, and say whether to keep the connection."""
+    try:
+        data = connection.recv(_LONGEST_LINE)
+    except OSError:
+        return False
+    *lines, peer.unread = (peer.unread + data).split(b"\n")
+    for line in lines:
+        if peer.trusted:
+            receive(json.loads(line))
+        elif hmac.compare_digest(line, secret):
+            peer.trusted = True
+        else:
+            return False
+    return bool(data) and len(peer.unread) <= _LONGEST_LINE

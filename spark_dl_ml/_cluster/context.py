@@ -1,0 +1,142 @@
+"""All use of the SparkContext. Without one, as under Spark Connect, each function does without."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from spark_dl_ml._errors import ConfigError
+
+# In the first moments of an application, its executors have not all registered yet.
+_START_UP_SECONDS = 30
+# The JVM holds a broadcast in memory while it sends it, and may have a small heap.
+_BROADCAST_BYTES = 1 << 25
+
+
+def _context(spark: SparkSession) -> Any:
+    return vars(spark).get("_sc")
+
+
+def is_local(spark: SparkSession) -> bool:
+    """Whether the executor is the driver's own process."""
+    context = _context(spark)
+    return context is not None and context._jsc.sc().isLocal()
+
+
+def driver_host(spark: SparkSession) -> str | None:
+    """The address at which executors reach this process, if they do."""
+    if _context(spark) is None:
+        return None
+    return "127.0.0.1" if is_local(spark) else spark.conf.get("spark.driver.host")
+
+
+def check_slots(spark: SparkSession, workers: int) -> None:
+    context = _context(spark)
+    if context is None or workers == 1:
+        return
+    scala = context._jsc.sc()
+    profile = scala.resourceProfileManager().defaultResourceProfile()
+    while (slots := scala.maxNumConcurrentTasks(profile)) < workers:
+        if is_local(spark) or time.time() > context.startTime / 1000 + _START_UP_SECONDS:
+            raise ConfigError(
+                f"numWorkers is {workers}, but Spark can run only {slots} tasks at once, and all "
+                "workers must run together. Lower numWorkers, or give Spark more cores."
+            )
+        time.sleep(0.2)
+
+
+@contextmanager
+def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
+    """Yields a function that cancels, from any thread, the jobs that this block starts."""
+    tag = f"spark-dl-ml-{uuid.uuid4().hex}"
+    context = _context(spark)
+    if context is None:
+        add, remove, cancel = spark.addTag, spark.removeTag, spark.interruptTag
+    else:
+        add, remove, cancel = context.addJobTag, context.removeJobTag, context.cancelJobsWithTag
+
+    def cancel_jobs() -> None:
+        cancel(tag)
+
+    add(tag)
+    try:
+        yield cancel_jobs
+    finally:
+        remove(tag)
+
+
+@dataclass(frozen=True)
+class SharedFiles:
+    """Files for executors. Broadcast, they travel once to each; otherwise with every task."""
+
+    chunks: dict[str, list[Any]]
+
+    def fetch(self) -> dict[str, bytes]:
+        return {name: b"".join(map(_read, chunks)) for name, chunks in self.chunks.items()}
+
+
+def share(spark: SparkSession, files: dict[str, bytes]) -> SharedFiles:
+    context = _context(spark)
+    if context is None:
+        return SharedFiles({name: [content] for name, content in files.items()})
+    return SharedFiles(
+        {
+            name: [
+                context.broadcast(content[start : start + _BROADCAST_BYTES])
+                for start in range(0, len(content), _BROADCAST_BYTES)
+            ]
+            for name, content in files.items()
+        }
+    )
+
+
+def _read(chunk: Any) -> bytes:
+    if isinstance(chunk, bytes):
+        return chunk
+    # `value` would keep a second copy of the weights for as long as the worker lives.
+    return chunk.value if hasattr(chunk, "_value") else chunk.load_from_path(chunk._path)
+
+
+def application(spark: SparkSession) -> object:
+    """Changes when what `share` returned is no longer valid."""
+    context = _context(spark)
+    return None if context is None else context.applicationId
+
+
+class HadoopPath:
+    """A file or folder at any place that Spark can write."""
+
+    def __init__(self, spark: SparkSession, path: str) -> None:
+        context = _context(spark)
+        if context is None:
+            raise ConfigError("Saving and loading need a classic SparkSession, not Spark Connect.")
+        self._new_path = context._jvm.org.apache.hadoop.fs.Path
+        self._path = self._new_path(path)
+        settings = spark._jsparkSession.sessionState().newHadoopConf()
+        self._filesystem = self._path.getFileSystem(settings)
+        if self._filesystem.getUri().getScheme() == "file":
+            # No hidden .crc files, which go stale when a model is copied: saves have checksums.
+            self._filesystem = context._jvm.org.apache.hadoop.fs.RawLocalFileSystem()
+            self._filesystem.initialize(context._jvm.java.net.URI("file:///"), settings)
+
+    def exists(self) -> bool:
+        return self._filesystem.exists(self._path)
+
+    def replace_with(self, local_folder: str) -> None:
+        """What was here is deleted only once the whole upload has arrived."""
+        upload = self._new_path(self._path.getParent(), f".upload-{uuid.uuid4().hex}")
+        try:
+            self._filesystem.copyFromLocalFile(False, self._new_path(local_folder), upload)
+        except BaseException:
+            self._filesystem.delete(upload, True)
+            raise
+        self._filesystem.delete(self._path, True)
+        if not self._filesystem.rename(upload, self._path):
+            raise OSError(f"Could not rename {upload} to {self._path}.")
+
+    def download(self, local_path: str) -> None:
+        self._filesystem.copyToLocalFile(False, self._path, self._new_path(local_path), True)

@@ -1,0 +1,55 @@
+"""Shows training on the driver. Plain text, which a terminal and a notebook both redraw."""
+
+from tqdm import tqdm
+
+from spark_dl_ml._cluster.channel import Message
+
+_FORMAT = "{desc} {percentage:3.0f}%|{bar:10}|{postfix}"
+
+
+class Progress:
+    """A bar at `verbose=1`, and also a line for each epoch at 2."""
+
+    def __init__(self, verbose: int, epochs: int, rows: int) -> None:
+        self._verbose, self._epochs, self._rows = verbose, epochs, rows
+        self._lines = 0
+        self._bar = tqdm(
+            desc=f"epoch 1/{epochs}",
+            total=epochs * rows,
+            bar_format=_FORMAT,
+            disable=verbose == 0,
+            mininterval=0,
+            miniters=0,
+        )
+
+    def receive(self, message: Message) -> None:
+        """Takes an entry of `history`, or one for the part of an epoch that is done."""
+        if self._verbose == 0:
+            return
+        epoch, rows = message["epoch"], message["rows"]
+        figures = [
+            f"{name} {value:.4g}"
+            for name, value in message.items()
+            if name not in ("epoch", "rows", "seconds", "partial") and isinstance(value, float)
+        ]
+        rate = rows / max(message["seconds"], 1e-9)
+        figures.append(f"{rate:,.0f} rows/s")
+        done = (epoch - 1) * self._rows + rows
+        # From the rate of training: tqdm's own estimate would count the workers' start too.
+        left = tqdm.format_interval((self._bar.total - done) / rate)
+        self._bar.set_description_str(f"epoch {epoch}/{self._epochs}", refresh=False)
+        self._bar.set_postfix_str(", ".join([f"{left} left", *figures]), refresh=False)
+        self._bar.update(done - self._bar.n)
+        if self._verbose > 1 and "partial" not in message and epoch > self._lines:
+            self._lines = epoch
+            self._bar.write(f"epoch {epoch}: {', '.join(figures)}", file=self._bar.fp)
+
+    def finish(self, history: list[Message]) -> None:
+        """Show what the live messages missed, and end at 100% even after an early stop."""
+        self._bar.total = len(history) * self._rows
+        missed = history[self._lines : -1] if self._verbose > 1 else []
+        for record in [*missed, history[-1]]:
+            self.receive(record)
+
+    def close(self) -> None:
+        self._bar.close()
