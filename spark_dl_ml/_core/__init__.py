@@ -1,0 +1,1 @@
+"""What every framework shares: rehearsal, the epoch loop and prediction. No pyspark here."""

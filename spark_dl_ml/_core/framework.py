@@ -1,0 +1,181 @@
+"""What a deep learning framework must provide. All else is shared."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._core.heads import Head, Link
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.pickling import Pickler
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.columns import Shape
+from spark_dl_ml._errors import ConfigError
+
+Files = dict[str, bytes]
+"""A network and the user's code, by file name: the same form travels and is saved."""
+
+Record = dict[str, Any]
+"""One epoch's entry in `history`."""
+
+
+@dataclass(frozen=True, eq=False)
+class PackedNetwork:
+    framework: str
+    files: Files = field(repr=False)
+    float_type: str
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    """What a network says of one of its inputs, if anything."""
+
+    shape: Shape | None = None
+    dtype: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """All that a learner is told beside the network."""
+
+    recipe: Recipe
+    heads: tuple[Head, ...]
+    """Those with a label, in the labels' order."""
+    rows: int
+    equal_rows: bool
+    """Whether all rows count the same: there are no weights, and no labels that a loss ignores."""
+
+
+class Learner(ABC):
+    """One rank's network and optimizer. All ranks make the same calls, and get the same answers."""
+
+    running_loss: float | None = None
+    """So far in this epoch."""
+
+    @abstractmethod
+    def begin(self, history: list[Record]) -> None: ...
+
+    @abstractmethod
+    def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
+        """One epoch. Returns the loss and metrics over all ranks' rows."""
+
+    @abstractmethod
+    def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def end_epoch(self, history: list[Record]) -> bool:
+        """Returns whether a callback on any rank wants to stop."""
+
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """A copy of the weights, for `restore`."""
+
+    @abstractmethod
+    def restore(self, snapshot: Any) -> None: ...
+
+    @abstractmethod
+    def end(self, history: list[Record]) -> None: ...
+
+    @abstractmethod
+    def pack(self) -> Files: ...
+
+
+class Framework(ABC):
+    name: str
+
+    # Networks
+
+    @abstractmethod
+    def is_network(self, candidate: object) -> bool: ...
+
+    @abstractmethod
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Seed the framework's random numbers for a block, and put them back afterwards."""
+
+    @abstractmethod
+    def copy(self, network: Any) -> Any:
+        """An independent copy on the CPU."""
+
+    @abstractmethod
+    def input_counts(self, network: Any) -> range:
+        """How many inputs it can be called with."""
+
+    def declared_inputs(self, network: Any, count: int) -> list[DeclaredInput]:
+        return [DeclaredInput()] * count
+
+    @abstractmethod
+    def float_type(self, network: Any) -> str: ...
+
+    @abstractmethod
+    def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
+        """`extras` are other objects of the user's, which may refer to the network."""
+
+    def check_sendable(self, param: str, value: Any) -> None:
+        Pickler.dumps(value, param)
+
+    @abstractmethod
+    def unpack(self, files: Files) -> tuple[Any | None, dict[str, Any]]: ...
+
+    @abstractmethod
+    def restore(self, network: Any, files: Files) -> None:
+        """Load the packed weights into another network, running none of the packed code."""
+
+    # Predicting
+
+    @abstractmethod
+    def gpu_count(self) -> int: ...
+
+    @abstractmethod
+    def probe(
+        self, network: Any, inputs: Sequence[np.ndarray]
+    ) -> dict[str, tuple[Shape, Link | None]]:
+        """Run a trial batch. For each output: its whole shape, and its link if that is evident."""
+
+    @abstractmethod
+    def predictor(
+        self, network: Any, gpu: int | None, cores: int
+    ) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]: ...
+
+    # Training
+
+    @abstractmethod
+    def prepare(self, recipe: Recipe, model: Any) -> Recipe:
+        """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
+
+    @abstractmethod
+    def objectives(self, network: Any, recipe: Recipe, keys: Sequence[str]) -> list[Objective]:
+        """One for each label. `keys` name the labels' heads."""
+
+    @abstractmethod
+    def rehearse(self, network: Any, course: Course, batch: Batch) -> dict[str, bool]:
+        """Try the loss, metrics and optimizer, and leave the weights as they are.
+
+        Returns the names that `Learner.train` will report, and for each whether greater is better.
+        """
+
+    @abstractmethod
+    def join(
+        self, rank: Rank, device: str
+    ) -> AbstractContextManager[Callable[[Files, Course], Learner]]:
+        """Take this rank's device and connect to the others. Yields what makes the learner."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give back the device memory of learners that are gone."""
+
+
+@cache
+def load_framework(name: str) -> Framework:
+    if find_spec(name) is None:
+        raise ConfigError(f"{name} is not installed. Install spark_dl_ml with its [{name}] extra.")
+    return import_module(f"spark_dl_ml._{name}.framework").FRAMEWORK

@@ -1,0 +1,103 @@
+"""A network's outputs: what each means, and which columns it becomes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+
+from spark_dl_ml._data.columns import Shape
+from spark_dl_ml._errors import ConfigError
+
+TASKS = ("classification", "multilabel", "regression", "raw")
+
+Link = Literal["logits", "log_probabilities", "probabilities"]
+Role = Literal["rawPrediction", "probability", "prediction"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    key: str
+    """Its key in the dict that the network returns, or else its index."""
+    shape: Shape | None
+    """None for a network that was trained elsewhere and has not run yet."""
+    link: Link | None = None
+    task: str = "raw"
+    label: str | None = None
+    class_names: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        classifies = self.task in ("classification", "multilabel")
+        if classifies and self.shape and len(squeezed(self.shape)) > 1:
+            raise ConfigError(
+                f"task {self.task!r} needs one value for each class, but the model's output has "
+                f"shape {list(self.shape)} per row. Flatten the output, or set task='raw'."
+            )
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Head":
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()
+        }
+        return cls(**fields)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape or ())
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        if self.task in ("classification", "multilabel"):
+            return ("rawPrediction", "probability", "prediction")
+        return ("prediction",)
+
+    def holds(self, role: Role) -> Literal["double", "vector", "array<double>", "array<float>"]:
+        if role != "prediction" or (self.task == "regression" and self.size > 1):
+            return "vector"
+        if self.task == "raw":
+            return "array<float>"
+        return "array<double>" if self.task == "multilabel" else "double"
+
+    def interpret(self, output: np.ndarray, threshold: float) -> dict[Role, np.ndarray]:
+        """From (rows, values) to each role's values. A multilabel prediction is a boolean mask."""
+        if self.task == "raw":
+            return {"prediction": output.astype(np.float32, copy=False)}
+        raw = output.astype(np.float64)
+        if self.task == "regression":
+            return {"prediction": raw if self.size > 1 else raw[:, 0]}
+        independent = self.task == "multilabel" or raw.shape[1] == 1
+        probability = _probabilities(raw, self.link, independent)
+        if self.task == "multilabel":
+            prediction = probability > threshold
+        else:
+            if independent:
+                probability = np.hstack([1 - probability, probability])
+                raw = probability if self.link == "probabilities" else np.hstack([-raw, raw])
+            binary = probability.shape[1] == 2
+            chosen = probability[:, 1] > threshold if binary else probability.argmax(axis=1)
+            prediction = chosen.astype(np.float64)
+        return {"rawPrediction": raw, "probability": probability, "prediction": prediction}
+
+
+def prefix(head: Head, heads: Sequence[Head]) -> str:
+    """What stands before the names of a head's columns and metrics."""
+    labels = sum(each.label is not None for each in heads)
+    if len(heads) == 1 or (head.label is not None and labels == 1):
+        return ""
+    return f"{head.key if head.label is None else head.label}_"
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _probabilities(raw: np.ndarray, link: Link | None, independent: bool) -> np.ndarray:
+    if link == "probabilities":
+        return raw
+    if link == "log_probabilities":
+        return np.exp(raw)
+    if independent:
+        return np.exp(-np.logaddexp(0, -raw))
+    exponentials = np.exp(raw - raw.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)

@@ -1,0 +1,118 @@
+"""What a loss asks of its label, and whether a column meets that."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal
+
+from spark_dl_ml._core.heads import Head, Link, squeezed
+from spark_dl_ml._data.columns import Column, Shape, TensorSpec
+from spark_dl_ml._data.manifest import ValueRange
+from spark_dl_ml._errors import ConfigError, DataError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """A loss, in terms that no framework owns."""
+
+    name: str
+    family: Literal["classes", "binary", "values", "unknown"]
+    link: Link | None = None
+    takes_indices: bool = True
+    takes_one_hot: bool = True
+    class_axis: int = -1
+    """Within a row."""
+    ignored_label: int | None = None
+
+    def attach(self, head: Head, label: Column, task: str) -> Head:
+        """The head as this loss trains it."""
+        link = self.link or head.link
+        if task == "auto":
+            task = self._task(head)
+        elif self.family == "values" and link is None and task in ("classification", "multilabel"):
+            raise ConfigError(
+                f"task is {task!r}, but loss {self.name} trains the output to be neither logits "
+                "nor probabilities. Use a classification loss, or task='regression'."
+            )
+        return replace(head, link=link, task=task, label=label.name, class_names=label.class_names)
+
+    def _task(self, head: Head) -> str:
+        if self.family == "values":
+            return "regression"
+        if self.family == "unknown" or len(squeezed(head.shape or ())) > 1:
+            return "raw"
+        return "multilabel" if self.family == "binary" and head.size > 1 else "classification"
+
+    def align(self, head: Head, label: Column, shape: Shape, float_type: str) -> list[TensorSpec]:
+        """The forms in which the loss may take the label, likeliest first. Never a broadcast."""
+        output = head.shape or ()
+
+        def spec(shape: Shape, dtype: str) -> TensorSpec:
+            return TensorSpec(columns=(label,), shape=shape, dtype=dtype)
+
+        if self.family == "classes":
+            if not output or output[self.class_axis] == 1:
+                raise ConfigError(
+                    f"Loss {self.name} needs one output for each class, but the model's output has "
+                    f"shape {list(output)} per row. Widen it, or use a binary loss for one logit."
+                )
+            positions = list(output)
+            del positions[self.class_axis]
+            if self.takes_indices and _same(shape, tuple(positions)):
+                return [spec(tuple(positions), "int64")]
+            if self.takes_one_hot and _same(shape, output):
+                return [spec(output, float_type)]
+        elif _same(shape, output):
+            whole = [spec(output, "int64")] if self.family == "unknown" else []
+            return [spec(output, float_type), *whole]
+        elif self.family == "unknown" and head.task not in ("regression", "multilabel"):
+            whole_first = label.is_integer or (head.task == "classification" and not shape)
+            types = ["int64", float_type] if whole_first else [float_type, "int64"]
+            return [spec(shape, dtype) for dtype in types]
+        raise DataError(
+            f"Label column {label.name!r} has shape {list(shape) or [1]} per row, but the model's "
+            f"output has shape {list(output) or [1]}, which loss {self.name} cannot compare with "
+            "it. Change the size of the last layer, the loss, or the label's encoding."
+        )
+
+    def check_values(self, head: Head, spec: TensorSpec, values: ValueRange) -> None:
+        """Refuse labels that the loss would fail on, or worse, train on."""
+        name = spec.columns[0].name
+        seen = [value for value in values.extremes if value != self.ignored_label]
+        if self.family == "classes" and spec.dtype == "int64":
+            classes = (head.shape or ())[self.class_axis]
+        elif self.family == "unknown" and head.task == "classification" and not spec.shape:
+            classes = max(2, head.size)
+        else:
+            if self.family in ("classes", "binary") and seen and not 0 <= seen[0] <= seen[-1] <= 1:
+                raise DataError(
+                    f"Label column {name!r} has values from {seen[0]:g} to {seen[-1]:g}, but loss "
+                    f"{self.name} takes 0 to 1 here. Recode them, or use a loss for class indices."
+                )
+            return
+        if values.fraction is not None:
+            raise DataError(
+                f"Label column {name!r} holds {values.fraction:g}, but a class is a whole number. "
+                "Index the classes with StringIndexer, or use a regression loss."
+            )
+        if seen and not 0 <= seen[0] <= seen[-1] < classes:
+            raise DataError(
+                f"Label column {name!r} has classes from {seen[0]:g} to {seen[-1]:g}, but the "
+                f"model has {classes} outputs, for classes 0 to {classes - 1}. Number the classes "
+                "from 0, as StringIndexer does, or widen the last layer."
+            )
+
+
+def check_weights(column: Column, values: ValueRange) -> None:
+    if values.extremes[0] < 0:
+        raise DataError(
+            f"Weight column {column.name!r} holds {values.extremes[0]:g}, but weights cannot be "
+            "negative. Correct or filter those rows."
+        )
+    if values.extremes[-1] == 0:
+        raise DataError(f"Weight column {column.name!r} is 0 in every row. Give some rows weight.")
+
+
+def _same(label: Shape, output: Shape) -> bool:
+    """Whether one can be reshaped to the other with no doubt about which value goes where."""
+    label, output = squeezed(label), squeezed(output)
+    return label == output or (prod(label) == prod(output) and 1 in (len(label), len(output)))

@@ -1,0 +1,91 @@
+"""Pickles the user's code: by value if it is from a script or notebook, and else by name."""
+
+import io
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from spark_dl_ml._errors import ConfigError, summarize
+
+CODE_FILE = "code.pkl"
+"""The one file of a packed network that is a pickle."""
+
+
+class Pickler(cloudpickle.Pickler):
+    """Frameworks extend this pair to keep weights out of the pickle."""
+
+    @classmethod
+    def dumps(cls, value: object, what: str, *args: Any) -> bytes:
+        buffer = io.BytesIO()
+        with sending(what):
+            cls(buffer, *args).dump(value)
+        return buffer.getvalue()
+
+
+class Unpickler(pickle.Unpickler):
+    @classmethod
+    def loads(cls, content: bytes, *args: Any) -> Any:
+        return cls(io.BytesIO(content), *args).load()
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = self._find(module, name)
+        if module.startswith("cloudpickle") and name == "_class_setstate":
+            return partial(_fill_class, found)
+        if module.startswith("cloudpickle") and name == "subimport":
+            return _import
+        return found
+
+    def _find(self, module: str, name: str) -> Any:
+        _import(module)
+        try:
+            return super().find_class(module, name)
+        except AttributeError:
+            raise ConfigError(
+                f"The model needs {name!r} from module {module!r}, but the version of that module "
+                "here has no such name. Install the version that the model was made with."
+            ) from None
+
+
+@contextmanager
+def sending(what: str) -> Iterator[None]:
+    """Explains a failure to pickle or copy something of the user's."""
+    try:
+        yield
+    except Exception as error:
+        if "SparkContext" in str(error) or "CONTEXT_ONLY" in str(error):
+            problem = "It refers to the SparkSession or a DataFrame, which only the driver has."
+        else:
+            problem = summarize(error)
+        raise ConfigError(
+            f"{what} cannot be sent to the workers. {problem} Drop that reference: collect the "
+            "values that you need into plain Python objects first."
+        ) from None
+
+
+def holds_code(content: bytes) -> bool:
+    """Whether a pickle has bytecode in it, which only this minor version of Python can run."""
+    return b"CodeType" in content
+
+
+def _import(module: str) -> Any:
+    try:
+        __import__(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"The model or a Param needs module {error.name!r}, which a Python process here cannot "
+            "import. Install it on the driver and executors, ship it with sparkContext.addPyFile, "
+            "or call cloudpickle.register_pickle_by_value on it before fitting."
+        ) from None
+    return sys.modules[module]
+
+
+def _fill_class(fill: Any, cls: type, state: Any) -> type:
+    # In the process that defined a class, cloudpickle hands back that very class and then replaces
+    # its methods with copies that no longer see the notebook's variables. Leave it alone.
+    original = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None)
+    return cls if original is cls else fill(cls, state)

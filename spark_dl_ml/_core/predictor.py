@@ -1,0 +1,182 @@
+"""Scores Arrow batches with a network. Every way of calling it from Spark shares this."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spark_dl_ml._cluster.rank import Resources
+from spark_dl_ml._core.framework import Files, load_framework
+from spark_dl_ml._core.heads import Head, Role
+from spark_dl_ml._core.inputs import Features, match_inputs, trial_rows
+from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._data.cleaning import Cleaned, clean
+from spark_dl_ml._data.columns import TensorSpec
+from spark_dl_ml._errors import ConfigError
+
+_CACHED_NETWORKS = 8
+_CACHED_BYTES = 1 << 30
+
+_BATCH_VALUES = 1 << 17
+# An integer is probably an id, which an embedding turns into many values.
+_VALUES_PER_INTEGER = 16
+
+
+@dataclass(frozen=True)
+class OutputColumn:
+    name: str
+    head: Head
+    role: Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """All that the driver tells a scoring task."""
+
+    framework: str
+    network_id: str
+    fetch: Callable[[], Files]
+    features: Features
+    outputs: tuple[OutputColumn, ...]
+    threshold: float
+    batch_size: int | None
+    handle_invalid: str
+    device: str
+
+    @property
+    def filtered(self) -> bool:
+        """Whether Spark goes on to drop the rows with null outputs."""
+        return self.handle_invalid == "skip"
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    network: Any
+    predict: Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]
+    bytes: int
+
+
+# A Python worker outlives its task, so the next task finds the network already loaded.
+_cache: OrderedDict[tuple[str, int | None], _Loaded] = OrderedDict()
+
+
+class Predictor:
+    def __init__(self, scoring: Scoring, resources: Resources, turn: int) -> None:
+        self._scoring, self._resources, self._turn = scoring, resources, turn
+        self._loaded: _Loaded | None = None
+        self._inputs: tuple[TensorSpec, ...] = ()
+        self._outputs = scoring.outputs
+
+    def __call__(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        """An array for each output column, null in the rows that are invalid."""
+        scoring = self._scoring
+        drop_invalid = scoring.handle_invalid != "error"
+        cleaned = clean(batch, scoring.features.columns, drop_invalid=drop_invalid)
+        if not cleaned.table.num_rows:
+            return [pa.nulls(batch.num_rows, arrow_type(output)) for output in self._outputs]
+        if self._loaded is None:
+            self._loaded = self._start(cleaned)
+
+        step = scoring.batch_size or choose_batch_size(self._inputs)
+        heads = {output.head.key: output.head for output in self._outputs}
+        pieces: dict[str, list[np.ndarray]] = {key: [] for key in heads}
+        for start in range(0, cleaned.table.num_rows, step):
+            rows = cleaned.table.slice(start, step)
+            arrays = to_arrays(rows, scoring.features.columns, cleaned.shapes)
+            predicted = self._loaded.predict([spec.assemble(arrays) for spec in self._inputs])
+            for key in heads:
+                # The network may have squeezed away the batch axis of a single row.
+                pieces[key].append(predicted[key].reshape(rows.num_rows, -1))
+
+        values = {
+            key: head.interpret(np.concatenate(pieces[key]), scoring.threshold)
+            for key, head in heads.items()
+        }
+        columns = [_to_arrow(values[output.head.key][output.role]) for output in self._outputs]
+        if cleaned.valid.all():
+            return columns
+        places = pa.array(np.cumsum(cleaned.valid) - 1, mask=~cleaned.valid)
+        return [column.take(places) for column in columns]
+
+    def _start(self, cleaned: Cleaned) -> _Loaded:
+        """Load the network, and find out with a trial batch whatever the driver could not."""
+        scoring, features = self._scoring, self._scoring.features
+        loaded = _load(scoring, self._resources, self._turn)
+        unprobed = any(output.head.shape is None for output in self._outputs)
+        known = [
+            TensorSpec(columns=columns, shape=shape, dtype=dtype)
+            for columns, shape, dtype in zip(
+                features.entries, features.shapes or (), features.types or (), strict=False
+            )
+            if shape is not None and dtype is not None
+        ]
+        if len(known) == len(features.entries) and not unprobed:
+            self._inputs = tuple(known)
+            return loaded
+        rows = cleaned.table.take(trial_rows(cleaned.table.num_rows))
+        sample = to_arrays(rows, features.columns, cleaned.shapes)
+        framework = load_framework(scoring.framework)
+        self._inputs, heads = match_inputs(framework, loaded.network, features, sample)
+        if unprobed:
+            head = _only_head(heads, self._outputs[0].head.task)
+            self._outputs = tuple(replace(output, head=head) for output in self._outputs)
+        return loaded
+
+
+def choose_batch_size(inputs: Sequence[TensorSpec]) -> int:
+    values = sum(
+        prod(spec.shape) * (_VALUES_PER_INTEGER if spec.dtype in ("int32", "int64") else 1)
+        for spec in inputs
+    )
+    return min(1024, max(8, _BATCH_VALUES // values))
+
+
+def arrow_type(output: OutputColumn) -> pa.DataType:
+    holds = output.head.holds(output.role)
+    if holds == "double":
+        return pa.float64()
+    return pa.list_(pa.float32() if holds == "array<float>" else pa.float64())
+
+
+def _load(scoring: Scoring, resources: Resources, turn: int) -> _Loaded:
+    framework = load_framework(scoring.framework)
+    gpu = resources.choose_gpu(scoring.device, framework.gpu_count, turn)
+    key = (scoring.network_id, gpu)
+    if key not in _cache:
+        files = scoring.fetch()
+        size = sum(map(len, files.values()))
+        while _cache and (
+            len(_cache) >= _CACHED_NETWORKS
+            or size + sum(each.bytes for each in _cache.values()) > _CACHED_BYTES
+        ):
+            _cache.popitem(last=False)
+        network, _ = framework.unpack(files)
+        _cache[key] = _Loaded(network, framework.predictor(network, gpu, resources.cores), size)
+    _cache.move_to_end(key)
+    return _cache[key]
+
+
+def _only_head(heads: Sequence[Head], task: str) -> Head:
+    """The schema was fixed before the network first ran, on this assumption."""
+    if len(heads) > 1 or (task == "regression" and heads[0].size > 1):
+        raise ConfigError(
+            f"The network returns shapes {[list(head.shape or ()) for head in heads]} per row, but "
+            "without inputShapes it is taken to have one output, of one value for regression. Set "
+            "inputShapes, so that the output columns can be found out before scoring."
+        )
+    return replace(heads[0], task=task)
+
+
+def _to_arrow(values: np.ndarray) -> pa.Array:
+    if values.ndim == 1:
+        return pa.array(values)
+    if values.dtype == bool:
+        lengths, flat = values.sum(axis=1), np.nonzero(values)[1].astype(np.float64)
+    else:
+        lengths, flat = np.full(len(values), values.shape[1]), values.ravel()
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.array(flat))

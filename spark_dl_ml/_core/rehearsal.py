@@ -1,0 +1,170 @@
+"""Builds the network on the driver and runs a few rows through all that training will use."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from spark_dl_ml._core.building import Builder
+from spark_dl_ml._core.framework import Course
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.inputs import Features, first_that_works, match_inputs, shapes_of
+from spark_dl_ml._core.objectives import check_weights
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._data.batches import Feed
+from spark_dl_ml._data.columns import Column, Shape, Shapes, TensorSpec, describe
+from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
+from spark_dl_ml._data.staging import Selection
+from spark_dl_ml._errors import ConfigError, suggest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A network and columns that are known to work together."""
+
+    network: Any
+    feed: Feed
+    heads: tuple[Head, ...]
+    course: Course
+    greater_is_better: bool
+    """Of the metric that early stopping watches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rehearsal:
+    builder: Builder
+    features: Features
+    selection: Selection
+    recipe: Recipe
+    task: str
+
+    def known_shapes(self) -> Shapes | None:
+        """The row shapes, if a rehearsal is possible before any row is read."""
+        shapes = {column.key: column.shape for column in self.selection.columns}
+        for columns, shape in zip(self.features.entries, self.features.shapes or (), strict=False):
+            if len(columns) == 1 and columns[0].shape is None:
+                shapes[columns[0].key] = shape
+        known = {key: shape for key, shape in shapes.items() if shape is not None}
+        if len(known) < len(shapes):
+            return None
+        if "num_classes" in self.builder.needs and not all(
+            label.num_classes or known[label.key] for label in self.selection.labels
+        ):
+            return None
+        return known
+
+    def run(self, sample: Mapping[str, np.ndarray], manifest: Manifest | None) -> Plan:
+        framework, labels = self.builder.framework, self.selection.labels
+        shapes = shapes_of(sample)
+        ranges = manifest.ranges if manifest else {}
+        network, features = self._build(shapes, ranges)
+        with self.builder.seeded():  # Lazy layers draw their weights now.
+            inputs, heads = match_inputs(framework, network, features, sample)
+
+        untrained = _heads_for(labels, heads)
+        objectives = framework.objectives(network, self.recipe, [head.key for head in untrained])
+        float_type = framework.float_type(network)
+        trained, choices, may_ignore = [], [], False
+        for label, head, objective in zip(labels, untrained, objectives, strict=True):
+            trained.append(objective.attach(head, label, self.task))
+            choices.append(objective.align(trained[-1], label, shapes[label.key], float_type))
+            if manifest:
+                objective.check_values(trained[-1], choices[-1][0], ranges[label.key])
+                may_ignore |= ranges[label.key].spans(objective.ignored_label)
+        weight = None
+        if column := self.selection.weight:
+            weight = TensorSpec(columns=(column,), shape=(), dtype=float_type)
+            if manifest:
+                check_weights(column, ranges[column.key])
+        course = Course(
+            recipe=self.recipe,
+            heads=tuple(trained),
+            rows=count_rows(manifest.train) if manifest else 1000 * self.recipe.batch_size,
+            equal_rows=weight is None and not may_ignore,
+        )
+
+        def attempt(specs: tuple[TensorSpec, ...]) -> Plan:
+            feed = Feed(inputs=inputs, labels=specs, weight=weight, shapes=shapes)
+            with self.builder.seeded():
+                directions = framework.rehearse(network, course, feed.assemble(dict(sample)))
+            by_key = {head.key: head for head in (*heads, *trained)}
+            return Plan(
+                network=network,
+                feed=feed,
+                heads=tuple(by_key.values()),
+                course=course,
+                greater_is_better=self._direction(directions),
+            )
+
+        def explain(specs: tuple[TensorSpec, ...]) -> str:
+            pairs = "; ".join(
+                f"output {list(head.shape or ())}, {describe(spec.columns)} as {spec.dtype} "
+                f"{list(spec.shape)}"
+                for head, spec in zip(trained, specs, strict=True)
+            )
+            return f"The loss or a metric failed on a trial batch ({pairs} per row)."
+
+        return first_that_works(choices, attempt, explain)
+
+    def _build(self, shapes: Shapes, ranges: Mapping[str, ValueRange]) -> tuple[Any, Features]:
+        """How many inputs a network takes shows only once it is built, for some grouping."""
+        counts = [
+            _count_classes(label, shapes[label.key], ranges.get(label.key))
+            for label in self.selection.labels
+        ]
+
+        def build(features: Features) -> Any:
+            facts = {
+                "input_shapes": [list(shape) for shape in features.input_shapes(shapes)],
+                "num_classes": counts if len(counts) > 1 else counts[0],
+            }
+            return self.builder.build(facts)
+
+        features = self.features
+        if not (features.can_join and "input_shapes" in self.builder.needs):
+            return build(features), features
+        try:
+            network = build(features)
+            if len(features.entries) in self.builder.framework.input_counts(network):
+                return network, features
+        except ConfigError as error:
+            try:
+                return build(features.joined()), features.joined()
+            except ConfigError:
+                raise error from error.__cause__
+        features = features.fitted_to(self.builder.framework.input_counts(network))
+        return build(features), features
+
+    def _direction(self, directions: dict[str, bool]) -> bool:
+        if self.selection.validates:
+            directions = directions | {f"val_{name}": up for name, up in directions.items()}
+        monitor = self.recipe.monitor
+        if monitor not in directions and self.recipe.patience is not None:
+            raise ConfigError(
+                f"earlyStoppingMetric is {monitor!r}, which this fit does not compute. "
+                f"{suggest(monitor, directions)} A metric must be listed in metrics."
+            )
+        return directions.get(monitor, False)
+
+
+def _heads_for(labels: Sequence[Column], heads: Sequence[Head]) -> list[Head]:
+    """By name where the network's keys are the labels' names, and else in order."""
+    by_key = {head.key: head for head in heads}
+    if all(label.name in by_key and not label.name.isdigit() for label in labels):
+        return [by_key[label.name] for label in labels]
+    if len(heads) < len(labels):
+        raise ConfigError(
+            f"labelCols has {len(labels)} labels, but the model returns {len(heads)} outputs. "
+            "Return a tuple or dict with one for each, or join the labels into one Vector."
+        )
+    return list(heads[: len(labels)])
+
+
+def _count_classes(label: Column, shape: Shape, values: ValueRange | None) -> int:
+    if label.num_classes:
+        return label.num_classes
+    if shape or values is None or values.fraction is not None:
+        return prod(shape)
+    return max(2, int(values.extremes[-1]) + 1)

@@ -1,0 +1,1 @@
+"""The Spark ML surface: Params, the Estimator and Model bases, and persistence."""

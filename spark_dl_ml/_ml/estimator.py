@@ -1,0 +1,178 @@
+"""The Estimator that each framework's extends. It turns Params into a `Fit`."""
+
+import warnings
+from collections import Counter
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pyspark.ml import Estimator
+from pyspark.sql import DataFrame, SparkSession
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.rank import Resources
+from spark_dl_ml._core.building import Builder
+from spark_dl_ml._core.framework import Framework, load_framework
+from spark_dl_ml._core.inputs import Features
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.rehearsal import Rehearsal
+from spark_dl_ml._data.staging import Selection
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._ml import converters
+from spark_dl_ml._ml.fitting import Fit
+from spark_dl_ml._ml.keywords import EstimatorKeywords
+from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._ml.outputs import output_columns
+from spark_dl_ml._ml.params import EstimatorParams
+from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
+from spark_dl_ml._ml.schema import Schema
+
+M = TypeVar("M", bound=NetworkModel)
+
+
+class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
+    _model_class: ClassVar[type[NetworkModel]]
+
+    def __init__(self, **params: Unpack[EstimatorKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Unpack[EstimatorKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def _fit(self, dataset: DataFrame) -> M:
+        if self.getModel() is None:
+            raise ConfigError(
+                "model is required: a network, or a class or function that builds one."
+            )
+        if dataset.isStreaming:
+            raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
+        framework = load_framework(self._framework)
+        schema = Schema(dataset)
+        features = Features.of(
+            schema.features(self._feature_names()), self.getInputShapes(), self.getInputTypes()
+        )
+        selection = self._selection(schema, features)
+        builder = Builder(framework, self.getModel(), self.getModelParams(), self.getSeed())
+        recipe = framework.prepare(self._recipe(selection), self.getModel())
+        for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
+            framework.check_sendable(name, self.getOrDefault(name))
+        self._check_cluster(dataset.sparkSession, framework)
+
+        fitted = Fit(
+            dataset=dataset,
+            rehearsal=Rehearsal(
+                builder=builder,
+                features=features,
+                selection=selection,
+                recipe=recipe,
+                task=self.getTask(),
+            ),
+            check_outputs=lambda heads: schema.check_free(
+                column.name for column in output_columns(self, heads)
+            ),
+            workers=self.getNumWorkers(),
+            store_path=self._store_path(dataset.sparkSession),
+            verbose=self.getVerbose(),
+        ).run()
+        model: Any = self._model_class._from_fit(self, fitted)
+        return model
+
+    def _selection(self, schema: Schema, features: Features) -> Selection:
+        if self.getValidationIndicatorCol() and self.getValidationFraction():
+            raise ConfigError(
+                "Both validationIndicatorCol and validationFraction are set. Set one to None."
+            )
+        names = self._either("labelCol", "labelCols")
+        param = "labelCols" if self.isSet("labelCols") else "labelCol"
+        labels = tuple(schema.column(name, param, f"y{i}") for i, name in enumerate(names))
+        name, count = Counter(label.name for label in labels).most_common(1)[0]
+        if count > 1:
+            raise ConfigError(f"labelCols names {name!r} twice. Copy the column under a new name.")
+        return Selection(
+            features=features.columns,
+            labels=labels,
+            weight=schema.scalar(self.getWeightCol(), "weightCol", "weight"),
+            indicator=schema.scalar(
+                self.getValidationIndicatorCol(), "validationIndicatorCol", "held_out"
+            ),
+            validation_fraction=self.getValidationFraction(),
+            drop_invalid=self.getHandleInvalid() != "error",
+            seed=self.getSeed(),
+        )
+
+    def _recipe(self, selection: Selection) -> Recipe:
+        loss, labels = self.getLoss(), len(selection.labels)
+        losses = tuple(loss) if isinstance(loss, list | tuple) else (loss,) * labels
+        if len(losses) != labels:
+            raise ConfigError(
+                f"loss has {len(losses)} entries, but there are {labels} labels. Give one loss for "
+                "each entry of labelCols, or a single one for all."
+            )
+        patience, monitor = self.getEarlyStoppingPatience(), self.getEarlyStoppingMetric()
+        if patience is not None and monitor.startswith("val_") and not selection.validates:
+            raise ConfigError(
+                f"earlyStoppingMetric is {monitor!r}, but no rows are held out. Set "
+                "validationFraction or validationIndicatorCol."
+            )
+        if patience is None and self.isSet("earlyStoppingMetric"):
+            warnings.warn(
+                "earlyStoppingMetric does nothing without earlyStoppingPatience.", stacklevel=2
+            )
+        weights, limit = self.getLossWeights(), self.getMemoryLimit()
+        return Recipe(
+            losses=losses,
+            loss_weights=tuple(weights) if weights else None,
+            optimizer=self.getOptimizer(),
+            optimizer_params=self.getOptimizerParams(),
+            learning_rate=self.getLearningRate(),
+            scheduler=self.getLrScheduler(),
+            scheduler_params=self.getLrSchedulerParams(),
+            metrics=self.getMetrics(),
+            callbacks=self.getCallbacks(),
+            epochs=self.getEpochs(),
+            batch_size=self.getBatchSize(),
+            accumulation_steps=self.getAccumulationSteps(),
+            max_grad_norm=self.getMaxGradNorm(),
+            shuffle=self.getShuffle(),
+            seed=self.getSeed(),
+            patience=patience,
+            monitor=monitor,
+            threshold=self.getThreshold(),
+            device=self.getDevice(),
+            memory_limit=converters.to_bytes(limit) if limit else None,
+        )
+
+    def _check_cluster(self, spark: SparkSession, framework: Framework) -> None:
+        context.check_slots(spark, self.getNumWorkers())
+        if self.getDevice() == "cuda" and context.is_local(spark):
+            Resources(cores=1, gpu_address=None, local=True).choose_gpu(
+                "cuda", framework.gpu_count, 0
+            )
+
+    def _store_path(self, spark: SparkSession) -> str | None:
+        path = self.getStorePath() or spark.conf.get("spark.dlml.storePath", None)
+        if not path and not context.is_local(spark):
+            raise ConfigError(
+                "On a cluster, fit needs a folder that the driver and all executors reach. Set "
+                "storePath, or Spark's setting spark.dlml.storePath."
+            )
+        return path or None
+
+    def _contents(self) -> Contents:
+        values = {param.name: value for param, value in self._paramMap.items()}
+        objects = {name: value for name, value in values.items() if not is_json(value)}
+        plain = {name: value for name, value in values.items() if name not in objects}
+        if not objects:
+            return Contents(params=plain)
+        framework = load_framework(self._framework)
+        network = objects.pop("model") if framework.is_network(self.getModel()) else None
+        for name, value in objects.items():
+            framework.check_sendable(name, value)
+        return Contents(params=plain, files=framework.pack(network, objects))
+
+    def _restore(self, contents: Contents) -> None:
+        if contents.files:
+            contents.check_python("Save the estimator again under this version.")
+            network, objects = load_framework(self._framework).unpack(contents.files)
+            self._set(**({"model": network} | objects))

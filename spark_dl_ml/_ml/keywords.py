@@ -1,0 +1,51 @@
+"""The Params as keyword arguments, for editors and type checkers. A test keeps them complete."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+
+class ModelKeywords(TypedDict, total=False):
+    featuresCol: str | None
+    featuresCols: Sequence[str | Sequence[str]] | None
+    inputShapes: Sequence[Sequence[int] | None] | None
+    inputTypes: Sequence[str | None] | None
+    handleInvalid: Literal["error", "skip", "keep"]
+    task: Literal["auto", "classification", "multilabel", "regression", "raw"]
+    predictionCol: str
+    probabilityCol: str
+    rawPredictionCol: str
+    threshold: float
+    inferenceBatchSize: int | None
+    device: Literal["auto", "cpu", "cuda"]
+
+
+class EstimatorKeywords(ModelKeywords, total=False):
+    model: Any
+    modelParams: Mapping[str, Any]
+    loss: Any
+    lossWeights: Sequence[float] | None
+    optimizer: Any
+    optimizerParams: Mapping[str, Any]
+    learningRate: float | None
+    lrScheduler: Literal["cosine", "one_cycle", "plateau"] | Callable[..., Any] | None
+    lrSchedulerParams: Mapping[str, Any]
+    metrics: Sequence[Any]
+    callbacks: Sequence[Any]
+    epochs: int
+    batchSize: int
+    accumulationSteps: int
+    maxGradNorm: float | None
+    shuffle: bool
+    seed: int
+    labelCol: str | None
+    labelCols: Sequence[str] | None
+    weightCol: str | None
+    validationIndicatorCol: str | None
+    validationFraction: float | None
+    earlyStoppingPatience: int | None
+    earlyStoppingMetric: str
+    numWorkers: int
+    storePath: str | PathLike[str] | None
+    memoryLimit: int | str | None
+    verbose: int

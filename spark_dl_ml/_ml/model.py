@@ -1,0 +1,175 @@
+"""The Model that each framework's extends: a network, its heads, and the Params for scoring."""
+
+import uuid
+from dataclasses import asdict, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pyspark.ml import Model
+from pyspark.sql import DataFrame, SparkSession, functions
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._cluster import context
+from spark_dl_ml._core.building import Builder
+from spark_dl_ml._core.framework import PackedNetwork, load_framework
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.inputs import Features, made_up_sample, match_inputs
+from spark_dl_ml._core.predictor import Scoring
+from spark_dl_ml._data.columns import Shapes, check_size
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._ml import udf
+from spark_dl_ml._ml.fitting import Fitted
+from spark_dl_ml._ml.keywords import ModelKeywords
+from spark_dl_ml._ml.outputs import finish, output_columns
+from spark_dl_ml._ml.params import ModelParams
+from spark_dl_ml._ml.persistence import Contents, Persistent, Reader
+from spark_dl_ml._ml.schema import Schema, narrow_features
+
+# A network is broadcast once, however many copies of its Model score with it.
+_shared: WeakKeyDictionary[PackedNetwork, tuple[object, context.SharedFiles]] = WeakKeyDictionary()
+
+
+class NetworkModel(Model, ModelParams, Persistent):
+    _other_defaults = (("task", "raw"),)
+
+    history: list[dict[str, Any]]
+    """For each epoch: `epoch`, `loss`, the metrics, their `val_` twins, `rows` and `seconds`."""
+
+    def __init__(self, *, model: Any = None, **params: Unpack[ModelKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+        self.history = []
+        self._heads: tuple[Head, ...] = ()  # Known only for a network that was fitted here.
+        self._packed = None if model is None else self._pack(model)
+
+    def setParams(self, **params: Unpack[ModelKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def getModel(self) -> Any:
+        """A copy of the network, on the CPU."""
+        return load_framework(self._framework).unpack(self._network.files)[0]
+
+    @classmethod
+    def load(cls, path: Any, model: Any = None) -> Self:
+        """Load a saved model. This runs the code in it, so load only what you trust.
+
+        Given `model`, the saved weights go into a copy of that network, and the saved network's
+        code is not run. That opens a model which another version of Python saved.
+        """
+        return Reader(cls, model=model).load(path)
+
+    @classmethod
+    def _from_fit(cls, estimator: ModelParams, fitted: Fitted) -> Self:
+        # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
+        model = estimator._copyValues(cls()._resetUid(estimator.uid))
+        model._packed, model._heads, model.history = fitted.network, fitted.heads, fitted.history
+        tasks = {head.task for head in fitted.heads if head.label is not None}
+        return model._set(
+            device=None,
+            task=tasks.pop() if len(tasks) == 1 else "auto",
+            inputShapes=[spec.shape for spec in fitted.inputs],
+            inputTypes=[spec.dtype for spec in fitted.inputs],
+        )
+
+    @property
+    def _network(self) -> PackedNetwork:
+        if self._packed is None:
+            raise ConfigError(f"{type(self).__name__} has no network. Pass one as model, or fit.")
+        return self._packed
+
+    def _pack(self, network: Any) -> PackedNetwork:
+        framework = load_framework(self._framework)
+        if not framework.is_network(network):
+            raise ConfigError(f"model must be a built {framework.name} network, not {network!r}.")
+        return PackedNetwork(
+            framework.name, framework.pack(network, {}), framework.float_type(network)
+        )
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        network, schema = self._network, Schema(dataset)
+        features = Features.of(
+            schema.features(self._feature_names()), self.getInputShapes(), self.getInputTypes()
+        )
+        for columns, shape in zip(features.entries, features.shapes or (), strict=False):
+            known = {column.key: column.shape for column in columns if column.shape is not None}
+            if shape is not None and len(known) == len(columns):
+                check_size(columns, known, shape)
+        outputs = output_columns(self, self._heads_for_task(features))
+        schema.check_free(output.name for output in outputs)
+        if not outputs:
+            return dataset
+        scoring = Scoring(
+            framework=network.framework,
+            network_id=network.id,
+            fetch=_share(dataset.sparkSession, network).fetch,
+            features=narrow_features(features, network.float_type),
+            outputs=outputs,
+            threshold=self.getThreshold(),
+            batch_size=self.getInferenceBatchSize(),
+            handle_invalid=self.getHandleInvalid(),
+            device=self.getDevice(),
+        )
+        name = f"scores_{uuid.uuid4().hex}"
+        scores = functions.col(name)
+        scored = dataset.select("*", udf.score(dataset, scoring).alias(name))
+        if scoring.filtered:
+            scored = scored.where(scores["o0"].isNotNull())
+        added = [finish(output, scores[f"o{index}"]) for index, output in enumerate(outputs)]
+        return scored.select("*", *added).drop(name)
+
+    def _heads_for_task(self, features: Features) -> list[Head]:
+        task = self.getTask()
+        if self._heads:
+            keep = task == "auto"
+            return [h if keep or h.label is None else replace(h, task=task) for h in self._heads]
+        return [replace(h, task="raw" if task == "auto" else task) for h in self._probe(features)]
+
+    def _probe(self, features: Features) -> tuple[Head, ...]:
+        """The heads of a network that was trained elsewhere, found without a Spark job."""
+        if features.shapes is None or None in features.shapes:
+            return (Head(key="0", shape=None),)
+        # One column for each input stands in for those that are joined to make it.
+        stand_ins = [
+            next((column for column in entry if not column.is_integer), entry[0])
+            for entry in features.entries
+        ]
+        shapes: Shapes = {c.key: s or () for c, s in zip(stand_ins, features.shapes, strict=True)}
+        features = replace(features, entries=tuple((column,) for column in stand_ins))
+        framework, network = load_framework(self._framework), self.getModel()
+        with Builder(framework, network, {}, seed=0).seeded():
+            return match_inputs(framework, network, features, made_up_sample(stand_ins, shapes))[1]
+
+    def _contents(self) -> Contents:
+        return Contents(
+            params={param.name: value for param, value in self._paramMap.items()},
+            files=self._network.files,
+            facts={
+                "floatType": self._network.float_type,
+                "heads": [asdict(head) for head in self._heads],
+                "history": self.history,
+            },
+        )
+
+    def _restore(self, contents: Contents, model: Any = None) -> None:
+        self.history = contents.facts["history"]
+        self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
+        framework = load_framework(self._framework)
+        if model is None:
+            contents.check_python(
+                f"Build the network, and pass it: {type(self).__name__}.load(path, model=net)."
+            )
+            self._packed = PackedNetwork(
+                framework.name, contents.files, contents.facts["floatType"]
+            )
+        else:
+            network = Builder(framework, model, {}, seed=0).build({})
+            framework.restore(network, contents.files)
+            self._packed = self._pack(network)
+
+
+def _share(spark: SparkSession, network: PackedNetwork) -> context.SharedFiles:
+    application = context.application(spark)
+    if network not in _shared or _shared[network][0] != application:
+        _shared[network] = application, context.share(spark, network.files)
+    return _shared[network][1]

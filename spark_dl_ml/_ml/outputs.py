@@ -1,0 +1,51 @@
+"""The columns that `transform` adds: their names, types and ML metadata."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pyspark import sql
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import functions, types
+
+from spark_dl_ml._core.heads import Head, prefix
+from spark_dl_ml._core.predictor import OutputColumn
+from spark_dl_ml._ml.params import OutputParams
+
+
+def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputColumn, ...]:
+    return tuple(
+        OutputColumn(prefix(head, heads) + name, head, role)
+        for head in heads
+        for role in head.roles
+        if (name := params.getOrDefault(f"{role}Col"))
+    )
+
+
+def udf_type(output: OutputColumn) -> types.DataType:
+    """Vectors leave Python as arrays, since a UDF on Spark 3.5 cannot return one."""
+    holds = output.head.holds(output.role)
+    if holds == "double":
+        return types.DoubleType()
+    return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
+
+
+def finish(output: OutputColumn, value: sql.Column) -> sql.Column:
+    """From what the UDF returned to the column that the user sees."""
+    if output.head.holds(output.role) == "vector":
+        value = functions.when(value.isNotNull(), array_to_vector(value))  # It fails on a null.
+    attributes = _ml_attributes(output)
+    return value.alias(output.name, metadata={"ml_attr": attributes} if attributes else {})
+
+
+def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
+    head = output.head
+    if head.shape is None:
+        return {}
+    width = max(2, head.size) if head.task == "classification" else head.size
+    if head.holds(output.role) == "vector":
+        return {"num_attrs": width}
+    if head.task != "classification":
+        return {}
+    # IndexToString finds the classes' names here.
+    classes = {"vals": list(head.class_names)} if head.class_names else {"num_vals": width}
+    return {"type": "nominal", "name": output.name, **classes}

@@ -1,0 +1,269 @@
+"""Every Param, declared once. docs/params.md is made from these."""
+
+from spark_dl_ml._core.heads import TASKS
+from spark_dl_ml._ml import converters as to
+from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
+
+_DTYPES = (
+    *("float16", "bfloat16", "float32", "float64"),
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+)
+
+
+class NetworkParams(HasSettings):
+    """The network and its loss"""
+
+    model = Setting(
+        "The network: an instance, which is never changed and whose weights training starts from, "
+        "or a class or function that is called with modelParams under seed. Its parameters "
+        "input_shapes and num_classes, if it has them, are filled in from the data.",
+        to.anything,
+    )
+    getModel, setModel = accessors(model)
+
+    modelParams = Setting("Keyword arguments for a model class or function.", to.keywords, {})
+    getModelParams, setModelParams = accessors(modelParams)
+
+    loss = Setting(
+        "Torch: 'cross_entropy', 'nll', 'bce_with_logits', 'bce', 'mse', 'l1', 'huber', a loss "
+        "module, or f(output, label) that returns a batch mean or a value per row. A list gives "
+        "each label its own.",
+        to.anything,
+    )
+    getLoss, setLoss = accessors(loss)
+
+    lossWeights = Setting(
+        "The weight of each label's loss; all 1 if unset.", to.list_of(to.number(0, closed=True))
+    )
+    getLossWeights, setLossWeights = accessors(lossWeights)
+
+
+class TrainingParams(HasSettings):
+    """Training"""
+
+    optimizer = Setting(
+        "A name, a class, or an instance whose settings and parameter groups are kept.", to.anything
+    )
+    getOptimizer, setOptimizer = accessors(optimizer)
+
+    optimizerParams = Setting("Keyword arguments for the optimizer.", to.keywords, {})
+    getOptimizerParams, setOptimizerParams = accessors(optimizerParams)
+
+    learningRate = Setting(
+        "The optimizer's own if unset. It is never scaled by the number of workers.",
+        to.number(0, closed=True),
+    )
+    getLearningRate, setLearningRate = accessors(learningRate)
+
+    lrScheduler = Setting(
+        "'cosine', 'one_cycle', 'plateau', or a function of the optimizer. Stepped after each "
+        "optimizer step; plateau after each epoch, on val_loss if there is one and else on loss.",
+        to.name_or_function,
+    )
+    getLrScheduler, setLrScheduler = accessors(lrScheduler)
+
+    lrSchedulerParams = Setting("Keyword arguments for the scheduler.", to.keywords, {})
+    getLrSchedulerParams, setLrSchedulerParams = accessors(lrSchedulerParams)
+
+    metrics = Setting(
+        "Names such as 'accuracy', or metric objects; computed over all workers' rows. A list of "
+        "lists gives each label its own.",
+        to.list_of(to.anything, empty=True),
+        [],
+    )
+    getMetrics, setMetrics = accessors(metrics)
+
+    callbacks = Setting(
+        "Torch: instances of spark_dl_ml.Callback.", to.list_of(to.anything, empty=True), []
+    )
+    getCallbacks, setCallbacks = accessors(callbacks)
+
+    epochs = Setting("Passes over the training rows.", to.whole(1), 10)
+    getEpochs, setEpochs = accessors(epochs)
+
+    batchSize = Setting("Rows per optimizer step, over all workers together.", to.whole(1), 256)
+    getBatchSize, setBatchSize = accessors(batchSize)
+
+    accumulationSteps = Setting(
+        "Micro-batches that each worker splits its part of a batch into, to save memory.",
+        to.whole(1),
+        1,
+    )
+    getAccumulationSteps, setAccumulationSteps = accessors(accumulationSteps)
+
+    maxGradNorm = Setting("Clip the whole batch's gradient to this norm.", to.number(0))
+    getMaxGradNorm, setMaxGradNorm = accessors(maxGradNorm)
+
+    shuffle = Setting("Whether each epoch takes the rows in a new random order.", to.flag, True)
+    getShuffle, setShuffle = accessors(shuffle)
+
+    seed = Setting(
+        "Seeds the initial weights, the shuffle, dropout and validationFraction.", to.whole(0), 0
+    )
+    getSeed, setSeed = accessors(seed)
+
+
+class FeatureParams(HasSettings):
+    """Features"""
+
+    featuresCol = Setting("The model's input: a Vector, array or number.", to.text, "features")
+    getFeaturesCol, setFeaturesCol = accessors(featuresCol)
+
+    featuresCols = Setting(
+        "Instead of featuresCol: one model input per entry, in order. An inner list is joined "
+        "side by side into one input. A model with a single input gets all of them joined.",
+        to.list_of(to.text_or_texts),
+    )
+    getFeaturesCols, setFeaturesCols = accessors(featuresCols)
+
+    inputShapes = Setting(
+        "Each input's shape per row, with no batch axis: [[1, 28, 28]]. A scalar column arrives "
+        "as (batch, 1) unless its shape is given as [].",
+        to.list_of(to.optional(to.shape)),
+    )
+    getInputShapes, setInputShapes = accessors(inputShapes)
+
+    inputTypes = Setting(
+        "A dtype name for each input. If unset, an input made only of integer columns is tried "
+        "as int64 and then as float; all else takes the model's float type.",
+        to.list_of(to.optional(to.one_of(*_DTYPES))),
+    )
+    getInputTypes, setInputTypes = accessors(inputTypes)
+
+    handleInvalid = Setting(
+        "For null, NaN or infinite values. 'error' stops. Under 'skip' and 'keep' fit drops and "
+        "counts such rows; transform drops them under 'skip' and gives them null outputs under "
+        "'keep'.",
+        to.one_of("error", "skip", "keep"),
+        "error",
+    )
+    getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
+
+    def _feature_names(self) -> list[list[str]]:
+        entries = self._either("featuresCol", "featuresCols")
+        return [[entry] if isinstance(entry, str) else entry for entry in entries]
+
+
+class LabelParams(HasSettings):
+    """Labels and validation"""
+
+    labelCol = Setting("What the model learns to predict.", to.text, "label")
+    getLabelCol, setLabelCol = accessors(labelCol)
+
+    labelCols = Setting(
+        "Instead of labelCol: a label for each of the model's outputs, matched by name if it "
+        "returns a dict with these keys and else in order.",
+        to.list_of(to.text),
+    )
+    getLabelCols, setLabelCols = accessors(labelCols)
+
+    weightCol = Setting("How much each row counts in the loss.", to.text)
+    getWeightCol, setWeightCol = accessors(weightCol)
+
+    validationIndicatorCol = Setting(
+        "Rows where this column is true, or not 0, are held out for validation.", to.text
+    )
+    getValidationIndicatorCol, setValidationIndicatorCol = accessors(validationIndicatorCol)
+
+    validationFraction = Setting(
+        "Instead of validationIndicatorCol: the chance that a row is held out.", to.number(0, 1)
+    )
+    getValidationFraction, setValidationFraction = accessors(validationFraction)
+
+    earlyStoppingPatience = Setting(
+        "Stop after this many epochs without improvement, and return the best epoch's weights.",
+        to.whole(0),
+    )
+    getEarlyStoppingPatience, setEarlyStoppingPatience = accessors(earlyStoppingPatience)
+
+    earlyStoppingMetric = Setting(
+        "The entry of history that early stopping watches. The direction follows the metric.",
+        to.text,
+        "val_loss",
+    )
+    getEarlyStoppingMetric, setEarlyStoppingMetric = accessors(earlyStoppingMetric)
+
+
+class OutputParams(HasSettings):
+    """Output columns"""
+
+    task = Setting(
+        "'classification', 'multilabel', 'regression' or 'raw'. 'auto' follows the loss; an "
+        "unknown loss gives 'raw'.",
+        to.one_of("auto", *TASKS),
+        "auto",
+    )
+    getTask, setTask = accessors(task)
+
+    predictionCol = Setting("An empty string leaves the column out.", to.text, "prediction")
+    getPredictionCol, setPredictionCol = accessors(predictionCol)
+
+    probabilityCol = Setting(
+        "A Vector of probabilities. An empty string leaves it out.", to.text, "probability"
+    )
+    getProbabilityCol, setProbabilityCol = accessors(probabilityCol)
+
+    rawPredictionCol = Setting(
+        "A Vector of the network's own scores. An empty string leaves it out.",
+        to.text,
+        "rawPrediction",
+    )
+    getRawPredictionCol, setRawPredictionCol = accessors(rawPredictionCol)
+
+    threshold = Setting(
+        "Binary and multilabel predictions are 1 where the probability is above this.",
+        to.number(0, 1, closed=True),
+        0.5,
+    )
+    getThreshold, setThreshold = accessors(threshold)
+
+    inferenceBatchSize = Setting(
+        "Rows per call of the network in transform. Chosen from the row size if unset.", to.whole(1)
+    )
+    getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
+
+
+class DeviceParams(HasSettings):
+    """Device"""
+
+    device = Setting(
+        "'cpu' or 'cuda'. 'auto' takes a GPU that Spark assigned, or any in local mode, and else "
+        "the CPU.",
+        to.one_of("auto", "cpu", "cuda"),
+        "auto",
+    )
+    getDevice, setDevice = accessors(device)
+
+
+class ClusterParams(HasSettings):
+    """Workers and staging"""
+
+    numWorkers = Setting("Spark tasks that train together.", to.whole(1), 1)
+    getNumWorkers, setNumWorkers = accessors(numWorkers)
+
+    storePath = Setting(
+        "Where rows are staged as Parquet: a folder that the driver and all executors reach. If "
+        "unset, Spark's setting spark.dlml.storePath, or in local mode a private temporary folder.",
+        to.path,
+    )
+    getStorePath, setStorePath = accessors(storePath)
+
+    memoryLimit = Setting(
+        "Bytes (or '2g') of rows that one worker holds; more are streamed. If unset, a quarter of "
+        "the worker's share of its machine's memory.",
+        to.size,
+    )
+    getMemoryLimit, setMemoryLimit = accessors(memoryLimit)
+
+    verbose = Setting(
+        "0 is silent, 1 shows a progress bar, and 2 adds a line for each epoch.", to.verbosity, 1
+    )
+    getVerbose, setVerbose = accessors(verbose)
+
+
+class ModelParams(FeatureParams, OutputParams, DeviceParams):
+    """What scoring needs."""
+
+
+class EstimatorParams(ClusterParams, ModelParams, LabelParams, TrainingParams, NetworkParams):
+    """What fitting needs."""

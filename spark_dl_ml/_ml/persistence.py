@@ -1,0 +1,175 @@
+"""Saves and loads stages: Spark ML's metadata, with files beside it. See docs/saving.md."""
+
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
+from typing_extensions import Self
+
+from spark_dl_ml._cluster.context import HadoopPath
+from spark_dl_ml._core.framework import Files
+from spark_dl_ml._core.pickling import CODE_FILE, holds_code
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._ml.settings import HasSettings
+
+FORMAT_VERSION = 1
+_PYTHON = "{}.{}".format(*sys.version_info)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a stage saves."""
+
+    params: dict[str, Any]
+    """The Params that are set, as far as they have a JSON form."""
+    files: Files = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    python: str = _PYTHON
+
+    def check_python(self, remedy: str) -> None:
+        if self.python != _PYTHON and holds_code(self.files.get(CODE_FILE, b"")):
+            raise ConfigError(
+                f"This was saved under Python {self.python} with code from a script or notebook, "
+                f"which Python {_PYTHON} cannot run. {remedy}"
+            )
+
+
+class Persistent(HasSettings, MLWritable, MLReadable):
+    _framework: ClassVar[str]
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> "Reader[Self]":
+        return Reader(cls)
+
+    def _contents(self) -> Contents:
+        raise NotImplementedError
+
+    def _restore(self, contents: Contents) -> None:
+        raise NotImplementedError
+
+
+P = TypeVar("P", bound=Persistent)
+
+
+def is_json(value: object) -> bool:
+    """Whether it comes back from JSON as it is: a tuple, for one, does not."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(entry) for key, entry in value.items())
+    if type(value) is list:
+        return all(map(is_json, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+class _Writer(MLWriter):
+    def __init__(self, stage: Persistent) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def save(self, path: Any) -> None:
+        # The stock method deletes the old model first, which loses it if saving then fails.
+        self.saveImpl(os.fspath(path))
+
+    def saveImpl(self, path: str) -> None:
+        target = HadoopPath(self.sparkSession, path)
+        if not self.shouldOverwrite and target.exists():
+            raise FileExistsError(
+                f"{path} exists. To replace it, use write().overwrite().save(path)."
+            )
+        stage, contents = self._stage, self._stage._contents()
+        metadata = {
+            "class": _public_name(type(stage)),
+            "timestamp": int(time.time() * 1000),
+            "sparkVersion": self.sparkSession.version,
+            "uid": stage.uid,
+            "paramMap": contents.params,
+            "defaultParamMap": {
+                param.name: value for param, value in stage._defaultParamMap.items()
+            },
+            "formatVersion": FORMAT_VERSION,
+            "pythonVersion": contents.python,
+            "files": {name: _fingerprint(content) for name, content in contents.files.items()},
+            "facts": contents.facts,
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            root = Path(folder, "stage")
+            (root / "metadata").mkdir(parents=True)
+            (root / "metadata" / "part-00000").write_text(json.dumps(metadata) + "\n")
+            for name, content in contents.files.items():
+                (root / name).write_bytes(content)
+            target.replace_with(f"file:{root}")
+
+
+class Reader(MLReader[P], Generic[P]):
+    def __init__(self, cls: type[P], **options: Any) -> None:
+        super().__init__()
+        self._cls, self._options = cls, options
+
+    def load(self, path: Any) -> P:
+        path = os.fspath(path)
+        metadata = self._metadata(path)
+        files = {}
+        for name, expected in metadata["files"].items():
+            files[name] = self._read(path, name)
+            if (found := _fingerprint(files[name])) != expected:
+                raise DataError(
+                    f"{path}/{name} is damaged: its {found['bytes']} bytes are not the "
+                    f"{expected['bytes']} that were saved. Copy or save the model again."
+                )
+        stage = self._cls()._resetUid(metadata["uid"])
+        stage._setDefault(**metadata["defaultParamMap"])
+        contents = Contents(
+            params=metadata["paramMap"],
+            files=files,
+            facts=metadata["facts"],
+            python=metadata["pythonVersion"],
+        )
+        stage._restore(contents, **self._options)
+        return stage._set(**contents.params)
+
+    def _metadata(self, path: str) -> dict[str, Any]:
+        wanted = _public_name(self._cls)
+        if not HadoopPath(self.sparkSession, path).exists():
+            raise FileNotFoundError(f"{path} does not exist.")
+        try:
+            metadata = json.loads(self._read(path, "metadata/part-00000"))
+        except ValueError as error:
+            raise DataError(
+                f"{path} holds no readable {wanted}. If it holds a Pipeline or a CrossValidator, "
+                f"load it with that class. {error}"
+            ) from None
+        if metadata["class"] != wanted:
+            raise DataError(f"{path} holds a {metadata['class']}, not a {wanted}. Load it as such.")
+        if metadata["formatVersion"] > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {metadata['formatVersion']}, but this release reads "
+                f"up to version {FORMAT_VERSION}. Upgrade spark_dl_ml."
+            )
+        return metadata
+
+    def _read(self, path: str, name: str) -> bytes:
+        source = HadoopPath(self.sparkSession, f"{path}/{name}")
+        if not source.exists():
+            raise DataError(f"{path}/{name} is missing.")
+        with tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "file")
+            source.download(f"file:{local}")
+            return local.read_bytes()
+
+
+def _public_name(cls: type) -> str:
+    ours = cls.__module__.startswith("spark_dl_ml._")
+    return f"{'spark_dl_ml' if ours else cls.__module__}.{cls.__name__}"
+
+
+def _fingerprint(content: bytes) -> dict[str, Any]:
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}

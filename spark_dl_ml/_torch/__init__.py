@@ -1,0 +1,1 @@
+"""PyTorch behind the shared interfaces. Only `stages` and `callback` load without torch."""

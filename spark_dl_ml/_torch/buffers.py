@@ -1,0 +1,47 @@
+"""What BatchNorm and other buffers need when a batch is spread over ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from spark_dl_ml._torch.group import Group
+
+
+@torch.no_grad()
+def unify_buffers(network: nn.Module, group: Group, share: float) -> None:
+    """Average running statistics by each rank's `share` of the rows; take the rest from rank 0."""
+    if group.world == 1:
+        return
+    for module in network.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if isinstance(module, _NormBase) and module.training and name.startswith("running_"):
+                group.sum(buffer.mul_(share))
+            elif buffer.layout == torch.strided:
+                shared = buffer.contiguous()
+                group.broadcast(shared)
+                if shared is not buffer and buffer.stride().count(0) == 0:
+                    buffer.copy_(shared)
+
+
+@contextmanager
+def single_row(network: nn.Module) -> Iterator[None]:
+    """One value has no variance, so BatchNorm uses its running statistics for such a batch."""
+    paused: list[nn.Module] = []
+
+    def pause(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        if module.training and inputs[0].numel() == module.num_features:
+            paused.append(module.eval())
+
+    layers = [module for module in network.modules() if isinstance(module, _BatchNorm)]
+    hooks = [layer.register_forward_pre_hook(pause) for layer in layers]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for module in paused:
+            module.train()

@@ -1,0 +1,39 @@
+"""Hooks into the training of a TorchEstimator."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class TrainingState:
+    """What a callback is given."""
+
+    model: Any
+    optimizer: Any
+    rank: int
+    history: list[dict[str, Any]]
+    _stop_requested: bool = False
+
+    def stop(self) -> None:
+        """End training on all workers after this epoch."""
+        self._stop_requested = True
+
+
+class Callback:
+    """Subclass this and override any of its methods. Each worker runs its own copy.
+
+    `state` has `model`, `optimizer`, `rank`, `history` and `stop()`. Use `state.rank == 0` for
+    what should happen once.
+    """
+
+    # A saved subclass refers to its base class by this name.
+    __module__ = "spark_dl_ml"
+
+    def onTrainBegin(self, state: TrainingState) -> None:
+        """Called before the first epoch."""
+
+    def onEpochEnd(self, state: TrainingState) -> None:
+        """Called after validation, when `state.history[-1]` is this epoch's."""
+
+    def onTrainEnd(self, state: TrainingState) -> None:
+        """Called last, after early stopping has restored the best weights."""

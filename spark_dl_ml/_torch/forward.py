@@ -1,0 +1,100 @@
+"""Calls a module with arrays, and names what it returns."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from spark_dl_ml._core.heads import Link
+from spark_dl_ml._data.columns import Shape
+
+_LINKS: dict[str, Link] = {
+    "softmax": "probabilities",
+    "sigmoid": "probabilities",
+    "log_softmax": "log_probabilities",
+}
+
+
+class Forward:
+    """A module, and where and in which type it takes its tensors."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        first = next(iter([*network.parameters(), *network.buffers()]), None)
+        self.device = torch.device("cpu") if first is None else first.device
+        self._bfloat16 = float_type(network) == "bfloat16"
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array).to(self.device)
+        return tensor.bfloat16() if self._bfloat16 and tensor.is_floating_point() else tensor
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
+        output = self.network(*map(self.tensor, inputs))
+        if isinstance(output, torch.Tensor):
+            return {"0": output}
+        if hasattr(output, "_asdict"):
+            output = output._asdict()
+        named: Any = ()
+        if isinstance(output, Mapping | tuple | list):
+            named = output.items() if isinstance(output, Mapping) else enumerate(output)
+        return {str(key): value for key, value in named if isinstance(value, torch.Tensor)}
+
+
+def float_type(network: nn.Module) -> str:
+    floats = (t.dtype for t in [*network.parameters(), *network.buffers()] if t.is_floating_point())
+    return str(next(floats, torch.float32)).removeprefix("torch.")
+
+
+def input_counts(network: nn.Module) -> range:
+    try:
+        parameters = inspect.signature(network.forward).parameters.values()
+    except ValueError:
+        return range(1, sys.maxsize)
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = sum(each.default is each.empty for each in positional)
+    unlimited = any(each.kind == each.VAR_POSITIONAL for each in parameters)
+    return range(required, sys.maxsize if unlimited else len(positional) + 1)
+
+
+def probe(network: nn.Module, inputs: Sequence[np.ndarray]) -> dict[str, tuple[Shape, Link | None]]:
+    with torch.no_grad(), _LinkWatcher() as watcher:
+        outputs = Forward(network.eval())(inputs)
+    return {key: (tuple(value.shape), watcher.link_of(value)) for key, value in outputs.items()}
+
+
+def predictor(network: nn.Module) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
+    forward = Forward(network.eval())
+
+    @torch.no_grad()
+    def predict(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return {
+            key: (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+            for key, value in forward(inputs).items()
+        }
+
+    return predict
+
+
+class _LinkWatcher(TorchFunctionMode):
+    """Notices outputs that are the result of a softmax or sigmoid, or a view of one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: list[tuple[torch.Tensor, Link]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if link := _LINKS.get(getattr(func, "__name__", "")):
+            self._results.append((result, link))
+        return result
+
+    def link_of(self, output: torch.Tensor) -> Link | None:
+        for result, link in self._results:
+            if result.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():
+                return link
+        return None

@@ -1,0 +1,97 @@
+"""PyTorch as a `Framework`."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._core.framework import Course, Files, Framework, Learner
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch import forward, packing
+from spark_dl_ml._torch.callback import Callback
+from spark_dl_ml._torch.group import Group, connect
+from spark_dl_ml._torch.learner import TorchLearner
+from spark_dl_ml._torch.losses import Loss
+from spark_dl_ml._torch.metrics import check_metric
+from spark_dl_ml._torch.optimizers import describe_optimizer, make_scheduler
+from spark_dl_ml._torch.scores import Scores
+
+
+class Torch(Framework):
+    name = "torch"
+
+    copy = staticmethod(packing.duplicate)
+    pack = staticmethod(packing.pack)
+    unpack = staticmethod(packing.unpack)
+    restore = staticmethod(packing.restore)
+    input_counts = staticmethod(forward.input_counts)
+    float_type = staticmethod(forward.float_type)
+    probe = staticmethod(forward.probe)
+
+    def is_network(self, candidate: object) -> bool:
+        return isinstance(candidate, nn.Module)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+
+    def gpu_count(self) -> int:
+        return torch.cuda.device_count()
+
+    def predictor(
+        self, network: nn.Module, gpu: int | None, cores: int
+    ) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
+        torch.set_num_threads(cores)
+        return forward.predictor(network if gpu is None else network.cuda(gpu))
+
+    def prepare(self, recipe: Recipe, model: Any) -> Recipe:
+        for index, loss in enumerate(recipe.losses):
+            Loss(loss)
+            for metric in recipe.metrics_for(index):
+                check_metric(metric)
+        for callback in recipe.callbacks:
+            if not isinstance(callback, Callback):
+                raise ConfigError(
+                    f"callbacks takes instances of spark_dl_ml.Callback, not {callback!r}."
+                )
+        return replace(recipe, optimizer=describe_optimizer(recipe, model))
+
+    def objectives(self, network: Any, recipe: Recipe, keys: Sequence[str]) -> list[Objective]:
+        return [Loss(loss).objective for loss in recipe.losses]
+
+    def rehearse(self, network: nn.Module, course: Course, batch: Batch) -> dict[str, bool]:
+        recipe = course.recipe
+        scores = Scores(course, forward.Forward(network), Group(torch.device("cpu")))
+        with torch.no_grad():
+            scores.record([scores.totals(batch)], scores.masses(batch))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
+            scores.finish()
+        make_scheduler(recipe, recipe.optimizer.build(network), recipe.steps(course.rows))
+        return scores.directions
+
+    @contextmanager
+    def join(self, rank: Rank, device: str) -> Iterator[Callable[[Files, Course], Learner]]:
+        with connect(rank, device) as group:
+            yield partial(TorchLearner, group)
+
+    def release(self) -> None:
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+FRAMEWORK = Torch()

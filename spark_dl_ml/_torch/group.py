@@ -1,0 +1,105 @@
+"""The ranks of one fit, connected by torch.distributed. With one rank every call does nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+from torch import distributed
+
+from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank
+from spark_dl_ml._errors import PeerLost
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    device: torch.device
+    rank: int = 0
+    world: int = 1
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        if self.world > 1:
+            with _talking():
+                distributed.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """From rank 0, in place."""
+        if self.world > 1:
+            with _talking():
+                distributed.broadcast(tensor, 0)
+
+    def gather(self, value: T) -> list[T]:
+        if self.world == 1:
+            return [value]
+        values: list[Any] = [None] * self.world
+        with _talking():
+            distributed.all_gather_object(values, value)
+        return values
+
+
+@contextmanager
+def connect(rank: Rank, device_param: str) -> Iterator[Group]:
+    torch.set_num_threads(rank.resources.cores)
+    gpu = rank.resources.choose_gpu(device_param, torch.cuda.device_count, rank.index)
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    if gpu is not None:
+        torch.cuda.set_device(device)
+    if rank.listener is None:
+        yield Group(device)
+        return
+
+    timeout = timedelta(seconds=PEER_TIMEOUT_SECONDS)
+    host, port = rank.addresses[0]
+    interface = rank.interface()
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ()
+    with (
+        _talking(),
+        patch.dict(os.environ, {name: os.environ.get(name, interface) for name in names}),
+    ):
+        store = distributed.TCPStore(
+            host,
+            port,
+            rank.world,
+            is_master=rank.index == 0,
+            timeout=timeout,
+            wait_for_workers=False,
+            # Left to open a socket by itself, the store would listen on every interface.
+            master_listen_fd=rank.listener.detach() if rank.index == 0 else None,
+        )
+        distributed.init_process_group(
+            _choose_backend(store, rank, gpu),
+            store=distributed.PrefixStore("group", store),
+            rank=rank.index,
+            world_size=rank.world,
+            timeout=timeout,
+        )
+        group = Group(device, rank.index, rank.world)
+        group.sum(torch.zeros(1, device=device))  # NCCL connects only on first use.
+    try:
+        yield group
+    finally:
+        distributed.destroy_process_group()
+
+
+def _choose_backend(store: distributed.Store, rank: Rank, gpu: int | None) -> str:
+    """NCCL needs every rank to have a GPU of its own."""
+    mine = "" if gpu is None else str(torch.cuda.get_device_properties(gpu).uuid)
+    store.set(f"gpu/{rank.index}", mine)
+    gpus = {store.get(f"gpu/{each}") for each in range(rank.world)} - {b""}
+    return "cpu:gloo,cuda:nccl" if len(gpus) == rank.world else "gloo"
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLost(f"Lost contact with another rank. {error}") from error

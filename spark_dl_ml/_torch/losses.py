@@ -1,0 +1,127 @@
+"""Losses as sums, so that ranks and micro-batches add up to exactly one batch's mean."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._errors import ConfigError, suggest
+
+_NAMED: dict[str, tuple[type[nn.Module], Any]] = {
+    "cross_entropy": (nn.CrossEntropyLoss, functional.cross_entropy),
+    "nll": (nn.NLLLoss, functional.nll_loss),
+    "bce_with_logits": (nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits),
+    "bce": (nn.BCELoss, functional.binary_cross_entropy),
+    "mse": (nn.MSELoss, functional.mse_loss),
+    "l1": (nn.L1Loss, functional.l1_loss),
+    "huber": (nn.HuberLoss, functional.huber_loss),
+}
+
+_MEANINGS: list[tuple[Any, dict[str, Any]]] = [
+    (nn.CrossEntropyLoss, {"family": "classes", "link": "logits"}),
+    (nn.NLLLoss, {"family": "classes", "link": "log_probabilities"}),
+    (nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss, {"family": "binary", "link": "logits"}),
+    (nn.BCELoss, {"family": "binary", "link": "probabilities"}),
+    (nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.SmoothL1Loss, {"family": "values"}),
+]
+
+
+class Loss:
+    """One label's loss. A batch's value is the sum of `total` divided by the sum of `mass`."""
+
+    def __init__(self, given: Any) -> None:
+        function = _resolve(given)
+        self._reduction: str | None = None
+        meaning: dict[str, Any] = {"family": "unknown"}
+        if isinstance(function, nn.Module):
+            function = copy.deepcopy(function)
+            if type(function).forward.__module__ == nn.MSELoss.__module__:  # One of torch's own.
+                self._reduction = vars(function)["reduction"]
+                vars(function)["reduction"] = "none"
+                meaning = next((m for kind, m in _MEANINGS if isinstance(function, kind)), meaning)
+        self._function: Any = function
+        self.objective = Objective(
+            name=repr(given) if isinstance(given, str) else _name(function),
+            class_axis=0,
+            ignored_label=function.ignore_index if meaning["family"] == "classes" else None,
+            **meaning,
+        )
+
+    @property
+    def is_sum(self) -> bool:
+        """With `reduction="sum"` the gradient is not divided by the mass."""
+        return self._reduction == "sum"
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Loss":
+        if isinstance(self._function, nn.Module):
+            self._function.to(device=device, dtype=dtype if self._reduction else None)
+        return self
+
+    def total(self, output: Tensor, label: Tensor, weight: Tensor | None) -> Tensor:
+        label = self._as_taken(label)
+        values = self._function(output, label)
+        if not isinstance(values, Tensor) or values.shape[:1] not in ((), (1,), label.shape[:1]):
+            raise ConfigError(
+                f"Loss {self.objective.name} must return a tensor with one number, or one for each "
+                f"row, but returned {getattr(values, 'shape', type(values).__name__)}."
+            )
+        rows = len(label)
+        if values.shape[:1] != (rows,):
+            if weight is not None and rows > 1:
+                raise ConfigError(
+                    f"weightCol needs a loss for each row, but {self.objective.name} returns one "
+                    "number for the batch. Return a value per row, as with reduction='none'."
+                )
+            values = values.mean().expand(rows)
+        if values.ndim > 1:
+            values = values.reshape(rows, -1)
+            adds_up = self._counts_labels(label) or self._reduction in ("sum", "batchmean")
+            values = values.sum(1) if adds_up else values.mean(1)
+        return (values if weight is None else values * weight).sum()
+
+    def mass(self, label: Tensor, weight: Tensor | None) -> Tensor:
+        """How much these rows count: torch's class weights and `ignore_index` act here too."""
+        label = self._as_taken(label)
+        if self._counts_labels(label) and not self.is_sum:
+            counted = label != self._function.ignore_index
+            if self._function.weight is not None:
+                counted = self._function.weight[label * counted] * counted
+            mass = counted.reshape(len(label), -1).sum(1)
+        else:
+            mass = torch.ones(len(label), device=label.device)
+        return (mass if weight is None else mass * weight).sum(dtype=torch.float64)
+
+    def counts_rows(self, head: Head) -> bool:
+        """Whether `mass` is just the number of rows, if none is weighted or ignored."""
+        if self.objective.family != "classes":
+            return True
+        return self._function.weight is None and len(head.shape or ()) == 1
+
+    def _counts_labels(self, label: Tensor) -> bool:
+        return self.objective.family == "classes" and not label.is_floating_point()
+
+    def _as_taken(self, label: Tensor) -> Tensor:
+        one_hot = self.objective.link == "log_probabilities" and label.is_floating_point()
+        return label.argmax(1) if one_hot else label
+
+
+def _resolve(given: Any) -> Any:
+    if given is None:
+        raise ConfigError(f"loss is required. {suggest('', _NAMED)} Or give a module or function.")
+    if isinstance(given, str):
+        if given not in _NAMED:
+            raise ConfigError(f"Unknown loss {given!r}. {suggest(given, _NAMED)}")
+        return _NAMED[given][0]()
+    if isinstance(given, type):
+        return given()
+    if not callable(given):
+        raise ConfigError(f"loss must be a name, a module or a function, not {given!r}.")
+    return next((module() for module, function in _NAMED.values() if given is function), given)
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)

@@ -1,0 +1,150 @@
+"""One head's torchmetrics, computed over all ranks' rows."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._torch.group import Group
+
+_CLASSIFICATION = {
+    "accuracy": "Accuracy",
+    "precision": "Precision",
+    "recall": "Recall",
+    "f1": "F1Score",
+    "auc": "AUROC",
+}
+_REGRESSION = {
+    "mae": "MeanAbsoluteError",
+    "mse": "MeanSquaredError",
+    "rmse": "MeanSquaredError",
+    "r2": "R2Score",
+}
+NAMES = (*_CLASSIFICATION, *_REGRESSION)
+
+
+def check_metric(given: Any) -> None:
+    if isinstance(given, str):
+        if given not in NAMES:
+            raise ConfigError(f"Unknown metric {given!r} in metrics. {suggest(given, NAMES)}")
+        return
+    import torchmetrics  # It takes seconds, so only a fit with metrics imports it.
+
+    if not isinstance(given, torchmetrics.Metric):
+        raise ConfigError(f"metrics takes names and torchmetrics objects, not {given!r}.")
+
+
+def suits(given: Any, head: Head, objective: Objective) -> bool:
+    return not isinstance(given, str) or (given in _CLASSIFICATION) == _classifies(head, objective)
+
+
+class Metric:
+    def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
+        self._head, self._objective = head, objective
+        self._classifies = _classifies(head, objective)
+        if isinstance(given, str):
+            self.name, self._metric = given, self._named(given, threshold)
+        else:
+            self.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(given).__name__).lower()
+            self._metric = given.clone()
+            self._metric.reset()
+        self._metric.sync_on_compute = self._metric._to_sync = False
+        self.greater_is_better = bool(self._metric.higher_is_better)
+        self._binary = type(self._metric).__name__.startswith("Binary")
+
+    def to(self, device: torch.device) -> "Metric":
+        self._metric.to(device)
+        return self
+
+    @torch.no_grad()
+    def update(self, output: Tensor, label: Tensor) -> None:
+        output = output.detach().float()
+        if self._classifies:
+            output, label = self._as_probabilities(output, label)
+        elif self._head.size == 1 and label.numel() == output.numel():
+            output, label = output.reshape(-1), label.reshape(-1)
+        if len(label):
+            self._metric.update(output, label)
+
+    def compute(self, group: Group) -> float:
+        """The value over all ranks' updates since the last call."""
+        metric = self._metric
+        # The library's own synchronization hangs, or mixes types, when a rank has had no rows.
+        mine = {name: _on_cpu(value) for name, value in metric.metric_state.items()}
+        states = [s for s in group.gather(mine if metric.update_called else None) if s is not None]
+        if not states:
+            return float("nan")
+        if group.world > 1:
+            device = metric.device
+            for name, reduce in metric._reductions.items():
+                setattr(metric, name, _combine([state[name] for state in states], reduce))
+            metric._update_count += 1
+            metric.to(device)
+        value = metric.compute()
+        metric.reset()
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise ConfigError(f"Metric {self.name} must give one number. Set its `average`.")
+        return float(value)
+
+    def _named(self, name: str, threshold: float) -> Any:
+        import torchmetrics
+
+        if name in _REGRESSION:
+            settings = {"squared": False} if name == "rmse" else {}
+            return getattr(torchmetrics, _REGRESSION[name])(**settings)
+        head, options = self._head, dict[str, Any](validate_args=False)
+        classes = (head.shape or (1,))[0] if self._objective.family == "classes" else head.size
+        if name != "auc":
+            options |= {
+                "threshold": threshold,
+                "average": "micro" if name == "accuracy" else "macro",
+            }
+        if head.task == "multilabel":
+            options |= {"task": "multilabel", "num_labels": head.size}
+        elif classes <= 2 or self._objective.family == "binary":
+            options |= {"task": "binary"}
+        else:
+            options |= {"task": "multiclass", "num_classes": classes}
+        return getattr(torchmetrics, _CLASSIFICATION[name])(**options)
+
+    def _as_probabilities(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        """Torchmetrics would guess, batch by batch, whether these are logits."""
+        head = self._head
+        independent = head.task == "multilabel" or head.size == 1
+        independent |= self._objective.family == "binary"
+        if head.link == "log_probabilities":
+            output = output.exp()
+        elif head.link != "probabilities":
+            output = output.sigmoid() if independent else output.softmax(1)
+        if independent:
+            shape = (len(label), -1) if head.size > 1 else (-1,)
+            return output.reshape(shape), (label > 0.5).long().reshape(shape)
+        if label.shape == output.shape:
+            label = label.argmax(1)
+        output, label = output.movedim(1, -1).reshape(-1, output.shape[1]), label.reshape(-1).long()
+        if self._objective.ignored_label is not None:
+            counted = label != self._objective.ignored_label
+            output, label = output[counted], label[counted]
+        return output[:, 1] if self._binary else output, label
+
+
+def _classifies(head: Head, objective: Objective) -> bool:
+    return head.task in ("classification", "multilabel") or objective.family in (
+        "classes",
+        "binary",
+    )
+
+
+def _on_cpu(state: Any) -> Any:
+    return [each.cpu() for each in state] if isinstance(state, list) else state.cpu()
+
+
+def _combine(states: list[Any], reduce: Any) -> Any:
+    if isinstance(states[0], list):
+        return [each for state in states for each in state]
+    stacked = torch.stack(states) if getattr(reduce, "__name__", "") != "dim_zero_cat" else states
+    return stacked if reduce is None else reduce(stacked)

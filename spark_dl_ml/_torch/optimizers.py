@@ -1,0 +1,127 @@
+"""Makes the optimizer and its learning-rate schedule from the Params."""
+
+import inspect
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from spark_dl_ml._core.building import check_keywords
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._errors import ConfigError, suggest, summarize
+
+_NAMED = {
+    name.lower(): cls
+    for name, cls in vars(optim).items()
+    if isinstance(cls, type) and issubclass(cls, optim.Optimizer) and cls is not optim.Optimizer
+}
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """An optimizer that is not yet tied to any parameters."""
+
+    cls: type[optim.Optimizer]
+    settings: dict[str, Any] = field(default_factory=dict)
+    groups: list[dict[str, Any]] | None = None
+    """Each with its parameters' names, and the settings in which it differs."""
+
+    def build(self, network: nn.Module) -> optim.Optimizer:
+        named = dict(network.named_parameters())
+        if not any(parameter.requires_grad for parameter in named.values()):
+            raise ConfigError("model has no trainable parameters. To score it, use TorchModel.")
+        groups: Any = [
+            group | {"params": [named[name] for name in group["params"]]}
+            for group in self.groups or [{"params": named}]
+        ]
+        settings = dict(self.settings)
+        fusable = all(parameter.is_floating_point() for parameter in named.values())
+        left_open = all(settings.get(key) is None for key in ("fused", "foreach"))
+        if self.cls in (optim.Adam, optim.AdamW) and fusable and left_open:
+            settings["fused"] = not settings.get("differentiable")
+        try:
+            return self.cls(groups, **settings)
+        except Exception as error:
+            raise ConfigError(
+                f"Cannot make optimizer {self.cls.__name__} with {self.settings}. Check "
+                f"optimizerParams and learningRate. {summarize(error)}"
+            ) from error
+
+
+def describe_optimizer(recipe: Recipe, model: Any) -> OptimizerSpec:
+    given = recipe.optimizer
+    if isinstance(given, str):
+        name = given.lower().replace("_", "")
+        if name not in _NAMED:
+            raise ConfigError(f"Unknown optimizer {given!r}. {suggest(given, _NAMED)}")
+        spec = OptimizerSpec(_NAMED[name])
+    elif isinstance(given, type) and issubclass(given, optim.Optimizer):
+        spec = OptimizerSpec(given)
+    elif isinstance(given, optim.Optimizer):
+        spec = _from_instance(given, model)
+    else:
+        raise ConfigError(f"optimizer must be a name, or a torch class or instance, not {given!r}.")
+    if issubclass(spec.cls, optim.LBFGS):
+        raise ConfigError("optimizer LBFGS evaluates a batch many times, which is not supported.")
+    check_keywords("optimizerParams", recipe.optimizer_params, spec.cls)
+    rate = {} if recipe.learning_rate is None else {"lr": recipe.learning_rate}
+    return replace(spec, settings=spec.settings | recipe.optimizer_params | rate)
+
+
+def _from_instance(optimizer: optim.Optimizer, model: Any) -> OptimizerSpec:
+    takes = inspect.signature(type(optimizer)).parameters
+    settings = {key: value for key, value in optimizer.defaults.items() if key in takes}
+    names = {id(p): n for n, p in model.named_parameters()} if isinstance(model, nn.Module) else {}
+    groups = [
+        {"params": [names.get(id(parameter)) for parameter in group["params"]]}
+        | {
+            key: value
+            for key, value in group.items()
+            if key not in ("params", "param_names", "initial_lr")
+            and value != optimizer.defaults.get(key)
+        }
+        for group in optimizer.param_groups
+    ]
+    if all(None not in group["params"] for group in groups):
+        return OptimizerSpec(type(optimizer), settings, groups)
+    if len(groups) == 1 and not any(groups[0]["params"]):
+        own = {
+            key: value for key, value in groups[0].items() if key in settings and key != "params"
+        }
+        return OptimizerSpec(type(optimizer), settings | own)
+    raise ConfigError(
+        "optimizer has parameter groups that are not those of model. Pass the very network that "
+        "the optimizer was made for as model."
+    )
+
+
+def takes_sparse_gradients(optimizer: optim.Optimizer) -> bool:
+    return isinstance(optimizer, optim.SparseAdam | optim.Adagrad | optim.SGD)
+
+
+def make_scheduler(recipe: Recipe, optimizer: optim.Optimizer, steps: int) -> Any:
+    if recipe.scheduler is None:
+        return None
+    make: Any = recipe.scheduler
+    settings: dict[str, Any] = {}
+    if make == "cosine":
+        make, settings = lr_scheduler.CosineAnnealingLR, {"T_max": steps}
+    elif make == "one_cycle":
+        make = lr_scheduler.OneCycleLR
+        settings = {
+            "max_lr": [group["lr"] for group in optimizer.param_groups],
+            "total_steps": steps,
+            "cycle_momentum": "betas" in optimizer.defaults
+            or bool(optimizer.defaults.get("momentum")),
+        }
+    elif make == "plateau":
+        make = lr_scheduler.ReduceLROnPlateau
+    check_keywords("lrSchedulerParams", recipe.scheduler_params, make)
+    try:
+        scheduler = make(optimizer, **(settings | recipe.scheduler_params))
+    except Exception as error:
+        raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error
+    if not hasattr(scheduler, "step"):
+        raise ConfigError(f"lrScheduler must return a torch scheduler, but returned {scheduler!r}.")
+    return scheduler

@@ -1,0 +1,118 @@
+"""A module as two files: its tensors in safetensors, and all the rest in a pickle."""
+
+import copy
+import json
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
+
+from spark_dl_ml._core import pickling
+from spark_dl_ml._core.framework import Files
+from spark_dl_ml._errors import ConfigError, summarize
+
+WEIGHTS_FILE = "weights.safetensors"
+
+
+def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
+    tensors = {} if network is None else _named_tensors(network)
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    files = {pickling.CODE_FILE: _Pickler.dumps((network, extras), "model", names)}
+    if network is not None:
+        files[WEIGHTS_FILE] = safetensors.torch.save(_unshared(tensors))
+    return files
+
+
+def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
+    weights = safetensors.torch.load(files[WEIGHTS_FILE]) if WEIGHTS_FILE in files else {}
+    return _Unpickler.loads(files[pickling.CODE_FILE], weights)
+
+
+def restore(network: nn.Module, files: Files) -> None:
+    weights = safetensors.torch.load(files[WEIGHTS_FILE])
+    # A tied tensor is saved under its first name, and some buffers are not part of the state.
+    first_names = {
+        id(t): name for name, t in [*network.named_buffers(), *network.named_parameters()]
+    }
+    state = network.state_dict(keep_vars=True)
+    wanted = {
+        name: first_names[id(value)] for name, value in state.items() if id(value) in first_names
+    }
+    missing = sorted(set(wanted.values()) - set(weights))
+    spare = sorted(set(weights) - set(first_names.values()))
+    problem = f"It has {missing} and lacks {spare}."
+    if not missing and not spare:
+        try:
+            network.load_state_dict(
+                state | {name: weights[saved] for name, saved in wanted.items()}
+            )
+            return
+        except RuntimeError as error:
+            problem = summarize(error)
+    raise ConfigError(f"model does not match the saved weights. {problem}")
+
+
+def duplicate(network: nn.Module) -> nn.Module:
+    # Tensors that hooks compute from the weights, as weight_norm's do, refuse to be deep-copied.
+    memo = {
+        id(value): value.detach().clone()
+        for module in network.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    with pickling.sending("model"):
+        return copy.deepcopy(network, memo).cpu()
+
+
+def _named_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
+    named = [*network.named_parameters(), *network.named_buffers()]
+    return {name: t for name, t in named if not is_lazy(t) and t.layout == torch.strided}
+
+
+def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Safetensors takes only contiguous tensors that each own their memory."""
+    result, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes:
+            tensor = tensor.clone()
+        seen.add(storage.data_ptr())
+        result[name] = tensor
+    return result
+
+
+class _Pickler(pickling.Pickler):
+    def __init__(self, file: IO[bytes], names: dict[int, str]) -> None:
+        super().__init__(file)
+        self._names = names
+
+    def persistent_id(self, value: object) -> str | None:
+        if not isinstance(value, torch.Tensor) or id(value) not in self._names:
+            return None
+        return json.dumps(
+            [self._names[id(value)], isinstance(value, nn.Parameter), value.requires_grad]
+        )
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module) and is_parametrized(value):
+            # Torch refuses these as their class is made at run time, which cloudpickle handles.
+            return object.__new__, (type(value),), vars(value)
+        if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_cpu:
+            return value.detach().cpu().__reduce_ex__(self.proto)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickling.Unpickler):
+    def __init__(self, file: IO[bytes], weights: dict[str, torch.Tensor]) -> None:
+        super().__init__(file)
+        self._weights = weights
+
+    def persistent_load(self, reference: str) -> torch.Tensor:
+        name, is_parameter, requires_grad = json.loads(reference)
+        if is_parameter and not isinstance(self._weights[name], nn.Parameter):
+            self._weights[name] = nn.Parameter(self._weights[name], requires_grad)
+        return self._weights[name]
