@@ -38,7 +38,8 @@ class Head:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Head":
         fields: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in saved.items()
         }
         return cls(**fields)
 

@@ -49,7 +49,7 @@ class Scoring:
 
     @property
     def filtered(self) -> bool:
-        """Whether Spark goes on to drop the rows with null outputs."""
+        """Whether Spark goes on to drop the invalid rows."""
         return self.handle_invalid == "skip"
 
 
@@ -72,12 +72,15 @@ class Predictor:
         self._outputs = scoring.outputs
 
     def __call__(self, batch: pa.RecordBatch) -> list[pa.Array]:
-        """An array for each output column, null in the rows that are invalid."""
+        """Which rows are valid, then an array for each output, with a filler in the other rows.
+
+        The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
+        """
         scoring = self._scoring
         drop_invalid = scoring.handle_invalid != "error"
         cleaned = clean(batch, scoring.features.columns, drop_invalid=drop_invalid)
         if not cleaned.table.num_rows:
-            return [pa.nulls(batch.num_rows, arrow_type(output)) for output in self._outputs]
+            return [pa.array(cleaned.valid), *(_filler(o, batch.num_rows) for o in self._outputs)]
         if self._loaded is None:
             self._loaded = self._start(cleaned)
 
@@ -97,10 +100,10 @@ class Predictor:
             for key, head in heads.items()
         }
         columns = [_to_arrow(values[output.head.key][output.role]) for output in self._outputs]
-        if cleaned.valid.all():
-            return columns
-        places = pa.array(np.cumsum(cleaned.valid) - 1, mask=~cleaned.valid)
-        return [column.take(places) for column in columns]
+        if not cleaned.valid.all():
+            places = np.maximum(np.cumsum(cleaned.valid) - 1, 0)
+            columns = [column.take(places) for column in columns]
+        return [pa.array(cleaned.valid), *columns]
 
     def _start(self, cleaned: Cleaned) -> _Loaded:
         """Load the network, and find out with a trial batch whatever the driver could not."""
@@ -135,11 +138,10 @@ def choose_batch_size(inputs: Sequence[TensorSpec]) -> int:
     return min(1024, max(8, _BATCH_VALUES // values))
 
 
-def arrow_type(output: OutputColumn) -> pa.DataType:
+def _filler(output: OutputColumn, rows: int) -> pa.Array:
     holds = output.head.holds(output.role)
-    if holds == "double":
-        return pa.float64()
-    return pa.list_(pa.float32() if holds == "array<float>" else pa.float64())
+    shape = (rows,) if holds == "double" else (rows, 0)
+    return _to_arrow(np.zeros(shape, np.float32 if holds == "array<float>" else np.float64))
 
 
 def _load(scoring: Scoring, resources: Resources, turn: int) -> _Loaded:

@@ -48,7 +48,8 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
     for column in columns:
         array = kept(arrays[column.key])
         if column.kind == "vector":
-            sizes = pc.coalesce(kept(batch[column.size_key]), pc.list_value_length(array))
+            declared = _cast(kept(batch[column.size_key]), "int32")
+            sizes = pc.coalesce(declared, pc.list_value_length(array))
             shapes[column.key] = (_only_length(sizes, column),)
             table[column.key] = array
             table[column.indices_key] = _cast(kept(batch[column.indices_key]), "int32")

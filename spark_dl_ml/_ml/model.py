@@ -112,10 +112,11 @@ class NetworkModel(Model, ModelParams, Persistent):
         )
         name = f"scores_{uuid.uuid4().hex}"
         scores = functions.col(name)
-        scored = dataset.select("*", udf.score(dataset, scoring).alias(name))
+        scored = udf.score(dataset, scoring, name)
         if scoring.filtered:
-            scored = scored.where(scores["o0"].isNotNull())
-        added = [finish(output, scores[f"o{index}"]) for index, output in enumerate(outputs)]
+            scored = scored.where(scores["valid"])
+        valid = scores["valid"] if self.getHandleInvalid() == "keep" else None
+        added = [finish(output, scores[f"o{i}"], valid) for i, output in enumerate(outputs)]
         return scored.select("*", *added).drop(name)
 
     def _heads_for_task(self, features: Features) -> list[Head]:

@@ -29,10 +29,12 @@ def udf_type(output: OutputColumn) -> types.DataType:
     return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
 
 
-def finish(output: OutputColumn, value: sql.Column) -> sql.Column:
+def finish(output: OutputColumn, value: sql.Column, valid: sql.Column | None) -> sql.Column:
     """From what the UDF returned to the column that the user sees."""
     if output.head.holds(output.role) == "vector":
-        value = functions.when(value.isNotNull(), array_to_vector(value))  # It fails on a null.
+        value = array_to_vector(value)
+    if valid is not None:
+        value = functions.when(valid, value)
     attributes = _ml_attributes(output)
     return value.alias(output.name, metadata={"ml_attr": attributes} if attributes else {})
 

@@ -19,10 +19,20 @@ from spark_dl_ml._ml.schema import expressions
 HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
 
 
-def score(dataset: DataFrame, scoring: Scoring) -> sql.Column:
-    """A struct with field `o<i>` for each output."""
-    fields = [types.StructField(f"o{i}", udf_type(each)) for i, each in enumerate(scoring.outputs)]
+def score(dataset: DataFrame, scoring: Scoring, name: str) -> DataFrame:
+    """Adds a struct column with the field `valid`, and a field `o<i>` for each output."""
+    fields = [types.StructField("valid", types.BooleanType())]
+    fields += [types.StructField(f"o{i}", udf_type(each)) for i, each in enumerate(scoring.outputs)]
     arguments = expressions(dataset, scoring.features.columns)
+    helper = f"{name}_helper"
+    if '"udt"' in dataset.schema.json():
+        # Spark 4.3 fails when a Parquet scan feeds an Arrow UDF directly and has a Vector column.
+        # This puts a projection between them, which Spark keeps because its result is used twice.
+        first = scoring.features.columns[0]
+        value = arguments[first.key]
+        digest = functions.hash(value if first.kind == "scalar" else functions.size(value))
+        dataset = dataset.select("*", digest.alias(helper))
+        arguments["unused"] = functions.greatest(helper, helper)
     start = partial(_start, scoring, context.is_local(dataset.sparkSession))
     if HAS_ARROW_UDF:
         udf = _arrow_udf(start, list(arguments), types.StructType(fields))
@@ -32,7 +42,7 @@ def score(dataset: DataFrame, scoring: Scoring) -> sql.Column:
     if scoring.filtered:
         # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
         udf = udf.asNondeterministic()
-    return udf(*arguments.values())
+    return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
 
 
 def _start(scoring: Scoring, local: bool) -> Predictor:

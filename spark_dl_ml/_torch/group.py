@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
+
+# Imported while a group exists, as making an optimizer would do, this keeps its ports open forever.
+import torch.distributed.nn
 from torch import distributed
 
 from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank

@@ -63,6 +63,9 @@ def duplicate(network: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
+    # So do the buffers of a lazy BatchNorm.
+    for buffer in filter(is_lazy, network.buffers()):
+        memo[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)
     with pickling.sending("model"):
         return copy.deepcopy(network, memo).cpu()
 

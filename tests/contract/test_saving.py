@@ -1,0 +1,140 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pyspark.ml import Pipeline, PipelineModel, tuning
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator
+from pyspark.ml.feature import StandardScaler
+
+from spark_dl_ml import ConfigError, DataError
+from tests.frames import assert_same_weights, blobs, frame, values
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def edit_metadata(path, **changes):
+    file = path / "metadata" / "part-00000"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_a_model_comes_back_whole_from_any_path(df, kit, estimator, tmp_path):
+    model = estimator(predictionCol="guess", metrics=["accuracy"]).fit(df)
+    model.save(f"file:{tmp_path}/naïve model [1]")
+    shutil.move(tmp_path / "naïve model [1]", tmp_path / "moved 100%")
+    loaded = kit.Model.load(tmp_path / "moved 100%")
+    assert (loaded.uid, loaded.history) == (model.uid, model.history)
+    assert loaded.extractParamMap() == model.extractParamMap()
+    assert loaded.transform(df).collect() == model.transform(df).collect()
+    files = [path for path in (tmp_path / "moved 100%").rglob("*") if path.is_file()]
+    assert kit.WEIGHTS_FILE in [path.name for path in files]
+    assert not any(b"spark_dl_ml._" in path.read_bytes() for path in files)
+
+
+def test_an_estimator_comes_back_with_its_objects(df, kit, estimator, tmp_path):
+    stop = kit.after_epoch(lambda epoch, **_: epoch == 2)
+    net = estimator(epochs=5, callbacks=[stop], featuresCols=[["features"]], memoryLimit="1g")
+    net.save(str(tmp_path / "net"))
+    assert b"spark_dl_ml._" not in (tmp_path / "net" / "code.pkl").read_bytes()
+    loaded = kit.Estimator.load(str(tmp_path / "net"))
+    first, second = net.fit(df), loaded.fit(df)
+    assert (loaded.uid, loaded.getMemoryLimit(), len(second.history)) == (net.uid, "1g", 2)
+    assert_same_weights(kit.weights(second.getModel()), kit.weights(first.getModel()), 0)
+
+
+@pytest.mark.parametrize("kind", ["CrossValidator", "TrainValidationSplit"])
+def test_a_tuned_pipeline_saves_and_loads(df, kit, estimator, tmp_path, kind):
+    def build(input_shapes, num_classes, hidden):
+        return kit.mlp(input_shapes[0][0], hidden, num_classes, seed=None)
+
+    workers = 2 if kind == "CrossValidator" else 1
+    net = estimator(
+        model=build, modelParams={"hidden": 4}, featuresCol="x", epochs=20, numWorkers=workers
+    )
+    pipeline = Pipeline(stages=[StandardScaler(inputCol="features", outputCol="x"), net])
+    grid = [
+        {net.learningRate: 1e-9, net.modelParams: {"hidden": 2}},
+        {net.learningRate: 0.1, net.modelParams: {"hidden": 8}},
+    ]
+    search = getattr(tuning, kind)(
+        estimator=pipeline,
+        estimatorParamMaps=grid,
+        evaluator=MulticlassClassificationEvaluator(),
+        parallelism=2,
+        seed=0,
+        **{"numFolds": 2} if kind == "CrossValidator" else {},
+    )
+    search.save(str(tmp_path / "search"))
+    best = type(search).load(str(tmp_path / "search")).fit(df)
+    best.save(str(tmp_path / "best"))
+    loaded = type(best).load(str(tmp_path / "best"))
+
+    assert loaded.getEstimatorParamMaps() == grid
+    assert loaded.transform(df).collect() == best.transform(df).collect()
+    assert isinstance(loaded.bestModel, PipelineModel)
+    assert_same_weights(
+        kit.weights(loaded.bestModel.stages[1].getModel()),
+        kit.weights(pipeline.fit(df, grid[1]).stages[1].getModel()),
+        tolerance=0,
+    )
+
+
+def test_saving_over_a_model_needs_overwrite_and_a_failure_keeps_it(
+    spark, kit, estimator, tmp_path
+):
+    path = str(tmp_path / "net")
+    estimator(epochs=1).save(path)
+    with pytest.raises(FileExistsError, match="overwrite"):
+        estimator(epochs=2).save(path)
+    with pytest.raises(ConfigError, match="loss cannot be sent"):
+        estimator(lambda *_: spark, epochs=3).write().overwrite().save(path)
+    assert kit.Estimator.load(path).getEpochs() == 1
+    estimator(epochs=4).write().overwrite().save(path)
+    assert kit.Estimator.load(path).getEpochs() == 4
+    assert [each.name for each in tmp_path.iterdir()] == ["net"]
+
+
+@pytest.mark.usefixtures("spark")
+def test_damaged_newer_and_other_saves_are_explained(kit, tmp_path):
+    path = tmp_path / "model"
+    with pytest.raises(FileNotFoundError):
+        kit.Model.load(path)
+    kit.Model(model=kit.mlp(4, 3)).save(path)
+    with pytest.raises(DataError, match=f"holds a spark_dl_ml.{kit.Model.__name__}"):
+        kit.Estimator.load(path)
+    weights = path / kit.WEIGHTS_FILE
+    weights.write_bytes(weights.read_bytes()[:-8])
+    with pytest.raises(DataError, match=f"{kit.WEIGHTS_FILE} is damaged"):
+        kit.Model.load(path)
+    weights.unlink()
+    with pytest.raises(DataError, match=f"{kit.WEIGHTS_FILE} is missing"):
+        kit.Model.load(path)
+    edit_metadata(path, formatVersion=2)
+    with pytest.raises(DataError, match="format version 2.*Upgrade"):
+        kit.Model.load(path)
+
+
+@pytest.mark.usefixtures("spark")
+def test_under_another_python_weights_go_into_a_given_network(kit, tmp_path):
+    saved, path = kit.with_code_by_value(seed=1), tmp_path / "model"
+    kit.Model(model=saved).save(path)
+    edit_metadata(path, pythonVersion="3.2")
+    with pytest.raises(ConfigError, match=r"Python 3\.2.*load\(path, model=net\)"):
+        kit.Model.load(path)
+    with pytest.raises(ConfigError, match="does not match the saved weights"):
+        kit.Model.load(path, model=kit.mlp(4, 5, 3))
+    given = kit.with_code_by_value(seed=2)
+    loaded = kit.Model.load(path, model=given)
+    assert_same_weights(kit.weights(loaded.getModel()), kit.weights(saved), 0)
+    assert not np.allclose(kit.weights(given)[0], kit.weights(saved)[0])
+
+
+def test_format_version_1_loads(spark, kit):
+    """The fixture is never made again: it stands for the models that users have saved."""
+    model = kit.Model.load(FIXTURES / f"{kit.NAME}_model_v1")
+    expected = json.loads((FIXTURES / f"{kit.NAME}_model_v1.json").read_text())
+    scored = model.transform(frame(spark, x=blobs(3)[0]))
+    np.testing.assert_allclose(values(scored, "probability"), expected["probability"], atol=1e-5)
+    assert scored.schema["guess"].metadata["ml_attr"]["vals"] == ["ant", "bee", "cat"]
+    assert model.history == expected["history"]

@@ -1,0 +1,138 @@
+"""What the contract suite needs of PyTorch."""
+
+import copy
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from spark_dl_ml import Callback, TorchEstimator, TorchModel
+
+NAME = "torch"
+Estimator, Model = TorchEstimator, TorchModel
+WEIGHTS_FILE = "weights.safetensors"
+
+# For logits unless the name says otherwise.
+LOSSES = {
+    "classes": "cross_entropy",
+    "one_hot": "cross_entropy",
+    "binary": "bce_with_logits",
+    "binary_probabilities": "bce",
+    "mse": "mse",
+}
+
+
+def mlp(*sizes, batch_norm=False, last=None, dropout=0.0, seed=0):
+    if seed is not None:
+        torch.manual_seed(seed)
+    layers = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        layers += [nn.Linear(inputs, outputs), *[nn.BatchNorm1d(outputs)] * batch_norm, nn.Tanh()]
+        layers += [nn.Dropout(dropout)] if dropout else []
+    ending = {None: [], "softmax": [nn.Softmax(1)], "sigmoid": [nn.Sigmoid()]}[last]
+    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]), *ending)
+
+
+class _TwoHeads(nn.Module):
+    def __init__(self, keys):
+        super().__init__()
+        self.keys, self.first, self.second = keys, nn.Linear(4, 3), nn.Linear(4, 1)
+
+    def forward(self, x):
+        outputs = self.first(x), self.second(x)
+        return dict(zip(self.keys, outputs, strict=True)) if self.keys else outputs
+
+
+def two_heads(keys=None):
+    """From 4 values to 3 and to 1."""
+    torch.manual_seed(0)
+    return _TwoHeads(keys)
+
+
+class _Recommender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items, self.out = nn.Embedding(7, 2), nn.Embedding(5, 2), nn.Linear(6, 1)
+
+    def forward(self, user, item, floats):
+        return self.out(torch.cat([self.users(user % 7)[:, 0], self.items(item)[:, 0], floats], 1))
+
+
+def recommender():
+    """Takes a user id of any size, an item id below 5, and two floats."""
+    torch.manual_seed(0)
+    return _Recommender()
+
+
+class _Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return x * self.factor
+
+
+def scale(*shape):
+    """Returns its input, until it is trained."""
+    return _Scale()
+
+
+def weights(network):
+    return [value.detach().numpy() for value in network.state_dict().values()]
+
+
+def predict(network, *inputs):
+    with torch.no_grad():
+        output = copy.deepcopy(network).eval()(*map(torch.as_tensor, inputs))
+    if isinstance(output, torch.Tensor):
+        return output.numpy()
+    return [each.numpy() for each in (output.values() if isinstance(output, dict) else output)]
+
+
+def train_plainly(network, x, y, *, rate, epochs, batch=None, weight=None, clip=None):
+    """SGD on cross-entropy in one process, with the rows in order. Returns the weights."""
+    network = copy.deepcopy(network)
+    optimizer = torch.optim.SGD(network.parameters(), lr=rate)
+    x, y = torch.as_tensor(x), torch.as_tensor(y).long()
+    weight = torch.ones(len(x)) if weight is None else torch.as_tensor(weight).float()
+    for _ in range(epochs):
+        for rows in torch.arange(len(x)).split(batch or len(x)):
+            optimizer.zero_grad()
+            losses = nn.functional.cross_entropy(network(x[rows]), y[rows], reduction="none")
+            ((losses * weight[rows]).sum() / weight[rows].sum()).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(network.parameters(), clip)
+            optimizer.step()
+    return weights(network)
+
+
+def mean_of_weighted(losses, weight):
+    return (losses * weight).sum() / weight.sum()
+
+
+class _AfterEpoch(Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def onEpochEnd(self, state):
+        rate = state.optimizer.param_groups[0]["lr"]
+        if self.action(rank=state.rank, epoch=state.history[-1]["epoch"], rate=rate):
+            state.stop()
+
+
+def after_epoch(action):
+    """A callback for `action(rank=, epoch=, rate=)`, which stops training by returning True."""
+    return _AfterEpoch(action)
+
+
+ALWAYS_ON_A_PLATEAU = {"factor": 0.5, "patience": 0, "threshold": 10, "threshold_mode": "abs"}
+
+
+def with_code_by_value(seed):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    torch.manual_seed(seed)
+    return Doubled(4, 3)

@@ -1,0 +1,229 @@
+"""A step on two workers is the step that plain torch takes in one process."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from sklearn import metrics
+from torch import nn
+from torch.nn import functional as F
+
+from spark_dl_ml import ConfigError, TorchEstimator
+from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.kits.torch_kit import mlp, predict, two_heads, weights
+
+X, Y = blobs(31)
+
+
+def fit(df, network, loss, **params):
+    usual = {"numWorkers": 2, "epochs": 3, "optimizer": "sgd", "learningRate": 0.1}
+    return TorchEstimator(model=network, loss=loss, verbose=0, device="cpu", **usual | params).fit(
+        df
+    )
+
+
+def plain(network, loss, x, y, make=None, batch=None, clip=None):
+    network = copy.deepcopy(network)
+    optimizer = make(network) if make else torch.optim.SGD(network.parameters(), lr=0.1)
+    for _ in range(3):
+        for rows in torch.arange(len(x)).split(batch or len(x)):
+            optimizer.zero_grad()
+            loss(network(torch.as_tensor(x)[rows]), torch.as_tensor(y)[rows]).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(network.parameters(), clip)
+            optimizer.step()
+    return weights(network)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(weight=torch.tensor([0.2, 1, 5]), label_smoothing=0.1),
+        nn.CrossEntropyLoss(ignore_index=1),
+        nn.NLLLoss(reduction="sum", weight=torch.tensor([0.01, 0.02, 0.03])),
+        nn.MultiMarginLoss(),
+        lambda output, label: F.cross_entropy(output, label) * 2,
+    ],
+    ids=["class_weights", "ignore_index", "sum", "other_stock_loss", "function"],
+)
+def test_classification_losses(spark, loss):
+    model = fit(frame(spark, features=X, label=Y), mlp(4, 3), loss, accumulationSteps=2)
+    assert_same_weights(weights(model.getModel()), plain(mlp(4, 3), loss, X, Y.astype(np.int64)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "function"),
+    [
+        ("l1", F.l1_loss),
+        ("huber", F.huber_loss),
+        (F.mse_loss, F.mse_loss),
+        (lambda output, label: (output - label) ** 2, F.mse_loss),
+    ],
+)
+def test_regression_losses(spark, loss, function):
+    model = fit(frame(spark, features=X, label=Y), mlp(4, 1), loss, numWorkers=1)
+    expected = plain(mlp(4, 1), function, X, np.float32(Y[:, None]))
+    assert_same_weights(weights(model.getModel()), expected)
+
+
+def test_two_labels_each_have_their_own_denominator(spark):
+    label = np.where(np.arange(31) < 9, -100, Y)
+    df = frame(spark, features=X, kind=label, size=X[:, 0])
+    params = {"labelCols": ["kind", "size"], "lossWeights": [2, 0.5]}
+    model = fit(df, two_heads(), ["cross_entropy", "mse"], **params)
+
+    def loss(outputs, y):
+        entropy = F.cross_entropy(outputs[0], y[:, 0].long())
+        return 2 * entropy + 0.5 * F.mse_loss(outputs[1][:, 0], y[:, 1])
+
+    expected = plain(two_heads(), loss, X, np.float32(np.c_[label, X[:, 0]]))
+    assert_same_weights(weights(model.getModel()), expected)
+
+
+def test_a_label_for_each_position(spark):
+    network = nn.Sequential(mlp(4, 6), nn.Unflatten(1, (3, 2)))
+    labels = np.c_[Y, np.where(Y == 0, -100, 2 - Y)].astype(np.int64)
+    model = fit(
+        frame(spark, features=X, label=labels), network, "cross_entropy", metrics=["accuracy"]
+    )
+    assert model.getTask() == "raw"
+    assert_same_weights(weights(model.getModel()), plain(network, F.cross_entropy, X, labels))
+
+
+def test_log_probabilities_are_not_softmaxed_again(spark):
+    df = frame(spark, features=X, label=Y)
+    model = fit(df, nn.Sequential(mlp(4, 3), nn.LogSoftmax(1)), "nll", numWorkers=1)
+    expected = np.exp(predict(model.getModel(), X))
+    np.testing.assert_allclose(values(model.transform(df), "probability"), expected, atol=1e-6)
+
+
+def test_a_batch_mean_is_refused_beside_weights(spark):
+    with pytest.raises(ConfigError, match="weightCol needs a loss for each row"):
+        fit(
+            frame(spark, features=X, label=Y),
+            mlp(4, 1),
+            lambda o, y: (o - y).mean(),
+            weightCol="label",
+        )
+
+
+class Awkward(nn.Module):
+    """Frozen, tied and never used parameters, and a branch that few rows take."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.first, self.second, self.rare, self.never = (nn.Linear(4, 4) for _ in range(4))
+        self.second.weight = self.first.weight
+
+    def forward(self, x):
+        output = self.second(self.first(self.frozen(x)).tanh())
+        rare = x[:, 0] > 3.5
+        return output + self.rare(x) * rare[:, None] if rare.any() else output
+
+
+def test_frozen_tied_and_unused_parameters(spark):
+    assert 0 < (X[:, 0] > 3.5).sum() < 5
+    params = {"optimizer": "adamw", "optimizerParams": {"weight_decay": 0.5}, "learningRate": 0.01}
+    df = frame(spark, features=X, label=Y)
+    trained = fit(df, Awkward(), "cross_entropy", batchSize=4, shuffle=False, **params).getModel()
+
+    def adamw(network):
+        return torch.optim.AdamW(network.parameters(), lr=0.01, weight_decay=0.5)
+
+    expected = plain(Awkward(), F.cross_entropy, X, Y.astype(np.int64), adamw, batch=4)
+    assert_same_weights(weights(trained), expected)
+    assert trained.second.weight is trained.first.weight
+    assert not trained.frozen.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "clip"), [("SparseAdam", None), ("SGD", 0.1), ("Adam", None)]
+)
+def test_sparse_embeddings(spark, optimizer, clip):
+    def embedding(sparse):
+        torch.manual_seed(0)
+        return nn.Embedding(20, 3, sparse=sparse)
+
+    ids = np.arange(31) % 13
+    params = {"batchSize": 6, "shuffle": False, "inputShapes": [[]], "maxGradNorm": clip}
+    df = frame(spark, features=ids, label=Y)
+    model = fit(df, embedding(True), "cross_entropy", optimizer=optimizer, **params)
+
+    def make(network):
+        return getattr(torch.optim, optimizer)(network.parameters(), lr=0.1)
+
+    reference = embedding(optimizer == "SparseAdam")
+    expected = plain(reference, F.cross_entropy, ids, Y.astype(np.int64), make, 6, clip)
+    assert_same_weights(weights(model.getModel()), expected)
+
+
+def test_an_optimizer_instance_keeps_its_groups_through_saving(spark, tmp_path):
+    def make(network):
+        groups = [{"params": network[0].parameters(), "lr": 0.5}, {"params": [network[2].bias]}]
+        return torch.optim.SGD(groups, lr=0.05, momentum=0.9)
+
+    network = mlp(4, 5, 3)
+    optimizer = make(network)
+    net = TorchEstimator(
+        model=network, loss=nn.CrossEntropyLoss, optimizer=optimizer, epochs=3, verbose=0
+    )
+    net.save(tmp_path / "net")
+    expected = plain(network, F.cross_entropy, X, Y.astype(np.int64), make)
+    for each in (net, TorchEstimator.load(tmp_path / "net")):
+        assert_same_weights(
+            weights(each.fit(frame(spark, features=X, label=Y)).getModel()), expected
+        )
+    assert not optimizer.state
+
+
+def test_a_scheduler_function_is_stepped_after_each_step(spark):
+    params = {"lrScheduler": torch.optim.lr_scheduler.StepLR, "batchSize": 16, "shuffle": False}
+    df = frame(spark, features=X, label=Y)
+    model = fit(
+        df, mlp(4, 3), "cross_entropy", lrSchedulerParams={"step_size": 1, "gamma": 0}, **params
+    )
+    one_step = fit(df.limit(16), mlp(4, 3), "cross_entropy", epochs=1, numWorkers=1)
+    assert_same_weights(weights(model.getModel()), weights(one_step.getModel()))
+
+
+def test_metrics_with_every_kind_of_state_match_scikit_learn(spark):
+    x, y = blobs(41, classes=2)
+    df = frame(spark, features=x, label=y, held=np.arange(41) == 0)
+    names = ["auc", "precision", "recall", torchmetrics.classification.BinaryAveragePrecision()]
+    params = {"learningRate": 0, "epochs": 1, "batchSize": 9, "validationIndicatorCol": "held"}
+    (record,) = fit(df, mlp(4, 2, seed=3), "cross_entropy", metrics=names, **params).history
+    p, y = softmax(predict(mlp(4, 2, seed=3), x))[1:, 1], y[1:]
+    assert record["auc"] == pytest.approx(metrics.roc_auc_score(y, p))
+    assert record["precision"] == pytest.approx(metrics.precision_score(y, p > 0.5))
+    assert record["recall"] == pytest.approx(metrics.recall_score(y, p > 0.5))
+    assert record["binary_average_precision"] == pytest.approx(
+        metrics.average_precision_score(y, p)
+    )
+
+    names = ["rmse", "r2", "mse", torchmetrics.PearsonCorrCoef()]
+    (record,) = fit(
+        df.where("not held"), mlp(4, 1), "mse", metrics=names, learningRate=0, epochs=1
+    ).history
+    output = predict(mlp(4, 1), x)[1:, 0]
+    assert record["rmse"] ** 2 == pytest.approx(record["mse"]) == pytest.approx(record["loss"])
+    assert record["r2"] == pytest.approx(metrics.r2_score(y, output), rel=1e-4)
+    assert record["pearson_corr_coef"] == pytest.approx(np.corrcoef(y, output)[0, 1], rel=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [1, 2])
+def test_cuda_gives_the_cpus_result(spark, workers):
+    df = frame(spark, features=X, label=Y)
+    net = TorchEstimator(
+        model=mlp(4, 8, 3), loss="cross_entropy", metrics=["accuracy"], numWorkers=workers
+    )
+    on_cpu, on_gpu = (net.fit(df, {net.device: device}) for device in ("cpu", "cuda"))
+    assert_same_weights(weights(on_gpu.getModel()), weights(on_cpu.getModel()), 1e-4)
+    scored = on_gpu.setDevice("cuda").transform(df)
+    np.testing.assert_allclose(
+        values(scored, "rawPrediction"), predict(on_cpu.getModel(), X), atol=1e-3
+    )
