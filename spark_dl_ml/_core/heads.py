@@ -100,5 +100,6 @@ def _probabilities(raw: np.ndarray, link: Link | None, independent: bool) -> np.
         return np.exp(raw)
     if independent:
         return np.exp(-np.logaddexp(0, -raw))
-    exponentials = np.exp(raw - raw.max(axis=1, keepdims=True))
-    return exponentials / exponentials.sum(axis=1, keepdims=True)
+    by_class = np.ascontiguousarray(raw.T)  # NumPy is slow to reduce along a short last axis.
+    exponentials = np.exp(by_class - by_class.max(axis=0))
+    return (exponentials / exponentials.sum(axis=0)).T

@@ -47,11 +47,6 @@ class Scoring:
     handle_invalid: str
     device: str
 
-    @property
-    def filtered(self) -> bool:
-        """Whether Spark goes on to drop the invalid rows."""
-        return self.handle_invalid == "skip"
-
 
 @dataclass(frozen=True)
 class _Loaded:

@@ -1,12 +1,11 @@
 """The Model that each framework's extends: a network, its heads, and the Params for scoring."""
 
-import uuid
 from dataclasses import asdict, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pyspark.ml import Model
-from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
@@ -20,7 +19,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml import udf
 from spark_dl_ml._ml.fitting import Fitted
 from spark_dl_ml._ml.keywords import ModelKeywords
-from spark_dl_ml._ml.outputs import finish, output_columns
+from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import ModelParams
 from spark_dl_ml._ml.persistence import Contents, Persistent, Reader
 from spark_dl_ml._ml.schema import Schema, narrow_features
@@ -110,14 +109,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             handle_invalid=self.getHandleInvalid(),
             device=self.getDevice(),
         )
-        name = f"scores_{uuid.uuid4().hex}"
-        scores = functions.col(name)
-        scored = udf.score(dataset, scoring, name)
-        if scoring.filtered:
-            scored = scored.where(scores["valid"])
-        valid = scores["valid"] if self.getHandleInvalid() == "keep" else None
-        added = [finish(output, scores[f"o{i}"], valid) for i, output in enumerate(outputs)]
-        return scored.select("*", *added).drop(name)
+        return udf.score(dataset, scoring)
 
     def _heads_for_task(self, features: Features) -> list[Head]:
         task = self.getTask()

@@ -5,6 +5,7 @@ from typing import Any
 
 from pyspark import sql
 from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import functions, types
 
 from spark_dl_ml._core.heads import Head, prefix
@@ -21,17 +22,21 @@ def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputC
     )
 
 
-def udf_type(output: OutputColumn) -> types.DataType:
-    """Vectors leave Python as arrays, since a UDF on Spark 3.5 cannot return one."""
+def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
+    """Where a UDF cannot return `vectors`, they leave Python as arrays."""
     holds = output.head.holds(output.role)
     if holds == "double":
         return types.DoubleType()
+    if holds == "vector" and vectors:
+        return VectorUDT()
     return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
 
 
-def finish(output: OutputColumn, value: sql.Column, valid: sql.Column | None) -> sql.Column:
+def finish(
+    output: OutputColumn, value: sql.Column, valid: sql.Column | None, vectors: bool
+) -> sql.Column:
     """From what the UDF returned to the column that the user sees."""
-    if output.head.holds(output.role) == "vector":
+    if output.head.holds(output.role) == "vector" and not vectors:
         value = array_to_vector(value)
     if valid is not None:
         value = functions.when(valid, value)

@@ -21,7 +21,6 @@ _DTYPES: dict[type[types.DataType], str] = {
     types.FloatType: "float32",
     types.DoubleType: "float64",
 }
-_SQL_TYPES = {dtype: data_type() for data_type, dtype in _DTYPES.items()}
 
 
 class Schema:
@@ -116,12 +115,16 @@ def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.
     for column in columns:
         source = functions.col(f"`{column.name.replace('`', '``')}`")
         if column.kind != "vector":
-            result[column.key] = source.cast(_with_leaves(data_types[column.name], column.dtype))
+            # Arrow narrows the values more cheaply than the JVM, so only decimals are cast here.
+            data_type = data_types[column.name]
+            if isinstance(_innermost(data_type), types.DecimalType):
+                source = source.cast(_with_leaves(data_type, column.dtype))
+            result[column.key] = source
             continue
         # Field by field: the whole struct, with its null indices, is many times slower in Arrow.
         vector = functions.unwrap_udt(source)
         no_indices = functions.array().cast("array<int>")
-        result[column.key] = vector["values"].cast(types.ArrayType(_SQL_TYPES[column.dtype]))
+        result[column.key] = vector["values"]
         result[column.indices_key] = functions.coalesce(vector["indices"], no_indices)
         result[column.size_key] = vector["size"]
     return result
@@ -143,4 +146,4 @@ def _dtype(data_type: types.DataType) -> str | None:
 def _with_leaves(data_type: types.DataType, dtype: str) -> types.DataType:
     if isinstance(data_type, types.ArrayType):
         return types.ArrayType(_with_leaves(data_type.elementType, dtype))
-    return _SQL_TYPES[dtype]
+    return types.LongType() if dtype == "int64" else types.DoubleType()

@@ -1,45 +1,65 @@
 """The predictor as a Spark UDF: an Arrow one where Spark has them, and else a pandas one."""
 
 import os
+import uuid
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark import sql
+from pyspark import __version__, sql
+from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
+from pyspark.util import VersionUtils
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.launch import task_resources
 from spark_dl_ml._core.predictor import Predictor, Scoring
-from spark_dl_ml._ml.outputs import udf_type
+from spark_dl_ml._ml.outputs import finish, udf_type
 from spark_dl_ml._ml.schema import expressions
 
 HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
+_RETURNS_VECTORS = VersionUtils.majorMinorVersion(__version__) >= (4, 3)
 
 
-def score(dataset: DataFrame, scoring: Scoring, name: str) -> DataFrame:
-    """Adds a struct column with the field `valid`, and a field `o<i>` for each output."""
+def score(dataset: DataFrame, scoring: Scoring) -> DataFrame:
+    """`dataset` with the output columns."""
+    vectors = HAS_ARROW_UDF and _RETURNS_VECTORS
     fields = [types.StructField("valid", types.BooleanType())]
-    fields += [types.StructField(f"o{i}", udf_type(each)) for i, each in enumerate(scoring.outputs)]
+    for index, output in enumerate(scoring.outputs):
+        fields.append(types.StructField(f"o{index}", udf_type(output, vectors)))
+    name = f"scores_{uuid.uuid4().hex}"
+    scores = functions.col(name)
+    scored = _call(dataset, scoring, types.StructType(fields), name)
+    if scoring.handle_invalid == "skip":
+        scored = scored.where(scores["valid"])
+    valid = scores["valid"] if scoring.handle_invalid == "keep" else None
+    added = [
+        finish(output, scores[f"o{i}"], valid, vectors) for i, output in enumerate(scoring.outputs)
+    ]
+    return scored.select("*", *added).drop(name)
+
+
+def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: str) -> DataFrame:
     arguments = expressions(dataset, scoring.features.columns)
     helper = f"{name}_helper"
     if '"udt"' in dataset.schema.json():
         # Spark 4.3 fails when a Parquet scan feeds an Arrow UDF directly and has a Vector column.
         # This puts a projection between them, which Spark keeps because its result is used twice.
         first = scoring.features.columns[0]
-        value = arguments[first.key]
-        digest = functions.hash(value if first.kind == "scalar" else functions.size(value))
+        value = arguments[first.size_key if first.kind == "vector" else first.key]
+        digest = functions.hash(functions.size(value) if first.kind == "array" else value)
         dataset = dataset.select("*", digest.alias(helper))
         arguments["unused"] = functions.greatest(helper, helper)
     start = partial(_start, scoring, context.is_local(dataset.sparkSession))
     if HAS_ARROW_UDF:
-        udf = _arrow_udf(start, list(arguments), types.StructType(fields))
+        udf = _arrow_udf(start, list(arguments), result)
     else:
         arguments = _keep_integers_exact(arguments, scoring)
-        udf = _pandas_udf(start, list(arguments), types.StructType(fields))
-    if scoring.filtered:
+        udf = _pandas_udf(start, list(arguments), result)
+    if scoring.handle_invalid == "skip":
         # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
         udf = udf.asNondeterministic()
     return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
@@ -52,14 +72,25 @@ def _start(scoring: Scoring, local: bool) -> Predictor:
 
 def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
     names = result.fieldNames()
+    is_vector = [isinstance(field.dataType, VectorUDT) for field in result]
 
     def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         predictor = start()
         for arrays in batches:
             batch = pa.RecordBatch.from_arrays(_as_list(arrays), names=keys)
-            yield pa.StructArray.from_arrays(predictor(batch), names=names)
+            pairs = zip(predictor(batch), is_vector, strict=True)
+            outputs = [_as_vectors(values) if vector else values for values, vector in pairs]
+            yield pa.StructArray.from_arrays(outputs, names=names)
 
     return functions.arrow_udf(predict, result)  # type: ignore[call-overload]
+
+
+def _as_vectors(values: pa.Array) -> pa.Array:
+    """Dense Vectors, as Spark stores them."""
+    rows = len(values)
+    size, indices = pa.nulls(rows, pa.int32()), pa.nulls(rows, pa.list_(pa.int32()))
+    fields = [pa.array(np.ones(rows, np.int8)), size, indices, values]
+    return pa.StructArray.from_arrays(fields, names=["type", "size", "indices", "values"])
 
 
 def _pandas_udf(start: Any, keys: list[str], result: types.StructType) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -65,6 +65,7 @@ def connect(rank: Rank, device_param: str) -> Iterator[Group]:
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ()
     with (
         _talking(),
+        _patient_threads(),
         patch.dict(os.environ, {name: os.environ.get(name, interface) for name in names}),
     ):
         store = distributed.TCPStore(
@@ -98,6 +99,25 @@ def _choose_backend(store: distributed.Store, rank: Rank, gpu: int | None) -> st
     store.set(f"gpu/{rank.index}", mine)
     gpus = {store.get(f"gpu/{each}") for each in range(rank.world)} - {b""}
     return "cpu:gloo,cuda:nccl" if len(gpus) == rank.world else "gloo"
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in this block do not push others off a core when they wake.
+
+    With a rank on every core, gloo's polling thread otherwise displaces the very thread that it
+    waits for, and a small all-reduce takes several times as long.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @contextmanager

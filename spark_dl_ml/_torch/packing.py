@@ -65,7 +65,7 @@ def duplicate(network: nn.Module) -> nn.Module:
     }
     # So do the buffers of a lazy BatchNorm.
     for buffer in filter(is_lazy, network.buffers()):
-        memo[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)
+        memo[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)  # type: ignore[call-arg]
     with pickling.sending("model"):
         return copy.deepcopy(network, memo).cpu()
 

@@ -1,0 +1,10 @@
+"""Runs the named benchmarks, or the usual ones, each in a process of its own."""
+
+import subprocess
+import sys
+
+USUAL = ["torch_speed", "fashion_mnist"]
+
+for name in sys.argv[1:] or USUAL:
+    print(f"\n== {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,45 @@
+"""A session, a stopwatch and a line of output."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from pyspark.sql import DataFrame, SparkSession
+
+T = TypeVar("T")
+
+
+def session(memory: str = "3g") -> SparkSession:
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    spark = (
+        SparkSession.builder.master("local[2]")
+        .config("spark.driver.memory", memory)
+        .config("spark.ui.enabled", False)
+        .config("spark.ui.showConsoleProgress", False)
+        .getOrCreate()
+    )
+    spark.sparkContext.setLogLevel("ERROR")
+    return spark
+
+
+def timed(action: Callable[[], T]) -> tuple[float, T]:
+    started = time.perf_counter()
+    result = action()
+    return time.perf_counter() - started, result
+
+
+def race(frames: dict[str, DataFrame], rounds: int = 9) -> dict[str, float]:
+    """Median seconds to compute every column of each frame, taking turns after a warm-up."""
+    seconds: dict[str, list[float]] = {name: [] for name in frames}
+    for _ in range(3 + rounds):
+        for name, frame in frames.items():
+            seconds[name].append(timed(frame.write.format("noop").mode("overwrite").save)[0])
+    return {name: statistics.median(each[3:]) for name, each in seconds.items()}
+
+
+def report(what: str, value: float, unit: str = "", target: str = "") -> None:
+    print(
+        f"{what:<62}{value:>10.4g} {unit:<7}{f'(target: {target})' if target else ''}", flush=True
+    )

@@ -1,0 +1,120 @@
+"""TorchEstimator on workload W, beside plain DDP and `predict_batch_udf`."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from pyspark.ml.functions import predict_batch_udf, vector_to_array
+from pyspark.sql import DataFrame
+from pyspark.sql.types import ArrayType, FloatType
+from torch import distributed, multiprocessing, nn
+
+from benchmarks import workload
+from benchmarks.harness import race, report, session, timed
+from spark_dl_ml import TorchEstimator, TorchModel
+
+
+def network() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 2)
+    )
+
+
+def plain_ddp(rank: int, folder: str, results: Any) -> None:
+    """Tensors in memory, no Spark and no DataLoader. Only the loop is timed."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/ddp", rank=rank, world_size=2)
+    all_x, all_y = map(torch.from_numpy, workload.arrays())
+    x, y = all_x[rank::2].clone(), all_y[rank::2].clone()
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    distributed.barrier()
+    started = time.perf_counter()
+    for _ in range(workload.EPOCHS):
+        for rows in torch.randperm(len(x)).split(workload.BATCH_SIZE // 2):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+    seconds = time.perf_counter() - started
+    if rank == 0:
+        with torch.no_grad():
+            results.put((seconds, (model.module(all_x).argmax(1) == all_y).float().mean().item()))
+    distributed.destroy_process_group()
+
+
+def with_predict_batch_udf(rows: DataFrame, net: nn.Module) -> DataFrame:
+    def load() -> Callable[[np.ndarray], np.ndarray]:
+        torch.set_num_threads(1)
+        return torch.no_grad()(lambda x: net(torch.tensor(x)).softmax(1).numpy())
+
+    predict = predict_batch_udf(
+        load, return_type=ArrayType(FloatType()), batch_size=1024, input_tensor_shapes=[[64]]
+    )
+    return rows.withColumn("probability", predict(vector_to_array("features", "float32")))
+
+
+def scoring(rows: DataFrame, model: TorchModel) -> None:
+    rows = rows.cache()
+    seconds = race(
+        {
+            "transform": model.transform(rows),
+            "predict_batch_udf": with_predict_batch_udf(rows, model.getModel()),
+        }
+    )
+    for name, value in seconds.items():
+        report(f"Scoring cached rows: {name}", value, "s")
+    ratio = seconds["predict_batch_udf"] / seconds["transform"]
+    report("predict_batch_udf / transform", ratio, "x", "at least 1.4")
+    rows.unpersist(blocking=True)
+
+    # Under "skip" the UDF is marked nondeterministic. These show what that gains and costs.
+    frames = {}
+    for mode in ("error", "skip"):
+        scored = model.transform(rows, {model.handleInvalid: mode})
+        frames[f"filter on the output, handleInvalid={mode}"] = scored.where("prediction = 1")
+        frames[f"filter that no input row meets, handleInvalid={mode}"] = scored.where("label = 7")
+    for name, value in race(frames, rounds=1).items():
+        report(name, value, "s")
+
+
+def main(folder: str) -> None:
+    spark = session()
+    rows = workload.dataframe(spark, f"{folder}/w")
+    net = TorchEstimator(
+        model=network,
+        loss="cross_entropy",
+        epochs=workload.EPOCHS,
+        batchSize=workload.BATCH_SIZE,
+        numWorkers=2,
+        device="cpu",
+        verbose=0,
+    )
+    report("First fit", timed(lambda: net.fit(rows))[0], "s")
+    ours, model = timed(lambda: net.fit(rows))
+    report("Second fit, staging included", ours, "s")
+    report("  of which epochs", sum(each["seconds"] for each in model.history), "s")
+    results = multiprocessing.get_context("spawn").SimpleQueue()
+    multiprocessing.spawn(plain_ddp, (folder, results), nprocs=2)
+    theirs, accuracy = results.get()
+    report("Plain DDP, the loop alone", theirs, "s")
+    report("Second fit / plain DDP", ours / theirs, "x", "at most 1.15")
+    report("Accuracy", workload.accuracy(model.transform(rows)))
+    report("Accuracy of plain DDP", accuracy)
+
+    few = workload.dataframe(spark, f"{folder}/few", rows=100)
+    net.setEpochs(None).setBatchSize(None).fit(few)
+    seconds = statistics.median(timed(lambda: net.fit(few))[0] for _ in range(3))
+    report("Second fit of 100 rows on two workers", seconds, "s", "at most 3")
+    scoring(rows, model.setDevice("cpu"))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(temporary)

@@ -1,0 +1,28 @@
+"""Prints docs/params.md from the Params' own documentation."""
+
+from spark_dl_ml._ml import params
+from spark_dl_ml._ml.settings import Setting
+
+INTRODUCTION = """\
+# Params
+
+Each is a constructor keyword, and has `getX` and `setX`. `None` puts a Param back to its default.
+A fitted model has those marked ✓. `make docs` writes this page from the code."""
+
+
+def main() -> None:
+    print(INTRODUCTION)
+    for group in vars(params).values():
+        members = vars(group).values() if isinstance(group, type) else []
+        settings = [member for member in members if isinstance(member, Setting)]
+        if not settings:
+            continue
+        print(f"\n## {group.__doc__}\n\n| Param | Default | Model | Meaning |\n|---|---|---|---|")
+        for setting in settings:
+            default = "" if setting.default is None else f"`{setting.default!r}`"
+            on_model = "✓" if issubclass(params.ModelParams, group) else ""
+            print(f"| `{setting.name}` | {default} | {on_model} | {setting.doc} |")
+
+
+if __name__ == "__main__":
+    main()
