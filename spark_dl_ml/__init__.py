@@ -7,12 +7,15 @@ from spark_dl_ml._errors import ConfigError, DataError, TrainingError
 from spark_dl_ml._torch.callback import Callback
 
 if TYPE_CHECKING:
+    from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
 
 __all__ = [
     "Callback",
     "ConfigError",
     "DataError",
+    "KerasEstimator",
+    "KerasModel",
     "TorchEstimator",
     "TorchModel",
     "TrainingError",
@@ -20,6 +23,8 @@ __all__ = [
 
 # The stages are imported on first use, so that code which only trains or predicts needs no pyspark.
 _STAGES = {
+    "KerasEstimator": "_keras",
+    "KerasModel": "_keras",
     "TorchEstimator": "_torch",
     "TorchModel": "_torch",
 }

@@ -16,7 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-FRAMEWORKS = [name for name in ("torch",) if find_spec(name)]
+FRAMEWORKS = [name for name in ("torch", "keras") if find_spec(name)]
 
 
 def pytest_runtest_setup(item):

@@ -2,8 +2,8 @@
 
 import os
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,3 +73,22 @@ class Rank:
             if any(address.address == wanted for address in addresses):
                 return name
         return None
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that start in this block do not push others off a core when they wake.
+
+    With a rank on every core, a framework's polling thread otherwise displaces the very thread
+    that it waits for, and a small all-reduce takes several times as long.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

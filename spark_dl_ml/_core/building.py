@@ -88,12 +88,14 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 1)
 
 
-def check_keywords(param: str, keywords: Sequence[str] | dict[str, Any], function: Any) -> None:
-    """Refuse, with the nearest name, a keyword that `function` does not take."""
+def check_keywords(
+    param: str, keywords: Sequence[str] | dict[str, Any], function: Any, strict: bool = False
+) -> None:
+    """Refuse a keyword that `function` does not take. `strict` distrusts its `**kwargs`."""
     known = _parameters(function)
     if not known and inspect.isbuiltin(function):
         return
-    if any(each.kind == each.VAR_KEYWORD for each in known.values()):
+    if not strict and any(each.kind == each.VAR_KEYWORD for each in known.values()):
         return
     for keyword in keywords:
         if keyword not in known:

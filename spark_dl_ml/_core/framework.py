@@ -15,7 +15,7 @@ import numpy as np
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._core.pickling import Pickler
+from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Batch
 from spark_dl_ml._data.columns import Shape
@@ -42,6 +42,7 @@ class DeclaredInput:
 
     shape: Shape | None = None
     dtype: str | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,9 @@ class Course:
     heads: tuple[Head, ...]
     """Those with a label, in the labels' order."""
     rows: int
+    validates: bool
+    example: Batch
+    """One of the training rows."""
     equal_rows: bool
     """Whether all rows count the same: there are no weights, and no labels that a loss ignores."""
 
@@ -92,6 +96,13 @@ class Learner(ABC):
 
 class Framework(ABC):
     name: str
+    variant: str | None = None
+    """What a worker must know, beside the name, to load the same framework."""
+    sets_up_once = False
+    """Whether a process is tied for good to the first devices and peers that it uses."""
+    takes_strings = False
+    pickler: type[Pickler] = Pickler
+    unpickler: type[Unpickler] = Unpickler
 
     # Networks
 
@@ -120,9 +131,6 @@ class Framework(ABC):
     def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
         """`extras` are other objects of the user's, which may refer to the network."""
 
-    def check_sendable(self, param: str, value: Any) -> None:
-        Pickler.dumps(value, param)
-
     @abstractmethod
     def unpack(self, files: Files) -> tuple[Any | None, dict[str, Any]]: ...
 
@@ -142,8 +150,16 @@ class Framework(ABC):
         """Run a trial batch. For each output: its whole shape, and its link if that is evident."""
 
     @abstractmethod
+    def claim(self, gpu: int | None, cores: int) -> bool:
+        """Use these from now on. False if this process can no longer get at that GPU."""
+
+    @abstractmethod
+    def load(self, files: Files, gpu: int | None) -> Any:
+        """The packed network, on a device that has been claimed."""
+
+    @abstractmethod
     def predictor(
-        self, network: Any, gpu: int | None, cores: int
+        self, network: Any
     ) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]: ...
 
     # Training
@@ -153,8 +169,10 @@ class Framework(ABC):
         """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
 
     @abstractmethod
-    def objectives(self, network: Any, recipe: Recipe, keys: Sequence[str]) -> list[Objective]:
-        """One for each label. `keys` name the labels' heads."""
+    def objectives(
+        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Sequence[np.ndarray]
+    ) -> list[Objective]:
+        """One for each of the labels' `heads`. `inputs` are a trial batch."""
 
     @abstractmethod
     def rehearse(self, network: Any, course: Course, batch: Batch) -> dict[str, bool]:
@@ -175,7 +193,7 @@ class Framework(ABC):
 
 
 @cache
-def load_framework(name: str) -> Framework:
+def load_framework(name: str, variant: str | None = None) -> Framework:
     if find_spec(name) is None:
         raise ConfigError(f"{name} is not installed. Install spark_dl_ml with its [{name}] extra.")
-    return import_module(f"spark_dl_ml._{name}.framework").FRAMEWORK
+    return import_module(f"spark_dl_ml._{name}.loading").load(variant)

@@ -1,6 +1,7 @@
 """Matches the feature columns to a network's inputs, and finds its heads, with a trial batch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice, product
 from math import prod
@@ -16,8 +17,10 @@ from spark_dl_ml._data.columns import (
     Shapes,
     TensorSpec,
     check_size,
+    check_text,
     describe,
     natural_shape,
+    numpy_type,
 )
 from spark_dl_ml._errors import ConfigError, DataError, summarize
 
@@ -69,8 +72,21 @@ class Features:
     def joined(self) -> "Features":
         return replace(self, entries=(self.columns,))
 
-    def fitted_to(self, counts: range) -> "Features":
-        """Grouped for a network that takes one of `counts` inputs."""
+    def fitted_to(self, framework: Framework, network: Any) -> "Features":
+        """Grouped as the network's inputs, and in their order. A column goes to its namesake."""
+        grouped = self._grouped_for(framework.input_counts(network))
+        names = [each.name for each in framework.declared_inputs(network, len(grouped.entries))]
+        by_name = {entry[0].name: i for i, entry in enumerate(grouped.entries) if len(entry) == 1}
+        matched = [by_name.pop(name, None) if name else None for name in names]
+        rest = (index for index in range(len(names)) if index not in matched)
+        order = [next(rest) if index is None else index for index in matched]
+        return Features(
+            tuple(grouped.entries[index] for index in order),
+            grouped.shapes and [grouped.shapes[index] for index in order],
+            grouped.types and [grouped.types[index] for index in order],
+        )
+
+    def _grouped_for(self, counts: range) -> "Features":
         if len(self.entries) in counts:
             return self
         if 1 in counts and self.can_join:
@@ -103,6 +119,9 @@ class Features:
             dtype = self.types[index] if self.types else None
             if dtype is None and declared:
                 dtype = declared[index].dtype
+            if dtype is None and columns[0].is_text:
+                dtype = "string"
+            check_text(columns, dtype)
             whole = ["int64"] if all(column.is_integer for column in columns) else []
             result.append([dtype] if dtype else [*whole, float_type])
         return result
@@ -112,7 +131,20 @@ def match_inputs(
     framework: Framework, network: Any, features: Features, sample: Mapping[str, np.ndarray]
 ) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
     """The form in which the network accepts `sample`, and what it returns for it."""
-    features = features.fitted_to(framework.input_counts(network))
+    counts = framework.input_counts(network)
+    try:
+        return _match(framework, network, features.fitted_to(framework, network), sample)
+    except ConfigError:
+        # A network that does not say how many inputs it takes may want them as one.
+        if features.can_join and 1 in counts and len(features.entries) in counts:
+            with suppress(ConfigError, DataError):
+                return _match(framework, network, features.joined(), sample)
+        raise
+
+
+def _match(
+    framework: Framework, network: Any, features: Features, sample: Mapping[str, np.ndarray]
+) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
     declared = framework.declared_inputs(network, len(features.entries))
     shapes = features.input_shapes(shapes_of(sample), declared)
     types = features.input_types(framework.float_type(network), declared)
@@ -174,7 +206,10 @@ def shapes_of(sample: Mapping[str, np.ndarray]) -> dict[str, Shape]:
 
 def made_up_sample(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarray]:
     """Ones: valid as an id, a class, a length and a weight."""
-    return {c.key: np.ones((TRIAL_ROWS, *shapes[c.key]), dtype=c.dtype) for c in columns}
+    return {
+        c.key: np.full((TRIAL_ROWS, *shapes[c.key]), "1" if c.is_text else 1, numpy_type(c.dtype))
+        for c in columns
+    }
 
 
 def trial_rows(rows: int) -> np.ndarray:

@@ -1,16 +1,19 @@
 """Scores Arrow batches with a network. Every way of calling it from Spark shares this."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from spark_dl_ml._cluster.child import in_child
 from spark_dl_ml._cluster.rank import Resources
-from spark_dl_ml._core.framework import Files, load_framework
+from spark_dl_ml._core.framework import Files, Framework, load_framework
 from spark_dl_ml._core.heads import Head, Role
 from spark_dl_ml._core.inputs import Features, match_inputs, trial_rows
 from spark_dl_ml._data.arrays import to_arrays
@@ -38,6 +41,7 @@ class Scoring:
     """All that the driver tells a scoring task."""
 
     framework: str
+    variant: str | None
     network_id: str
     fetch: Callable[[], Files]
     features: Features
@@ -59,9 +63,23 @@ class _Loaded:
 _cache: OrderedDict[tuple[str, int | None], _Loaded] = OrderedDict()
 
 
+@contextmanager
+def open_predictor(
+    scoring: Scoring, resources: Resources, turn: int
+) -> Iterator[Callable[[pa.RecordBatch], list[pa.Array]]]:
+    framework = load_framework(scoring.framework, scoring.variant)
+    gpu = resources.choose_gpu(scoring.device, framework.gpu_count, turn)
+    if framework.claim(gpu, resources.cores):
+        yield Predictor(scoring, gpu, resources.cores)
+        return
+    portable = replace(scoring, fetch=partial(dict, scoring.fetch()))
+    with in_child(Predictor(portable, gpu, resources.cores)) as predictor:
+        yield predictor
+
+
 class Predictor:
-    def __init__(self, scoring: Scoring, resources: Resources, turn: int) -> None:
-        self._scoring, self._resources, self._turn = scoring, resources, turn
+    def __init__(self, scoring: Scoring, gpu: int | None, cores: int) -> None:
+        self._scoring, self._gpu, self._cores = scoring, gpu, cores
         self._loaded: _Loaded | None = None
         self._inputs: tuple[TensorSpec, ...] = ()
         self._outputs = scoring.outputs
@@ -102,8 +120,11 @@ class Predictor:
 
     def _start(self, cleaned: Cleaned) -> _Loaded:
         """Load the network, and find out with a trial batch whatever the driver could not."""
-        scoring, features = self._scoring, self._scoring.features
-        loaded = _load(scoring, self._resources, self._turn)
+        scoring = self._scoring
+        framework = load_framework(scoring.framework, scoring.variant)
+        framework.claim(self._gpu, self._cores)
+        loaded = _load(framework, scoring, self._gpu)
+        features = scoring.features.fitted_to(framework, loaded.network)
         unprobed = any(output.head.shape is None for output in self._outputs)
         known = [
             TensorSpec(columns=columns, shape=shape, dtype=dtype)
@@ -117,7 +138,6 @@ class Predictor:
             return loaded
         rows = cleaned.table.take(trial_rows(cleaned.table.num_rows))
         sample = to_arrays(rows, features.columns, cleaned.shapes)
-        framework = load_framework(scoring.framework)
         self._inputs, heads = match_inputs(framework, loaded.network, features, sample)
         if unprobed:
             head = _only_head(heads, self._outputs[0].head.task)
@@ -139,9 +159,7 @@ def _filler(output: OutputColumn, rows: int) -> pa.Array:
     return _to_arrow(np.zeros(shape, np.float32 if holds == "array<float>" else np.float64))
 
 
-def _load(scoring: Scoring, resources: Resources, turn: int) -> _Loaded:
-    framework = load_framework(scoring.framework)
-    gpu = resources.choose_gpu(scoring.device, framework.gpu_count, turn)
+def _load(framework: Framework, scoring: Scoring, gpu: int | None) -> _Loaded:
     key = (scoring.network_id, gpu)
     if key not in _cache:
         files = scoring.fetch()
@@ -151,8 +169,8 @@ def _load(scoring: Scoring, resources: Resources, turn: int) -> _Loaded:
             or size + sum(each.bytes for each in _cache.values()) > _CACHED_BYTES
         ):
             _cache.popitem(last=False)
-        network, _ = framework.unpack(files)
-        _cache[key] = _Loaded(network, framework.predictor(network, gpu, resources.cores), size)
+        network = framework.load(files, gpu)
+        _cache[key] = _Loaded(network, framework.predictor(network), size)
     _cache.move_to_end(key)
     return _cache[key]
 

@@ -29,6 +29,7 @@ class Recipe:
     patience: int | None
     monitor: str
     threshold: float
+    workers: int
     device: str
     memory_limit: int | None
 

@@ -64,7 +64,8 @@ class Rehearsal:
             inputs, heads = match_inputs(framework, network, features, sample)
 
         untrained = _heads_for(labels, heads)
-        objectives = framework.objectives(network, self.recipe, [head.key for head in untrained])
+        trial = [spec.assemble(sample) for spec in inputs]
+        objectives = framework.objectives(network, self.recipe, untrained, trial)
         float_type = framework.float_type(network)
         trained, choices, may_ignore = [], [], False
         for label, head, objective in zip(labels, untrained, objectives, strict=True):
@@ -78,15 +79,17 @@ class Rehearsal:
             weight = TensorSpec(columns=(column,), shape=(), dtype=float_type)
             if manifest:
                 check_weights(column, ranges[column.key])
-        course = Course(
-            recipe=self.recipe,
-            heads=tuple(trained),
-            rows=count_rows(manifest.train) if manifest else 1000 * self.recipe.batch_size,
-            equal_rows=weight is None and not may_ignore,
-        )
 
         def attempt(specs: tuple[TensorSpec, ...]) -> Plan:
             feed = Feed(inputs=inputs, labels=specs, weight=weight, shapes=shapes)
+            course = Course(
+                recipe=self.recipe,
+                heads=tuple(trained),
+                rows=count_rows(manifest.train) if manifest else 1000 * self.recipe.batch_size,
+                validates=self.selection.validates,
+                example=feed.assemble({key: values[:1] for key, values in sample.items()}),
+                equal_rows=weight is None and not may_ignore,
+            )
             with self.builder.seeded():
                 directions = framework.rehearse(network, course, feed.assemble(dict(sample)))
             by_key = {head.key: head for head in (*heads, *trained)}
@@ -104,7 +107,9 @@ class Rehearsal:
                 f"{list(spec.shape)}"
                 for head, spec in zip(trained, specs, strict=True)
             )
-            return f"The loss or a metric failed on a trial batch ({pairs} per row)."
+            return (
+                f"A training step, the loss or a metric failed on a trial batch ({pairs} per row)."
+            )
 
         return first_that_works(choices, attempt, explain)
 
@@ -134,7 +139,7 @@ class Rehearsal:
                 return build(features.joined()), features.joined()
             except ConfigError:
                 raise error from error.__cause__
-        features = features.fitted_to(self.builder.framework.input_counts(network))
+        features = features.fitted_to(self.builder.framework, network)
         return build(features), features
 
     def _direction(self, directions: dict[str, bool]) -> bool:

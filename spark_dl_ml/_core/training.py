@@ -9,14 +9,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from spark_dl_ml._cluster.child import as_rank_in_child
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.framework import Course, Files, Learner, Record, load_framework
-from spark_dl_ml._core.pickling import Unpickler
 from spark_dl_ml._data.batches import Batch, Feed, Shard
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
 from spark_dl_ml._data.reading import read_groups
 from spark_dl_ml._data.store import Store
 from spark_dl_ml._errors import TrainingError
+
+STEPS_PER_LOOK = 32
+"""Reading the loss waits for the device and for the other ranks, so it is done this seldom."""
 
 _REPORT_SECONDS = 0.25
 
@@ -35,6 +40,8 @@ class Job:
     """All that the driver tells a rank."""
 
     framework: str
+    variant: str | None
+    sets_up_once: bool
     device: str
     course: bytes
     """Still pickled, so that a worker which lacks the user's modules can say so."""
@@ -47,7 +54,15 @@ class Job:
 
 def train_rank(job: Job, rank: Rank) -> State | None:
     """Rank 0 returns the result."""
-    framework = load_framework(job.framework)
+    if job.sets_up_once and (
+        rank.world > 1 or load_framework(job.framework, job.variant).gpu_count()
+    ):
+        return as_rank_in_child(partial(_join_and_train, job), rank)
+    return _join_and_train(job, rank)
+
+
+def _join_and_train(job: Job, rank: Rank) -> State | None:
+    framework = load_framework(job.framework, job.variant)
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
         with framework.join(rank, job.device) as make_learner:
@@ -62,7 +77,7 @@ def train_rank(job: Job, rank: Rank) -> State | None:
 def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner]) -> State | None:
     with ExitStack() as stack:
         job.store.check_reachable()
-        course: Course = Unpickler.loads(job.course)
+        course: Course = load_framework(job.framework, job.variant).unpickler.loads(job.course)
         learner = make_learner(job.store.get(job.state.network), course)
         recipe = course.recipe
         limit = recipe.memory_limit or rank.resources.default_memory_limit()
@@ -90,13 +105,13 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
         best = _Best(recipe.monitor, job.greater_is_better, recipe.patience)
         learner.begin(history)
         for epoch in range(len(history) + 1, recipe.epochs + 1):
-            started = time.perf_counter()
-            batches = _reported(train.batches(epoch, recipe.batch_size), epoch, learner, report)
+            meter = _Meter(epoch, learner, report)
+            batches = meter.count(train.batches(epoch, recipe.batch_size))
             record: Record = {"epoch": epoch, **learner.train(epoch, batches)}
             if validation:
                 scores = learner.validate(validation.batches(epoch, recipe.batch_size))
                 record |= {f"val_{name}": value for name, value in scores.items()}
-            record |= {"rows": train.total_rows, "seconds": time.perf_counter() - started}
+            record |= meter.read()
             history.append(record)
             report(record)
             out_of_patience = best.observe(record, learner)
@@ -110,11 +125,14 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
         return State(job.store.put(f"epoch-{len(history)}", learner.pack()), tuple(history))
 
 
-def diverged(loss: float, epoch: int, step: int) -> TrainingError:
-    return TrainingError(
-        f"The loss became {loss} in epoch {epoch}, step {step}. Lower learningRate, set "
-        "maxGradNorm, or scale the features and labels."
-    )
+def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:
+    """`losses` are those of the latest steps."""
+    for index in np.flatnonzero(~np.isfinite(losses)).tolist():
+        step = last_step - len(losses) + index + 1
+        raise TrainingError(
+            f"The loss became {losses[index]} in epoch {epoch}, step {step}. Lower learningRate, "
+            "set maxGradNorm, or scale the features and labels."
+        )
 
 
 def plateau_loss(record: Record) -> float:
@@ -143,15 +161,21 @@ class _Best:
         return record["epoch"] - self.epoch >= self.patience
 
 
-def _reported(
-    batches: Iterator[Batch], epoch: int, learner: Learner, report: Callable[[Record], None]
-) -> Iterator[Batch]:
-    started = last = time.perf_counter()
-    rows = 0
-    for batch in batches:
-        yield batch
-        rows += batch.total_rows
-        if (now := time.perf_counter()) - last > _REPORT_SECONDS:
-            last = now
-            so_far = {"loss": learner.running_loss, "rows": rows, "seconds": now - started}
-            report({"epoch": epoch, "partial": True, **so_far})
+class _Meter:
+    """Counts an epoch's rows, which a callback may cut short, and reports on the way."""
+
+    def __init__(self, epoch: int, learner: Learner, report: Callable[[Record], None]) -> None:
+        self._epoch, self._learner, self._report = epoch, learner, report
+        self._started, self._rows = time.perf_counter(), 0
+
+    def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        last = self._started
+        for batch in batches:
+            self._rows += batch.total_rows
+            yield batch
+            if (now := time.perf_counter()) - last > _REPORT_SECONDS:
+                last, loss = now, self._learner.running_loss
+                self._report({"epoch": self._epoch, "partial": True, "loss": loss} | self.read())
+
+    def read(self) -> Record:
+        return {"rows": self._rows, "seconds": time.perf_counter() - self._started}

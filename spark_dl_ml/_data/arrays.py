@@ -16,7 +16,7 @@ def to_arrays(table: pa.Table, columns: Iterable[Column], shapes: Shapes) -> dic
 
 
 def leaf_values(column: pa.ChunkedArray) -> np.ndarray:
-    """All the numbers that a cleaned column stores, in order."""
+    """All the values that a cleaned column stores, in order."""
     if pa.types.is_nested(column.type):
         column = pc.list_flatten(column)
     return column.to_numpy()

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from spark_dl_ml._data import sharding, windows
 from spark_dl_ml._data.arrays import to_arrays
-from spark_dl_ml._data.columns import Shapes, TensorSpec
+from spark_dl_ml._data.columns import Shapes, TensorSpec, numpy_type
 from spark_dl_ml._data.manifest import RowGroup, count_rows
 
 # Rows are converted several batches at a time: enough to spread the cost of a call, and few
@@ -71,7 +71,9 @@ class Feed:
         columns = [column for spec in specs for column in spec.columns]
         if table.num_rows:
             return self.assemble(to_arrays(table, columns, self.shapes))
-        return self.assemble({c.key: np.empty((0, *self.shapes[c.key])) for c in columns})
+        return self.assemble(
+            {c.key: np.empty((0, *self.shapes[c.key]), numpy_type(c.dtype)) for c in columns}
+        )
 
     def assemble(self, arrays: dict[str, np.ndarray]) -> Batch:
         labels = [spec.assemble(arrays) for spec in self.labels]

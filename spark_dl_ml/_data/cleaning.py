@@ -75,7 +75,7 @@ def _cast(array: pa.Array, dtype: str) -> pa.Array:
     def target(source: pa.DataType) -> pa.DataType:
         if _is_list(source):
             return pa.list_(target(source.value_type))
-        return pa.from_numpy_dtype(np.dtype(dtype))
+        return pa.large_string() if dtype == "string" else pa.from_numpy_dtype(np.dtype(dtype))
 
     return array.cast(target(array.type), safe=False)
 

@@ -25,7 +25,7 @@ class Column:
     """What Arrow batches and staged files call it, so that no user's text is ever parsed."""
     kind: Literal["scalar", "array", "vector"]
     dtype: str
-    """The NumPy type in which its values travel."""
+    """The NumPy type in which its values travel, or "string"."""
     shape: Shape | None = None
     """Known before any row is read for a scalar, and for a Vector with ML metadata."""
     num_classes: int | None = None
@@ -34,6 +34,10 @@ class Column:
     @property
     def is_integer(self) -> bool:
         return self.dtype.startswith("int")
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == "string"
 
     @property
     def indices_key(self) -> str:
@@ -57,8 +61,7 @@ class TensorSpec:
     def assemble(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """A new array, which the network is free to overwrite."""
         check_size(self.columns, {c.key: arrays[c.key].shape[1:] for c in self.columns}, self.shape)
-        # NumPy has no bfloat16: the framework narrows such an input itself.
-        dtype = np.dtype("float32" if self.dtype == "bfloat16" else self.dtype)
+        dtype = numpy_type(self.dtype)
         parts = []
         for column in self.columns:
             values = arrays[column.key]
@@ -67,6 +70,11 @@ class TensorSpec:
             parts.append(values.reshape(len(values), prod(values.shape[1:])))
         joined = np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
         return joined.reshape(len(joined), *self.shape)
+
+
+def numpy_type(dtype: str) -> np.dtype:
+    # NumPy has no bfloat16: the framework narrows such an input itself.
+    return np.dtype({"bfloat16": "float32", "string": "object"}.get(dtype, dtype))
 
 
 def natural_shape(columns: tuple[Column, ...], shapes: Shapes) -> Shape:
@@ -83,6 +91,20 @@ def check_size(columns: tuple[Column, ...], shapes: Shapes, wanted: Shape) -> No
             f"A row of {describe(columns)} has {size} values, but the model's input has shape "
             f"{list(wanted)}, which takes {prod(wanted)}. Check featuresCol and inputShapes."
         )
+
+
+def check_text(columns: tuple[Column, ...], dtype: str | None) -> None:
+    for column in columns:
+        if column.is_text and dtype != "string":
+            raise DataError(
+                f"Column {column.name!r} holds strings, but goes into an input of numbers. Index "
+                "it with StringIndexer, or give it an input of its own with dtype 'string'."
+            )
+        if dtype == "string" and not column.is_text:
+            raise DataError(
+                f"Column {column.name!r} holds numbers, but goes into an input of strings. Cast "
+                "it, or give it an input of its own."
+            )
 
 
 def describe(columns: Iterable[Column]) -> str:

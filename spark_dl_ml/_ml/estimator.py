@@ -50,13 +50,15 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         framework = load_framework(self._framework)
         schema = Schema(dataset)
         features = Features.of(
-            schema.features(self._feature_names()), self.getInputShapes(), self.getInputTypes()
+            schema.features(self._feature_names(), framework.takes_strings),
+            self.getInputShapes(),
+            self.getInputTypes(),
         )
         selection = self._selection(schema, features)
         builder = Builder(framework, self.getModel(), self.getModelParams(), self.getSeed())
         recipe = framework.prepare(self._recipe(selection), self.getModel())
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
-            framework.check_sendable(name, self.getOrDefault(name))
+            framework.pickler.dumps(self.getOrDefault(name), name)
         self._check_cluster(dataset.sparkSession, framework)
 
         fitted = Fit(
@@ -71,7 +73,6 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             check_outputs=lambda heads: schema.check_free(
                 column.name for column in output_columns(self, heads)
             ),
-            workers=self.getNumWorkers(),
             store_path=self._store_path(dataset.sparkSession),
             verbose=self.getVerbose(),
         ).run()
@@ -139,6 +140,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             patience=patience,
             monitor=monitor,
             threshold=self.getThreshold(),
+            workers=self.getNumWorkers(),
             device=self.getDevice(),
             memory_limit=converters.to_bytes(limit) if limit else None,
         )
@@ -168,7 +170,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         framework = load_framework(self._framework)
         network = objects.pop("model") if framework.is_network(self.getModel()) else None
         for name, value in objects.items():
-            framework.check_sendable(name, value)
+            framework.pickler.dumps(value, name)
         return Contents(params=plain, files=framework.pack(network, objects))
 
     def _restore(self, contents: Contents) -> None:

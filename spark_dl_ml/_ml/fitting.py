@@ -12,7 +12,6 @@ from spark_dl_ml._cluster.progress import Progress
 from spark_dl_ml._core.framework import PackedNetwork, Record
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import made_up_sample
-from spark_dl_ml._core.pickling import Pickler
 from spark_dl_ml._core.rehearsal import Plan, Rehearsal
 from spark_dl_ml._core.training import Job, State, train_rank
 from spark_dl_ml._data.columns import TensorSpec
@@ -27,6 +26,8 @@ from spark_dl_ml._ml.schema import narrow, narrow_features
 class Fitted:
     network: PackedNetwork
     inputs: tuple[TensorSpec, ...]
+    feature_keys: list[str]
+    """The feature columns in the order that the Params gave."""
     heads: tuple[Head, ...]
     history: list[Record]
 
@@ -37,7 +38,6 @@ class Fit:
     rehearsal: Rehearsal
     """With the columns in the types that the DataFrame has."""
     check_outputs: Callable[[tuple[Head, ...]], None]
-    workers: int
     store_path: str | None
     verbose: int
 
@@ -74,13 +74,15 @@ class Fit:
         """The rehearsal with its columns in the types in which to stage them."""
         rehearsal, builder = self.rehearsal, self.rehearsal.builder
         network = plan.network if plan else builder.model
-        float_type, declared = "float32", []
         features, selection = rehearsal.features, rehearsal.selection
+        float_type, declared, inputs = "float32", [], features
         if builder.framework.is_network(network):
             float_type = builder.framework.float_type(network)
-            features = features.fitted_to(builder.framework.input_counts(network))
-            declared = builder.framework.declared_inputs(network, len(features.entries))
-        features = narrow_features(features, float_type, declared)
+            inputs = features.fitted_to(builder.framework, network)
+            declared = builder.framework.declared_inputs(network, len(inputs.entries))
+        by_key = {c.key: c for c in narrow_features(inputs, float_type, declared).columns}
+        entries = tuple(tuple(by_key[column.key] for column in entry) for entry in features.entries)
+        features = replace(features, entries=entries)
         selection = replace(
             selection,
             features=features.columns,
@@ -99,8 +101,10 @@ class Fit:
         framework, recipe = self.rehearsal.builder.framework, plan.course.recipe
         job = Job(
             framework=framework.name,
+            variant=framework.variant,
+            sets_up_once=framework.sets_up_once,
             device=recipe.device,
-            course=Pickler.dumps(plan.course, "A Param"),
+            course=framework.pickler.dumps(plan.course, "A Param"),
             greater_is_better=plan.greater_is_better,
             feed=plan.feed,
             manifest=manifest,
@@ -109,13 +113,14 @@ class Fit:
         )
         with closing(Progress(self.verbose, recipe.epochs, plan.course.rows)) as progress:
             spark = self.dataset.sparkSession
-            state = launch(spark, self.workers, partial(train_rank, job), progress.receive)[0]
+            state = launch(spark, recipe.workers, partial(train_rank, job), progress.receive)[0]
             assert state is not None
             progress.finish(list(state.history))
         files, float_type = store.get(state.network), framework.float_type(plan.network)
         return Fitted(
             network=PackedNetwork(framework.name, files, float_type),
             inputs=plan.feed.inputs,
+            feature_keys=[column.key for column in self.rehearsal.features.columns],
             heads=plan.heads,
             history=list(state.history),
         )

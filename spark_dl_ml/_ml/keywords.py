@@ -49,3 +49,7 @@ class EstimatorKeywords(ModelKeywords, total=False):
     storePath: str | PathLike[str] | None
     memoryLimit: int | str | None
     verbose: int
+
+
+class KerasKeywords(EstimatorKeywords, total=False):
+    customObjects: Mapping[str, Any]

@@ -64,6 +64,10 @@ class NetworkModel(Model, ModelParams, Persistent):
         model = estimator._copyValues(cls()._resetUid(estimator.uid))
         model._packed, model._heads, model.history = fitted.network, fitted.heads, fitted.history
         tasks = {head.task for head in fitted.heads if head.label is not None}
+        keys = [column.key for spec in fitted.inputs for column in spec.columns]
+        if keys != fitted.feature_keys:  # Columns went to inputs by name. Now order is enough.
+            names = [[column.name for column in spec.columns] for spec in fitted.inputs]
+            model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])
         return model._set(
             device=None,
             task=tasks.pop() if len(tasks) == 1 else "auto",
@@ -87,8 +91,11 @@ class NetworkModel(Model, ModelParams, Persistent):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         network, schema = self._network, Schema(dataset)
+        framework = load_framework(self._framework)
         features = Features.of(
-            schema.features(self._feature_names()), self.getInputShapes(), self.getInputTypes()
+            schema.features(self._feature_names(), framework.takes_strings),
+            self.getInputShapes(),
+            self.getInputTypes(),
         )
         for columns, shape in zip(features.entries, features.shapes or (), strict=False):
             known = {column.key: column.shape for column in columns if column.shape is not None}
@@ -99,7 +106,8 @@ class NetworkModel(Model, ModelParams, Persistent):
         if not outputs:
             return dataset
         scoring = Scoring(
-            framework=network.framework,
+            framework=framework.name,
+            variant=framework.variant,
             network_id=network.id,
             fetch=_share(dataset.sparkSession, network).fetch,
             features=narrow_features(features, network.float_type),

@@ -6,7 +6,7 @@ from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
 
 _DTYPES = (
     *("float16", "bfloat16", "float32", "float64"),
-    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("bool", "uint8", "int8", "int16", "int32", "int64", "string"),
 )
 
 
@@ -26,14 +26,15 @@ class NetworkParams(HasSettings):
 
     loss = Setting(
         "Torch: 'cross_entropy', 'nll', 'bce_with_logits', 'bce', 'mse', 'l1', 'huber', a loss "
-        "module, or f(output, label) that returns a batch mean or a value per row. A list gives "
-        "each label its own.",
+        "module, or f(output, label) that returns a batch mean or a value per row. Keras: what "
+        "compile takes; the compiled loss if unset. A list gives each label its own.",
         to.anything,
     )
     getLoss, setLoss = accessors(loss)
 
     lossWeights = Setting(
-        "The weight of each label's loss; all 1 if unset.", to.list_of(to.number(0, closed=True))
+        "The weight of each label's loss. If unset, 1 or as a Keras model was compiled.",
+        to.list_of(to.number(0, closed=True)),
     )
     getLossWeights, setLossWeights = accessors(lossWeights)
 
@@ -42,7 +43,9 @@ class TrainingParams(HasSettings):
     """Training"""
 
     optimizer = Setting(
-        "A name, a class, or an instance whose settings and parameter groups are kept.", to.anything
+        "A name, a class, or an instance whose settings and parameter groups are kept. If unset, "
+        "'adam', or the one that a Keras model was compiled with.",
+        to.anything,
     )
     getOptimizer, setOptimizer = accessors(optimizer)
 
@@ -67,14 +70,16 @@ class TrainingParams(HasSettings):
 
     metrics = Setting(
         "Names such as 'accuracy', or metric objects; computed over all workers' rows. A list of "
-        "lists gives each label its own.",
+        "lists gives each label its own. They replace those that a Keras model was compiled with.",
         to.list_of(to.anything, empty=True),
         [],
     )
     getMetrics, setMetrics = accessors(metrics)
 
     callbacks = Setting(
-        "Torch: instances of spark_dl_ml.Callback.", to.list_of(to.anything, empty=True), []
+        "Torch: instances of spark_dl_ml.Callback. Keras: Keras callbacks.",
+        to.list_of(to.anything, empty=True),
+        [],
     )
     getCallbacks, setCallbacks = accessors(callbacks)
 
@@ -124,8 +129,9 @@ class FeatureParams(HasSettings):
     getInputShapes, setInputShapes = accessors(inputShapes)
 
     inputTypes = Setting(
-        "A dtype name for each input. If unset, an input made only of integer columns is tried "
-        "as int64 and then as float; all else takes the model's float type.",
+        "A dtype name for each input. If unset, the one that a Keras input declares. Otherwise an "
+        "input made only of integer columns is tried as int64 and then as float, and all else "
+        "takes the model's float type.",
         to.list_of(to.optional(to.one_of(*_DTYPES))),
     )
     getInputTypes, setInputTypes = accessors(inputTypes)
@@ -259,6 +265,18 @@ class ClusterParams(HasSettings):
         "0 is silent, 1 shows a progress bar, and 2 adds a line for each epoch.", to.verbosity, 1
     )
     getVerbose, setVerbose = accessors(verbose)
+
+
+class KerasParams(HasSettings):
+    """KerasEstimator only"""
+
+    customObjects = Setting(
+        "By name, classes and functions that the model or a Param refers to by name alone. Those "
+        "that the model holds are found without this.",
+        to.keywords,
+        {},
+    )
+    getCustomObjects, setCustomObjects = accessors(customObjects)
 
 
 class ModelParams(FeatureParams, OutputParams, DeviceParams):

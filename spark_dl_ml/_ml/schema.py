@@ -20,6 +20,7 @@ _DTYPES: dict[type[types.DataType], str] = {
     types.LongType: "int64",
     types.FloatType: "float32",
     types.DoubleType: "float64",
+    types.StringType: "string",
 }
 
 
@@ -34,7 +35,7 @@ class Schema:
         for field in self._fields:
             self._by_name.setdefault(self._fold(field.name), []).append(field)
 
-    def column(self, name: str, param: str, key: str) -> Column:
+    def column(self, name: str, param: str, key: str, strings: bool = False) -> Column:
         field = self._field(name, param)
         attributes = field.metadata.get("ml_attr", {})
         if isinstance(field.dataType, VectorUDT):
@@ -42,8 +43,8 @@ class Schema:
             shape = (size,) if size > 0 else None
             return Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
         dtype = _dtype(_innermost(field.dataType))
-        if dtype is None:
-            text = isinstance(field.dataType, types.StringType)
+        text = dtype == "string"
+        if dtype is None or (text and not strings):
             raise DataError(
                 f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
                 "but takes numbers, booleans, arrays of them, or Vectors. "
@@ -63,10 +64,12 @@ class Schema:
             raise DataError(f"{param} takes one number per row, but {name!r} is a {column.kind}.")
         return column
 
-    def features(self, entries: Sequence[Sequence[str]]) -> tuple[tuple[Column, ...], ...]:
+    def features(
+        self, entries: Sequence[Sequence[str]], strings: bool
+    ) -> tuple[tuple[Column, ...], ...]:
         param = "featuresCol" if sum(map(len, entries)) == 1 else "featuresCols"
         return tuple(
-            tuple(self.column(name, param, f"x{i}_{j}") for j, name in enumerate(names))
+            tuple(self.column(name, param, f"x{i}_{j}", strings) for j, name in enumerate(names))
             for i, names in enumerate(entries)
         )
 

@@ -58,6 +58,8 @@ def accessors(setting: Setting[T]) -> tuple[Getter[T], Setter[T]]:
 class HasSettings(Params):
     _other_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
     """Where this class's default is not the Param's own."""
+    _other_arguments: ClassVar[tuple[str, ...]] = ("model",)
+    """What the constructor takes, whether or not it is a Param."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +68,7 @@ class HasSettings(Params):
     def __init_subclass__(cls) -> None:
         # What `help` and a notebook's completion show.
         keyword = inspect.Parameter.KEYWORD_ONLY
-        defaults = {"model": None} | cls._defaults()
+        defaults = dict.fromkeys(cls._other_arguments) | cls._defaults()
         parameters = [inspect.Parameter(name, keyword, default=defaults[name]) for name in defaults]
         cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
 

@@ -16,7 +16,7 @@ from pyspark.util import VersionUtils
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.launch import task_resources
-from spark_dl_ml._core.predictor import Predictor, Scoring
+from spark_dl_ml._core.predictor import Scoring, open_predictor
 from spark_dl_ml._ml.outputs import finish, udf_type
 from spark_dl_ml._ml.schema import expressions
 
@@ -65,9 +65,9 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
     return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
 
 
-def _start(scoring: Scoring, local: bool) -> Predictor:
+def _start(scoring: Scoring, local: bool) -> Any:
     # A worker keeps to one GPU, whichever partitions it gets, since it caches the network there.
-    return Predictor(scoring, task_resources(local), turn=os.getpid())
+    return open_predictor(scoring, task_resources(local), turn=os.getpid())
 
 
 def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
@@ -75,12 +75,12 @@ def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
     is_vector = [isinstance(field.dataType, VectorUDT) for field in result]
 
     def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        predictor = start()
-        for arrays in batches:
-            batch = pa.RecordBatch.from_arrays(_as_list(arrays), names=keys)
-            pairs = zip(predictor(batch), is_vector, strict=True)
-            outputs = [_as_vectors(values) if vector else values for values, vector in pairs]
-            yield pa.StructArray.from_arrays(outputs, names=names)
+        with start() as predictor:
+            for arrays in batches:
+                batch = pa.RecordBatch.from_arrays(_as_list(arrays), names=keys)
+                pairs = zip(predictor(batch), is_vector, strict=True)
+                outputs = [_as_vectors(values) if vector else values for values, vector in pairs]
+                yield pa.StructArray.from_arrays(outputs, names=names)
 
     return functions.arrow_udf(predict, result)  # type: ignore[call-overload]
 
@@ -97,12 +97,12 @@ def _pandas_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
     names = result.fieldNames()
 
     def predict(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
-        predictor = start()
-        for series in batches:
-            outputs = predictor(_from_pandas(dict(zip(keys, _as_list(series), strict=True))))
-            # Backed by Arrow, a list column goes back to Spark with no Python object per row.
-            columns = map(pd.arrays.ArrowExtensionArray, outputs)
-            yield pd.DataFrame(dict(zip(names, columns, strict=True)))
+        with start() as predictor:
+            for series in batches:
+                outputs = predictor(_from_pandas(dict(zip(keys, _as_list(series), strict=True))))
+                # Backed by Arrow, a list column goes back to Spark with no Python object per row.
+                columns = map(pd.arrays.ArrowExtensionArray, outputs)
+                yield pd.DataFrame(dict(zip(names, columns, strict=True)))
 
     return functions.pandas_udf(predict, result)  # type: ignore[call-overload]
 

@@ -1,6 +1,5 @@
 """PyTorch as a `Framework`."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,11 +13,12 @@ from torch import nn
 
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.framework import Course, Files, Framework, Learner
+from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import forward, packing
+from spark_dl_ml._torch import forward, packing, process
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import Group, connect
 from spark_dl_ml._torch.learner import TorchLearner
@@ -38,24 +38,21 @@ class Torch(Framework):
     input_counts = staticmethod(forward.input_counts)
     float_type = staticmethod(forward.float_type)
     probe = staticmethod(forward.probe)
+    predictor = staticmethod(forward.predictor)
+    seeded = staticmethod(process.seeded)
+    claim = staticmethod(process.claim)
+    release = staticmethod(process.release)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)
 
-    @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-
     def gpu_count(self) -> int:
         return torch.cuda.device_count()
 
-    def predictor(
-        self, network: nn.Module, gpu: int | None, cores: int
-    ) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
-        torch.set_num_threads(cores)
-        return forward.predictor(network if gpu is None else network.cuda(gpu))
+    def load(self, files: Files, gpu: int | None) -> nn.Module:
+        network, _ = packing.unpack(files)
+        assert network is not None
+        return network if gpu is None else network.cuda(gpu)
 
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         for index, loss in enumerate(recipe.losses):
@@ -69,7 +66,9 @@ class Torch(Framework):
                 )
         return replace(recipe, optimizer=describe_optimizer(recipe, model))
 
-    def objectives(self, network: Any, recipe: Recipe, keys: Sequence[str]) -> list[Objective]:
+    def objectives(
+        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Sequence[np.ndarray]
+    ) -> list[Objective]:
         return [Loss(loss).objective for loss in recipe.losses]
 
     def rehearse(self, network: nn.Module, course: Course, batch: Batch) -> dict[str, bool]:
@@ -87,11 +86,3 @@ class Torch(Framework):
     def join(self, rank: Rank, device: str) -> Iterator[Callable[[Files, Course], Learner]]:
         with connect(rank, device) as group:
             yield partial(TorchLearner, group)
-
-    def release(self) -> None:
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
-
-
-FRAMEWORK = Torch()

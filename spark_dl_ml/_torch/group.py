@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 
@@ -14,7 +13,7 @@ import torch
 import torch.distributed.nn
 from torch import distributed
 
-from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank
+from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
 
 T = TypeVar("T")
@@ -61,13 +60,7 @@ def connect(rank: Rank, device_param: str) -> Iterator[Group]:
 
     timeout = timedelta(seconds=PEER_TIMEOUT_SECONDS)
     host, port = rank.addresses[0]
-    interface = rank.interface()
-    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface else ()
-    with (
-        _talking(),
-        _patient_threads(),
-        patch.dict(os.environ, {name: os.environ.get(name, interface) for name in names}),
-    ):
+    with _talking(), patient_threads(), _on_interface(rank.interface()):
         store = distributed.TCPStore(
             host,
             port,
@@ -102,22 +95,15 @@ def _choose_backend(store: distributed.Store, rank: Rank, gpu: int | None) -> st
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads that start in this block do not push others off a core when they wake.
-
-    With a rank on every core, gloo's polling thread otherwise displaces the very thread that it
-    waits for, and a small all-reduce takes several times as long.
-    """
-    changed = False
-    with suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            changed = True
+def _on_interface(interface: str | None) -> Iterator[None]:
+    """Unless the cluster's own settings name one."""
+    names = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - set(os.environ) if interface else set()
+    os.environ.update(dict.fromkeys(names, interface or ""))
     try:
         yield
     finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        for name in names:
+            del os.environ[name]
 
 
 @contextmanager

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from spark_dl_ml._core.building import derive_seed, seed_python
 from spark_dl_ml._core.framework import Course, Files, Learner, Record
-from spark_dl_ml._core.training import diverged, plateau_loss
+from spark_dl_ml._core.training import STEPS_PER_LOOK, check_finite, plateau_loss
 from spark_dl_ml._data.batches import Batch
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.buffers import single_row, unify_buffers
@@ -20,9 +19,6 @@ from spark_dl_ml._torch.gradients import GradientSum
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.optimizers import make_scheduler, takes_sparse_gradients
 from spark_dl_ml._torch.scores import Scores
-
-# Reading the loss waits for the device and for the other ranks, so it is done this seldom.
-_STEPS_PER_LOOK = 32
 
 
 class TorchLearner(Learner):
@@ -50,7 +46,7 @@ class TorchLearner(Learner):
         for step, batch in enumerate(batches, start=1):
             self._step(batch, gradients)
             rows += batch.rows
-            if step == 1 or step % _STEPS_PER_LOOK == 0:
+            if step == 1 or step % STEPS_PER_LOOK == 0:
                 self._look_at_loss(epoch, step)
         self._look_at_loss(epoch, step)
         unify_buffers(self._network, self._group, rows / self._course.rows)
@@ -77,9 +73,7 @@ class TorchLearner(Learner):
             self._scheduler.step()
 
     def _look_at_loss(self, epoch: int, step: int) -> None:
-        recent = self._scores.settle()
-        for index in np.flatnonzero(~np.isfinite(recent)).tolist():
-            raise diverged(recent[index], epoch, step - len(recent) + index + 1)
+        check_finite(self._scores.settle(), epoch, step)
         self.running_loss = self._scores.losses()["loss"]
 
     @torch.no_grad()
@@ -89,7 +83,7 @@ class TorchLearner(Learner):
         for step, batch in enumerate(batches, start=1):
             totals = [self._scores.totals(p) for p in batch.split(self._recipe.accumulation_steps)]
             self._scores.record(totals, self._scores.masses(batch))
-            if step % _STEPS_PER_LOOK == 0:
+            if step % STEPS_PER_LOOK == 0:
                 self._scores.settle()
         for module, training in modes:  # A callback may have put single layers in eval mode.
             module.training = training

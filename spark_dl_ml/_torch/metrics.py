@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.metrics import NAMES, classifies
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._torch.group import Group
@@ -24,7 +25,6 @@ _REGRESSION = {
     "rmse": "MeanSquaredError",
     "r2": "R2Score",
 }
-NAMES = (*_CLASSIFICATION, *_REGRESSION)
 
 
 def check_metric(given: Any) -> None:
@@ -38,14 +38,10 @@ def check_metric(given: Any) -> None:
         raise ConfigError(f"metrics takes names and torchmetrics objects, not {given!r}.")
 
 
-def suits(given: Any, head: Head, objective: Objective) -> bool:
-    return not isinstance(given, str) or (given in _CLASSIFICATION) == _classifies(head, objective)
-
-
 class Metric:
     def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
         self._head, self._objective = head, objective
-        self._classifies = _classifies(head, objective)
+        self._classifies = classifies(head, objective)
         if isinstance(given, str):
             self.name, self._metric = given, self._named(given, threshold)
         else:
@@ -130,13 +126,6 @@ class Metric:
             counted = label != self._objective.ignored_label
             output, label = output[counted], label[counted]
         return output[:, 1] if self._binary else output, label
-
-
-def _classifies(head: Head, objective: Objective) -> bool:
-    return head.task in ("classification", "multilabel") or objective.family in (
-        "classes",
-        "binary",
-    )
 
 
 def _on_cpu(state: Any) -> Any:

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import prefix
+from spark_dl_ml._core.metrics import assign_metrics, unique_name
 from spark_dl_ml._data.batches import Batch
-from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.forward import Forward, float_type
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.losses import Loss
-from spark_dl_ml._torch.metrics import Metric, suits
+from spark_dl_ml._torch.metrics import Metric
 
 
 class Scores:
@@ -105,25 +105,10 @@ class Scores:
         return [self._forward.tensor(label) for label in batch.labels], weight
 
     def _make_metrics(self) -> dict[str, tuple[int, Metric]]:
-        recipe = self._course.recipe
+        course, objectives = self._course, [loss.objective for loss in self._losses]
         metrics: dict[str, tuple[int, Metric]] = {}
-        unused = {
-            name
-            for i in range(len(self._losses))
-            for name in recipe.metrics_for(i)
-            if isinstance(name, str)
-        }
-        for index, (head, loss) in enumerate(zip(self._course.heads, self._losses, strict=True)):
-            for given in recipe.metrics_for(index):
-                if suits(given, head, loss.objective):
-                    metric = Metric(given, head, loss.objective, recipe.threshold)
-                    name = self._prefixes[index] + metric.name
-                    name += f"_{len(metrics)}" if name in metrics else ""
-                    metrics[name] = index, metric.to(self._group.device)
-                    unused.discard(metric.name)
-        if unused:
-            raise ConfigError(
-                f"metrics has {sorted(unused)}, which do not apply to task "
-                f"{self._course.heads[0].task!r}. Choose other metrics, or set task."
-            )
+        for index, given in assign_metrics(course, objectives):
+            metric = Metric(given, course.heads[index], objectives[index], course.recipe.threshold)
+            name = unique_name(course, index, metric.name, metrics)
+            metrics[name] = index, metric.to(self._group.device)
         return metrics

@@ -29,7 +29,8 @@ def test_every_param_has_accessors_a_typed_keyword_and_a_doc(kit):
         names = {param.name for param in stage.params}
         (keywords,) = typing.get_args(typing.get_type_hints(stage.setParams)["params"])
         assert names == set(keywords.__annotations__)
-        assert names | {"model"} == set(inspect.signature(type(stage)).parameters)
+        arguments = {"model", "customObjects"} if kit.NAME == "keras" else {"model"}
+        assert names | arguments == set(inspect.signature(type(stage)).parameters)
         for name in names:
             title = name[0].upper() + name[1:]
             assert getattr(stage, f"set{title}")(getattr(stage, f"get{title}")()) is stage

@@ -1,0 +1,1 @@
+"""What Keras does differently. `stages` and `loading` import no Keras; the other modules do."""

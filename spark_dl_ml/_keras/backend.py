@@ -1,0 +1,89 @@
+"""The little in which Keras's backends differ for us."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import keras
+import numpy as np
+
+from spark_dl_ml._cluster.rank import Rank
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks of one fit. All of them must make the same calls in the same order."""
+
+    rank: int = 0
+    world: int = 1
+    sum: Callable[[Any], Any] = lambda tensor: tensor
+    """The backend's own all-reduce. It may overwrite its argument."""
+
+    def total(self, values: Any) -> np.ndarray:
+        """`sum` for NumPy values, outside any traced function."""
+        values = np.array(values, dtype=np.float64)
+        if self.world == 1 or not values.size:
+            return values
+        tensor = keras.ops.convert_to_tensor(values, dtype="float64")
+        return np.asarray(keras.ops.convert_to_numpy(self.sum(tensor)))
+
+
+class Backend(ABC):
+    sets_up_once: bool
+    takes_strings: bool
+
+    @abstractmethod
+    def gpu_count(self) -> int: ...
+
+    @abstractmethod
+    def claim(self, gpu: int | None, cores: int | None) -> bool:
+        """As `Framework.claim`. The driver leaves `cores` open."""
+
+    @abstractmethod
+    def device_name(self, gpu: int | None) -> str:
+        """For `keras.device`, once the GPU is claimed."""
+
+    @abstractmethod
+    def device_of(self, variable: keras.Variable) -> str: ...
+
+    @abstractmethod
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """For code that draws from the backend itself. Keras's layers draw from Python's."""
+
+    @abstractmethod
+    def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
+        """`function` at its fastest, to be called with nests of arrays and tensors, and flags."""
+
+    @abstractmethod
+    def dense(self, gradient: Any) -> Any: ...
+
+    @abstractmethod
+    def is_tracing(self) -> bool:
+        """Whether tensors have no values yet."""
+
+    @abstractmethod
+    def connect(self, rank: Rank, device: str) -> AbstractContextManager[Peers]: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+@cache
+def backend() -> Backend:
+    return import_module(f"spark_dl_ml._keras.on_{keras.backend.backend()}").BACKEND
+
+
+def on_cpu() -> AbstractContextManager[None]:
+    """For the driver, which takes no GPU."""
+    backend().claim(None, cores=None)
+    return keras.device("cpu:0")
+
+
+def beside(network: keras.Layer) -> AbstractContextManager[None]:
+    """Puts what is computed where the network's variables are."""
+    variables = network.variables
+    return keras.device(backend().device_of(variables[0])) if variables else on_cpu()

@@ -1,0 +1,76 @@
+"""Runs Keras callbacks on every rank, so that they act together and write once."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import keras
+from keras import callbacks
+
+from spark_dl_ml._core.framework import Record
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._keras.backend import Peers
+
+_WRITERS = (
+    callbacks.CSVLogger,
+    callbacks.ModelCheckpoint,
+    callbacks.ProgbarLogger,
+    callbacks.RemoteMonitor,
+    callbacks.TensorBoard,
+)
+_BATCH_HOOKS = [
+    f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
+]
+_OURS = ("epoch", "rows", "seconds")
+
+
+def check_callback(given: Any) -> None:
+    if not isinstance(given, callbacks.Callback):
+        raise ConfigError(f"callbacks takes instances of keras.callbacks.Callback, not {given!r}.")
+    if isinstance(given, callbacks.BackupAndRestore):
+        raise ConfigError(
+            "callbacks has BackupAndRestore, which works only within Keras's own fit. Remove it."
+        )
+
+
+class Callbacks:
+    def __init__(self, given: list[Any], network: keras.Model, peers: Peers, **params: Any) -> None:
+        self._network, self._peers, self._any = network, peers, bool(given)
+        mine = [each for each in given if peers.rank == 0 or not isinstance(each, _WRITERS)]
+        self.all = callbacks.CallbackList(
+            mine, add_history=True, model=network, verbose=0, rank=peers.rank, **params
+        )
+        # Reading a step's figures waits for the device, so it is done only for those who ask.
+        self.watch_batches = any(map(_watches_batches, mine))
+        self._may_stop_midway = any(
+            _watches_batches(e) for e in given if not isinstance(e, _WRITERS)
+        )
+
+    def stop_midway(self) -> bool:
+        return self._may_stop_midway and self._stop()
+
+    def end_epoch(self, record: Record, is_upward: Callable[[str], bool]) -> bool:
+        """Returns whether to stop. Numbers that callbacks add to the logs go into `record`."""
+        logs = figures(record)
+        for each in self.all.callbacks:
+            # Keras would look for the direction among its metrics, under other names than ours.
+            if getattr(each, "mode", None) == "auto" and getattr(each, "monitor", None) in logs:
+                each.mode = "max" if is_upward(each.monitor.removeprefix("val_")) else "min"
+            each.on_epoch_end(record["epoch"] - 1, logs)
+        for name in logs.keys() - record.keys():
+            with suppress(TypeError, ValueError):
+                record[name] = float(logs[name])
+        return self._any and self._stop()
+
+    def _stop(self) -> bool:
+        self._network.stop_training = bool(self._peers.total([self._network.stop_training])[0])
+        return self._network.stop_training
+
+
+def figures(record: Record) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name not in _OURS}
+
+
+def _watches_batches(callback: Any) -> bool:
+    hooks = ((getattr(callback, name), getattr(callbacks.Callback, name)) for name in _BATCH_HOOKS)
+    return any(getattr(hook, "__func__", None) is not default for hook, default in hooks)

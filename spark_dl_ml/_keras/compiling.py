@@ -1,0 +1,129 @@
+"""Compiles a model from the Params, and from what it was compiled with where they are silent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from spark_dl_ml._core.framework import Course
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.metrics import assign_metrics, unique_name
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._keras import forward, internals, losses, optimizers, packing
+from spark_dl_ml._keras.losses import WatchedLoss
+from spark_dl_ml._keras.metrics import HeadMetric
+
+
+class Outputs:
+    """Where the labelled heads are among a model's outputs."""
+
+    def __init__(self, network: keras.Model, inputs: Any, heads: Sequence[Head]) -> None:
+        self._network = network
+        self._structure = keras.tree.map_structure(
+            lambda _: "tensor", forward.run_once(network, inputs)
+        )
+        keys = forward.output_keys(network, self._structure)
+        self._places = [keys.index(head.key) for head in heads]
+        layers = getattr(network, "output_names", None) or keys
+        self._names = [{key, layer} for key, layer in zip(keys, layers, strict=True)]
+
+    def arrange(self, per_head: Sequence[Any]) -> Any:
+        """In the structure of the outputs, with None for those that have no label."""
+        by_place = dict(zip(self._places, per_head, strict=True))
+        flat = [by_place.get(place) for place in range(len(self._names))]
+        return keras.tree.pack_sequence_as(self._structure, flat)
+
+    def losses(self, recipe: Recipe) -> list[Any]:
+        """For each head. All are None if the model computes its loss by itself."""
+        chosen = list(recipe.losses)
+        if isinstance(chosen[0], Mapping):
+            chosen = losses.for_heads(chosen[0], "loss", self._names, self._places)
+        elif all(loss is None for loss in chosen):
+            compiled = internals.compile_arguments(self._network).get("loss")
+            chosen = losses.for_heads(compiled, "The compiled loss", self._names, self._places)
+        if all(loss is None for loss in chosen) and _has_own_loss(self._network):
+            return chosen
+        if any(loss is None for loss in chosen):
+            raise ConfigError(
+                "loss is required for each label: set it, or compile the model with one."
+            )
+        return [losses.resolve(loss) for loss in chosen]
+
+    def loss_weights(self, recipe: Recipe) -> list[float]:
+        compiled = internals.compile_arguments(self._network).get("loss_weights")
+        weights = recipe.loss_weights or losses.for_heads(
+            compiled, "The compiled loss_weights", self._names, self._places
+        )
+        return [1.0 if weight is None else float(weight) for weight in weights]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    network: keras.Model
+    outputs: Outputs
+    losses: list[WatchedLoss]
+    metrics: dict[str, HeadMetric]
+    """Those of the `metrics` Param, by their names in `history`."""
+    callbacks: list[keras.callbacks.Callback]
+    """Those that make up `lrScheduler`."""
+
+    def data(self, batch: Batch) -> tuple[Any, ...]:
+        """As `train_step` takes it."""
+        pair = forward.as_given(self.network, batch.inputs), self.outputs.arrange(batch.labels)
+        return pair if batch.weight is None else (*pair, batch.weight)
+
+
+def compile_for(network: keras.Model, course: Course) -> Compiled:
+    if packing.overrides_compile(network):
+        raise ConfigError(
+            f"{type(network).__name__} overrides compile, whose arguments a copy of the model does "
+            "not get. Make its optimizers and losses in its constructor instead."
+        )
+    recipe, before = course.recipe, internals.compile_arguments(network)
+    outputs = Outputs(network, course.example.inputs, course.heads)
+    chosen = outputs.losses(recipe)
+    spec = optimizers.describe_optimizer(recipe, before.get("optimizer"))
+    # The model keeps this, which has nothing of ours in it, for `save` and `getModel`.
+    plain = before | {"optimizer": spec.build()}
+    if chosen[0] is not None:
+        plain["loss"] = outputs.arrange(chosen)
+        plain["loss_weights"] = outputs.arrange(outputs.loss_weights(recipe))
+    network.compile(**plain)
+
+    steps = recipe.steps(course.rows)
+    spec, callbacks = optimizers.schedule(recipe, spec, steps, course.validates)
+    ours = plain | {"optimizer": spec.build(), "jit_compile": False}
+    pairs = list(zip(chosen, course.heads, strict=True))
+    watched = [WatchedLoss(loss, head) for loss, head in pairs if loss is not None]
+    if watched:
+        ours["loss"] = outputs.arrange(watched)
+    objectives = [losses.objective_of(loss, head) for loss, head in pairs]
+    named: dict[str, HeadMetric] = {}
+    per_head: list[list[HeadMetric]] = [[] for _ in pairs]
+    for index, given in assign_metrics(course, objectives):
+        own = packing.Unpickler.loads(packing.Pickler.dumps(given, "metrics"))  # One for each head.
+        metric = HeadMetric(own, course.heads[index], objectives[index], recipe.threshold)
+        named[unique_name(course, index, metric.title, named)] = metric
+        per_head[index].append(metric)
+    if named:
+        ours |= {
+            "metrics": outputs.arrange([each or None for each in per_head]),
+            "weighted_metrics": None,
+        }
+    internals.compile_unseen(network, **ours)
+    internals.keep_to_this_rank(network)
+    return Compiled(
+        network=network, outputs=outputs, losses=watched, metrics=named, callbacks=callbacks
+    )
+
+
+def _has_own_loss(network: keras.Model) -> bool:
+    cls = type(network)
+    custom = (
+        cls.train_step is not keras.Model.train_step
+        or cls.compute_loss is not keras.Model.compute_loss
+    )
+    return custom or (bool(network.losses) and not any(v.regularizer for v in network.weights))

@@ -1,0 +1,141 @@
+"""Calls a model with arrays, and names what it takes and returns."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from spark_dl_ml._core.framework import DeclaredInput
+from spark_dl_ml._core.heads import Link
+from spark_dl_ml._data.columns import Shape
+from spark_dl_ml._keras import internals
+from spark_dl_ml._keras.backend import backend, beside
+
+
+def float_type(network: keras.Model) -> str:
+    """Under any other policy, layers narrow their inputs themselves."""
+    return "float64" if network.compute_dtype == "float64" else "float32"
+
+
+def input_counts(network: keras.Model) -> range:
+    if count := len(_inputs(network)):
+        return range(count, count + 1)
+    return range(1, 2 if isinstance(network, keras.Sequential) else sys.maxsize)
+
+
+def declared_inputs(network: keras.Model, count: int) -> list[DeclaredInput]:
+    return _inputs(network) or [DeclaredInput()] * count
+
+
+def _inputs(network: keras.Model) -> list[DeclaredInput]:
+    structure = _input_structure(network)
+    if structure is None:
+        return []
+    return [
+        DeclaredInput(
+            shape=None if None in tensor.shape[1:] else tuple(tensor.shape[1:]),
+            dtype=tensor.dtype,
+            name=key if isinstance(key, str) else tensor.name,
+        )
+        if isinstance(tensor, keras.KerasTensor)
+        else DeclaredInput(name=key if isinstance(key, str) else None)
+        for (*_, key), tensor in keras.tree.flatten_with_path([structure])
+    ]
+
+
+def _input_structure(network: keras.Model) -> Any:
+    """A nest with a leaf for each input. Of a subclass it is known once that has been called."""
+    structure = internals.input_structure(network)
+    if structure is not None:
+        return structure
+    shapes = (network.get_build_config() or {}).get("input_shape") if network.built else None
+    return shapes and keras.tree.map_shape_structure(lambda shape: "tensor", shapes)
+
+
+def as_given(network: keras.Model, inputs: Sequence[Any]) -> Any:
+    """The inputs in the list, tuple or dict that the model takes."""
+    structure = _input_structure(network)
+    if structure is None:
+        return inputs[0] if len(inputs) == 1 else tuple(inputs)
+    return keras.tree.pack_sequence_as(structure, list(inputs))
+
+
+def output_keys(network: keras.Model, outputs: Any) -> list[str]:
+    """For each flattened output: its key, the name that its layer was given, or its index."""
+    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+    keys = ["_".join(map(str, path)) or "0" for path in paths]
+    if isinstance(outputs, Mapping) or internals.input_structure(network) is None:
+        return keys
+    layers = internals.output_layers(network)
+    names = [
+        layer.name if _has_own_name(layer) else key for key, layer in zip(keys, layers, strict=True)
+    ]
+    return names if len(set(names)) == len(names) else keys
+
+
+def _has_own_name(layer: Any) -> bool:
+    """Keras's own are like `conv2d_3`."""
+    return not re.fullmatch(
+        rf"{re.escape(type(layer).__name__.lower().strip('_'))}\d*", layer.name.replace("_", "")
+    )
+
+
+def call(network: keras.Model, inputs: Sequence[Any]) -> Any:
+    return network(as_given(network, inputs), training=False)
+
+
+def run_once(network: keras.Model, inputs: Sequence[np.ndarray]) -> Any:
+    """Eagerly, in the model's own structure."""
+    with beside(network):
+        return backend().callable(lambda x: call(network, x), eager=True, learns=False)(inputs)
+
+
+def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
+    """In the order of a dict's keys, where Keras would sort them."""
+    named = dict(zip(output_keys(network, outputs), keras.tree.flatten(outputs), strict=True))
+    first = (
+        [str(key) for key in outputs if str(key) in named] if isinstance(outputs, Mapping) else []
+    )
+    return {key: named[key] for key in [*first, *named] if keras.ops.is_tensor(named[key])}
+
+
+def probe(
+    network: keras.Model, inputs: Sequence[np.ndarray]
+) -> dict[str, tuple[Shape, Link | None]]:
+    outputs = by_key(network, run_once(network, inputs))
+    return {key: (tuple(value.shape), _link_of(value)) for key, value in outputs.items()}
+
+
+def _link_of(output: Any) -> Link | None:
+    if internals.has_logits_behind_it(output):
+        return "probabilities"
+    values = to_numpy(output)
+    if values.ndim < 2 or values.shape[-1] < 2 or values.dtype.kind != "f":
+        return None
+    if (values > 0).all() and np.allclose(values.sum(axis=-1), 1, atol=1e-5):
+        return "probabilities"
+    if (values <= 0).all() and np.allclose(np.exp(values).sum(axis=-1), 1, atol=1e-5):
+        return "log_probabilities"
+    return None
+
+
+def predictor(network: keras.Model) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
+    run = backend().callable(
+        lambda inputs: by_key(network, call(network, inputs)),
+        eager=network.run_eagerly,
+        learns=False,
+    )
+
+    def predict(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        with beside(network):
+            return {key: to_numpy(value) for key, value in run(inputs).items()}
+
+    return predict
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    array = np.asarray(keras.ops.convert_to_numpy(tensor))
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

@@ -1,0 +1,97 @@
+"""Keras as a `Framework`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._core.framework import Course, Files, Framework, Learner
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._keras import forward, losses, metrics, packing, rehearsal
+from spark_dl_ml._keras.backend import backend, on_cpu
+from spark_dl_ml._keras.callbacks import check_callback
+from spark_dl_ml._keras.compiling import Outputs
+from spark_dl_ml._keras.learner import KerasLearner
+from spark_dl_ml._keras.optimizers import describe_optimizer
+
+
+class Keras(Framework):
+    name = "keras"
+    variant = keras.backend.backend()
+    sets_up_once = backend().sets_up_once
+    takes_strings = backend().takes_strings
+    pickler, unpickler = packing.Pickler, packing.Unpickler
+
+    pack = staticmethod(packing.pack)
+    input_counts = staticmethod(forward.input_counts)
+    declared_inputs = staticmethod(forward.declared_inputs)
+    float_type = staticmethod(forward.float_type)
+    probe = staticmethod(forward.probe)
+    predictor = staticmethod(forward.predictor)
+    gpu_count = staticmethod(backend().gpu_count)
+    claim = staticmethod(backend().claim)
+    release = staticmethod(backend().release)
+
+    def is_network(self, candidate: object) -> bool:
+        return isinstance(candidate, keras.Model)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        with on_cpu(), backend().seeded(seed):
+            yield
+
+    def copy(self, network: keras.Model) -> keras.Model:
+        with on_cpu():
+            return packing.duplicate(network)
+
+    def unpack(self, files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
+        with on_cpu():
+            return packing.unpack(files)
+
+    def restore(self, network: keras.Model, files: Files) -> None:
+        with on_cpu():
+            packing.restore(network, files)
+
+    def load(self, files: Files, gpu: int | None) -> keras.Model:
+        with keras.device(backend().device_name(gpu)):
+            return packing.unpack(files)[0]
+
+    def prepare(self, recipe: Recipe, model: Any) -> Recipe:
+        def resolve_loss(given: Any) -> Any:
+            if isinstance(given, Mapping):
+                return {key: resolve_loss(each) for key, each in given.items()}
+            return None if given is None else losses.resolve(given)
+
+        for callback in recipe.callbacks:
+            check_callback(callback)
+        with on_cpu():
+            if recipe.optimizer is not None:
+                describe_optimizer(recipe, None).build()
+            # Names are looked up here, where the user's own are registered.
+            return replace(
+                recipe,
+                losses=tuple(map(resolve_loss, recipe.losses)),
+                metrics=keras.tree.map_structure(metrics.resolve, recipe.metrics),
+            )
+
+    def objectives(
+        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Sequence[np.ndarray]
+    ) -> list[Objective]:
+        chosen = Outputs(network, inputs, heads).losses(recipe)
+        return [losses.objective_of(loss, head) for loss, head in zip(chosen, heads, strict=True)]
+
+    def rehearse(self, network: keras.Model, course: Course, batch: Batch) -> dict[str, bool]:
+        return rehearsal.rehearse(network, course, batch)
+
+    @contextmanager
+    def join(self, rank: Rank, device: str) -> Iterator[Callable[[Files, Course], Learner]]:
+        with backend().connect(rank, device) as peers:
+            yield partial(KerasLearner, peers)

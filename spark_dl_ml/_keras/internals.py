@@ -1,0 +1,106 @@
+"""All that we need of Keras and that it offers no public name for."""
+
+import zipfile
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.saving import saving_lib
+
+# Unlike their public namesakes, these take a file object.
+save_model, load_model = saving_lib.save_model, saving_lib.load_model
+
+
+def all_layers(network: keras.Layer) -> list[keras.Layer]:
+    """The network itself, and its layers at any depth."""
+    return network._flatten_layers()
+
+
+def compile_arguments(network: keras.Layer) -> dict[str, Any]:
+    """What `compile` was given. Empty if it has not been called."""
+    compiled = getattr(network, "compiled", False) and hasattr(network, "_compile_config")
+    return dict(network._compile_config.config) if compiled else {}
+
+
+def compile_unseen(network: keras.Model, **arguments: Any) -> None:
+    """Compile anew, while `save` goes on describing the way it was compiled before."""
+    described = network._compile_config
+    network._compile_metrics = None
+    network.compile(**arguments)
+    network._compile_config = described
+
+
+def output_loss_names(network: keras.Model) -> set[str]:
+    """Under which Keras logs the loss of each of several outputs."""
+    compiled = network._compile_loss
+    return {metric.name for metric in compiled.metrics} if compiled else set()
+
+
+def keep_to_this_rank(network: keras.Model) -> None:
+    """On torch, Keras would otherwise talk to the other ranks by itself, even in `predict`."""
+    if keras.backend.backend() == "torch":
+        from keras.src.trainers.trainer import BaseTrainer
+
+        vars(network)["_initialize_ddp"] = lambda: None
+        vars(network)["get_metrics_result"] = lambda: BaseTrainer.get_metrics_result(network)
+
+
+def input_structure(network: keras.Model) -> Any:
+    """The `Input`s as they were given to a functional or built sequential model, or else None."""
+    functional = getattr(network, "_functional", None) or network
+    return getattr(functional, "_inputs_struct", None)
+
+
+def output_layers(network: keras.Model) -> list[Any]:
+    return [tensor._keras_history.operation for tensor in getattr(network, "outputs", [])]
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def has_logits_behind_it(tensor: Any) -> bool:
+    """Whether it is the result of a softmax or sigmoid."""
+    return hasattr(tensor, "_keras_logits")
+
+
+def direction(metric: keras.Metric) -> str | None:
+    return getattr(metric, "_direction", None)
+
+
+def learning_rate(optimizer: keras.Optimizer) -> Any:
+    """A number, or the schedule itself."""
+    rate = optimizer._learning_rate
+    return rate if callable(rate) else float(keras.ops.convert_to_numpy(rate))
+
+
+def without_decay(optimizer: keras.Optimizer) -> tuple[bool, str | None]:
+    """Whether weight decay leaves out single variables, and the pattern of names that it does."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return bool(getattr(optimizer, "_exclude_from_weight_decay", ())), pattern and pattern.pattern
+
+
+def scoped_objects() -> dict[str, Any]:
+    """Those of the innermost `custom_object_scope`."""
+    return global_state.get_global_attribute("custom_objects_scope_dict", {})
+
+
+def load_state(network: keras.Model, archive: zipfile.ZipFile) -> list[str]:
+    """As `load_weights`, but with vocabularies too. Returns what went wrong."""
+    weights = saving_lib.H5IOStore("model.weights.h5", archive, mode="r")
+    assets = saving_lib.DiskIOStore("assets", archive=archive, mode="r")
+    errors: dict[int, tuple[Any, Exception]] = {}
+    try:
+        saving_lib._load_state(
+            network,
+            weights_store=weights,
+            assets_store=assets,
+            inner_path="",
+            visited_saveables=set(),
+            failed_saveables=set(),
+            error_msgs=errors,
+        )
+    finally:
+        weights.close()
+        assets.close()
+    return [str(error) for _, error in errors.values()]

@@ -1,0 +1,150 @@
+"""The training loop, around the model's own `train_step` and `test_step`."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from spark_dl_ml._core.building import derive_seed
+from spark_dl_ml._core.framework import Course, Files, Learner, Record
+from spark_dl_ml._core.training import STEPS_PER_LOOK, check_finite
+from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._keras import custom_objects, packing, variables
+from spark_dl_ml._keras.backend import Peers, backend
+from spark_dl_ml._keras.callbacks import Callbacks, figures
+from spark_dl_ml._keras.compiling import compile_for
+from spark_dl_ml._keras.forward import to_numpy
+from spark_dl_ml._keras.gradients import GradientMean
+from spark_dl_ml._keras.scores import Scores
+
+
+class KerasLearner(Learner):
+    def __init__(self, peers: Peers, files: Files, course: Course, eager: bool = False) -> None:
+        network, _ = packing.unpack(files)
+        assert network is not None
+        self._network, self._objects = network, packing.shipped_objects(files)
+        self._peers, self._course, self._recipe = peers, course, course.recipe
+        with custom_objects.scope(self._objects):
+            self.compiled = compile_for(network, course)
+        self.scores, self._val_scores = (Scores(self.compiled, course, peers) for _ in range(2))
+        whole = peers.world == 1 and self._recipe.accumulation_steps == 1
+        self._gradients = None if whole else GradientMean(network, peers)
+        eager = eager or network.run_eagerly
+        self._train_step = backend().callable(self._train_on, eager=eager, learns=True)
+        self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
+        self._restored = False
+
+    def begin(self, history: list[Record]) -> None:
+        recipe = self._recipe
+        keras.utils.set_random_seed(derive_seed(recipe.seed, self._peers.rank))
+        self._callbacks = Callbacks(
+            self.compiled.callbacks + recipe.callbacks,
+            self._network,
+            self._peers,
+            epochs=recipe.epochs,
+            steps=recipe.steps(self._course.rows) // recipe.epochs,
+        )
+        self._callbacks.all.on_train_begin()
+
+    def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
+        callbacks = self._callbacks
+        variables.reseed(self._network, derive_seed(self._recipe.seed, self._peers.rank, epoch))
+        callbacks.all.on_epoch_begin(epoch - 1)
+        rows = total_rows = step = 0
+        for step, batch in enumerate(batches, start=1):
+            if callbacks.watch_batches:
+                callbacks.all.on_train_batch_begin(step - 1)
+            self.learn(batch)
+            rows, total_rows = rows + batch.rows, total_rows + batch.total_rows
+            if callbacks.watch_batches:
+                callbacks.all.on_train_batch_end(step - 1, self.scores.latest())
+            if step == 1 or step % STEPS_PER_LOOK == 0:
+                self._look_at_loss(epoch, step)
+            if callbacks.stop_midway():
+                break
+        self._look_at_loss(epoch, step)
+        variables.unify_weights(self._network, self._peers, rows / total_rows)
+        return self.scores.finish()
+
+    def learn(self, batch: Batch) -> None:
+        parts, earlier, noted = self._parts(batch), list[Any](), []
+        with nullcontext() if batch.rows else variables.leaving_no_trace(self._network):
+            for part in parts:
+                rows = part.rows if batch.rows else 0
+                summary, earlier = self._train_step(
+                    self.compiled.data(part), np.array(rows, np.float32), earlier, part is parts[-1]
+                )
+                noted.append((rows, summary))
+        self.scores.record(noted)
+
+    def _train_on(
+        self, data: Any, rows: Any, earlier: list[Any], last: bool
+    ) -> tuple[Any, list[Any]]:
+        def mass() -> Any:
+            uneven = self.compiled.losses and self.compiled.losses[0].mass is not None
+            return self.compiled.losses[0].mass * ops.sign(rows) if uneven else rows
+
+        sums = self._gradients.expect(mass, earlier, last) if self._gradients else []
+        return self.scores.summarize(self._network.train_step(data)), sums
+
+    def _look_at_loss(self, epoch: int, step: int) -> None:
+        if len(recent := self.scores.settle()):
+            check_finite(recent, epoch, step)
+            self.running_loss = float(recent[-1])
+
+    def validate(self, batches: Iterator[Batch]) -> dict[str, float]:
+        callbacks = self._callbacks
+        callbacks.all.on_test_begin()
+        for step, batch in enumerate(batches):
+            if callbacks.watch_batches:
+                callbacks.all.on_test_batch_begin(step)
+            self.test(batch)
+            if callbacks.watch_batches:
+                callbacks.all.on_test_batch_end(step, self._val_scores.latest())
+            if (step + 1) % STEPS_PER_LOOK == 0:
+                self._val_scores.settle()
+        scores = self._val_scores.finish()
+        callbacks.all.on_test_end(scores)
+        return scores
+
+    def test(self, batch: Batch) -> None:
+        with nullcontext() if batch.rows else variables.leaving_no_trace(self._network):
+            self._val_scores.record(
+                [
+                    (part.rows if batch.rows else 0, self._test_step(self.compiled.data(part)))
+                    for part in self._parts(batch)
+                ]
+            )
+
+    def _test_on(self, data: Any) -> Any:
+        return self._val_scores.summarize(self._network.test_step(data))
+
+    def _parts(self, batch: Batch) -> list[Batch]:
+        """A rank with no rows joins the step with a stand-in row, which counts for nothing."""
+        return batch.split(self._recipe.accumulation_steps) or [self._course.example]
+
+    def end_epoch(self, history: list[Record]) -> bool:
+        with custom_objects.scope(self._objects):
+            stop = self._callbacks.end_epoch(history[-1], self.scores.is_upward)
+        self._network.reset_metrics()  # A callback may have evaluated the model.
+        return stop
+
+    def snapshot(self) -> Any:
+        return [np.array(to_numpy(each)) for each in self._network.weights]
+
+    def restore(self, snapshot: Any) -> None:
+        for variable, value in zip(self._network.weights, snapshot, strict=True):
+            variable.assign(value)
+        self._restored = True
+
+    def end(self, history: list[Record]) -> None:
+        if self._network.optimizer.built and not self._restored:
+            self._network.optimizer.finalize_variable_values(self._network.trainable_weights)
+        self._callbacks.all.on_train_end(figures(history[-1]))
+
+    def pack(self) -> Files:
+        with custom_objects.scope(self._objects):
+            return packing.pack(self._network, {})

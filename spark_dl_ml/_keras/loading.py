@@ -1,0 +1,36 @@
+"""Imports Keras on the right backend, which cannot be changed afterwards."""
+
+import os
+import sys
+
+from spark_dl_ml._core.framework import Framework
+from spark_dl_ml._errors import ConfigError
+
+_BACKENDS = ("tensorflow", "torch")
+
+
+def load(wanted: str | None) -> Framework:
+    """A worker is told the driver's backend. The driver takes the one that Keras is set to."""
+    if wanted and "keras" not in sys.modules:
+        os.environ["KERAS_BACKEND"] = wanted
+    try:
+        import keras
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"Keras needs module {error.name!r}, which a Python process here cannot import. "
+            "Install it, or set the environment variable KERAS_BACKEND to 'tensorflow' or 'torch'."
+        ) from None
+    backend = keras.backend.backend()
+    if wanted and backend != wanted:
+        raise ConfigError(
+            f"The driver runs Keras on {wanted}, but other code has imported it on {backend} in a "
+            f"worker. Start Spark with spark.executorEnv.KERAS_BACKEND={wanted}."
+        )
+    if backend not in _BACKENDS:
+        raise ConfigError(
+            f"Keras runs on its {backend} backend, but only 'tensorflow' and 'torch' are "
+            "supported. Set the environment variable KERAS_BACKEND before Keras is imported."
+        )
+    from spark_dl_ml._keras.framework import Keras
+
+    return Keras()

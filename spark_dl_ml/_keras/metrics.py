@@ -1,0 +1,113 @@
+"""The `metrics` Param as Keras's metrics."""
+
+from typing import Any
+
+import keras
+from keras import metrics, ops
+
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.metrics import CLASSIFICATION, NAMES
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._keras import internals
+from spark_dl_ml._keras.losses import counted_positions
+
+_REGRESSION = {
+    "mae": metrics.MeanAbsoluteError,
+    "mse": metrics.MeanSquaredError,
+    "rmse": metrics.RootMeanSquaredError,
+    "r2": metrics.R2Score,
+}
+# Keras averages only its F-score over classes, and that is precision or recall at either extreme.
+_BETAS = {"precision": 1e-4, "f1": 1.0, "recall": 1e4}
+_UPWARD = ("acc", "auc", "precision", "recall", "f1", "fbeta", "r2", "iou")
+
+
+def resolve(given: Any) -> Any:
+    """One of our names, or a `keras.Metric`."""
+    if isinstance(given, str) and (given in NAMES or given == "acc"):
+        return "accuracy" if given == "acc" else given
+    try:
+        metric = metrics.get(given)
+    except (TypeError, ValueError):
+        metric = None
+    if isinstance(given, str) and not callable(metric):
+        raise ConfigError(f"Unknown metric {given!r} in metrics. {suggest(given, NAMES)}")
+    if not callable(metric):
+        raise ConfigError(f"metrics takes names, Keras metrics and functions, not {given!r}.")
+    if not isinstance(metric, keras.Metric):
+        metric = metrics.MeanMetricWrapper(
+            metric, name=getattr(metric, "__name__", "metric").strip("<>")
+        )
+    if isinstance(given, str):
+        metric.name = given  # Keras would number it anew in every fit.
+    return metric
+
+
+def is_upward(name: str, metric: keras.Metric | None) -> bool:
+    if direction := metric and internals.direction(metric):
+        return direction == "up"
+    return not name.endswith("loss") and any(word in name.lower() for word in _UPWARD)
+
+
+class HeadMetric(keras.Metric):
+    """Updated by Keras as any compiled metric is, but read by us, under a name of our choosing."""
+
+    def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
+        super().__init__()
+        self._head, self._objective, self._threshold = head, objective, threshold
+        self._classifies = isinstance(given, str) and given in CLASSIFICATION
+        self._classes = (head.shape or (1,))[objective.class_axis]
+        self._independent = (
+            head.task == "multilabel" or objective.family == "binary" or self._classes == 1
+        )
+        self.title: str = given if isinstance(given, str) else given.name
+        self.inner = self._named(given) if isinstance(given, str) else given
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        if self._classifies:
+            counted = counted_positions(self._objective, y_true, y_pred)
+            weight = None if counted is None else ops.reshape(counted, (-1,))
+            self.inner.update_state(*self._by_class(y_true, y_pred), sample_weight=weight)
+        elif self._head.shape == ():
+            self.inner.update_state(ops.reshape(y_true, (-1, 1)), ops.reshape(y_pred, (-1, 1)))
+        else:
+            self.inner.update_state(y_true, y_pred)
+
+    def result(self) -> dict[str, Any]:
+        return {}
+
+    def reset_state(self) -> None:
+        self.inner.reset_state()
+
+    def _named(self, name: str) -> keras.Metric:
+        if name in _REGRESSION:
+            return _REGRESSION[name]()
+        threshold = self._threshold if self._independent or self._classes == 2 else None
+        if name == "auc":
+            return metrics.AUC(num_thresholds=1000, multi_label=True)
+        if name != "accuracy":
+            return metrics.FBetaScore(average="macro", beta=_BETAS[name], threshold=threshold)
+        if threshold is None:
+            return metrics.CategoricalAccuracy()
+        return metrics.BinaryAccuracy(threshold=threshold)
+
+    def _by_class(self, label: Any, output: Any) -> tuple[Any, Any]:
+        """Zeros and ones, and probabilities. Each has a column for each class, or one for two."""
+        axis, classes = self._objective.class_axis, self._classes
+        axis += axis >= 0  # The batch's comes first.
+        label, output = ops.cast(label, "float32"), ops.cast(output, "float32")
+        if self._head.link == "log_probabilities":
+            output = ops.exp(output)
+        elif self._head.link != "probabilities":
+            output = ops.sigmoid(output) if self._independent else ops.softmax(output, axis)
+        if self._independent:
+            label = ops.cast(label > 0.5, "float32")
+        elif len(label.shape) < len(output.shape):
+            label = ops.one_hot(ops.cast(ops.maximum(label, 0), "int32"), classes, axis=axis)
+        label, output = (
+            ops.reshape(ops.moveaxis(each, axis, -1), (-1, classes)) for each in (label, output)
+        )
+        if classes == 2 and not self._independent:
+            return label[:, 1:], output[:, 1:]
+        return label, output

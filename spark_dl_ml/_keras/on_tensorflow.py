@@ -1,0 +1,164 @@
+"""Keras on TensorFlow: traced steps, and TensorFlow's collective op."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any
+
+import keras
+import psutil
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank, patient_threads
+from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._keras.backend import Backend, Peers
+
+_LOST = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.UnavailableError,
+)
+
+
+class OnTensorFlow(Backend):
+    sets_up_once = True
+    takes_strings = True
+
+    def gpu_count(self) -> int:
+        return len(tf.config.list_physical_devices("GPU"))
+
+    def claim(self, gpu: int | None, cores: int | None) -> bool:
+        wanted = [] if gpu is None else [tf.config.list_physical_devices("GPU")[gpu]]
+        with suppress(RuntimeError):  # None of this can be changed after the first op.
+            tf.config.set_visible_devices(wanted, "GPU")
+            for device in wanted:
+                tf.config.experimental.set_memory_growth(device, True)
+            if cores:
+                tf.config.threading.set_intra_op_parallelism_threads(cores)
+                tf.config.threading.set_inter_op_parallelism_threads(cores)
+        return gpu is None or tf.config.get_visible_devices("GPU") == wanted
+
+    def device_name(self, gpu: int | None) -> str:
+        return "cpu:0" if gpu is None else "gpu:0"  # No other is visible.
+
+    def device_of(self, variable: keras.Variable) -> str:
+        device = tf.DeviceSpec.from_string(variable.value.device)
+        return f"{device.device_type.lower()}:{device.device_index}"
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        before = context.global_seed()
+        tf.random.set_seed(seed)
+        try:
+            yield
+        finally:
+            tf.random.set_seed(before)
+
+    def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
+        def to_tensor(value: Any) -> Any:
+            return (
+                value if value is None or isinstance(value, bool) else tf.convert_to_tensor(value)
+            )
+
+        if eager:
+            return lambda *arguments: function(*tf.nest.map_structure(to_tensor, arguments))
+        # As in `model.fit`, AutoGraph is off. A batch of a new size makes that size variable.
+        return tf.function(function, autograph=False, reduce_retracing=True)
+
+    def dense(self, gradient: Any) -> Any:
+        return tf.convert_to_tensor(gradient)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    @contextmanager
+    def connect(self, rank: Rank, device: str) -> Iterator[Peers]:
+        gpu = rank.resources.choose_gpu(device, self.gpu_count, rank.index)
+        self.claim(gpu, rank.resources.cores)
+        if rank.listener is None:
+            with keras.device(self.device_name(gpu)):
+                yield Peers()
+            return
+        try:
+            with patient_threads():
+                _start_server(rank, rank.listener)
+                reduce = _AllReduce(rank.world, "ring" if gpu is None else _gpu_method(rank))
+            with keras.device(self.device_name(gpu)):
+                yield Peers(rank.index, rank.world, reduce)
+        except _LOST as error:
+            raise PeerLost(f"Lost contact with another rank. {error.message[:300]}") from error
+
+    def release(self) -> None:
+        """TensorFlow never gives GPU memory back, so it trains in a process that then ends."""
+
+
+def _start_server(rank: Rank, listener: socket.socket) -> None:
+    """What MultiWorkerMirroredStrategy does, without the strategy: `model.fit` fails under it."""
+    port = listener.getsockname()[1]
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec(
+            {"worker": [f"{host}:{port}" for host, port in rank.addresses]}
+        ).as_cluster_def(),
+        job_name="worker",
+        task_index=rank.index,
+        protocol="grpc",
+    )
+    context.context().configure_collective_ops(
+        collective_leader="/job:worker/replica:0/task:0",
+        device_filters=(f"/job:worker/task:{rank.index}",),
+    )
+    server.default_session_config.CopyFrom(context.context().config)
+    # gRPC would otherwise reach for the other ranks through the machine's web proxy.
+    os.environ.update(no_grpc_proxy=",".join(host for host, _ in rank.addresses))
+    listener.close()
+    context.context().enable_collective_ops(server)
+    context.ensure_initialized()
+    if rank.resources.local:
+        _keep_to_loopback(port)
+
+
+def _keep_to_loopback(port: int) -> None:
+    """TensorFlow listens on every interface, whatever address it is given. Linux can undo that."""
+    with suppress(AttributeError, OSError):
+        for each in psutil.Process().net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN and each.laddr.port == port:
+                with socket.socket(fileno=os.dup(each.fd)) as listening:
+                    listening.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+def _gpu_method(rank: Rank) -> str:
+    """NCCL needs every rank to have a GPU of its own."""
+    resources = rank.resources
+    own = resources.gpu_address or (resources.local and rank.world <= BACKEND.gpu_count())
+    return "nccl" if own else "ring"
+
+
+class _AllReduce:
+    def __init__(self, world: int, method: str) -> None:
+        self._world, self._method = world, method
+        self._keys: dict[tuple[Any, ...], int] = {}
+        self._next_key = count(1)
+
+    def __call__(self, tensor: tf.Tensor) -> tf.Tensor:
+        # A key is tied to a shape. Ranks trace at different times, but meet shapes in one order.
+        kind = (tensor.dtype, tuple(tensor.shape))
+        if kind not in self._keys:
+            self._keys[kind] = next(self._next_key)
+        return tf.raw_ops.CollectiveReduceV2(
+            input=tensor,
+            group_size=self._world,
+            group_key=1,
+            instance_key=self._keys[kind],
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Id",
+            communication_hint=self._method,
+            timeout_seconds=PEER_TIMEOUT_SECONDS,
+        )
+
+
+BACKEND = OnTensorFlow()

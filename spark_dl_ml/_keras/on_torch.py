@@ -1,0 +1,57 @@
+"""Keras on PyTorch: eager steps, and the same process group as TorchEstimator's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._keras.backend import Backend, Peers
+from spark_dl_ml._torch import group, process
+
+
+class OnTorch(Backend):
+    sets_up_once = False
+    takes_strings = False
+
+    gpu_count = staticmethod(torch.cuda.device_count)
+    claim = staticmethod(process.claim)
+    seeded = staticmethod(process.seeded)
+    release = staticmethod(process.release)
+
+    def device_name(self, gpu: int | None) -> str:
+        return "cpu:0" if gpu is None else f"gpu:{gpu}"
+
+    def device_of(self, variable: keras.Variable) -> str:
+        device = variable.value.device
+        return self.device_name(device.index if device.type == "cuda" else None)
+
+    def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
+        def to_tensor(value: Any) -> Any:
+            return keras.ops.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
+
+        @torch.set_grad_enabled(learns)
+        def call(*arguments: Any) -> Any:
+            return function(*keras.tree.map_structure(to_tensor, arguments))
+
+        return call
+
+    def dense(self, gradient: Any) -> Any:
+        return gradient.to_dense()
+
+    def is_tracing(self) -> bool:
+        return False
+
+    @contextmanager
+    def connect(self, rank: Rank, device: str) -> Iterator[Peers]:
+        with (
+            group.connect(rank, device) as ranks,
+            keras.device(self.device_name(ranks.device.index)),
+        ):
+            yield Peers(ranks.rank, ranks.world, ranks.sum)
+
+
+BACKEND = OnTorch()

@@ -1,0 +1,140 @@
+"""Makes the optimizer and its learning-rate schedule from the Params."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+from keras.optimizers import LossScaleOptimizer
+from keras.optimizers.schedules import CosineDecay, LearningRateSchedule
+
+from spark_dl_ml._core.building import check_keywords
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._errors import ConfigError, suggest, summarize
+from spark_dl_ml._keras import internals
+
+_NAMED = {
+    name.lower(): cls
+    for name, cls in vars(keras.optimizers).items()
+    if isinstance(cls, type)
+    and issubclass(cls, keras.Optimizer)
+    and cls not in (keras.Optimizer, LossScaleOptimizer)
+}
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """An optimizer's settings without its state. The fields' names are part of the saved format."""
+
+    cls: type[keras.Optimizer]
+    settings: dict[str, Any] = field(default_factory=dict)
+    no_decay: str | None = None
+    """The pattern of names that `exclude_from_weight_decay` was given."""
+    loss_scaling: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> "OptimizerSpec":
+        if isinstance(given, str):
+            name = given.lower().replace("_", "")
+            if name not in _NAMED:
+                raise ConfigError(f"Unknown optimizer {given!r}. {suggest(given, _NAMED)}")
+            return cls(_NAMED[name])
+        if isinstance(given, type) and issubclass(given, keras.Optimizer):
+            return cls(given)
+        if isinstance(given, LossScaleOptimizer):
+            scaling = {
+                key: getattr(given, key) for key in ("initial_scale", "dynamic_growth_steps")
+            }
+            return replace(cls.of(given.inner_optimizer), loss_scaling=scaling)
+        if not isinstance(given, keras.Optimizer):
+            raise ConfigError(
+                f"optimizer must be a name, or a Keras class or instance, not {given!r}."
+            )
+        by_variable, no_decay = internals.without_decay(given)
+        if by_variable:
+            raise ConfigError(
+                "The optimizer's exclude_from_weight_decay has a var_list, but workers train "
+                "copies of those variables. Give var_names instead."
+            )
+        # On torch, a stock optimizer is a subclass that belongs to that backend.
+        kind = next(
+            c for c in type(given).__mro__ if not c.__module__.startswith("keras.src.backend")
+        )
+        return cls(
+            kind, given.get_config() | {"learning_rate": internals.learning_rate(given)}, no_decay
+        )
+
+    def changed(self, **settings: Any) -> "OptimizerSpec":
+        return replace(self, settings=self.settings | settings)
+
+    def build(self) -> keras.Optimizer:
+        try:
+            optimizer = self.cls(**self.settings)
+        except Exception as error:
+            raise ConfigError(
+                f"Cannot make optimizer {self.cls.__name__}. Check optimizerParams, learningRate "
+                f"and maxGradNorm. {summarize(error)}"
+            ) from error
+        if self.no_decay:
+            optimizer.exclude_from_weight_decay(var_names=[self.no_decay])
+        return (
+            LossScaleOptimizer(optimizer, **self.loss_scaling) if self.loss_scaling else optimizer
+        )
+
+
+def describe_optimizer(recipe: Recipe, compiled: Any) -> OptimizerSpec:
+    """The Params' optimizer, or else the compiled one, before any schedule."""
+    spec = OptimizerSpec.of(recipe.optimizer or compiled or "adam").changed(
+        **recipe.optimizer_params
+    )
+    if recipe.learning_rate is not None:
+        spec = spec.changed(learning_rate=recipe.learning_rate)
+    if recipe.max_grad_norm is not None:
+        spec = spec.changed(global_clipnorm=recipe.max_grad_norm)
+    return spec
+
+
+def schedule(
+    recipe: Recipe, spec: OptimizerSpec, steps: int, validates: bool
+) -> tuple[OptimizerSpec, list[keras.callbacks.Callback]]:
+    """`lrScheduler` as Keras has it: a part of the optimizer, or a callback."""
+    given: Any = recipe.scheduler
+    if given is None:
+        return spec, []
+    if not isinstance(given, LearningRateSchedule):
+        given = _make_scheduler(recipe, spec.build(), steps, validates)
+    elif recipe.scheduler_params:
+        raise ConfigError("lrSchedulerParams is set, but lrScheduler is already built. Unset it.")
+    if isinstance(given, LearningRateSchedule):
+        return spec.changed(learning_rate=given), []
+    if isinstance(given, keras.callbacks.Callback):
+        return spec, [given]
+    raise ConfigError(
+        f"lrScheduler must return a Keras LearningRateSchedule or callback, but returned {given!r}."
+    )
+
+
+def _make_scheduler(recipe: Recipe, optimizer: Any, steps: int, validates: bool) -> Any:
+    rate = internals.learning_rate(getattr(optimizer, "inner_optimizer", optimizer))
+    if callable(rate):
+        raise ConfigError(
+            "lrScheduler is set, but the optimizer has a schedule already. Set learningRate to "
+            "replace that one, or unset lrScheduler."
+        )
+    make: Any = recipe.scheduler
+    arguments, settings = [], dict[str, Any]()
+    if make == "cosine":
+        make, settings = CosineDecay, {"initial_learning_rate": rate, "decay_steps": steps}
+    elif make == "one_cycle":
+        rise = max(0, round(0.3 * steps) - 1)  # The peak is where torch has it.
+        make, settings = CosineDecay, {"initial_learning_rate": rate / 25, "warmup_target": rate}
+        settings |= {"warmup_steps": rise, "decay_steps": steps - rise}
+    elif make == "plateau":
+        make = keras.callbacks.ReduceLROnPlateau
+        settings = {"monitor": "val_loss" if validates else "loss"}
+    else:
+        arguments = [optimizer]
+    check_keywords("lrSchedulerParams", recipe.scheduler_params, make, strict=not arguments)
+    try:
+        return make(*arguments, **(settings | recipe.scheduler_params))
+    except Exception as error:
+        raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error

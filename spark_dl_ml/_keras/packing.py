@@ -1,0 +1,204 @@
+"""A model as two files: a `.keras` archive, and a pickle of the user's code and other objects."""
+
+import inspect
+import io
+import json
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pkgutil import resolve_name
+from typing import Any
+
+import keras
+
+from spark_dl_ml._core import pickling
+from spark_dl_ml._core.framework import Files
+from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._keras import custom_objects, internals
+from spark_dl_ml._keras.optimizers import OptimizerSpec
+
+MODEL_FILE = "model.keras"
+
+_PUBLIC_MODULES = (
+    *("", ".activations", ".callbacks", ".constraints", ".initializers", ".layers"),
+    *(".losses", ".metrics", ".optimizers", ".optimizers.schedules", ".regularizers"),
+)
+
+
+def pack(network: keras.Model | None, extras: dict[str, Any]) -> Files:
+    if network is None:
+        return {pickling.CODE_FILE: Pickler.dumps((None, extras), "A Param")}
+    archive, notes = _save(network)
+    return {MODEL_FILE: archive, pickling.CODE_FILE: Pickler.dumps((notes, extras), "model")}
+
+
+def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
+    notes, extras = Unpickler.loads(files[pickling.CODE_FILE])
+    return notes and _load(files[MODEL_FILE], notes), extras
+
+
+def shipped_objects(files: Files) -> dict[str, Any]:
+    return Unpickler.loads(files[pickling.CODE_FILE])[0]["objects"]
+
+
+def restore(network: keras.Model, files: Files) -> None:
+    with zipfile.ZipFile(io.BytesIO(files[MODEL_FILE])) as archive:
+        shapes = json.loads(archive.read("config.json")).get("build_config")
+        if shapes and not network.built:
+            network.build_from_config(shapes)
+        errors = internals.load_state(network, archive)
+    if errors:
+        raise ConfigError(f"model does not match the saved weights. {errors[0][:600]}")
+
+
+def duplicate(network: keras.Model) -> keras.Model:
+    copied, _ = unpack(pack(network, {}))
+    return copied
+
+
+def _save(network: keras.Model) -> tuple[bytes, dict[str, Any]]:
+    """The archive, and notes on all that Keras would lose."""
+    buffer = io.BytesIO()
+
+    def save() -> Any:
+        with _uncompiled(network), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not yet been built")
+            internals.save_model(network, buffer)
+        with zipfile.ZipFile(buffer) as archive:
+            return json.loads(archive.read("config.json"))
+
+    with _explained("saved"):
+        _, objects = custom_objects.describe(network, save)
+    return buffer.getvalue(), {
+        "objects": objects,
+        # Compiled on one backend, an archive does not open on another.
+        "compile": internals.compile_arguments(network),
+        # A subclass's constructor makes its layers anew: under the global policy, and trainable.
+        "policy": network.dtype_policy.name,
+        "frozen": [not layer.trainable for layer in internals.all_layers(network)],
+    }
+
+
+def _load(archive: bytes, notes: dict[str, Any]) -> keras.Model:
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(notes["policy"])
+    try:
+        with _explained("rebuilt from its config"), custom_objects.scope(notes["objects"]):
+            network = internals.load_model(io.BytesIO(archive), compile=False, safe_mode=False)
+            if notes["compile"] and not overrides_compile(network):
+                network.compile(**notes["compile"])
+    finally:
+        keras.config.set_dtype_policy(policy)
+    layers = internals.all_layers(network)
+    if len(layers) == len(notes["frozen"]):
+        for layer, frozen in zip(layers, notes["frozen"], strict=True):  # Outer ones come first.
+            if layer.trainable == frozen:
+                layer.trainable = not frozen
+    return network
+
+
+def overrides_compile(network: keras.Model) -> bool:
+    return type(network).compile is not keras.Model.compile
+
+
+@contextmanager
+def _uncompiled(network: keras.Model) -> Iterator[None]:
+    """Hides each optimizer, with its state, and each loss from Keras's `save`."""
+    with ExitStack() as stack:
+        for layer in internals.all_layers(network):
+            if internals.compile_arguments(layer):
+                stack.callback(vars(layer).update, compiled=True, optimizer=layer.optimizer)
+                vars(layer).update(compiled=False, optimizer=None)
+        yield
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, TypeError) and cause.__context__:  # Each quotes a whole config.
+            cause = cause.__context__
+        raise ConfigError(
+            f"model cannot be {what}, which is how Keras models reach the workers. A layer or "
+            "model whose constructor takes more than plain values needs get_config and "
+            f"from_config. What they use by name goes into customObjects. {summarize(cause)}"
+        ) from error
+
+
+class Pickler(pickling.Pickler):
+    """Keras's objects go by their settings and public names, which any backend reads."""
+
+    def persistent_id(self, value: object) -> tuple[Any, ...] | None:
+        if isinstance(value, keras.Model):
+            return ("model", *_save(value))
+        if isinstance(value, keras.Optimizer):
+            return ("optimizer", vars(OptimizerSpec.of(value)))
+        if isinstance(value, keras.Metric) and _describes_itself(value):
+            serialize = partial(keras.saving.serialize_keras_object, value)
+            return ("config", *custom_objects.describe(value, serialize))
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if name := _public_names().get(id(value)):
+            return resolve_name, (name,)
+        if isinstance(value, keras.Metric):
+            metric: Any = type(value)
+            return partial(metric, **_constructor_arguments(value)), ()
+        if isinstance(value, keras.Loss) and id(type(value)) in _public_names():
+            return type(value).from_config, (value.get_config(),)
+        if isinstance(value, keras.Loss):  # Keras's own way would drop what has no config.
+            return object.__new__, (type(value),), vars(value)
+        if isinstance(value, keras.callbacks.Callback):  # It may remember an earlier fit's model.
+            return object.__new__, (type(value),), vars(value) | {"_model": None}
+        return super().reducer_override(value)
+
+
+class Unpickler(pickling.Unpickler):
+    def persistent_load(self, reference: tuple[Any, ...]) -> Any:
+        kind, *details = reference
+        if kind == "model":
+            return _load(*details)
+        if kind == "optimizer":
+            return OptimizerSpec(**details[0]).build()
+        with custom_objects.scope(details[1]):
+            return keras.saving.deserialize_keras_object(details[0], safe_mode=False)
+
+
+@cache
+def _public_names() -> dict[int, str]:
+    return {
+        id(member): f"keras{module}:{name}"
+        for module in _PUBLIC_MODULES
+        for name, member in vars(resolve_name(f"keras{module}")).items()
+        if (inspect.isclass(member) or inspect.isfunction(member)) and not name.startswith("_")
+    }
+
+
+def _describes_itself(metric: keras.Metric) -> bool:
+    """Whether its `get_config` was written for its constructor."""
+    owners = (vars(cls) for cls in type(metric).__mro__)
+    return "get_config" in next(own for own in owners if {"__init__", "get_config"} & own.keys())
+
+
+def _constructor_arguments(metric: keras.Metric) -> dict[str, Any]:
+    parameters = inspect.signature(type(metric)).parameters.values()
+    names = [
+        each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if any(each.kind == each.VAR_KEYWORD for each in parameters):
+        names.append("name")
+    known = metric.get_config() | {
+        name: getattr(metric, name) for name in names if hasattr(metric, name)
+    }
+    if missing := [name for name in names if name not in known]:
+        raise ConfigError(
+            f"Metric {type(metric).__name__} cannot be sent to the workers without a get_config "
+            f"that returns {missing}. Add one."
+        )
+    return {name: known[name] for name in names}

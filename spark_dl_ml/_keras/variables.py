@@ -1,0 +1,80 @@
+"""Keeps the variables that no gradient changes in step across ranks."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import keras
+import numpy as np
+
+from spark_dl_ml._core.building import derive_seed
+from spark_dl_ml._errors import TrainingError
+from spark_dl_ml._keras import internals
+from spark_dl_ml._keras.backend import Peers
+from spark_dl_ml._keras.forward import to_numpy
+
+
+def unify_weights(network: keras.Model, peers: Peers, share: float) -> None:
+    """Average running statistics by each rank's `share` of the rows; take the rest from rank 0."""
+    if peers.world == 1:
+        return
+    weights = network.weights
+    checksums = np.zeros((peers.world, len(weights)))
+    checksums[peers.rank] = [zlib.crc32(to_numpy(each).tobytes()) for each in weights]
+    statistics = {
+        id(each)
+        for layer in internals.all_layers(network)
+        if isinstance(layer, keras.layers.BatchNormalization)
+        for each in layer.non_trainable_weights
+    }
+    for index in np.flatnonzero(np.ptp(peers.total(checksums), axis=0)):
+        variable, mine = weights[index], to_numpy(weights[index])
+        part = share if id(variable) in statistics else peers.rank == 0
+        agreed = peers.total(mine.astype(np.float64) * part).astype(mine.dtype)
+        # GPUs may round differently. More than that means that a rank trained by itself.
+        if variable.trainable and not np.allclose(mine, agreed, rtol=1e-3, atol=1e-5):
+            raise TrainingError(
+                f"The workers disagree on {variable.path!r}. train_step and callbacks must change "
+                "trainable weights only through a Keras optimizer that the model holds, or else in "
+                "the same way on every worker."
+            )
+        variable.assign(agreed)
+
+
+def add_up_metrics(network: keras.Model, peers: Peers) -> None:
+    """Afterwards each rank's metrics hold all ranks' rows, as under Keras's own distribution."""
+    if peers.world == 1:
+        return
+    variables = list({id(each): each for each in network.metrics_variables}.values())
+    values = [to_numpy(each) for each in variables]
+    parts = {"mean": 1 / peers.world, "only_first_replica": peers.rank == 0}
+    flat = [
+        value.ravel() * parts.get(each.aggregation, 1)
+        for each, value in zip(variables, values, strict=True)
+    ]
+    totals = peers.total(np.concatenate([[], *flat]))
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(totals[: value.size].reshape(value.shape).astype(value.dtype))
+        totals = totals[value.size :]
+
+
+@contextmanager
+def leaving_no_trace(network: keras.Model) -> Iterator[None]:
+    """Undoes what a step does to metrics and running statistics."""
+    statistics = [
+        each
+        for layer in internals.all_layers(network)
+        if layer.trainable and not isinstance(layer, keras.Model)
+        for each in layer.non_trainable_weights
+    ]
+    before = {id(each): np.array(to_numpy(each)) for each in statistics + network.metrics_variables}
+    yield
+    for each in statistics + network.metrics_variables:  # A metric makes some on its first update.
+        each.assign(before[id(each)] if id(each) in before else np.zeros(each.shape, each.dtype))
+
+
+def reseed(network: keras.Model, seed: int) -> None:
+    """Dropout and its kin keep their random state in variables, which came with the model."""
+    states = (each for each in network.variables if each.name == "seed_generator_state")
+    for index, state in enumerate(states):
+        state.assign(np.array([derive_seed(seed, index), 0], dtype=state.dtype))

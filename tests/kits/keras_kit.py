@@ -1,0 +1,113 @@
+"""What the contract suite needs of Keras."""
+
+import keras
+import numpy as np
+from keras import layers, losses, ops
+
+from spark_dl_ml import KerasEstimator, KerasModel
+
+NAME = "keras"
+Estimator, Model = KerasEstimator, KerasModel
+WEIGHTS_FILE = "model.keras"
+
+# For logits unless the name says otherwise.
+LOSSES = {
+    "classes": losses.SparseCategoricalCrossentropy(from_logits=True),
+    "one_hot": losses.CategoricalCrossentropy(from_logits=True),
+    "binary": losses.BinaryCrossentropy(from_logits=True),
+    "binary_probabilities": "binary_crossentropy",
+    "mse": "mse",
+}
+
+
+def mlp(*sizes, batch_norm=False, last=None, dropout=0.0, seed=0):
+    if seed is not None:
+        keras.utils.set_random_seed(seed)
+    stack = [keras.Input(sizes[:1])]
+    for size in sizes[1:-1]:
+        stack += [layers.Dense(size), *[layers.BatchNormalization(momentum=0.9)] * batch_norm]
+        stack += [layers.Activation("tanh"), *([layers.Dropout(dropout)] if dropout else [])]
+    return keras.Sequential([*stack, layers.Dense(sizes[-1], last)])
+
+
+def two_heads(keys=None):
+    """From 4 values to 3 and to 1."""
+    keras.utils.set_random_seed(0)
+    x = keras.Input((4,))
+    outputs = [layers.Dense(3)(x), layers.Dense(1)(x)]
+    return keras.Model(x, dict(zip(keys, outputs, strict=True)) if keys else outputs)
+
+
+def recommender():
+    """Takes a user id of any size, an item id below 5, and two floats."""
+    keras.utils.set_random_seed(0)
+    user, item = (keras.Input((1,), dtype="int64") for _ in range(2))
+    floats = keras.Input((2,))
+    parts = [layers.Embedding(7, 2)(user % 7)[:, 0], layers.Embedding(5, 2)(item)[:, 0], floats]
+    return keras.Model([user, item, floats], layers.Dense(1)(layers.Concatenate()(parts)))
+
+
+class _Scale(layers.Layer):
+    def build(self, shape):
+        self.factor = self.add_weight(shape=(1,), initializer="ones")
+
+    def call(self, x):
+        return x * self.factor
+
+
+def scale(*shape):
+    """Returns its input, until it is trained."""
+    return keras.Sequential([keras.Input(shape), _Scale()])
+
+
+def weights(network):
+    return [np.array(ops.convert_to_numpy(each)) for each in network.weights]
+
+
+def predict(network, *inputs):
+    tensors = [ops.convert_to_tensor(each) for each in inputs]
+    output = network(tensors if len(tensors) > 1 else tensors[0], training=False)
+    if ops.is_tensor(output):
+        return ops.convert_to_numpy(output)
+    return list(map(ops.convert_to_numpy, keras.tree.flatten(output)))
+
+
+def train_plainly(network, x, y, *, rate, epochs, batch=None, weight=None, clip=None):
+    """SGD on cross-entropy in one process, with the rows in order. Returns the weights."""
+    copy = keras.models.clone_model(network)
+    copy.set_weights(weights(network))
+    copy.compile(keras.optimizers.SGD(rate, global_clipnorm=clip), LOSSES["classes"])
+    copy.fit(x, y, batch or len(x), epochs, sample_weight=weight, shuffle=False, verbose=0)
+    return weights(copy)
+
+
+def mean_of_weighted(losses, weight):
+    return (losses * weight).mean()
+
+
+class _AfterEpoch(keras.callbacks.Callback):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def on_epoch_end(self, epoch, logs=None):
+        rate = float(self.model.optimizer.learning_rate)
+        if self.action(rank=self.params["rank"], epoch=epoch + 1, rate=rate):
+            self.model.stop_training = True
+
+
+def after_epoch(action):
+    """A callback for `action(rank=, epoch=, rate=)`, which stops training by returning True."""
+    return _AfterEpoch(action)
+
+
+ALWAYS_ON_A_PLATEAU = {"factor": 0.5, "patience": 0, "min_delta": 10}
+
+
+def with_code_by_value(seed):
+    class Doubled(layers.Dense):
+        def call(self, x):
+            return 2 * super().call(x)
+
+    keras.utils.set_random_seed(seed)
+    return keras.Sequential([keras.Input((4,)), Doubled(3)])
