@@ -30,6 +30,7 @@ def spark(tmp_path_factory):
 
     session = (
         SparkSession.builder.master("local[2,2]")  # Two slots, and a second attempt for a task.
+        .config("spark.python.daemon.module", "tests.warm_daemon")
         .config("spark.ui.enabled", False)
         .config("spark.ui.showConsoleProgress", False)
         .config("spark.sql.shuffle.partitions", 2)

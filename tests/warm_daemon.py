@@ -1,0 +1,15 @@
+"""Spark's Python daemon with the frameworks imported, so that a new worker need not import them.
+
+Tests kill many workers. Those that run a script or a notebook use the stock daemon.
+"""
+
+from contextlib import suppress
+from importlib import import_module
+
+from pyspark import daemon
+
+if __name__ == "__main__":
+    for module in ("keras", "torch._dynamo", "torchmetrics", "pyspark.ml"):
+        with suppress(ImportError):
+            import_module(module)
+    daemon.manager()
