@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from pyspark.ml.functions import predict_batch_udf, vector_to_array
 from pyspark.sql import DataFrame
-from pyspark.sql.types import ArrayType, FloatType
 from torch import distributed, multiprocessing, nn
 
 from benchmarks import workload
 from benchmarks.harness import race, report, session, timed
+from benchmarks.scoring import against_predict_batch_udf
 from spark_dl_ml import TorchEstimator, TorchModel
 
 
@@ -49,30 +48,14 @@ def plain_ddp(rank: int, folder: str, results: Any) -> None:
     distributed.destroy_process_group()
 
 
-def with_predict_batch_udf(rows: DataFrame, net: nn.Module) -> DataFrame:
+def scoring(rows: DataFrame, model: TorchModel) -> None:
+    net = model.getModel()
+
     def load() -> Callable[[np.ndarray], np.ndarray]:
         torch.set_num_threads(1)
         return torch.no_grad()(lambda x: net(torch.tensor(x)).softmax(1).numpy())
 
-    predict = predict_batch_udf(
-        load, return_type=ArrayType(FloatType()), batch_size=1024, input_tensor_shapes=[[64]]
-    )
-    return rows.withColumn("probability", predict(vector_to_array("features", "float32")))
-
-
-def scoring(rows: DataFrame, model: TorchModel) -> None:
-    rows = rows.cache()
-    seconds = race(
-        {
-            "transform": model.transform(rows),
-            "predict_batch_udf": with_predict_batch_udf(rows, model.getModel()),
-        }
-    )
-    for name, value in seconds.items():
-        report(f"Scoring cached rows: {name}", value, "s")
-    ratio = seconds["predict_batch_udf"] / seconds["transform"]
-    report("predict_batch_udf / transform", ratio, "x", "at least 1.4")
-    rows.unpersist(blocking=True)
+    against_predict_batch_udf(rows, model, load)
 
     # Under "skip" the UDF is marked nondeterministic. These show what that gains and costs.
     frames = {}

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from spark_dl_ml._core.framework import load_framework
+
 ROOT = Path(__file__).parent.parent
 
 # Set before Spark starts, since its workers inherit them. Nothing may leave this machine.
@@ -20,8 +22,10 @@ FRAMEWORKS = [name for name in ("torch", "keras") if find_spec(name)]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("no CUDA device")
+    if item.get_closest_marker("gpu"):
+        framework = "keras" if "keras" in item.nodeid else "torch"
+        if not load_framework(framework).gpu_count():
+            pytest.skip(f"{framework} finds no GPU")
 
 
 @pytest.fixture(scope="session")

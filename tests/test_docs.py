@@ -15,7 +15,7 @@ def accuracy_in(text):
     return float(re.search(r"Test accuracy: ([\d.]+)", text)[1])
 
 
-@pytest.mark.parametrize(("name", "needs"), [("quickstart", "torch")])
+@pytest.mark.parametrize(("name", "needs"), [("quickstart", "torch"), ("keras", "keras")])
 def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs):
     if not find_spec(needs):
         pytest.skip(f"{needs} is not installed")
