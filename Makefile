@@ -5,13 +5,16 @@ EXTRAS = torch,dev
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-keras-on-torch lint bench docs
 
 demo: $(VENV)/.installed
 	$(RUN) python examples/digits.py
 
 test: $(VENV)/.installed
 	$(RUN) pytest $(TESTS)
+
+test-keras-on-torch: $(VENV)/.installed
+	$(RUN) KERAS_BACKEND=torch pytest -k "keras and not notebook" $(TESTS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

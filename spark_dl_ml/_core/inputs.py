@@ -1,5 +1,6 @@
 """Matches the feature columns to a network's inputs, and finds its heads, with a trial batch."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -132,14 +133,19 @@ def match_inputs(
 ) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
     """The form in which the network accepts `sample`, and what it returns for it."""
     counts = framework.input_counts(network)
-    try:
-        return _match(framework, network, features.fitted_to(framework, network), sample)
-    except ConfigError:
-        # A network that does not say how many inputs it takes may want them as one.
-        if features.can_join and 1 in counts and len(features.entries) in counts:
+    fitted = features.fitted_to(framework, network)
+    if features.can_join and 1 in counts and len(features.entries) in counts:
+        # A network that does not say how many inputs it takes may want them as one. A copy finds
+        # out, since a call that fails may leave lazy layers built for the wrong input.
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                _match(framework, framework.copy(network), fitted, sample)
+        except ConfigError:
             with suppress(ConfigError, DataError):
                 return _match(framework, network, features.joined(), sample)
-        raise
+            raise
+    return _match(framework, network, fitted, sample)
 
 
 def _match(

@@ -80,7 +80,7 @@ def backend() -> Backend:
 def on_cpu() -> AbstractContextManager[None]:
     """For the driver, which takes no GPU."""
     backend().claim(None, cores=None)
-    return keras.device("cpu:0")
+    return keras.device(backend().device_name(None))
 
 
 def beside(network: keras.Layer) -> AbstractContextManager[None]:

@@ -19,6 +19,11 @@ def scope(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     return keras.saving.custom_object_scope(internals.scoped_objects() | dict(objects))
 
 
+def look_up(given: Any) -> Any:
+    """The user's object of this name, or else what was given."""
+    return (isinstance(given, str) and keras.saving.get_registered_object(given)) or given
+
+
 def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
     """The config of `root` that `serialize` returns, and what is needed to rebuild from it.
 
@@ -27,9 +32,9 @@ def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, An
     """
     with LOCK, ExitStack() as stack:
         found = list({id(each): each for each in _code_in(root)}.values())
-        taken = {each.__name__ for each in found if _is_from_keras(each)}
+        taken = {each.__name__ for each in found if is_from_keras(each)}
         named: dict[str, Any] = {}
-        for each in (each for each in found if not _is_from_keras(each)):
+        for each in (each for each in found if not is_from_keras(each)):
             name = keras.saving.get_registered_name(each)
             if name in taken or each.__name__ == "<lambda>":
                 stack.callback(setattr, each, "__name__", each.__name__)
@@ -43,7 +48,7 @@ def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, An
     registered = {
         name: each
         for name, each in keras.saving.get_custom_objects().items()
-        if not _is_from_keras(each) and (name in words or any(each is other for other in found))
+        if not is_from_keras(each) and (name in words or any(each is other for other in found))
     }
     used = {name: each for name, each in named.items() if name in words}
     return config, internals.scoped_objects() | registered | used
@@ -71,5 +76,5 @@ def _code_in(root: Any) -> Iterator[Any]:
             waiting.append(item.config)
 
 
-def _is_from_keras(code: Any) -> bool:
+def is_from_keras(code: Any) -> bool:
     return str(getattr(code, "__module__", "")).partition(".")[0] == "keras"

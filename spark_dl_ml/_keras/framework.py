@@ -15,7 +15,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Batch
-from spark_dl_ml._keras import forward, losses, metrics, packing, rehearsal
+from spark_dl_ml._keras import forward, losses, metrics, packing, rehearsal, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.callbacks import check_callback
 from spark_dl_ml._keras.compiling import Outputs
@@ -45,7 +45,7 @@ class Keras(Framework):
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        with on_cpu(), backend().seeded(seed):
+        with on_cpu(), backend().seeded(seed), subclasses.noting_arguments():
             yield
 
     def copy(self, network: keras.Model) -> keras.Model:

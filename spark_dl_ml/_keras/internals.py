@@ -1,11 +1,13 @@
 """All that we need of Keras and that it offers no public name for."""
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
-from keras.src.saving import saving_lib
+from keras.src.saving import saving_lib, serialization_lib
 
 # Unlike their public namesakes, these take a file object.
 save_model, load_model = saving_lib.save_model, saving_lib.load_model
@@ -28,6 +30,18 @@ def compile_unseen(network: keras.Model, **arguments: Any) -> None:
     network._compile_metrics = None
     network.compile(**arguments)
     network._compile_config = described
+
+
+@contextmanager
+def with_arguments(model: keras.Model, arguments: dict[str, Any]) -> Iterator[None]:
+    """Meanwhile, the stock `get_config` gives these as the constructor's."""
+    before = model._auto_config
+    known = (before.config if before else {}) | arguments
+    vars(model)["_auto_config"] = serialization_lib.SerializableDict(**known)
+    try:
+        yield
+    finally:
+        vars(model)["_auto_config"] = before
 
 
 def output_loss_names(network: keras.Model) -> set[str]:

@@ -9,7 +9,7 @@ from keras import losses, ops
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._keras import internals
+from spark_dl_ml._keras import custom_objects, internals
 
 _MEANINGS: list[tuple[tuple[Any, ...], dict[str, Any]]] = [
     ((losses.sparse_categorical_crossentropy,), {"family": "classes", "takes_one_hot": False}),
@@ -33,7 +33,7 @@ _NAMES = ("mse", "mae", *(name for name in dir(losses) if "_" in name.strip("_")
 def resolve(given: Any) -> Any:
     """A function or a `keras.Loss`."""
     try:
-        loss = losses.get(given)
+        loss = losses.get(custom_objects.look_up(given))
     except (TypeError, ValueError):
         loss = None
     if isinstance(given, str) and not callable(loss):

@@ -9,7 +9,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import CLASSIFICATION, NAMES
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._keras import internals
+from spark_dl_ml._keras import custom_objects, internals
 from spark_dl_ml._keras.losses import counted_positions
 
 _REGRESSION = {
@@ -28,7 +28,7 @@ def resolve(given: Any) -> Any:
     if isinstance(given, str) and (given in NAMES or given == "acc"):
         return "accuracy" if given == "acc" else given
     try:
-        metric = metrics.get(given)
+        metric = metrics.get(custom_objects.look_up(given))
     except (TypeError, ValueError):
         metric = None
     if isinstance(given, str) and not callable(metric):

@@ -23,7 +23,8 @@ class OnTorch(Backend):
     release = staticmethod(process.release)
 
     def device_name(self, gpu: int | None) -> str:
-        return "cpu:0" if gpu is None else f"gpu:{gpu}"
+        # Weights that Keras puts on "cpu:0" are copies, which get no gradient.
+        return "cpu" if gpu is None else f"gpu:{gpu}"
 
     def device_of(self, variable: keras.Variable) -> str:
         device = variable.value.device

@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from operator import methodcaller
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,7 +17,7 @@ import keras
 from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError, summarize
-from spark_dl_ml._keras import custom_objects, internals
+from spark_dl_ml._keras import custom_objects, internals, subclasses
 from spark_dl_ml._keras.optimizers import OptimizerSpec
 
 MODEL_FILE = "model.keras"
@@ -69,9 +70,13 @@ def _save(network: keras.Model) -> tuple[bytes, dict[str, Any]]:
         with zipfile.ZipFile(buffer) as archive:
             return json.loads(archive.read("config.json"))
 
-    with _explained("saved"):
+    with (
+        _explained("saved"),
+        custom_objects.LOCK,
+        subclasses.guessing_arguments(network) as guessed,
+    ):
         _, objects = custom_objects.describe(network, save)
-    return buffer.getvalue(), {
+    notes = {
         "objects": objects,
         # Compiled on one backend, an archive does not open on another.
         "compile": internals.compile_arguments(network),
@@ -79,6 +84,9 @@ def _save(network: keras.Model) -> tuple[bytes, dict[str, Any]]:
         "policy": network.dtype_policy.name,
         "frozen": [not layer.trainable for layer in internals.all_layers(network)],
     }
+    if guessed:
+        subclasses.check_same(network, _load(buffer.getvalue(), notes))
+    return buffer.getvalue(), notes
 
 
 def _load(archive: bytes, notes: dict[str, Any]) -> keras.Model:
@@ -86,7 +94,8 @@ def _load(archive: bytes, notes: dict[str, Any]) -> keras.Model:
     keras.config.set_dtype_policy(notes["policy"])
     try:
         with _explained("rebuilt from its config"), custom_objects.scope(notes["objects"]):
-            network = internals.load_model(io.BytesIO(archive), compile=False, safe_mode=False)
+            with subclasses.noting_arguments():
+                network = internals.load_model(io.BytesIO(archive), compile=False, safe_mode=False)
             if notes["compile"] and not overrides_compile(network):
                 network.compile(**notes["compile"])
     finally:
@@ -127,7 +136,8 @@ def _explained(what: str) -> Iterator[None]:
         raise ConfigError(
             f"model cannot be {what}, which is how Keras models reach the workers. A layer or "
             "model whose constructor takes more than plain values needs get_config and "
-            f"from_config. What they use by name goes into customObjects. {summarize(cause)}"
+            "from_config, and so does an instance of a Model subclass that keeps its arguments "
+            f"under other names. What they use by name goes into customObjects. {summarize(cause)}"
         ) from error
 
 
@@ -151,7 +161,7 @@ class Pickler(pickling.Pickler):
             metric: Any = type(value)
             return partial(metric, **_constructor_arguments(value)), ()
         if isinstance(value, keras.Loss) and id(type(value)) in _public_names():
-            return type(value).from_config, (value.get_config(),)
+            return methodcaller("from_config", value.get_config()), (type(value),)
         if isinstance(value, keras.Loss):  # Keras's own way would drop what has no config.
             return object.__new__, (type(value),), vars(value)
         if isinstance(value, keras.callbacks.Callback):  # It may remember an earlier fit's model.

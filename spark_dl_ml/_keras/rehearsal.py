@@ -39,7 +39,7 @@ def _check_outputs(compiled: Compiled, course: Course, batch: Batch) -> None:
             )
         if batch.weight is not None:
             pair = loss.aligned(ops.convert_to_tensor(label), output)
-            if not loss.call(*(ops.cast(each, loss.dtype) for each in pair)).shape:
+            if not len(loss.call(*(ops.cast(each, loss.dtype) for each in pair)).shape):
                 raise ConfigError(
                     f"weightCol needs a loss for each row, but {name} returns one number for the "
                     "batch. Return a value per row."

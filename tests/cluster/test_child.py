@@ -35,7 +35,7 @@ def test_a_worker_that_is_tied_to_another_device_scores_in_a_child(kit, monkeypa
     scoring = Scoring(
         framework=framework.name,
         variant=framework.variant,
-        network_id="tied",
+        network_id=f"tied-{kit.NAME}",
         fetch=partial(framework.pack, kit.scale(1), {}),
         features=Features(
             ((Column(name="x", key="x", kind="scalar", dtype="float32"),),), None, None

@@ -29,7 +29,8 @@ def test_a_model_comes_back_whole_from_any_path(df, kit, estimator, tmp_path):
     assert loaded.transform(df).collect() == model.transform(df).collect()
     files = [path for path in (tmp_path / "moved 100%").rglob("*") if path.is_file()]
     assert kit.WEIGHTS_FILE in [path.name for path in files]
-    assert not any(b"spark_dl_ml._" in path.read_bytes() for path in files)
+    for unwanted in (b"spark_dl_ml._", b"site-packages"):
+        assert not any(unwanted in path.read_bytes() for path in files)
 
 
 def test_an_estimator_comes_back_with_its_objects(df, kit, estimator, tmp_path):

@@ -68,6 +68,25 @@ def test_a_subclass_gets_its_inputs_apart_or_joined(df):
     np.testing.assert_allclose(values(joined.transform(df), "prediction"), expected, atol=1e-5)
 
 
+def test_a_subclass_keeps_its_arguments_or_is_refused(df):
+    class Net(keras.Model):
+        def __init__(self, widths=(2,), rate=0.1, **kwargs):
+            super().__init__(**kwargs)
+            self.widths, self.drop = widths, layers.Dropout(rate)
+            self.stack = keras.Sequential([layers.Dense(width) for width in (*widths, 1)])
+
+        def call(self, x):
+            return self.stack(self.drop(x))
+
+    assert fit(df, lambda: Net(rate=0.5)).getModel().drop.rate == 0.5
+    network = Net([3, 5])
+    network.compile("sgd", "mse")
+    network.fit(X, Y, verbose=0)
+    assert_same_weights(weights(KerasModel(model=network).getModel()), weights(network), 0)
+    with pytest.raises(ConfigError, match="copy of this Net has other settings"):
+        fit(df, Net(rate=0.5))
+
+
 def test_a_layer_that_was_frozen_in_a_subclass_stays_frozen(df):
     network = Single()
     network(X)
@@ -97,14 +116,18 @@ def test_lambdas_and_namesakes_each_keep_their_own_variables(df):
 
 def test_what_is_used_by_name_alone_comes_from_custom_objects(df):
     class ByName(layers.Layer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.function = keras.saving.get_registered_object("tripled")
+
         def call(self, x):
-            return keras.activations.get("tripled")(x)
+            return self.function(x)
 
     def build():
         return keras.Sequential([ByName(), layers.Dense(1)])
 
     objects = {"tripled": lambda x: 3 * x, "far": lambda y, p: ops.abs(y - p)[:, 0]}
-    with pytest.raises(ConfigError, match="tripled"):
+    with pytest.raises(ConfigError, match="ByName"):
         fit(df, build)
     model = fit(df, build, customObjects=objects, loss="far", task="regression")
     kernel, bias = weights(model.getModel())

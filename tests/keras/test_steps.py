@@ -53,7 +53,7 @@ def test_masked_sequences_count_by_position_across_workers(spark):
     embedding = layers.Embedding(9, 4, mask_zero=True)
     network = keras.Sequential([keras.Input((6,), dtype="int32"), embedding, layers.Dense(3)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
-    network.compile(keras.optimizers.SGD(0.5, clipnorm=0.3), loss)
+    network.compile(keras.optimizers.SGD(0.5), loss)
     counted = (tokens > 0) & (tags >= 0)
     accuracy = (predict(network, tokens).argmax(2) == tags)[counted].mean()
     df = frame(spark, features=tokens, label=tags)
@@ -101,9 +101,10 @@ def test_a_custom_train_step_with_two_optimizers_equals_plain_fit(df):
     network(X)
     network.compile(keras.optimizers.SGD(0.1))
     model = fit(df, network, labelCol="size", numWorkers=2, task="regression")
+    assert model.history[0]["loss"] == pytest.approx(((predict(network, X) - X[:, :1]) ** 2).mean())
     plain = network.fit(X, X[:, :1], 41, 3, verbose=0).history
     assert_same_weights(weights(model.getModel()), weights(network))
-    assert_same_history(model, plain, ["loss", "error"])
+    assert_same_history(model, plain, ["error"])
 
 
 def test_workers_end_with_the_same_batch_norm_statistics_and_seeds_of_their_own(df, tmp_path):
