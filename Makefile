@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = torch,dev
+EXTRAS = torch,images,dev
+OLD_VENV = $(VENV)-spark35
 
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"

@@ -1,6 +1,6 @@
 """The errors that users catch, and the wording that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -32,6 +32,14 @@ class TrainingError(RuntimeError):
 
     def __str__(self) -> str:
         return f"{self.args[0]}\n\n{self.traceback}".rstrip()
+
+
+class InvalidRows(DataError):
+    """Raised within `preprocess`. `invalid` says of each row in the batch whether it is meant."""
+
+    def __init__(self, message: str, invalid: Sequence[bool] = ()) -> None:
+        super().__init__(message)
+        self.invalid = invalid
 
 
 class PeerLost(RuntimeError):

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 # Set before Spark starts, since its workers inherit them. Nothing may leave this machine.
 os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -5,8 +5,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from pyspark.accumulators import AccumulatorParam
 from pyspark.sql import SparkSession
 
 from spark_dl_ml._errors import ConfigError
@@ -19,6 +21,10 @@ _BROADCAST_BYTES = 1 << 25
 
 def _context(spark: SparkSession) -> Any:
     return vars(spark).get("_sc")
+
+
+def is_classic(spark: SparkSession) -> bool:
+    return _context(spark) is not None
 
 
 def is_local(spark: SparkSession) -> bool:
@@ -67,6 +73,30 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
         yield cancel_jobs
     finally:
         remove(tag)
+
+
+@contextmanager
+def notes_by_partition(
+    spark: SparkSession,
+) -> Iterator[tuple[dict[int, Any], Callable[[int, Any], None]]]:
+    """For a job that others start: a dict that is filled after this block, and what tasks call."""
+    accumulator, notes = _context(spark).accumulator({}, _Update()), dict[int, Any]()
+    yield notes, partial(_note, accumulator)
+    notes.update(accumulator.value)
+    accumulator.value = {}  # PySpark keeps every accumulator for good.
+
+
+def _note(accumulator: Any, partition: int, value: Any) -> None:
+    accumulator.add({partition: value})
+
+
+class _Update(AccumulatorParam[dict[int, Any]]):
+    def zero(self, value: dict[int, Any]) -> dict[int, Any]:
+        return {}
+
+    def addInPlace(self, value1: dict[int, Any], value2: dict[int, Any]) -> dict[int, Any]:
+        value1.update(value2)
+        return value1
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Batch
-from spark_dl_ml._data.columns import Shape
+from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
 
 Files = dict[str, bytes]
@@ -144,9 +144,7 @@ class Framework(ABC):
     def gpu_count(self) -> int: ...
 
     @abstractmethod
-    def probe(
-        self, network: Any, inputs: Sequence[np.ndarray]
-    ) -> dict[str, tuple[Shape, Link | None]]:
+    def probe(self, network: Any, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
         """Run a trial batch. For each output: its whole shape, and its link if that is evident."""
 
     @abstractmethod
@@ -158,9 +156,7 @@ class Framework(ABC):
         """The packed network, on a device that has been claimed."""
 
     @abstractmethod
-    def predictor(
-        self, network: Any
-    ) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]: ...
+    def predictor(self, network: Any) -> Callable[[Inputs], dict[str, np.ndarray]]: ...
 
     # Training
 
@@ -170,7 +166,7 @@ class Framework(ABC):
 
     @abstractmethod
     def objectives(
-        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Sequence[np.ndarray]
+        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         """One for each of the labels' `heads`. `inputs` are a trial batch."""
 

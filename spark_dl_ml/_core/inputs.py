@@ -1,28 +1,30 @@
 """Matches the feature columns to a network's inputs, and finds its heads, with a trial batch."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, islice, product
+from itertools import islice, product
 from math import prod
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from spark_dl_ml._core.framework import DeclaredInput, Framework
+from spark_dl_ml._core.features import Features
+from spark_dl_ml._core.framework import Framework
 from spark_dl_ml._core.heads import Head
+from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import (
+    Arrays,
     Column,
     Shape,
     Shapes,
     TensorSpec,
-    check_size,
-    check_text,
+    assemble_inputs,
     describe,
-    natural_shape,
     numpy_type,
 )
+from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, summarize
 
 T = TypeVar("T")
@@ -32,106 +34,11 @@ TRIAL_ROWS = 5
 _MOST_TRIALS = 64
 
 
-@dataclass(frozen=True)
-class Features:
-    """The Params that describe the inputs, with their columns resolved."""
-
-    entries: tuple[tuple[Column, ...], ...]
-    shapes: Sequence[Shape | None] | None
-    types: Sequence[str | None] | None
-
-    def __post_init__(self) -> None:
-        for param, given in (("inputShapes", self.shapes), ("inputTypes", self.types)):
-            if given is not None and len(given) != len(self.entries):
-                raise ConfigError(
-                    f"{param} has {len(given)} entries, but the features make "
-                    f"{len(self.entries)} inputs. Give one entry for each input."
-                )
-
-    @classmethod
-    def of(
-        cls,
-        entries: tuple[tuple[Column, ...], ...],
-        shapes: Sequence[Sequence[int] | None] | None,
-        types: Sequence[str | None] | None,
-    ) -> "Features":
-        """One shape or type for several entries says that they are one input."""
-        if {len(given) for given in (shapes, types) if given is not None} == {1}:
-            entries = (tuple(chain(*entries)),)
-        if shapes is None:
-            return cls(entries, None, types)
-        return cls(entries, [None if shape is None else tuple(shape) for shape in shapes], types)
-
-    @property
-    def columns(self) -> tuple[Column, ...]:
-        return tuple(chain(*self.entries))
-
-    @property
-    def can_join(self) -> bool:
-        return len(self.entries) > 1 and self.shapes is None and self.types is None
-
-    def joined(self) -> "Features":
-        return replace(self, entries=(self.columns,))
-
-    def fitted_to(self, framework: Framework, network: Any) -> "Features":
-        """Grouped as the network's inputs, and in their order. A column goes to its namesake."""
-        grouped = self._grouped_for(framework.input_counts(network))
-        names = [each.name for each in framework.declared_inputs(network, len(grouped.entries))]
-        by_name = {entry[0].name: i for i, entry in enumerate(grouped.entries) if len(entry) == 1}
-        matched = [by_name.pop(name, None) if name else None for name in names]
-        rest = (index for index in range(len(names)) if index not in matched)
-        order = [next(rest) if index is None else index for index in matched]
-        return Features(
-            tuple(grouped.entries[index] for index in order),
-            grouped.shapes and [grouped.shapes[index] for index in order],
-            grouped.types and [grouped.types[index] for index in order],
-        )
-
-    def _grouped_for(self, counts: range) -> "Features":
-        if len(self.entries) in counts:
-            return self
-        if 1 in counts and self.can_join:
-            return self.joined()
-        takes = f"{counts.start}" if len(counts) == 1 else f"at least {counts.start}"
-        if len(counts) > 1 and len(self.entries) >= counts.stop:
-            takes = f"at most {counts.stop - 1}"
-        raise ConfigError(
-            f"The model takes {takes} inputs, but the features make {len(self.entries)}. Give "
-            "featuresCols one entry for each input; an inner list is joined into one."
-        )
-
-    def input_shapes(self, shapes: Shapes, declared: Sequence[DeclaredInput] = ()) -> list[Shape]:
-        result = []
-        for index, columns in enumerate(self.entries):
-            shape = self.shapes[index] if self.shapes else None
-            if shape is None and declared:
-                shape = declared[index].shape
-            if shape is not None:
-                check_size(columns, shapes, shape)
-            result.append(natural_shape(columns, shapes) if shape is None else shape)
-        return result
-
-    def input_types(
-        self, float_type: str, declared: Sequence[DeclaredInput] = ()
-    ) -> list[list[str]]:
-        """For each input, the types to try."""
-        result = []
-        for index, columns in enumerate(self.entries):
-            dtype = self.types[index] if self.types else None
-            if dtype is None and declared:
-                dtype = declared[index].dtype
-            if dtype is None and columns[0].is_text:
-                dtype = "string"
-            check_text(columns, dtype)
-            whole = ["int64"] if all(column.is_integer for column in columns) else []
-            result.append([dtype] if dtype else [*whole, float_type])
-        return result
-
-
 def match_inputs(
-    framework: Framework, network: Any, features: Features, sample: Mapping[str, np.ndarray]
+    framework: Framework, network: Any, features: Features, sample: Arrays
 ) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
     """The form in which the network accepts `sample`, and what it returns for it."""
+    features, sample = features.preprocessed(sample)
     counts = framework.input_counts(network)
     fitted = features.fitted_to(framework, network)
     if features.can_join and 1 in counts and len(features.entries) in counts:
@@ -149,18 +56,21 @@ def match_inputs(
 
 
 def _match(
-    framework: Framework, network: Any, features: Features, sample: Mapping[str, np.ndarray]
+    framework: Framework, network: Any, features: Features, sample: Arrays
 ) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
-    declared = framework.declared_inputs(network, len(features.entries))
+    declared = features.declared(framework, network)
     shapes = features.input_shapes(shapes_of(sample), declared)
     types = features.input_types(framework.float_type(network), declared)
     choices = [
-        [TensorSpec(columns=columns, shape=shape, dtype=dtype) for dtype in dtypes]
-        for columns, shape, dtypes in zip(features.entries, shapes, types, strict=True)
+        [
+            TensorSpec(columns=columns, shape=shapes[i], dtype=dtype, varies=features.varies(i))
+            for dtype in types[i]
+        ]
+        for i, columns in enumerate(features.entries)
     ]
 
     def attempt(specs: tuple[TensorSpec, ...]) -> tuple[tuple[TensorSpec, ...], Any]:
-        return specs, framework.probe(network, [spec.assemble(sample) for spec in specs])
+        return specs, framework.probe(network, assemble_inputs(specs, sample))
 
     def explain(specs: tuple[TensorSpec, ...]) -> str:
         given = "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
@@ -206,8 +116,8 @@ def first_that_works(
     raise ConfigError(f"{explain(first)} " + " With other types: ".join(quotes)) from errors[0]
 
 
-def shapes_of(sample: Mapping[str, np.ndarray]) -> dict[str, Shape]:
-    return {key: values.shape[1:] for key, values in sample.items()}
+def shapes_of(sample: Arrays) -> dict[str, Shape]:
+    return {key: () if isinstance(rows, list) else rows.shape[1:] for key, rows in sample.items()}
 
 
 def made_up_sample(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarray]:
@@ -218,6 +128,12 @@ def made_up_sample(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.nd
     }
 
 
-def trial_rows(rows: int) -> np.ndarray:
-    """The row numbers of a trial batch, from a table that may be shorter."""
-    return np.arange(TRIAL_ROWS) % rows
+def trial_sample(
+    table: pa.Table, columns: Iterable[Column], shapes: Shapes, sieve: Preprocess | None = None
+) -> Arrays | None:
+    """A trial batch from cleaned rows, which may be fewer. It has none that `sieve` rejects."""
+    candidates = sieve.valid_rows(table, shapes) if sieve else [np.arange(len(table))]
+    for rows in candidates:
+        if rows.size:
+            return to_arrays(table.take(np.resize(rows, TRIAL_ROWS)), columns, shapes)
+    return None

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import cloudpickle
@@ -49,6 +49,23 @@ class Unpickler(pickle.Unpickler):
                 f"The model needs {name!r} from module {module!r}, but the version of that module "
                 "here has no such name. Install the version that the model was made with."
             ) from None
+
+
+class Shipped:
+    """A function of the user's that is unpickled when first called, so errors there are ours."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def __call__(self, argument: Any) -> Any:
+        return self._function(argument)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shipped, (self._content,)
+
+    @cached_property
+    def _function(self) -> Any:
+        return Unpickler.loads(self._content)
 
 
 @contextmanager

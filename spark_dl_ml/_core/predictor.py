@@ -13,12 +13,13 @@ import pyarrow as pa
 
 from spark_dl_ml._cluster.child import in_child
 from spark_dl_ml._cluster.rank import Resources
+from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Files, Framework, load_framework
 from spark_dl_ml._core.heads import Head, Role
-from spark_dl_ml._core.inputs import Features, match_inputs, trial_rows
-from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._core.inputs import match_inputs, trial_sample
+from spark_dl_ml._data.arrays import list_array, to_arrays
 from spark_dl_ml._data.cleaning import Cleaned, clean
-from spark_dl_ml._data.columns import TensorSpec
+from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, TensorSpec, assemble_inputs
 from spark_dl_ml._errors import ConfigError
 
 _CACHED_NETWORKS = 8
@@ -55,7 +56,7 @@ class Scoring:
 @dataclass(frozen=True)
 class _Loaded:
     network: Any
-    predict: Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]
+    predict: Callable[[Inputs], dict[str, np.ndarray]]
     bytes: int
 
 
@@ -83,42 +84,59 @@ class Predictor:
         self._loaded: _Loaded | None = None
         self._inputs: tuple[TensorSpec, ...] = ()
         self._outputs = scoring.outputs
+        self._drops = scoring.handle_invalid != "error"
 
     def __call__(self, batch: pa.RecordBatch) -> list[pa.Array]:
         """Which rows are valid, then an array for each output, with a filler in the other rows.
 
         The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
         """
-        scoring = self._scoring
-        drop_invalid = scoring.handle_invalid != "error"
-        cleaned = clean(batch, scoring.features.columns, drop_invalid=drop_invalid)
-        if not cleaned.table.num_rows:
-            return [pa.array(cleaned.valid), *(_filler(o, batch.num_rows) for o in self._outputs)]
-        if self._loaded is None:
-            self._loaded = self._start(cleaned)
+        scoring, features = self._scoring, self._scoring.features
+        cleaned = clean(batch, features.columns, drop_invalid=self._drops)
+        if self._loaded is None and len(cleaned.table):
+            sieve = features.preprocess if self._drops else None
+            if sample := trial_sample(cleaned.table, features.columns, cleaned.shapes, sieve):
+                self._loaded = self._start(sample)
 
-        step = scoring.batch_size or choose_batch_size(self._inputs)
+        valid, places = np.zeros(len(batch), dtype=bool), np.flatnonzero(cleaned.valid)
         heads = {output.head.key: output.head for output in self._outputs}
         pieces: dict[str, list[np.ndarray]] = {key: [] for key in heads}
-        for start in range(0, cleaned.table.num_rows, step):
-            rows = cleaned.table.slice(start, step)
-            arrays = to_arrays(rows, scoring.features.columns, cleaned.shapes)
-            predicted = self._loaded.predict([spec.assemble(arrays) for spec in self._inputs])
+        for rows, predicted in self._predict(cleaned):
+            valid[places[rows]] = True
             for key in heads:
                 # The network may have squeezed away the batch axis of a single row.
-                pieces[key].append(predicted[key].reshape(rows.num_rows, -1))
+                pieces[key].append(predicted[key].reshape(len(rows), -1))
+        if not valid.any():
+            return [pa.array(valid), *(_filler(output, len(batch)) for output in self._outputs)]
 
         values = {
             key: head.interpret(np.concatenate(pieces[key]), scoring.threshold)
             for key, head in heads.items()
         }
         columns = [_to_arrow(values[output.head.key][output.role]) for output in self._outputs]
-        if not cleaned.valid.all():
-            places = np.maximum(np.cumsum(cleaned.valid) - 1, 0)
-            columns = [column.take(places) for column in columns]
-        return [pa.array(cleaned.valid), *columns]
+        if not valid.all():
+            nearest = np.maximum(np.cumsum(valid) - 1, 0)
+            columns = [column.take(nearest) for column in columns]
+        return [pa.array(valid), *columns]
 
-    def _start(self, cleaned: Cleaned) -> _Loaded:
+    def _predict(self, cleaned: Cleaned) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """For each call of the network: which of the cleaned rows it got, and what it returned."""
+        if self._loaded is None:
+            return
+        step = self._scoring.batch_size or choose_batch_size(self._inputs)
+        for start in range(0, len(cleaned.table), step):
+            rows, arrays = self._convert(cleaned.table.slice(start, step), cleaned.shapes)
+            if len(rows):
+                yield start + rows, self._loaded.predict(assemble_inputs(self._inputs, arrays))
+
+    def _convert(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
+        columns, preprocess = self._scoring.features.columns, self._scoring.features.preprocess
+        if preprocess and self._drops:
+            return preprocess.without_invalid(table, shapes)
+        arrays = to_arrays(table, columns, shapes)
+        return np.arange(len(table)), preprocess(arrays) if preprocess else arrays
+
+    def _start(self, sample: Arrays) -> _Loaded:
         """Load the network, and find out with a trial batch whatever the driver could not."""
         scoring = self._scoring
         framework = load_framework(scoring.framework, scoring.variant)
@@ -133,11 +151,9 @@ class Predictor:
             )
             if shape is not None and dtype is not None
         ]
-        if len(known) == len(features.entries) and not unprobed:
+        if len(known) == len(features.entries) and not unprobed and not features.preprocess:
             self._inputs = tuple(known)
             return loaded
-        rows = cleaned.table.take(trial_rows(cleaned.table.num_rows))
-        sample = to_arrays(rows, features.columns, cleaned.shapes)
         self._inputs, heads = match_inputs(framework, loaded.network, features, sample)
         if unprobed:
             head = _only_head(heads, self._outputs[0].head.task)
@@ -150,7 +166,7 @@ def choose_batch_size(inputs: Sequence[TensorSpec]) -> int:
         prod(spec.shape) * (_VALUES_PER_INTEGER if spec.dtype in ("int32", "int64") else 1)
         for spec in inputs
     )
-    return min(1024, max(8, _BATCH_VALUES // values))
+    return min(1024, max(8, _BATCH_VALUES // max(1, values)))
 
 
 def _filler(output: OutputColumn, rows: int) -> pa.Array:
@@ -193,5 +209,4 @@ def _to_arrow(values: np.ndarray) -> pa.Array:
         lengths, flat = values.sum(axis=1), np.nonzero(values)[1].astype(np.float64)
     else:
         lengths, flat = np.full(len(values), values.shape[1]), values.ravel()
-    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
-    return pa.ListArray.from_arrays(offsets, pa.array(flat))
+    return list_array(pa.array(flat), lengths)

@@ -5,18 +5,25 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from spark_dl_ml._core.building import Builder
+from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.inputs import Features, first_that_works, match_inputs, shapes_of
+from spark_dl_ml._core.inputs import first_that_works, match_inputs, shapes_of
 from spark_dl_ml._core.objectives import check_weights
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Feed
-from spark_dl_ml._data.columns import Column, Shape, Shapes, TensorSpec, describe
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Column,
+    Shape,
+    Shapes,
+    TensorSpec,
+    assemble_inputs,
+    describe,
+)
 from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
-from spark_dl_ml._data.staging import Selection
+from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, suggest
 
 
@@ -46,6 +53,8 @@ class Rehearsal:
         for columns, shape in zip(self.features.entries, self.features.shapes or (), strict=False):
             if len(columns) == 1 and columns[0].shape is None:
                 shapes[columns[0].key] = shape
+        if self.features.preprocess:  # Only what it returns matters, which a few rows will show.
+            shapes |= dict.fromkeys((column.key for column in self.features.columns), ())
         known = {key: shape for key, shape in shapes.items() if shape is not None}
         if len(known) < len(shapes):
             return None
@@ -55,16 +64,17 @@ class Rehearsal:
             return None
         return known
 
-    def run(self, sample: Mapping[str, np.ndarray], manifest: Manifest | None) -> Plan:
+    def run(self, sample: Arrays, manifest: Manifest | None) -> Plan:
         framework, labels = self.builder.framework, self.selection.labels
+        features, sample = self.features.preprocessed(sample)
         shapes = shapes_of(sample)
         ranges = manifest.ranges if manifest else {}
-        network, features = self._build(shapes, ranges)
+        network, features = self._build(features, shapes, ranges)
         with self.builder.seeded():  # Lazy layers draw their weights now.
             inputs, heads = match_inputs(framework, network, features, sample)
 
         untrained = _heads_for(labels, heads)
-        trial = [spec.assemble(sample) for spec in inputs]
+        trial = assemble_inputs(inputs, sample)
         objectives = framework.objectives(network, self.recipe, untrained, trial)
         float_type = framework.float_type(network)
         trained, choices, may_ignore = [], [], False
@@ -81,7 +91,13 @@ class Rehearsal:
                 check_weights(column, ranges[column.key])
 
         def attempt(specs: tuple[TensorSpec, ...]) -> Plan:
-            feed = Feed(inputs=inputs, labels=specs, weight=weight, shapes=shapes)
+            feed = Feed(
+                inputs=inputs,
+                labels=specs,
+                weight=weight,
+                shapes=shapes,
+                preprocess=self.features.preprocess,
+            )
             course = Course(
                 recipe=self.recipe,
                 heads=tuple(trained),
@@ -91,7 +107,7 @@ class Rehearsal:
                 equal_rows=weight is None and not may_ignore,
             )
             with self.builder.seeded():
-                directions = framework.rehearse(network, course, feed.assemble(dict(sample)))
+                directions = framework.rehearse(network, course, feed.assemble(sample))
             by_key = {head.key: head for head in (*heads, *trained)}
             return Plan(
                 network=network,
@@ -113,7 +129,9 @@ class Rehearsal:
 
         return first_that_works(choices, attempt, explain)
 
-    def _build(self, shapes: Shapes, ranges: Mapping[str, ValueRange]) -> tuple[Any, Features]:
+    def _build(
+        self, features: Features, shapes: Shapes, ranges: Mapping[str, ValueRange]
+    ) -> tuple[Any, Features]:
         """How many inputs a network takes shows only once it is built, for some grouping."""
         counts = [
             _count_classes(label, shapes[label.key], ranges.get(label.key))
@@ -127,7 +145,6 @@ class Rehearsal:
             }
             return self.builder.build(facts)
 
-        features = self.features
         if not (features.can_join and "input_shapes" in self.builder.needs):
             return build(features), features
         try:

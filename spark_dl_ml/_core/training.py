@@ -14,9 +14,8 @@ import numpy as np
 from spark_dl_ml._cluster.child import as_rank_in_child
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.framework import Course, Files, Learner, Record, load_framework
-from spark_dl_ml._data.batches import Batch, Feed, Shard
+from spark_dl_ml._data.batches import Batch, Feed, Reader, Shard
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
-from spark_dl_ml._data.reading import read_groups
 from spark_dl_ml._data.store import Store
 from spark_dl_ml._errors import TrainingError
 
@@ -48,6 +47,7 @@ class Job:
     greater_is_better: bool
     feed: Feed
     manifest: Manifest
+    read: Reader
     store: Store
     state: State
 
@@ -86,7 +86,7 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
         def open_shard(groups: list[RowGroup], shuffle: bool) -> Shard:
             shard = Shard(
                 groups,
-                partial(read_groups, job.store),
+                job.read,
                 job.feed,
                 rank=rank.index,
                 world=rank.world,

@@ -1,17 +1,20 @@
 """The one conversion from cleaned Arrow rows to NumPy, for fit and transform alike."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_dl_ml._data.columns import Column, Shape, Shapes
+from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.columns import Arrays, Column, Shape, Shapes
 
 
-def to_arrays(table: pa.Table, columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarray]:
-    """A dense array of shape (rows, *row shape) for each column. They may be read-only views."""
+def to_arrays(table: pa.Table, columns: Iterable[Column], shapes: Shapes) -> Arrays:
+    """Dense arrays of shape (rows, *row shape), which may be read-only views."""
     return {column.key: _to_array(table, column, shapes[column.key]) for column in columns}
 
 
@@ -22,7 +25,16 @@ def leaf_values(column: pa.ChunkedArray) -> np.ndarray:
     return column.to_numpy()
 
 
-def _to_array(table: pa.Table, column: Column, shape: Shape) -> np.ndarray:
+def list_array(values: pa.Array, lengths: np.ndarray) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+
+
+def _to_array(table: pa.Table, column: Column, shape: Shape) -> Any:
+    if column.kind == "free":
+        cells = _to_cells(table[column.key].combine_chunks())
+        # Always a list, though the arrays of one batch may happen to have the same length.
+        return list(cells) if column.depth else cells
     values = leaf_values(table[column.key])
     rows, width = table.num_rows, prod(shape)
     if len(values) == rows * width:
@@ -37,3 +49,21 @@ def _to_array(table: pa.Table, column: Column, shape: Shape) -> np.ndarray:
     row_numbers = np.repeat(np.flatnonzero(indexed), stored[indexed])
     dense[row_numbers, leaf_values(table[column.indices_key])] = values[from_indexed]
     return dense
+
+
+def _to_cells(array: pa.Array) -> Any:
+    """Numbers and times as far as they are regular in an array, and all else in lists."""
+    if pa.types.is_primitive(array.type):
+        return array.to_numpy(zero_copy_only=False, writable=True)
+    if not is_list(array.type):
+        return array.to_pylist()
+    values, lengths = _to_cells(array.flatten()), pc.list_value_length(array).to_numpy()
+    if isinstance(values, np.ndarray) and len(np.unique(lengths)) == 1:
+        return values.reshape(len(lengths), lengths[0], *values.shape[1:])
+    cells = [values[start:stop] for start, stop in pairwise([0, *np.cumsum(lengths)])]
+    return cells if isinstance(values, np.ndarray) else list(map(_stack_if_regular, cells))
+
+
+def _stack_if_regular(parts: list[Any]) -> Any:
+    shapes = {part.shape if isinstance(part, np.ndarray) else None for part in parts}
+    return np.stack(parts) if len(shapes) == 1 and None not in shapes else parts

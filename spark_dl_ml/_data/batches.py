@@ -10,21 +10,31 @@ import pyarrow as pa
 
 from spark_dl_ml._data import sharding, windows
 from spark_dl_ml._data.arrays import to_arrays
-from spark_dl_ml._data.columns import Shapes, TensorSpec, numpy_type
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Inputs,
+    Shapes,
+    TensorSpec,
+    assemble_inputs,
+    numpy_type,
+)
 from spark_dl_ml._data.manifest import RowGroup, count_rows
+from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._errors import DataError
 
 # Rows are converted several batches at a time: enough to spread the cost of a call, and few
 # enough to stay in the CPU's cache.
 _SPAN_VALUES = 1 << 18
 
 Reader = Callable[[Iterable[RowGroup]], Iterator[pa.Table]]
+"""Yields the cleaned rows of these groups in order, in one table or more for each."""
 
 
 @dataclass(frozen=True)
 class Batch:
     """One rank's part of a step. It may have no rows."""
 
-    inputs: list[np.ndarray]
+    inputs: Inputs
     labels: list[np.ndarray]
     weight: np.ndarray | None
     total_rows: int
@@ -35,8 +45,13 @@ class Batch:
         return len(self.labels[0])
 
     def slice(self, start: int, stop: int, total_rows: int) -> "Batch":
+        inputs: Inputs
+        if isinstance(self.inputs, dict):
+            inputs = {keyword: array[start:stop] for keyword, array in self.inputs.items()}
+        else:
+            inputs = [array[start:stop] for array in self.inputs]
         return Batch(
-            [array[start:stop] for array in self.inputs],
+            inputs,
             [array[start:stop] for array in self.labels],
             None if self.weight is None else self.weight[start:stop],
             total_rows,
@@ -61,6 +76,7 @@ class Feed:
     labels: tuple[TensorSpec, ...]
     weight: TensorSpec | None
     shapes: Shapes
+    preprocess: Preprocess | None = None
 
     @property
     def values_per_row(self) -> int:
@@ -68,18 +84,21 @@ class Feed:
 
     def convert(self, table: pa.Table) -> Batch:
         specs = self.inputs + self.labels + ((self.weight,) if self.weight else ())
-        columns = [column for spec in specs for column in spec.columns]
-        if table.num_rows:
-            return self.assemble(to_arrays(table, columns, self.shapes))
-        return self.assemble(
-            {c.key: np.empty((0, *self.shapes[c.key]), numpy_type(c.dtype)) for c in columns}
-        )
+        columns = [column for spec in specs for column in spec.columns if column.kind != "made"]
+        if not table.num_rows:
+            return self.assemble(
+                {c.key: np.empty((0, *self.shapes[c.key]), numpy_type(c.dtype)) for c in columns}
+            )
+        columns += self.preprocess.columns if self.preprocess else ()
+        return self.assemble(to_arrays(table, columns, self.shapes))
 
-    def assemble(self, arrays: dict[str, np.ndarray]) -> Batch:
+    def assemble(self, arrays: Arrays) -> Batch:
         labels = [spec.assemble(arrays) for spec in self.labels]
         weight = self.weight.assemble(arrays) if self.weight else None
-        inputs = [spec.assemble(arrays) for spec in self.inputs]
-        return Batch(inputs, labels, weight, len(labels[0]))
+        if not (rows := len(labels[0])):
+            return Batch([], labels, weight, rows)
+        features = self.preprocess(arrays) if self.preprocess else arrays
+        return Batch(assemble_inputs(self.inputs, features), labels, weight, rows)
 
 
 class Shard:
@@ -112,19 +131,25 @@ class Shard:
 
     def batches(self, epoch: int, batch_size: int) -> Iterator[Batch]:
         """Every row once. All ranks get the same number of batches."""
+        batches = self._batches(epoch, batch_size)
+        return windows.ahead(batches) if self._feed.preprocess else batches
+
+    def close(self) -> None:
+        self._windows.close()
+
+    def _batches(self, epoch: int, batch_size: int) -> Iterator[Batch]:
         random = self._random(epoch)
         cursor = _Cursor(self._windows.read(random), random)
         steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
-        batch_values = self._feed.values_per_row * -(-batch_size // self._world)
-        while sizes := list(islice(steps, max(1, self._span_values // batch_values))):
+        batch_values = max(1, self._feed.values_per_row) * -(-batch_size // self._world)
+        # `preprocess` is promised one batch at a time, as it may pad to the longest row.
+        at_once = 1 if self._feed.preprocess else max(1, self._span_values // batch_values)
+        while sizes := list(islice(steps, at_once)):
             span = self._feed.convert(cursor.take(sum(rows for rows, _ in sizes)))
             start = 0
             for rows, total_rows in sizes:
                 yield span.slice(start, start + rows, total_rows)
                 start += rows
-
-    def close(self) -> None:
-        self._windows.close()
 
     def _random(self, epoch: int) -> np.random.Generator | None:
         # An epoch's order does not depend on the epochs before it, so training can resume at any.
@@ -137,10 +162,18 @@ def _read_pieces(
     in_order = sorted(pieces, key=lambda piece: piece.group)
     by_group = {group: list(same) for group, same in groupby(in_order, lambda piece: piece.group)}
     tables = read([groups[group] for group in by_group])
-    for same_group, table in zip(by_group.values(), tables, strict=True):
-        if sum(len(piece.positions) for piece in same_group) < len(table):
-            table = table.take(np.concatenate([p.row_numbers(len(table)) for p in same_group]))
-        yield table
+    for group, same_group in by_group.items():
+        rows, start = groups[group].rows, 0
+        mine = np.zeros(rows, dtype=bool)
+        for piece in same_group:
+            mine[piece.row_numbers(rows)] = True
+        while start < rows:
+            table = next(tables, None)
+            if table is None or start + len(table) > rows:
+                raise DataError("The Parquet files changed during the fit. Run it again.")
+            chosen, start = mine[start : start + len(table)], start + len(table)
+            if chosen.any():
+                yield table if chosen.all() else table.filter(chosen)
 
 
 class _Cursor:

@@ -1,7 +1,8 @@
 """Checks rows as they come from Spark, and puts them into the one layout that all else reads.
 
 In that layout a scalar is a primitive column and an array of any depth is one flat list. A Vector
-is a list of values beside a list of indices, so a sparse row stays sparse.
+is a list of values beside a list of indices, so a sparse row stays sparse. A free column keeps its
+nesting.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_dl_ml._data import limits
+from spark_dl_ml._data.arrays import list_array
+from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column, Shape
 from spark_dl_ml._errors import DataError
 
@@ -27,14 +31,15 @@ class Cleaned:
 
 def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: bool) -> Cleaned:
     """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes."""
-    arrays = {column.key: _cast(batch[column.key], column.dtype) for column in columns}
+    arrays = {column.key: _typed(batch[column.key], column) for column in columns}
     valid = np.ones(batch.num_rows, dtype=bool)
     for column in columns:
         invalid = _invalid_rows(arrays[column.key])
         if invalid.any() and not drop_invalid:
+            others = f", a NaN, or a number that is infinite as {column.dtype}"
             raise DataError(
-                f"Column {column.name!r} holds a null, a NaN, or a number that is infinite as "
-                f"{column.dtype}. Clean the column, or set handleInvalid to 'skip' or 'keep'."
+                f"Column {column.name!r} holds a null{others if 'float' in column.dtype else ''}. "
+                "Clean the column, or set handleInvalid to 'skip' or 'keep'."
             )
         valid &= ~invalid
     if not valid.any():
@@ -47,7 +52,11 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
     shapes: dict[str, Shape] = {}
     for column in columns:
         array = kept(arrays[column.key])
-        if column.kind == "vector":
+        if column.kind == "free" or column.is_text:
+            _check_sizes(array, f"Column {column.name!r}")
+        if column.kind == "free":
+            table[column.key], shapes[column.key] = array, ()
+        elif column.kind == "vector":
             declared = _cast(kept(batch[column.size_key]), "int32")
             sizes = pc.coalesce(declared, pc.list_value_length(array))
             shapes[column.key] = (_only_length(sizes, column),)
@@ -55,29 +64,38 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
             table[column.indices_key] = _cast(kept(batch[column.indices_key]), "int32")
         else:
             table[column.key], shapes[column.key] = _flatten(array, column)
+        limits.check_values(f"Column {column.name!r}", shapes[column.key])
     return Cleaned(pa.table(table), shapes, valid)
 
 
 def ragged(column: Column, lengths: Iterable[object]) -> DataError:
     return DataError(
         f"Column {column.name!r} must have the same length in every row, but has lengths "
-        f"{', '.join(map(str, lengths))}. Pad or cut its rows to one length."
+        f"{', '.join(map(str, lengths))}. Pad or cut its rows to one length, as "
+        "preprocess=PadSequences() does."
     )
 
 
-def _is_list(data_type: pa.DataType) -> bool:
-    return isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+def _typed(array: pa.Array, column: Column) -> pa.Array:
+    if column.free_type is None:
+        return _cast(array, column.dtype)
+    return array.cast(column.free_type, safe=False)
 
 
 def _cast(array: pa.Array, dtype: str) -> pa.Array:
     """Cast the innermost values. A double that float32 cannot hold becomes infinite."""
+    return array.cast(with_leaves(array.type, lambda _: pa.type_for_alias(dtype)), safe=False)
 
-    def target(source: pa.DataType) -> pa.DataType:
-        if _is_list(source):
-            return pa.list_(target(source.value_type))
-        return pa.large_string() if dtype == "string" else pa.from_numpy_dtype(np.dtype(dtype))
 
-    return array.cast(target(array.type), safe=False)
+def _check_sizes(array: pa.Array, what: str) -> None:
+    if pa.types.is_struct(array.type):
+        for field in array.flatten():
+            _check_sizes(field, what)
+    elif is_list(array.type):
+        limits.check_values(what, (pc.max(pc.list_value_length(array)).as_py() or 0,))
+        _check_sizes(array.flatten(), what)
+    elif array.type in (pa.string(), pa.binary()):
+        limits.check_bytes(what, pc.max(pc.binary_length(array)).as_py() or 0)
 
 
 def _invalid_rows(array: pa.Array) -> np.ndarray:
@@ -86,7 +104,7 @@ def _invalid_rows(array: pa.Array) -> np.ndarray:
     invalid = np.zeros(len(array), dtype=bool)
     if array.null_count:
         invalid |= array.is_null().to_numpy(zero_copy_only=False)
-    if _is_list(array.type):
+    if is_list(array.type):
         elements = np.flatnonzero(_invalid_rows(array.flatten()))
         if elements.size:
             ends = np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy())
@@ -96,12 +114,11 @@ def _invalid_rows(array: pa.Array) -> np.ndarray:
 
 def _flatten(array: pa.Array, column: Column) -> tuple[pa.Array, Shape]:
     values, shape = array, []
-    while _is_list(values.type):
+    while is_list(values.type):
         shape.append(_only_length(pc.list_value_length(values), column))
         values = values.flatten()
     if len(shape) > 1:
-        offsets = np.arange(len(array) + 1) * (len(values) // len(array))
-        array = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+        array = list_array(values, np.full(len(array), len(values) // len(array)))
     return array, tuple(shape)
 
 

@@ -1,11 +1,12 @@
 """What a column is, and how columns make up the arrays that a network is given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 
 from spark_dl_ml._errors import DataError
 
@@ -15,6 +16,12 @@ Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
 """Row shapes by `Column.key`."""
 
+Arrays = dict[str, Any]
+"""A batch by `Column.key`: an array for each column, or a list of the rows for a free one."""
+
+Inputs = list[np.ndarray] | dict[str, np.ndarray]
+"""What a network is called with: in order, or by keyword."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Column:
@@ -23,9 +30,15 @@ class Column:
     name: str
     key: str
     """What Arrow batches and staged files call it, so that no user's text is ever parsed."""
-    kind: Literal["scalar", "array", "vector"]
+    kind: Literal["scalar", "array", "vector", "free", "made"]
+    """A free column goes to `preprocess` in any shape, and a made one comes from there."""
     dtype: str
     """The NumPy type in which its values travel, or "string"."""
+    depth: int = 0
+    """How many lists and structs are around a value."""
+    free_type: pa.DataType | None = None
+    keyword: str | None = None
+    """A made column's key, if `preprocess` returns a dict."""
     shape: Shape | None = None
     """Known before any row is read for a scalar, and for a Vector with ML metadata."""
     num_classes: int | None = None
@@ -33,11 +46,22 @@ class Column:
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype.startswith("int")
+        return self.dtype.startswith(("int", "uint"))
 
     @property
     def is_text(self) -> bool:
         return self.dtype == "string"
+
+    @property
+    def item_bytes(self) -> int:
+        return numpy_type(self.dtype).itemsize
+
+    @property
+    def cleaned_type(self) -> pa.DataType:
+        if self.free_type is not None:
+            return self.free_type
+        leaf = pa.type_for_alias(self.dtype)
+        return leaf if self.kind == "scalar" else pa.list_(leaf)
 
     @property
     def indices_key(self) -> str:
@@ -57,19 +81,28 @@ class TensorSpec:
     columns: tuple[Column, ...]
     shape: Shape
     dtype: str
+    varies: bool = False
+    """Whether each batch keeps the shape that `preprocess` gave it. `shape` is then an example."""
 
-    def assemble(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    def assemble(self, arrays: Arrays) -> np.ndarray:
         """A new array, which the network is free to overwrite."""
-        check_size(self.columns, {c.key: arrays[c.key].shape[1:] for c in self.columns}, self.shape)
+        shapes = {column.key: arrays[column.key].shape[1:] for column in self.columns}
+        shape = shapes[self.columns[0].key] if self.varies else self.shape
+        check_size(self.columns, shapes, shape)
         dtype = numpy_type(self.dtype)
         parts = []
         for column in self.columns:
             values = arrays[column.key]
-            if dtype.kind != "f" and not np.can_cast(values.dtype, dtype):
+            if dtype.kind not in "fO" and not np.can_cast(values.dtype, dtype):
                 values = _cast_exactly(values, dtype, column)
             parts.append(values.reshape(len(values), prod(values.shape[1:])))
         joined = np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
-        return joined.reshape(len(joined), *self.shape)
+        return joined.reshape(len(joined), *shape)
+
+
+def assemble_inputs(specs: Sequence[TensorSpec], arrays: Arrays) -> Inputs:
+    by_keyword = {k: spec.assemble(arrays) for spec in specs if (k := spec.columns[0].keyword)}
+    return by_keyword or [spec.assemble(arrays) for spec in specs]
 
 
 def numpy_type(dtype: str) -> np.dtype:

@@ -1,4 +1,4 @@
-"""What is known about the staged rows: where they are, their shapes, and their labels' range."""
+"""What is known about a fit's rows: where they are, their shapes, and their labels' range."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,11 +11,14 @@ from spark_dl_ml._data.columns import Column, Shape, Shapes
 
 @dataclass(frozen=True)
 class RowGroup:
+    """The valid rows of one Parquet row group that are held out, or those that are not."""
+
     path: str
     index: int
     rows: int
     bytes: int
-    """Its size in memory."""
+    """Their size in memory."""
+    held_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class ValueRange:
 
 @dataclass
 class Manifest:
-    """Each staging task fills one for its partition, and the driver merges them in order."""
+    """Each task fills one for its partition, and the driver merges them in order."""
 
     columns: tuple[Column, ...]
     train: list[RowGroup] = field(default_factory=list)
@@ -52,6 +55,21 @@ class Manifest:
     shapes: dict[str, Shape] = field(default_factory=dict)
     ranges: dict[str, ValueRange] = field(default_factory=dict)
     dropped: int = 0
+
+    @classmethod
+    def merged(cls, columns: tuple[Column, ...], parts: Iterable["Manifest"]) -> "Manifest":
+        whole = cls(columns)
+        for part in parts:
+            whole.add(part.train + part.validation)
+            whole.dropped += part.dropped
+            whole.note_shapes(part.shapes)
+            for key, values in part.ranges.items():
+                whole.note_range(key, values)
+        return whole
+
+    def add(self, groups: Iterable[RowGroup]) -> None:
+        for group in groups:
+            (self.validation if group.held_out else self.train).append(group)
 
     def note_shapes(self, shapes: Shapes) -> None:
         for column in self.columns:
@@ -62,14 +80,6 @@ class Manifest:
 
     def note_range(self, key: str, values: ValueRange) -> None:
         self.ranges[key] = self.ranges.get(key, ValueRange()) | values
-
-    def merge(self, other: "Manifest") -> None:
-        self.train += other.train
-        self.validation += other.validation
-        self.dropped += other.dropped
-        self.note_shapes(other.shapes)
-        for key, values in other.ranges.items():
-            self.note_range(key, values)
 
 
 def count_rows(groups: Iterable[RowGroup]) -> int:

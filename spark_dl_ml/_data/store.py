@@ -1,40 +1,51 @@
 """The folder through which one fit's rows and weights pass between the driver and the workers."""
 
-import os
 import tempfile
 import time
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import pyarrow as pa
 from pyarrow import fs
 
-from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._data.locations import Location
+from spark_dl_ml._errors import ConfigError
 
 _MARKER = "_owned_by_spark_dl_ml"
+_REMEDY = "The driver and all executors must reach storePath. Check it, and storageOptions."
 
 
 @dataclass(frozen=True)
 class Store:
-    filesystem: fs.FileSystem
-    folder: str
+    location: Location
+
+    def explaining(self, action: str) -> AbstractContextManager[None]:
+        return self.location.explaining(f"{action} storePath", _REMEDY)
 
     def check_reachable(self) -> None:
         """On a worker: is this the driver's folder, and not just a path of the same name?"""
-        if self.filesystem.get_file_info(self.path(_MARKER)).type != fs.FileType.File:
-            raise ConfigError(
-                f"A worker cannot see the staging folder {self.folder!r}. Set storePath to a "
-                "place that the driver and all executors share."
-            )
+        with self.location.explaining("reach, from a worker, storePath", _REMEDY):
+            if self.location.filesystem.get_file_info(self._path(_MARKER)).type != fs.FileType.File:
+                raise FileNotFoundError("The folder that the driver made is not there.")
 
-    def path(self, name: str) -> str:
-        return f"{self.folder}/{name}"
+    def make_folder(self, name: str = "") -> None:
+        with self.explaining("write to"):
+            self.location.filesystem.create_dir(self._path(name).rstrip("/"))
 
-    def create(self, name: str) -> pa.NativeFile:
-        return self.filesystem.open_output_stream(self.path(name), compression=None)
+    @contextmanager
+    def create(self, name: str) -> Iterator[pa.NativeFile]:
+        create = self.location.filesystem.open_output_stream
+        with self.explaining("write to"), create(self._path(name), compression=None) as stream:
+            yield stream
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[pa.NativeFile]:
+        open_file = self.location.filesystem.open_input_file
+        with self.explaining("read from"), open_file(self._path(name)) as stream:
+            yield stream
 
     def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
         """Write files, and return the receipt with which `get` reads them on any machine."""
@@ -47,47 +58,39 @@ class Store:
     def get(self, receipt: Mapping[str, str]) -> dict[str, bytes]:
         files = {}
         for name, stored_name in receipt.items():
-            with self.filesystem.open_input_file(self.path(stored_name)) as stream:
+            with self.open(stored_name) as stream:
                 files[name] = stream.read()
         return files
 
+    def _path(self, name: str) -> str:
+        return f"{self.location.path}/{name}"
+
 
 @contextmanager
-def temporary_store(store_path: str | None) -> Iterator[Store]:
-    """A new folder under `store_path`, or a private local one, that is removed afterwards."""
-    if store_path is None:
-        store = Store(fs.LocalFileSystem(), tempfile.mkdtemp(prefix="spark-dl-ml-"))
+def temporary_store(parent: Location | None) -> Iterator[Store]:
+    """A new folder under `parent`, or a private local one, that is removed afterwards."""
+    if parent is None:
+        store = Store(Location.of(tempfile.mkdtemp(prefix="spark-dl-ml-"), {}))
     else:
-        filesystem, root = _resolve(store_path)
-        store = Store(filesystem, f"{root.rstrip('/')}/spark-dl-ml-{uuid.uuid4().hex}")
+        store = Store(Location(f"{parent.url}/spark-dl-ml-{uuid.uuid4().hex}", parent.options))
+        store.make_folder()
     try:
-        try:
-            store.filesystem.create_dir(store.folder)
-            store.create(_MARKER).close()
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write to storePath {store_path!r}. {summarize(error)}"
-            ) from None
+        with store.create(_MARKER):
+            pass
         yield store
     finally:
-        _remove(store)
+        _remove(store.location)
 
 
-def _resolve(store_path: str) -> tuple[fs.FileSystem, str]:
-    path = store_path.removeprefix("file:")
-    if "://" in path:
-        raise ConfigError(f"storePath must be a path on a file system, not {store_path!r}.")
-    return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(path.removeprefix("//")))
-
-
-def _remove(store: Store) -> None:
+def _remove(folder: Location) -> None:
     # A task that Spark is still killing may add a file while the folder is being emptied.
     for pause in (0, 0.5, 4):
         time.sleep(pause)
         try:
-            if store.filesystem.get_file_info(store.folder).type != fs.FileType.NotFound:
-                store.filesystem.delete_dir(store.folder)
+            with folder.explaining("remove the staging folder", "Remove it by hand."):
+                if folder.filesystem.get_file_info(folder.path).type != fs.FileType.NotFound:
+                    folder.filesystem.delete_dir(folder.path)
             return
-        except OSError as error:
-            problem = summarize(error)
-    warnings.warn(f"Could not remove the staging folder {store.folder!r}. {problem}", stacklevel=2)
+        except ConfigError as error:
+            problem = str(error)
+    warnings.warn(problem, stacklevel=2)

@@ -10,6 +10,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from spark_dl_ml._data.arrow_types import large
+
 T = TypeVar("T")
 
 
@@ -116,11 +118,4 @@ def _runs(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
 def _join(tables: list[pa.Table]) -> pa.Table:
     """One chunk for each column, since `take` on several would join them anew at every call."""
     table = pa.concat_tables(tables)
-    # One plain list chunk ends at 2**31 values.
-    fields = [
-        field.with_type(pa.large_list(field.type.value_type))
-        if pa.types.is_list(field.type)
-        else field
-        for field in table.schema
-    ]
-    return table.cast(pa.schema(fields)).combine_chunks()
+    return table.cast(pa.schema([(f.name, large(f.type)) for f in table.schema])).combine_chunks()

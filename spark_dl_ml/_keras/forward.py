@@ -10,7 +10,8 @@ import numpy as np
 
 from spark_dl_ml._core.framework import DeclaredInput
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._data.columns import Shape
+from spark_dl_ml._data.columns import Inputs, Shape
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import backend, beside
 
@@ -55,9 +56,19 @@ def _input_structure(network: keras.Model) -> Any:
     return shapes and keras.tree.map_shape_structure(lambda shape: "tensor", shapes)
 
 
-def as_given(network: keras.Model, inputs: Sequence[Any]) -> Any:
+def as_given(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
     """The inputs in the list, tuple or dict that the model takes."""
     structure = _input_structure(network)
+    if isinstance(inputs, dict):
+        if structure is None:
+            return inputs
+        names = [str(each.name) for each in _inputs(network)]
+        if sorted(names) != sorted(inputs):
+            raise ConfigError(
+                f"preprocess returns the keys {list(inputs)}, but the model's inputs are named "
+                f"{names}. Use those names, or return a tuple."
+            )
+        inputs = [inputs[name] for name in names]
     if structure is None:
         return inputs[0] if len(inputs) == 1 else tuple(inputs)
     return keras.tree.pack_sequence_as(structure, list(inputs))
@@ -83,11 +94,11 @@ def _has_own_name(layer: Any) -> bool:
     )
 
 
-def call(network: keras.Model, inputs: Sequence[Any]) -> Any:
+def call(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
     return network(as_given(network, inputs), training=False)
 
 
-def run_once(network: keras.Model, inputs: Sequence[np.ndarray]) -> Any:
+def run_once(network: keras.Model, inputs: Inputs) -> Any:
     """Eagerly, in the model's own structure."""
     with beside(network):
         return backend().callable(lambda x: call(network, x), eager=True, learns=False)(inputs)
@@ -102,9 +113,7 @@ def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
     return {key: named[key] for key in [*first, *named] if keras.ops.is_tensor(named[key])}
 
 
-def probe(
-    network: keras.Model, inputs: Sequence[np.ndarray]
-) -> dict[str, tuple[Shape, Link | None]]:
+def probe(network: keras.Model, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
     outputs = by_key(network, run_once(network, inputs))
     return {key: (tuple(value.shape), _link_of(value)) for key, value in outputs.items()}
 
@@ -122,14 +131,14 @@ def _link_of(output: Any) -> Link | None:
     return None
 
 
-def predictor(network: keras.Model) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
+def predictor(network: keras.Model) -> Callable[[Inputs], dict[str, np.ndarray]]:
     run = backend().callable(
         lambda inputs: by_key(network, call(network, inputs)),
         eager=network.run_eagerly,
         learns=False,
     )
 
-    def predict(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    def predict(inputs: Inputs) -> dict[str, np.ndarray]:
         with beside(network):
             return {key: to_numpy(value) for key, value in run(inputs).items()}
 

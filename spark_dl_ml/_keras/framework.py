@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.framework import Course, Files, Framework, Learner
@@ -15,6 +14,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._keras import forward, losses, metrics, packing, rehearsal, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.callbacks import check_callback
@@ -83,7 +83,7 @@ class Keras(Framework):
             )
 
     def objectives(
-        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Sequence[np.ndarray]
+        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         chosen = Outputs(network, inputs, heads).losses(recipe)
         return [losses.objective_of(loss, head) for loss, head in zip(chosen, heads, strict=True)]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from pyspark.sql import DataFrame
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.framework import load_framework
@@ -13,6 +12,7 @@ from spark_dl_ml._ml.keywords import KerasKeywords, ModelKeywords
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params import KerasParams
 from spark_dl_ml._ml.persistence import Contents
+from spark_dl_ml._ml.sources import Source
 
 
 class KerasModel(NetworkModel):
@@ -59,9 +59,9 @@ class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
         """Set several Params by name."""
         return self._set(**params)
 
-    def _fit(self, dataset: DataFrame) -> KerasModel:
+    def _fit_source(self, source: Source) -> KerasModel:
         with _knowing(self.getCustomObjects()):
-            return super()._fit(dataset)
+            return super()._fit_source(source)
 
     def _contents(self) -> Contents:
         with _knowing(self.getCustomObjects()):

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from spark_dl_ml._data.locations import check_no_credentials
 from spark_dl_ml._errors import suggest
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ def text(value: Any) -> str:
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise TypeError("Expected a path.")
+    check_no_credentials(os.fspath(value))
     return os.fspath(value)
 
 
@@ -108,6 +110,12 @@ def shape(value: Any) -> list[int]:
         raise TypeError(
             "Expected for each input a list of positive sizes, with no batch axis: [[1, 28, 28]]."
         ) from None
+
+
+def function(value: Any) -> Callable[..., Any]:
+    if not callable(value) or isinstance(value, type):
+        raise TypeError("Expected a function, or an instance that can be called.")
+    return value
 
 
 def name_or_function(value: Any) -> Any:

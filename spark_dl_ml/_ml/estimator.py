@@ -2,29 +2,37 @@
 
 import warnings
 from collections import Counter
+from os import PathLike, fspath
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pyspark.ml import Estimator
+from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.building import Builder
+from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Framework, load_framework
-from spark_dl_ml._core.inputs import Features
+from spark_dl_ml._core.pickling import CODE_FILE
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._core.rehearsal import Rehearsal
-from spark_dl_ml._data.staging import Selection
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._data.locations import Location
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml import converters
 from spark_dl_ml._ml.fitting import Fit
 from spark_dl_ml._ml.keywords import EstimatorKeywords
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import EstimatorParams
+from spark_dl_ml._ml.parquet import ParquetSource
 from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
+from spark_dl_ml._ml.petastorm import PetastormSource
 from spark_dl_ml._ml.schema import Schema
+from spark_dl_ml._ml.sources import Source
+from spark_dl_ml._ml.staging import FrameSource
 
 M = TypeVar("M", bound=NetworkModel)
 
@@ -40,29 +48,45 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         """Set several Params by name."""
         return self._set(**params)
 
+    def copy(self, extra: dict[Param, Any] | None = None) -> Self:
+        self.storageOptions.refuse_in_grid((extra or {}).get(self.storageOptions))
+        return super().copy(extra)
+
+    def fitOnParquet(self, path: str | PathLike[str]) -> M:
+        """Train on a Parquet file or folder where it is, with nothing staged.
+
+        Partition folders become columns, and the arrays and images of a Petastorm data set are
+        decoded. The driver and all executors must reach `path`.
+        """
+        if self.getDataBackend() != "arrow":
+            warnings.warn(
+                "dataBackend does nothing in fitOnParquet, which uses Arrow.", stacklevel=2
+            )
+        location = Location.of(fspath(path), self.getStorageOptions())
+        return self._fit_source(ParquetSource(SparkSession.active(), location))
+
     def _fit(self, dataset: DataFrame) -> M:
+        if self.getDataBackend() == "petastorm":
+            has_options = bool(self.getStorageOptions())
+            return self._fit_source(PetastormSource(dataset, self._framework, has_options))
+        return self._fit_source(FrameSource(dataset))
+
+    def _fit_source(self, source: Source) -> M:
         if self.getModel() is None:
             raise ConfigError(
                 "model is required: a network, or a class or function that builds one."
             )
-        if dataset.isStreaming:
-            raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
-        framework = load_framework(self._framework)
-        schema = Schema(dataset)
-        features = Features.of(
-            schema.features(self._feature_names(), framework.takes_strings),
-            self.getInputShapes(),
-            self.getInputTypes(),
-        )
+        framework, schema = load_framework(self._framework), source.schema
+        features = schema.features(self, framework)
         selection = self._selection(schema, features)
         builder = Builder(framework, self.getModel(), self.getModelParams(), self.getSeed())
         recipe = framework.prepare(self._recipe(selection), self.getModel())
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
             framework.pickler.dumps(self.getOrDefault(name), name)
-        self._check_cluster(dataset.sparkSession, framework)
+        self._check_cluster(source.spark, framework)
 
         fitted = Fit(
-            dataset=dataset,
+            source=source,
             rehearsal=Rehearsal(
                 builder=builder,
                 features=features,
@@ -73,7 +97,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             check_outputs=lambda heads: schema.check_free(
                 column.name for column in output_columns(self, heads)
             ),
-            store_path=self._store_path(dataset.sparkSession),
+            store=self._store(source.spark),
             verbose=self.getVerbose(),
         ).run()
         model: Any = self._model_class._from_fit(self, fitted)
@@ -92,6 +116,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             raise ConfigError(f"labelCols names {name!r} twice. Copy the column under a new name.")
         return Selection(
             features=features.columns,
+            preprocess=features.preprocess,
             labels=labels,
             weight=schema.scalar(self.getWeightCol(), "weightCol", "weight"),
             indicator=schema.scalar(
@@ -152,17 +177,17 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
                 "cuda", framework.gpu_count, 0
             )
 
-    def _store_path(self, spark: SparkSession) -> str | None:
+    def _store(self, spark: SparkSession) -> Location | None:
         path = self.getStorePath() or spark.conf.get("spark.dlml.storePath", None)
         if not path and not context.is_local(spark):
             raise ConfigError(
                 "On a cluster, fit needs a folder that the driver and all executors reach. Set "
                 "storePath, or Spark's setting spark.dlml.storePath."
             )
-        return path or None
+        return Location.of(path, self.getStorageOptions()) if path else None
 
     def _contents(self) -> Contents:
-        values = {param.name: value for param, value in self._paramMap.items()}
+        values = self._values_to_save()
         objects = {name: value for name, value in values.items() if not is_json(value)}
         plain = {name: value for name, value in values.items() if name not in objects}
         if not objects:
@@ -175,6 +200,6 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
 
     def _restore(self, contents: Contents) -> None:
         if contents.files:
-            contents.check_python("Save the estimator again under this version.")
+            contents.check_python(CODE_FILE, "Save the estimator again under this version.")
             network, objects = load_framework(self._framework).unpack(contents.files)
             self._set(**({"model": network} | objects))

@@ -1,25 +1,23 @@
 """One fit as the driver sees it: rehearse, stage, rehearse on real rows, train."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-
-from pyspark.sql import DataFrame
 
 from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.progress import Progress
 from spark_dl_ml._core.framework import PackedNetwork, Record
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.inputs import made_up_sample
+from spark_dl_ml._core.inputs import made_up_sample, trial_sample
 from spark_dl_ml._core.rehearsal import Plan, Rehearsal
 from spark_dl_ml._core.training import Job, State, train_rank
 from spark_dl_ml._data.columns import TensorSpec
-from spark_dl_ml._data.manifest import Manifest
+from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.store import Store, temporary_store
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._ml import staging
 from spark_dl_ml._ml.schema import narrow, narrow_features
+from spark_dl_ml._ml.sources import Rows, Source, check_counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,40 +32,44 @@ class Fitted:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
-    dataset: DataFrame
+    source: Source
     rehearsal: Rehearsal
     """With the columns in the types that the DataFrame has."""
     check_outputs: Callable[[tuple[Head, ...]], None]
-    store_path: str | None
+    store: Location | None
     verbose: int
 
     def run(self) -> Fitted:
         rehearsal = self._narrowed(self._rehearse_early())
-        with temporary_store(self.store_path) as store:
-            manifest, plan = self._stage_and_rehearse(rehearsal, store)
+        with ExitStack() as stack:
+            store = stack.enter_context(temporary_store(self.store))
+
+            def read_and_rehearse(rehearsal: Rehearsal) -> tuple[Rows, Plan]:
+                rows = stack.enter_context(self.source.open(rehearsal.selection, store))
+                return rows, self._rehearse_on(rows, rehearsal)
+
+            rows, plan = read_and_rehearse(rehearsal)
             # Only now may it have come out that the network wants doubles or integers.
             if (wider := self._narrowed(plan)).selection.is_wider_than(rehearsal.selection):
-                manifest, plan = self._stage_and_rehearse(wider, store)
-            return self._train(plan, manifest, store)
+                rows, plan = read_and_rehearse(wider)
+            return self._train(plan, rows, store)
 
     def _rehearse_early(self) -> Plan | None:
         """Fail before staging, where the schema says enough for that."""
-        rehearsal = self.rehearsal
-        shapes = rehearsal.known_shapes()
+        rehearsal, selection = self.rehearsal, self.rehearsal.selection
+        shapes, plan = rehearsal.known_shapes(), None
         if shapes is None:
             return None
-        try:
-            plan = rehearsal.run(made_up_sample(rehearsal.selection.columns, shapes), None)
-        except (ConfigError, DataError):
-            # A network may reject made-up values and yet be right. Real rows settle it.
-            sample = staging.first_rows(self.dataset, rehearsal.selection)
-            if sample is None:
-                return None
-            try:
+        if not selection.preprocess:
+            # A network may reject made-up values and yet be right. Then real rows settle it.
+            with suppress(ConfigError, DataError):
+                plan = rehearsal.run(made_up_sample(selection.columns, shapes), None)
+        if plan is None and (first := self.source.first_rows(selection)):
+            sieve = selection.preprocess if selection.drop_invalid else None
+            if sample := trial_sample(first.table, selection.columns, first.shapes, sieve):
                 plan = rehearsal.run(sample, None)
-            except (ConfigError, DataError) as error:
-                raise error from error.__cause__
-        self.check_outputs(plan.heads)
+        if plan is not None:
+            self.check_outputs(plan.heads)
         return plan
 
     def _narrowed(self, plan: Plan | None) -> Rehearsal:
@@ -91,13 +93,18 @@ class Fit:
         )
         return replace(rehearsal, features=features, selection=selection)
 
-    def _stage_and_rehearse(self, rehearsal: Rehearsal, store: Store) -> tuple[Manifest, Plan]:
-        manifest = staging.stage(self.dataset, rehearsal.selection, store)
-        plan = rehearsal.run(staging.staged_sample(manifest, store), manifest)
+    def _rehearse_on(self, rows: Rows, rehearsal: Rehearsal) -> Plan:
+        manifest = rows.manifest
+        check_counts(manifest, rehearsal.selection)
+        sample = trial_sample(
+            next(rows.read(manifest.train[:1])), manifest.columns, manifest.shapes
+        )
+        assert sample is not None
+        plan = rehearsal.run(sample, manifest)
         self.check_outputs(plan.heads)
-        return manifest, plan
+        return plan
 
-    def _train(self, plan: Plan, manifest: Manifest, store: Store) -> Fitted:
+    def _train(self, plan: Plan, rows: Rows, store: Store) -> Fitted:
         framework, recipe = self.rehearsal.builder.framework, plan.course.recipe
         job = Job(
             framework=framework.name,
@@ -107,12 +114,13 @@ class Fit:
             course=framework.pickler.dumps(plan.course, "A Param"),
             greater_is_better=plan.greater_is_better,
             feed=plan.feed,
-            manifest=manifest,
+            manifest=rows.manifest,
+            read=rows.read,
             store=store,
             state=State(store.put("epoch-0", framework.pack(plan.network, {}))),
         )
         with closing(Progress(self.verbose, recipe.epochs, plan.course.rows)) as progress:
-            spark = self.dataset.sparkSession
+            spark = self.source.spark
             state = launch(spark, recipe.workers, partial(train_rank, job), progress.receive)[0]
             assert state is not None
             progress.finish(list(state.history))

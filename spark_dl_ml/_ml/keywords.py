@@ -10,6 +10,7 @@ class ModelKeywords(TypedDict, total=False):
     featuresCols: Sequence[str | Sequence[str]] | None
     inputShapes: Sequence[Sequence[int] | None] | None
     inputTypes: Sequence[str | None] | None
+    preprocess: Callable[[dict[str, Any]], Any] | None
     handleInvalid: Literal["error", "skip", "keep"]
     task: Literal["auto", "classification", "multilabel", "regression", "raw"]
     predictionCol: str
@@ -47,6 +48,8 @@ class EstimatorKeywords(ModelKeywords, total=False):
     earlyStoppingMetric: str
     numWorkers: int
     storePath: str | PathLike[str] | None
+    storageOptions: Mapping[str, Any]
+    dataBackend: Literal["arrow", "petastorm"]
     memoryLimit: int | str | None
     verbose: int
 

@@ -10,11 +10,13 @@ from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._core.building import Builder
+from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import PackedNetwork, load_framework
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.inputs import Features, made_up_sample, match_inputs
+from spark_dl_ml._core.inputs import made_up_sample, match_inputs
+from spark_dl_ml._core.pickling import CODE_FILE, Pickler, Unpickler
 from spark_dl_ml._core.predictor import Scoring
-from spark_dl_ml._data.columns import Shapes, check_size
+from spark_dl_ml._data.columns import Column, Shapes, check_size
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml import udf
 from spark_dl_ml._ml.fitting import Fitted
@@ -23,6 +25,8 @@ from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import ModelParams
 from spark_dl_ml._ml.persistence import Contents, Persistent, Reader
 from spark_dl_ml._ml.schema import Schema, narrow_features
+
+_PREPROCESS_FILE = "preprocess.pkl"
 
 # A network is broadcast once, however many copies of its Model score with it.
 _shared: WeakKeyDictionary[PackedNetwork, tuple[object, context.SharedFiles]] = WeakKeyDictionary()
@@ -50,13 +54,14 @@ class NetworkModel(Model, ModelParams, Persistent):
         return load_framework(self._framework).unpack(self._network.files)[0]
 
     @classmethod
-    def load(cls, path: Any, model: Any = None) -> Self:
+    def load(cls, path: Any, model: Any = None, preprocess: Any = None) -> Self:
         """Load a saved model. This runs the code in it, so load only what you trust.
 
         Given `model`, the saved weights go into a copy of that network, and the saved network's
-        code is not run. That opens a model which another version of Python saved.
+        code is not run. `preprocess` likewise replaces the saved one. These open a model which
+        another version of Python saved.
         """
-        return Reader(cls, model=model).load(path)
+        return Reader(cls, model=model, preprocess=preprocess).load(path)
 
     @classmethod
     def _from_fit(cls, estimator: ModelParams, fitted: Fitted) -> Self:
@@ -65,13 +70,15 @@ class NetworkModel(Model, ModelParams, Persistent):
         model._packed, model._heads, model.history = fitted.network, fitted.heads, fitted.history
         tasks = {head.task for head in fitted.heads if head.label is not None}
         keys = [column.key for spec in fitted.inputs for column in spec.columns]
-        if keys != fitted.feature_keys:  # Columns went to inputs by name. Now order is enough.
+        if keys != fitted.feature_keys and model.getPreprocess() is None:
+            # Columns went to inputs by name. Now order is enough.
             names = [[column.name for column in spec.columns] for spec in fitted.inputs]
             model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])
+        shapes = [None if spec.varies else spec.shape for spec in fitted.inputs]
         return model._set(
             device=None,
             task=tasks.pop() if len(tasks) == 1 else "auto",
-            inputShapes=[spec.shape for spec in fitted.inputs],
+            inputShapes=None if set(shapes) == {None} else shapes,
             inputTypes=[spec.dtype for spec in fitted.inputs],
         )
 
@@ -90,14 +97,11 @@ class NetworkModel(Model, ModelParams, Persistent):
         )
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        network, schema = self._network, Schema(dataset)
+        network, schema = self._network, Schema(dataset.schema, dataset.sparkSession)
         framework = load_framework(self._framework)
-        features = Features.of(
-            schema.features(self._feature_names(), framework.takes_strings),
-            self.getInputShapes(),
-            self.getInputTypes(),
-        )
-        for columns, shape in zip(features.entries, features.shapes or (), strict=False):
+        features = schema.features(self, framework)
+        shapes = () if features.preprocess else features.shapes or ()
+        for columns, shape in zip(features.entries, shapes, strict=False):
             known = {column.key: column.shape for column in columns if column.shape is not None}
             if shape is not None and len(known) == len(columns):
                 check_size(columns, known, shape)
@@ -135,16 +139,22 @@ class NetworkModel(Model, ModelParams, Persistent):
             next((column for column in entry if not column.is_integer), entry[0])
             for entry in features.entries
         ]
+        if features.preprocess:
+            keys = [f"preprocess()[{index}]" for index in range(len(features.shapes))]
+            stand_ins = [Column(name=key, key=key, kind="array", dtype="int64") for key in keys]
         shapes: Shapes = {c.key: s or () for c, s in zip(stand_ins, features.shapes, strict=True)}
-        features = replace(features, entries=tuple((column,) for column in stand_ins))
+        features = Features(tuple((each,) for each in stand_ins), features.shapes, features.types)
         framework, network = load_framework(self._framework), self.getModel()
         with Builder(framework, network, {}, seed=0).seeded():
             return match_inputs(framework, network, features, made_up_sample(stand_ins, shapes))[1]
 
     def _contents(self) -> Contents:
+        params, files = self._values_to_save(), dict(self._network.files)
+        if "preprocess" in params:
+            files[_PREPROCESS_FILE] = Pickler.dumps(params.pop("preprocess"), "preprocess")
         return Contents(
-            params={param.name: value for param, value in self._paramMap.items()},
-            files=self._network.files,
+            params=params,
+            files=files,
             facts={
                 "floatType": self._network.float_type,
                 "heads": [asdict(head) for head in self._heads],
@@ -152,20 +162,23 @@ class NetworkModel(Model, ModelParams, Persistent):
             },
         )
 
-    def _restore(self, contents: Contents, model: Any = None) -> None:
+    def _restore(self, contents: Contents, model: Any = None, preprocess: Any = None) -> None:
         self.history = contents.facts["history"]
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
-        framework = load_framework(self._framework)
+        framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
+        files = {name: file for name, file in contents.files.items() if name != _PREPROCESS_FILE}
+        if preprocess is None and _PREPROCESS_FILE in contents.files:
+            contents.check_python(_PREPROCESS_FILE, f"Pass it: {load}(path, preprocess=function).")
+            preprocess = Unpickler.loads(contents.files[_PREPROCESS_FILE])
+        self.setPreprocess(preprocess)
         if model is None:
             contents.check_python(
-                f"Build the network, and pass it: {type(self).__name__}.load(path, model=net)."
+                CODE_FILE, f"Build the network, and pass it: {load}(path, model=net)."
             )
-            self._packed = PackedNetwork(
-                framework.name, contents.files, contents.facts["floatType"]
-            )
+            self._packed = PackedNetwork(framework.name, files, contents.facts["floatType"])
         else:
             network = Builder(framework, model, {}, seed=0).build({})
-            framework.restore(network, contents.files)
+            framework.restore(network, files)
             self._packed = self._pack(network)
 
 

@@ -2,6 +2,7 @@
 
 from spark_dl_ml._core.heads import TASKS
 from spark_dl_ml._ml import converters as to
+from spark_dl_ml._ml.secrets import SecretSetting
 from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
 
 _DTYPES = (
@@ -136,10 +137,18 @@ class FeatureParams(HasSettings):
     )
     getInputTypes, setInputTypes = accessors(inputTypes)
 
+    preprocess = Setting(
+        "A function from a dict of one batch's feature columns to the model's input, or a tuple or "
+        "dict of inputs. It is the same in fit and transform, and is saved with the model. "
+        "inputShapes and inputTypes then describe what it returns.",
+        to.function,
+    )
+    getPreprocess, setPreprocess = accessors(preprocess)
+
     handleInvalid = Setting(
-        "For null, NaN or infinite values. 'error' stops. Under 'skip' and 'keep' fit drops and "
-        "counts such rows; transform drops them under 'skip' and gives them null outputs under "
-        "'keep'.",
+        "For null, NaN, infinite or corrupt values. 'error' stops. Under 'skip' and 'keep' fit "
+        "drops and counts such rows; transform drops them under 'skip' and gives them null outputs "
+        "under 'keep'.",
         to.one_of("error", "skip", "keep"),
         "error",
     )
@@ -248,11 +257,25 @@ class ClusterParams(HasSettings):
     getNumWorkers, setNumWorkers = accessors(numWorkers)
 
     storePath = Setting(
-        "Where rows are staged as Parquet: a folder that the driver and all executors reach. If "
-        "unset, Spark's setting spark.dlml.storePath, or in local mode a private temporary folder.",
+        "Where rows are staged as Parquet: a path or URL that the driver and all executors reach. "
+        "If unset, Spark's setting spark.dlml.storePath, or in local mode a private temporary "
+        "folder.",
         to.path,
     )
     getStorePath, setStorePath = accessors(storePath)
+
+    storageOptions = SecretSetting(
+        "Credentials and endpoints for storePath and fitOnParquet. They are never shown, logged or "
+        "saved, and are refused in a grid."
+    )
+    getStorageOptions, setStorageOptions = accessors(storageOptions)
+
+    dataBackend = Setting(
+        "What stages and reads the rows: 'arrow', or on Spark 3.5 also 'petastorm'.",
+        to.one_of("arrow", "petastorm"),
+        "arrow",
+    )
+    getDataBackend, setDataBackend = accessors(dataBackend)
 
     memoryLimit = Setting(
         "Bytes (or '2g') of rows that one worker holds; more are streamed. If unset, a quarter of "

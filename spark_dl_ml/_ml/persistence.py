@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from spark_dl_ml._cluster.context import HadoopPath
 from spark_dl_ml._core.framework import Files
-from spark_dl_ml._core.pickling import CODE_FILE, holds_code
+from spark_dl_ml._core.pickling import holds_code
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._ml.settings import HasSettings
 
@@ -33,8 +33,8 @@ class Contents:
     facts: dict[str, Any] = field(default_factory=dict)
     python: str = _PYTHON
 
-    def check_python(self, remedy: str) -> None:
-        if self.python != _PYTHON and holds_code(self.files.get(CODE_FILE, b"")):
+    def check_python(self, file: str, remedy: str) -> None:
+        if self.python != _PYTHON and holds_code(self.files[file]):
             raise ConfigError(
                 f"This was saved under Python {self.python} with code from a script or notebook, "
                 f"which Python {_PYTHON} cannot run. {remedy}"

@@ -1,62 +1,35 @@
-"""From names in Params to `Column`s, and from those to the Spark expressions that fetch them."""
+"""From names in Params to `Column`s."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pyspark import sql
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import DataFrame, functions, types
+from pyspark.sql import SparkSession, types
 
-from spark_dl_ml._core.framework import DeclaredInput
-from spark_dl_ml._core.inputs import Features
+from spark_dl_ml._core.features import Features
+from spark_dl_ml._core.framework import DeclaredInput, Framework
+from spark_dl_ml._core.pickling import Pickler, Shipped
+from spark_dl_ml._data import limits
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import DataError, suggest
-
-_DTYPES: dict[type[types.DataType], str] = {
-    types.BooleanType: "bool",
-    types.ByteType: "int8",
-    types.ShortType: "int16",
-    types.IntegerType: "int32",
-    types.LongType: "int64",
-    types.FloatType: "float32",
-    types.DoubleType: "float64",
-    types.StringType: "string",
-}
+from spark_dl_ml._ml import spark_types
+from spark_dl_ml._ml.params import FeatureParams
 
 
 class Schema:
-    """A DataFrame's columns, looked up as Spark would."""
+    """The data's columns, looked up as Spark would."""
 
-    def __init__(self, dataset: DataFrame) -> None:
-        self._fields = dataset.schema.fields
-        setting = dataset.sparkSession.conf.get("spark.sql.caseSensitive")
+    def __init__(self, schema: types.StructType, spark: SparkSession) -> None:
+        self._fields = schema.fields
+        setting = spark.conf.get("spark.sql.caseSensitive")
         self._fold = str if str(setting).lower() == "true" else str.lower
         self._by_name: dict[str, list[types.StructField]] = {}
         for field in self._fields:
             self._by_name.setdefault(self._fold(field.name), []).append(field)
 
-    def column(self, name: str, param: str, key: str, strings: bool = False) -> Column:
-        field = self._field(name, param)
-        attributes = field.metadata.get("ml_attr", {})
-        if isinstance(field.dataType, VectorUDT):
-            size = attributes.get("num_attrs", 0)
-            shape = (size,) if size > 0 else None
-            return Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
-        dtype = _dtype(_innermost(field.dataType))
-        text = dtype == "string"
-        if dtype is None or (text and not strings):
-            raise DataError(
-                f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
-                "but takes numbers, booleans, arrays of them, or Vectors. "
-                + ("Index it with StringIndexer, or cast it." if text else "Convert it first.")
-            )
-        if isinstance(field.dataType, types.ArrayType):
-            return Column(name=field.name, key=key, kind="array", dtype=dtype)
-        names = tuple(attributes["vals"]) if "vals" in attributes else None
-        binary = attributes.get("type") == "binary" or dtype == "bool"
-        classes = len(names) if names else 2 if binary else attributes.get("num_vals")
-        scalar = Column(name=field.name, key=key, kind="scalar", dtype=dtype, shape=())
-        return replace(scalar, num_classes=classes, class_names=names)
+    def column(self, name: str, param: str, key: str) -> Column:
+        return _fixed(self._field(name, param), param, key, strings=False)
 
     def scalar(self, name: str | None, param: str, key: str) -> Column | None:
         column = self.column(name, param, key) if name else None
@@ -64,14 +37,26 @@ class Schema:
             raise DataError(f"{param} takes one number per row, but {name!r} is a {column.kind}.")
         return column
 
-    def features(
-        self, entries: Sequence[Sequence[str]], strings: bool
-    ) -> tuple[tuple[Column, ...], ...]:
-        param = "featuresCol" if sum(map(len, entries)) == 1 else "featuresCols"
-        return tuple(
-            tuple(self.column(name, param, f"x{i}_{j}", strings) for j, name in enumerate(names))
-            for i, names in enumerate(entries)
+    def features(self, params: FeatureParams, framework: Framework) -> Features:
+        entries, function = params._feature_names(), params.getPreprocess()
+        names = tuple(name for entry in entries for name in entry)
+        param = "featuresCol" if len(names) == 1 else "featuresCols"
+
+        def resolve(name: str, key: str) -> Column:
+            field = self._field(name, param)
+            if function is None:
+                return _fixed(field, param, key, framework.takes_strings)
+            return _for_preprocess(field, param, key)
+
+        columns = tuple(
+            tuple(resolve(name, f"x{i}_{j}") for j, name in enumerate(entry))
+            for i, entry in enumerate(entries)
         )
+        preprocess = None
+        if function is not None:
+            shipped = Shipped(Pickler.dumps(function, "preprocess"))
+            preprocess = Preprocess(shipped, sum(columns, ()), names)
+        return Features.of(columns, params.getInputShapes(), params.getInputTypes(), preprocess)
 
     def check_free(self, names: Iterable[str]) -> None:
         taken = set(self._by_name)
@@ -92,7 +77,53 @@ class Schema:
         if not found:
             advice = suggest(name, (field.name for field in self._fields))
             raise DataError(f"{param} names column {name!r}, which does not exist. {advice}")
+        limits.check_nesting(f"Column {name!r}", spark_types.depth(found[0].dataType))
         return found[0]
+
+
+def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Column:
+    """A column that has the same shape in every row."""
+    attributes = field.metadata.get("ml_attr", {})
+    if isinstance(field.dataType, VectorUDT):
+        size = attributes.get("num_attrs", 0)
+        limits.check_values(f"Column {field.name!r}", (size,))
+        shape = (size,) if size > 0 else None
+        return Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
+    dtype = spark_types.dtype_of(spark_types.innermost(field.dataType))
+    if dtype is None or (dtype == "string" and not strings):
+        remedy = "Index it with StringIndexer, or cast it" if dtype else "Convert it first"
+        raise DataError(
+            f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
+            f"but takes numbers, booleans, arrays of them, or Vectors. {remedy}"
+            + (", or set preprocess." if param.startswith("features") else ".")
+        )
+    if depth := spark_types.depth(field.dataType):
+        return Column(name=field.name, key=key, kind="array", dtype=dtype, depth=depth)
+    names = tuple(attributes["vals"]) if "vals" in attributes else None
+    binary = attributes.get("type") == "binary" or dtype == "bool"
+    classes = len(names) if names else 2 if binary else attributes.get("num_vals")
+    scalar = Column(name=field.name, key=key, kind="scalar", dtype=dtype, shape=())
+    return replace(scalar, num_classes=classes, class_names=names)
+
+
+def _for_preprocess(field: types.StructField, param: str, key: str) -> Column:
+    data_type = field.dataType
+    if isinstance(data_type, VectorUDT | types.NumericType | types.BooleanType):
+        return _fixed(field, param, key, strings=False)
+    if (arrow_type := spark_types.to_arrow(data_type)) is None:
+        raise DataError(
+            f"{param} names column {field.name!r}, of type {data_type.simpleString()}, but "
+            "preprocess takes no map, and no Vector or time within an array or struct. Convert it."
+        )
+    dtype = spark_types.dtype_of(spark_types.innermost(data_type)) or "object"
+    return Column(
+        name=field.name,
+        key=key,
+        kind="free",
+        dtype="int64" if isinstance(data_type, types.TimestampType) else dtype,
+        depth=spark_types.depth(data_type),
+        free_type=arrow_type,
+    )
 
 
 def narrow(column: Column, needed: str) -> Column:
@@ -105,48 +136,9 @@ def narrow(column: Column, needed: str) -> Column:
 def narrow_features(
     features: Features, float_type: str, declared: Sequence[DeclaredInput] = ()
 ) -> Features:
+    if features.preprocess:
+        return features
     needs = [options[-1] for options in features.input_types(float_type, declared)]
     pairs = zip(features.entries, needs, strict=True)
     entries = tuple(tuple(narrow(column, need) for column in entry) for entry, need in pairs)
     return replace(features, entries=entries)
-
-
-def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.Column]:
-    """By key, what `cleaning.clean` reads."""
-    data_types = {field.name: field.dataType for field in dataset.schema.fields}
-    result = {}
-    for column in columns:
-        source = functions.col(f"`{column.name.replace('`', '``')}`")
-        if column.kind != "vector":
-            # Arrow narrows the values more cheaply than the JVM, so only decimals are cast here.
-            data_type = data_types[column.name]
-            if isinstance(_innermost(data_type), types.DecimalType):
-                source = source.cast(_with_leaves(data_type, column.dtype))
-            result[column.key] = source
-            continue
-        # Field by field: the whole struct, with its null indices, is many times slower in Arrow.
-        vector = functions.unwrap_udt(source)
-        no_indices = functions.array().cast("array<int>")
-        result[column.key] = vector["values"]
-        result[column.indices_key] = functions.coalesce(vector["indices"], no_indices)
-        result[column.size_key] = vector["size"]
-    return result
-
-
-def _innermost(data_type: types.DataType) -> types.DataType:
-    while isinstance(data_type, types.ArrayType):
-        data_type = data_type.elementType
-    return data_type
-
-
-def _dtype(data_type: types.DataType) -> str | None:
-    if isinstance(data_type, types.DecimalType):
-        # Databases hand over ids as decimals.
-        return "int64" if data_type.scale == 0 and data_type.precision <= 18 else "float64"
-    return _DTYPES.get(type(data_type))
-
-
-def _with_leaves(data_type: types.DataType, dtype: str) -> types.DataType:
-    if isinstance(data_type, types.ArrayType):
-        return types.ArrayType(_with_leaves(data_type.elementType, dtype))
-    return types.LongType() if dtype == "int64" else types.DoubleType()

@@ -18,15 +18,17 @@ Stage = TypeVar("Stage")
 class Setting(Param[T]):
     """A Param that takes its name from the attribute it is assigned to."""
 
+    is_secret = False
+
     def __init__(self, doc: str, convert: Callable[[Any], T], default: Any = None) -> None:
-        super().__init__(Params._dummy(), "", doc, self._checked)
+        super().__init__(Params._dummy(), "", doc, self.checked)
         self._convert = convert
         self.default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def _checked(self, value: Any) -> Any:
+    def checked(self, value: Any) -> Any:
         try:
             return None if value is None else self._convert(value)
         except TypeError as error:
@@ -88,6 +90,14 @@ class HasSettings(Params):
             raise ConfigError(f"Both {one} and {several} are set. Set one of them to None.")
         return self.getOrDefault(several) or [self.getOrDefault(one)]
 
+    def _convert(self, name: str, value: Any) -> Any:
+        param = self.getParam(name)
+        return param.checked(value) if isinstance(param, Setting) else param.typeConverter(value)
+
+    def _values_to_save(self) -> dict[str, Any]:
+        shown = (param for param in self._paramMap if not getattr(param, "is_secret", False))
+        return {param.name: self._paramMap[param] for param in shown}
+
     def set(self, param: Param, value: Any) -> None:
         self._shouldOwn(param)
         self._set(**{param.name: value})
@@ -98,7 +108,7 @@ class HasSettings(Params):
             if not self.hasParam(name):
                 advice = suggest(name, self._settings())
                 raise ConfigError(f"{type(self).__name__} has no Param {name!r}. {advice}")
-        converted = {name: self.getParam(name).typeConverter(values[name]) for name in values}
+        converted = {name: self._convert(name, value) for name, value in values.items()}
         for name, value in converted.items():
             if value is None:
                 self.clear(self.getParam(name))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark import __version__, sql
+from pyspark import __version__
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from pyspark.util import VersionUtils
@@ -17,8 +17,10 @@ from pyspark.util import VersionUtils
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.launch import task_resources
 from spark_dl_ml._core.predictor import Scoring, open_predictor
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._ml import pandas_arguments
+from spark_dl_ml._ml.expressions import expressions
 from spark_dl_ml._ml.outputs import finish, udf_type
-from spark_dl_ml._ml.schema import expressions
 
 HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
 _RETURNS_VECTORS = VersionUtils.majorMinorVersion(__version__) >= (4, 3)
@@ -57,8 +59,8 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
     if HAS_ARROW_UDF:
         udf = _arrow_udf(start, list(arguments), result)
     else:
-        arguments = _keep_integers_exact(arguments, scoring)
-        udf = _pandas_udf(start, list(arguments), result)
+        arguments = pandas_arguments.guarded(arguments, scoring.features.columns)
+        udf = _pandas_udf(start, list(arguments), scoring.features.columns, result)
     if scoring.handle_invalid == "skip":
         # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
         udf = udf.asNondeterministic()
@@ -93,13 +95,16 @@ def _as_vectors(values: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays(fields, names=["type", "size", "indices", "values"])
 
 
-def _pandas_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
+def _pandas_udf(
+    start: Any, keys: list[str], inputs: tuple[Column, ...], result: types.StructType
+) -> Any:
     names = result.fieldNames()
 
     def predict(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
         with start() as predictor:
             for series in batches:
-                outputs = predictor(_from_pandas(dict(zip(keys, _as_list(series), strict=True))))
+                arguments = dict(zip(keys, _as_list(series), strict=True))
+                outputs = predictor(pandas_arguments.to_arrow(arguments, inputs))
                 # Backed by Arrow, a list column goes back to Spark with no Python object per row.
                 columns = map(pd.arrays.ArrowExtensionArray, outputs)
                 yield pd.DataFrame(dict(zip(names, columns, strict=True)))
@@ -110,27 +115,3 @@ def _pandas_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
 def _as_list(arguments: Any) -> list[Any]:
     """Spark passes a lone argument bare."""
     return list(arguments) if isinstance(arguments, tuple) else [arguments]
-
-
-def _keep_integers_exact(
-    arguments: dict[str, sql.Column], scoring: Scoring
-) -> dict[str, sql.Column]:
-    """One null makes pandas turn a batch's integers into floats, so nulls travel beside them."""
-    result = dict(arguments)
-    for column in scoring.features.columns:
-        value = arguments[column.key]
-        if column.dtype == "int64" and column.kind == "scalar":
-            result[column.key] = functions.coalesce(value, functions.lit(0))
-            result[f"{column.key}_null"] = value.isNull()
-        elif column.dtype == "int64":
-            has_null = functions.exists(value, lambda element: element.isNull())
-            result[column.key] = functions.when(~has_null, value)
-    return result
-
-
-def _from_pandas(series: dict[str, pd.Series]) -> pa.RecordBatch:
-    arrays = {}
-    for key, values in series.items():
-        nulls = series.get(f"{key}_null")
-        arrays[key] = pa.array(values, mask=None if nulls is None else nulls.to_numpy())
-    return pa.RecordBatch.from_pydict(arrays)

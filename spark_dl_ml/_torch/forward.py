@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._data.columns import Shape
+from spark_dl_ml._data.columns import Inputs, Shape
 
 _LINKS: dict[str, Link] = {
     "softmax": "probabilities",
@@ -33,8 +33,11 @@ class Forward:
         tensor = torch.from_numpy(array).to(self.device)
         return tensor.bfloat16() if self._bfloat16 and tensor.is_floating_point() else tensor
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> dict[str, torch.Tensor]:
-        output = self.network(*map(self.tensor, inputs))
+    def __call__(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+        if isinstance(inputs, dict):
+            output = self.network(**{name: self.tensor(array) for name, array in inputs.items()})
+        else:
+            output = self.network(*map(self.tensor, inputs))
         if isinstance(output, torch.Tensor):
             return {"0": output}
         if hasattr(output, "_asdict"):
@@ -61,17 +64,17 @@ def input_counts(network: nn.Module) -> range:
     return range(required, sys.maxsize if unlimited else len(positional) + 1)
 
 
-def probe(network: nn.Module, inputs: Sequence[np.ndarray]) -> dict[str, tuple[Shape, Link | None]]:
+def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
     with torch.no_grad(), _LinkWatcher() as watcher:
         outputs = Forward(network.eval())(inputs)
     return {key: (tuple(value.shape), watcher.link_of(value)) for key, value in outputs.items()}
 
 
-def predictor(network: nn.Module) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
+def predictor(network: nn.Module) -> Callable[[Inputs], dict[str, np.ndarray]]:
     forward = Forward(network.eval())
 
     @torch.no_grad()
-    def predict(inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    def predict(inputs: Inputs) -> dict[str, np.ndarray]:
         return {
             key: (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
             for key, value in forward(inputs).items()

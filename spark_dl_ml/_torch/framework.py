@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +16,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import forward, packing, process
 from spark_dl_ml._torch.callback import Callback
@@ -67,7 +67,7 @@ class Torch(Framework):
         return replace(recipe, optimizer=describe_optimizer(recipe, model))
 
     def objectives(
-        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Sequence[np.ndarray]
+        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         return [Loss(loss).objective for loss in recipe.losses]
 

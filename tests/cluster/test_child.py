@@ -6,9 +6,9 @@ import pytest
 
 from spark_dl_ml._cluster.child import in_child
 from spark_dl_ml._cluster.rank import Resources
+from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.inputs import Features
 from spark_dl_ml._core.predictor import OutputColumn, Scoring, open_predictor
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import PeerLost

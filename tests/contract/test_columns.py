@@ -85,7 +85,7 @@ def test_very_wide_vectors_are_staged_sparse(spark, kit, estimator, tmp_path):
     df = frame(spark, features=vectors, label=np.ones(40))
 
     def check(**_):
-        staged = list(tmp_path.glob("*/*.parquet"))
+        staged = list(tmp_path.glob("*/train/*.parquet"))
         assert sum(pq.read_metadata(path).num_rows for path in staged) == 40
         assert sum(path.stat().st_size for path in staged) < 20_000
 

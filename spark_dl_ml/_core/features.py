@@ -1,0 +1,151 @@
+"""The Params that describe a network's inputs, with their columns resolved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+from spark_dl_ml._core.framework import DeclaredInput, Framework
+from spark_dl_ml._data import limits
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Column,
+    Shape,
+    Shapes,
+    check_size,
+    check_text,
+    natural_shape,
+)
+from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._errors import ConfigError
+
+# What `preprocess` returns in one of these types, it probably chose them.
+_CHOSEN_TYPES = ("bool", "uint8", "int8", "int16", "int32")
+
+
+@dataclass(frozen=True)
+class Features:
+    entries: tuple[tuple[Column, ...], ...]
+    shapes: Sequence[Shape | None] | None
+    types: Sequence[str | None] | None
+    preprocess: Preprocess | None = None
+    """If there is one, `shapes` and `types` describe what it returns."""
+
+    def __post_init__(self) -> None:
+        for shape in self.shapes or ():
+            limits.check_values("inputShapes", shape or ())
+        if self.preprocess:
+            return
+        for param, given in (("inputShapes", self.shapes), ("inputTypes", self.types)):
+            if given is not None and len(given) != len(self.entries):
+                raise ConfigError(
+                    f"{param} has {len(given)} entries, but the features make "
+                    f"{len(self.entries)} inputs. Give one entry for each input."
+                )
+
+    @classmethod
+    def of(
+        cls,
+        entries: tuple[tuple[Column, ...], ...],
+        shapes: Sequence[Sequence[int] | None] | None,
+        types: Sequence[str | None] | None,
+        preprocess: Preprocess | None = None,
+    ) -> "Features":
+        """One shape or type for several entries says that they are one input."""
+        if {len(given) for given in (shapes, types) if given is not None} == {1}:
+            entries = (tuple(chain(*entries)),)
+        tuples = [None if shape is None else tuple(shape) for shape in shapes or ()]
+        return cls(entries, tuples or None, types, preprocess)
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(chain(*self.entries))
+
+    @property
+    def can_join(self) -> bool:
+        described = self.shapes or self.types or self.columns[0].kind == "made"
+        return len(self.entries) > 1 and not described
+
+    def joined(self) -> "Features":
+        return replace(self, entries=(self.columns,))
+
+    def preprocessed(self, sample: Arrays) -> tuple["Features", Arrays]:
+        """With what `preprocess` returns as the columns, and the sample with their values too."""
+        if self.preprocess is None:
+            return self, sample
+        columns, made = self.preprocess.try_out(sample)
+        return Features(tuple((each,) for each in columns), self.shapes, self.types), sample | made
+
+    def varies(self, index: int) -> bool:
+        """As `TensorSpec.varies`."""
+        given = self.shapes[index] if self.shapes else None
+        return self.entries[index][0].kind == "made" and given is None
+
+    def declared(self, framework: Framework, network: Any) -> list[DeclaredInput]:
+        declared = framework.declared_inputs(network, len(self.entries))
+        if self.columns[0].keyword is None:
+            return declared
+        by_name = {each.name: each for each in declared}
+        return [by_name.get(column.keyword, DeclaredInput()) for column in self.columns]
+
+    def fitted_to(self, framework: Framework, network: Any) -> "Features":
+        """Grouped as the network's inputs, and in their order. A column goes to its namesake."""
+        if self.preprocess or self.columns[0].keyword:
+            return self
+        grouped = self._grouped_for(framework.input_counts(network))
+        names = [each.name for each in framework.declared_inputs(network, len(grouped.entries))]
+        by_name = {entry[0].name: i for i, entry in enumerate(grouped.entries) if len(entry) == 1}
+        matched = [by_name.pop(name, None) if name else None for name in names]
+        rest = (index for index in range(len(names)) if index not in matched)
+        order = [next(rest) if index is None else index for index in matched]
+        return Features(
+            tuple(grouped.entries[index] for index in order),
+            grouped.shapes and [grouped.shapes[index] for index in order],
+            grouped.types and [grouped.types[index] for index in order],
+        )
+
+    def _grouped_for(self, counts: range) -> "Features":
+        if len(self.entries) in counts:
+            return self
+        if 1 in counts and self.can_join:
+            return self.joined()
+        takes = f"{counts.start}" if len(counts) == 1 else f"at least {counts.start}"
+        if len(counts) > 1 and len(self.entries) >= counts.stop:
+            takes = f"at most {counts.stop - 1}"
+        remedy = "Give featuresCols one entry for each input; an inner list is joined into one."
+        if self.columns[0].kind == "made":
+            remedy = "Have preprocess return a tuple with one array for each input."
+        raise ConfigError(
+            f"The model takes {takes} inputs, but the features make {len(self.entries)}. {remedy}"
+        )
+
+    def input_shapes(self, shapes: Shapes, declared: Sequence[DeclaredInput] = ()) -> list[Shape]:
+        result = []
+        for index, columns in enumerate(self.entries):
+            shape = self.shapes[index] if self.shapes else None
+            if self.varies(index):
+                shape = shapes[columns[0].key]
+            elif shape is None and declared:
+                shape = declared[index].shape
+            if shape is not None:
+                check_size(columns, shapes, shape)
+            result.append(natural_shape(columns, shapes) if shape is None else shape)
+        return result
+
+    def input_types(
+        self, float_type: str, declared: Sequence[DeclaredInput] = ()
+    ) -> list[list[str]]:
+        """For each input, the types to try."""
+        result = []
+        for index, columns in enumerate(self.entries):
+            dtype = self.types[index] if self.types else None
+            if dtype is None and declared:
+                dtype = declared[index].dtype
+            if dtype is None and columns[0].is_text:
+                dtype = "string"
+            check_text(columns, dtype)
+            whole = ["int64"] if all(column.is_integer for column in columns) else []
+            if columns[0].kind == "made" and columns[0].dtype in _CHOSEN_TYPES:
+                whole.insert(0, columns[0].dtype)
+            result.append([dtype] if dtype else [*whole, float_type])
+        return result

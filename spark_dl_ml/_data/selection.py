@@ -1,0 +1,72 @@
+"""Which columns a fit reads, and which rows it trains on, holds out or drops."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from spark_dl_ml._data.arrays import leaf_values
+from spark_dl_ml._data.cleaning import clean
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.manifest import Manifest, ValueRange
+from spark_dl_ml._data.preprocessing import Preprocess
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    features: tuple[Column, ...]
+    preprocess: Preprocess | None
+    labels: tuple[Column, ...]
+    weight: Column | None
+    indicator: Column | None
+    validation_fraction: float | None
+    drop_invalid: bool
+    seed: int
+
+    @property
+    def targets(self) -> tuple[Column, ...]:
+        return self.labels + ((self.weight,) if self.weight else ())
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return self.features + self.targets + ((self.indicator,) if self.indicator else ())
+
+    @property
+    def validates(self) -> bool:
+        return self.indicator is not None or self.validation_fraction is not None
+
+    def is_wider_than(self, other: "Selection") -> bool:
+        pairs = zip(self.columns, other.columns, strict=True)
+        return any((mine.dtype, theirs.dtype) == ("float64", "float32") for mine, theirs in pairs)
+
+    def split(
+        self, batches: Iterable[pa.RecordBatch], place: tuple[int, ...], manifest: Manifest
+    ) -> Iterator[tuple[bool, pa.Table]]:
+        """The valid rows, in tables that are held out or not. `manifest` learns of their values.
+
+        The same rows at the same `place` in the data split the same way, in batches of any size.
+        """
+        random = np.random.default_rng([self.seed, *place])
+        for batch in batches:
+            cleaned = clean(batch, self.columns, drop_invalid=self.drop_invalid)
+            table = cleaned.table
+            if self.preprocess and self.drop_invalid and len(table):
+                table = table.take(np.hstack([*self.preprocess.valid_rows(table, cleaned.shapes)]))
+            manifest.dropped += len(batch) - len(table)
+            if not len(table):
+                continue
+            manifest.note_shapes(cleaned.shapes)
+            for column in self.targets:
+                manifest.note_range(column.key, ValueRange.of(leaf_values(table[column.key])))
+            if not self.validates:
+                yield False, table
+                continue
+            held_out = self._held_out(table, random)
+            for side in map(bool, np.unique(held_out)):
+                yield side, table.filter(held_out == side)
+
+    def _held_out(self, table: pa.Table, random: np.random.Generator) -> np.ndarray:
+        if self.indicator:
+            return leaf_values(table[self.indicator.key]) != 0
+        return random.random(len(table)) < (self.validation_fraction or 0)

@@ -1,0 +1,54 @@
+"""Where a fit's rows come from. Each source gives a manifest, and a reader for its row groups."""
+
+import warnings
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from pyspark.sql import SparkSession
+
+from spark_dl_ml._data.batches import Reader
+from spark_dl_ml._data.cleaning import Cleaned
+from spark_dl_ml._data.manifest import Manifest, count_rows
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._data.store import Store
+from spark_dl_ml._errors import DataError
+from spark_dl_ml._ml.schema import Schema
+
+
+@dataclass(frozen=True)
+class Rows:
+    manifest: Manifest
+    read: Reader
+    """It is sent to the workers."""
+
+
+class Source(ABC):
+    spark: SparkSession
+    schema: Schema
+
+    @abstractmethod
+    def first_rows(self, selection: Selection) -> Cleaned | None:
+        """A few of them, cheaply."""
+
+    @abstractmethod
+    def open(self, selection: Selection, store: Store) -> AbstractContextManager[Rows]:
+        """Check and count all rows, and keep them ready for the workers within this block."""
+
+
+def check_counts(manifest: Manifest, selection: Selection) -> None:
+    train, held_out = count_rows(manifest.train), count_rows(manifest.validation)
+    counts = f"{train} rows for training, {held_out} held out and {manifest.dropped} invalid"
+    if not train:
+        raise DataError(f"There is nothing to train on: the data has {counts}.")
+    if selection.validates and not held_out:
+        param = "validationIndicatorCol" if selection.indicator else "validationFraction"
+        raise DataError(
+            f"{param} holds out no rows: there are {counts}. Hold out more, or unset it."
+        )
+    if manifest.dropped:
+        warnings.warn(
+            f"Dropped {manifest.dropped} of {train + held_out + manifest.dropped} rows, which have "
+            "null, NaN, infinite or corrupt values.",
+            stacklevel=2,
+        )

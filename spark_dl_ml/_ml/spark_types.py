@@ -1,0 +1,105 @@
+"""Spark's types in NumPy's and Arrow's terms, and a Parquet file's schema in Spark's."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import types
+
+from spark_dl_ml._data.arrow_types import is_list, plain
+
+_DTYPES: dict[type[types.DataType], str] = {
+    types.BooleanType: "bool",
+    types.ByteType: "int8",
+    types.ShortType: "int16",
+    types.IntegerType: "int32",
+    types.LongType: "int64",
+    types.FloatType: "float32",
+    types.DoubleType: "float64",
+    types.StringType: "string",
+}
+_ARROW: dict[type[types.DataType], pa.DataType] = {
+    **{cls: pa.type_for_alias(name) for cls, name in _DTYPES.items()},
+    types.BinaryType: pa.binary(),
+}
+_TIMES: dict[type[types.DataType], pa.DataType] = {
+    types.DateType: pa.date32(),
+    types.TimestampType: pa.timestamp("us"),
+    types.TimestampNTZType: pa.timestamp("us"),
+}
+_SPARK: dict[pa.DataType, types.DataType] = {
+    **{arrow: cls() for cls, arrow in _ARROW.items()},
+    pa.uint8(): types.ShortType(),
+    pa.uint16(): types.IntegerType(),
+    pa.uint32(): types.LongType(),
+    pa.uint64(): types.LongType(),
+    pa.float16(): types.FloatType(),
+    pa.date32(): types.DateType(),
+}
+
+
+def innermost(data_type: types.DataType) -> types.DataType:
+    """What an array of any depth holds."""
+    while isinstance(data_type, types.ArrayType):
+        data_type = data_type.elementType
+    return data_type
+
+
+def depth(data_type: types.DataType) -> int:
+    if isinstance(data_type, types.ArrayType):
+        return 1 + depth(data_type.elementType)
+    if isinstance(data_type, types.StructType):
+        return 1 + max((depth(field.dataType) for field in data_type), default=0)
+    return 0
+
+
+def dtype_of(data_type: types.DataType) -> str | None:
+    """As `Column.dtype`, if it is a number or a string."""
+    if isinstance(data_type, types.DecimalType):
+        # Databases hand over ids as decimals.
+        return "int64" if data_type.scale == 0 and data_type.precision <= 18 else "float64"
+    return _DTYPES.get(type(data_type))
+
+
+def to_arrow(data_type: types.DataType, nested: bool = False) -> pa.DataType | None:
+    """The type in which `preprocess` gets it, if it can."""
+    if isinstance(data_type, types.ArrayType):
+        element = to_arrow(data_type.elementType, nested=True)
+        return None if element is None else pa.list_(element)
+    if isinstance(data_type, types.StructType):
+        fields = {field.name: to_arrow(field.dataType, nested=True) for field in data_type}
+        return None if any(each is None for each in fields.values()) else pa.struct(fields)
+    if dtype := dtype_of(data_type):
+        return pa.type_for_alias(dtype)
+    # Within a nest, Spark's two kinds of UDF would give times in different zones.
+    return (_ARROW if nested else _ARROW | _TIMES).get(type(data_type))
+
+
+def from_parquet(schema: pa.Schema) -> types.StructType:
+    """Spark's own reading of the schema in a file would import the classes that it names."""
+    metadata: dict[str, Any] = {}
+    with suppress(KeyError, TypeError, ValueError):
+        saved = json.loads(schema.metadata[b"org.apache.spark.sql.parquet.row.metadata"])
+        metadata = {field["name"]: field["metadata"] for field in saved["fields"]}
+    return types.StructType(
+        [
+            types.StructField(f.name, _from_arrow(plain(f.type)), True, metadata.get(f.name))
+            for f in schema
+        ]
+    )
+
+
+def _from_arrow(data_type: pa.DataType) -> types.DataType:
+    if is_list(data_type):
+        return types.ArrayType(_from_arrow(data_type.value_type))
+    if pa.types.is_struct(data_type):
+        if [field.name for field in data_type] == VectorUDT.sqlType().names:
+            return VectorUDT()
+        return types.StructType([types.StructField(f.name, _from_arrow(f.type)) for f in data_type])
+    if pa.types.is_decimal(data_type):
+        return types.DecimalType(data_type.precision, data_type.scale)
+    if pa.types.is_timestamp(data_type):
+        return types.TimestampType()
+    return _SPARK.get(data_type, types.NullType())

@@ -1,0 +1,10 @@
+"""Ready-made values for the `preprocess` Param.
+
+Each takes the dict of a single column, so it can be the Param itself, or that column's values, so
+it can be part of a function of yours.
+"""
+
+from spark_dl_ml.preprocess._images import DecodeImages
+from spark_dl_ml.preprocess._sequences import PadSequences
+
+__all__ = ["DecodeImages", "PadSequences"]

@@ -1,0 +1,111 @@
+"""Image files and Spark's image structs as one array of floats."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from spark_dl_ml._data import images
+from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
+from spark_dl_ml.preprocess._cells import Cells, only_column
+
+# By the number of channels: Pillow's mode, and the order in which Spark stores them.
+_SPARK_MODES = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}
+
+
+@dataclass(frozen=True)
+class DecodeImages:
+    """Decodes, resizes and normalizes images: `(pixel / 255 - mean) / std`, as float32.
+
+    It takes PNG or JPEG bytes, as in the `content` column of Spark's `binaryFile` source, or the
+    struct of its `image` source. Grey, RGB and RGBA may be mixed; alpha is dropped. An image that
+    cannot be decoded makes its row invalid, for `handleInvalid` to decide on.
+
+    `size` is one number or `(height, width)`. `mean` and `std` are one number or one per channel.
+    `channels` is 3 for RGB or 1 for grey. Keras's layers want `channelsFirst=False`.
+    """
+
+    __module__ = "spark_dl_ml.preprocess"
+
+    size: int | tuple[int, int]
+    mean: float | Sequence[float] = 0.0
+    std: float | Sequence[float] = 1.0
+    channels: int = 3
+    channelsFirst: bool = True
+
+    def __post_init__(self) -> None:
+        size = np.array(self.size)
+        if size.shape not in ((), (2,)) or size.dtype.kind not in "iu" or size.min() < 1:
+            raise ConfigError(f"size must be a number or (height, width), not {self.size!r}.")
+        if self.channels not in (1, 3):
+            raise ConfigError(f"channels must be 1 or 3, not {self.channels!r}.")
+        if not {np.size(self.mean), np.size(self.std)} <= {1, self.channels} or not np.all(
+            self.std
+        ):
+            raise ConfigError(
+                f"mean and std must each be one number or {self.channels}, and std cannot be 0."
+            )
+        try:
+            images.check_pixels(*self._shape)
+        except ValueError as error:
+            raise ConfigError(f"size cannot be {self.size!r}. {error}") from None
+
+    def __call__(self, columns: Cells) -> np.ndarray:
+        cells = only_column(columns, self)
+        pixels = np.empty((len(cells), *self._shape, self.channels), np.uint8)
+        problems = {}
+        for row, cell in enumerate(cells):
+            try:
+                pixels[row] = self._decode(cell).reshape(pixels.shape[1:])
+            except (ConfigError, DataError):
+                raise
+            except Exception as error:  # Pillow has many kinds for a damaged file.
+                problems[row] = error
+        if problems:
+            raise InvalidRows(
+                f"An image cannot be decoded. {str(next(iter(problems.values()))).rstrip('.')}.",
+                [row in problems for row in range(len(cells))],
+            )
+        mean, std = (np.array(each, np.float32).reshape(-1) for each in (self.mean, self.std))
+        if self.channelsFirst:
+            pixels, mean, std = (
+                pixels.transpose(0, 3, 1, 2),
+                mean[:, None, None],
+                std[:, None, None],
+            )
+        result = pixels.astype(np.float32, order="C")
+        result *= 1 / (255 * std)
+        result -= mean / std
+        return result
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        height, width = np.broadcast_to(self.size, 2).tolist()
+        return height, width
+
+    def _decode(self, cell: Any) -> np.ndarray:
+        if isinstance(cell, Mapping) and "nChannels" in cell:
+            image = _from_spark(cell)
+        elif isinstance(cell, bytes | bytearray):
+            image = images.open_image(bytes(cell))
+        else:
+            raise DataError(
+                f"DecodeImages takes bytes or Spark's image struct, not {type(cell).__name__}. "
+                "Read files with spark.read.format('binaryFile'), and use its content column."
+            )
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
+            image = images.pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode == "P":
+            image = image.convert("RGBA")
+        image = image.convert("RGB" if self.channels == 3 else "L")
+        return np.asarray(image.resize(self._shape[::-1], images.pillow().Resampling.BILINEAR))
+
+
+def _from_spark(cell: Mapping[str, Any]) -> Any:
+    if cell["nChannels"] not in _SPARK_MODES:
+        raise ValueError(f"Spark could not read {cell.get('origin')}.")
+    images.check_pixels(cell["width"], cell["height"])
+    mode, order = _SPARK_MODES[cell["nChannels"]]
+    size = cell["width"], cell["height"]
+    return images.pillow().frombytes(mode, size, bytes(cell["data"]), "raw", order)

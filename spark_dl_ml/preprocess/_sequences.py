@@ -1,0 +1,54 @@
+"""Arrays of varying length as one array."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from spark_dl_ml._data import limits
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml.preprocess._cells import Cells, only_column
+
+
+@dataclass(frozen=True)
+class PadSequences:
+    """Pads each sequence at its end with `value`, and returns `(values, mask)`.
+
+    The mask is True where a value is real. Sequences are padded or cut to `length`, or without
+    one padded to the longest in the batch. A step of a sequence may itself be an array.
+    """
+
+    __module__ = "spark_dl_ml.preprocess"
+
+    length: int | None = None
+    value: float = 0
+
+    def __post_init__(self) -> None:
+        if self.length is not None:
+            if not isinstance(self.length, int | np.integer) or self.length < 1:
+                raise ConfigError(f"length must be a positive whole number, not {self.length!r}.")
+            limits.check_values("PadSequences", (self.length,))
+
+    def __call__(self, columns: Cells) -> tuple[np.ndarray, np.ndarray]:
+        rows = [_steps(cell)[: self.length] for cell in only_column(columns, self)]
+        filled = [row for row in rows if len(row)] or rows[:1] or [np.empty(0)]
+        if len(shapes := {row.shape[1:] for row in filled}) > 1:
+            raise DataError(f"A sequence's steps must have one shape, but have {sorted(shapes)}.")
+        real = np.concatenate(filled)
+        lengths = np.array([len(row) for row in rows], dtype=int)
+        mask = np.arange(self.length or lengths.max(initial=1)) < lengths[:, None]
+        # Wide enough for the padding too, as with -1 among bytes.
+        dtype = np.promote_types(real.dtype, np.min_scalar_type(self.value))
+        fits = np.array(self.value).astype(real.dtype) == self.value
+        values = np.full((*mask.shape, *real.shape[1:]), self.value, real.dtype if fits else dtype)
+        values[mask] = real
+        return values, mask
+
+
+def _steps(cell: object) -> np.ndarray:
+    try:
+        steps = np.asarray(cell)
+    except ValueError:
+        raise DataError("A sequence's steps must have one shape, but differ in length.") from None
+    if steps.ndim == 0 or steps.dtype.kind not in "biuf":
+        raise DataError(f"PadSequences takes arrays of numbers, not {repr(cell)[:60]}.")
+    return steps
