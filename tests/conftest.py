@@ -22,6 +22,12 @@ settings.load_profile("seeded")
 FRAMEWORKS = [name for name in ("torch", "keras") if find_spec(name)]
 
 
+def pytest_generate_tests(metafunc):
+    if "kit" in metafunc.fixturenames:
+        one = metafunc.definition.get_closest_marker("one_framework")
+        metafunc.parametrize("kit", FRAMEWORKS[: 1 if one else None], indirect=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         framework = "keras" if "keras" in item.nodeid else "torch"
@@ -47,7 +53,7 @@ def spark(tmp_path_factory):
     session.stop()
 
 
-@pytest.fixture(params=FRAMEWORKS)
+@pytest.fixture
 def kit(request):
     """A framework's stages, small networks, and plain training to compare with."""
     return import_module(f"tests.kits.{request.param}_kit")

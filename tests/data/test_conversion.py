@@ -107,3 +107,54 @@ def test_a_value_is_never_changed_to_fit_an_integer_input(value, dtype):
     column = Column(name="id", key="x", kind="scalar", dtype="float64")
     with pytest.raises(DataError, match=f"'id' holds {value}.*{dtype}"):
         TensorSpec(columns=(column,), shape=(), dtype=dtype).assemble({"x": np.array([1, value])})
+
+
+def as_python(cell):
+    if isinstance(cell, np.ndarray | np.generic):
+        return cell.tolist()
+    return list(map(as_python, cell)) if isinstance(cell, list) else cell
+
+
+FREE = {
+    pa.string(): st.text(max_size=3),
+    pa.binary(): st.binary(max_size=3),
+    pa.int64(): LEAVES["int64"][1],
+    pa.bool_(): st.booleans(),
+    pa.timestamp("us"): st.datetimes(),
+    pa.struct([("a", pa.int8()), ("b", pa.binary())]): st.fixed_dictionaries(
+        {"a": st.none() | st.integers(0, 9), "b": st.binary(max_size=3)}
+    ),
+}
+
+
+@given(st.data(), st.sampled_from(list(FREE)), st.integers(0, 3))
+def test_what_preprocess_gets_matches_a_naive_conversion(data, arrow_type, depth):
+    def is_whole(cell):
+        return all(map(is_whole, cell)) if isinstance(cell, list) else cell is not None
+
+    cells = FREE[arrow_type]
+    for _ in range(depth):
+        arrow_type, cells = pa.list_(arrow_type), st.lists(rarely_null(cells), max_size=3)
+    rows = data.draw(st.lists(rarely_null(cells), max_size=8))
+    skip, cut = data.draw(st.integers(0, len(rows))), data.draw(st.integers(0, len(rows)))
+    batch = pa.RecordBatch.from_arrays([pa.array(rows, arrow_type)], names=["x"])[skip:]
+    column = Column(
+        name="x", key="x", kind="free", dtype="object", depth=depth, free_type=arrow_type
+    )
+
+    valid, actual = convert(batch, column, min(cut, len(batch)))
+
+    assert valid == [is_whole(row) for row in rows[skip:]]
+    if any(valid):
+        assert as_python(actual) == [row for row in rows[skip:] if is_whole(row)]
+        assert isinstance(actual, list) or not depth
+
+
+def test_rows_beyond_the_limits_are_refused():
+    sparse = {"x": [[1.0]], "x_indices": [[0]], "x_size": [2**31 - 1]}
+    vector = Column(name="wide", key="x", kind="vector", dtype="float32")
+    with pytest.raises(DataError, match="'wide' has 2,147,483,647 values.*limit is 67,108,864"):
+        clean(pa.RecordBatch.from_pydict(sparse), [vector], drop_invalid=True)
+    blob = Column(name="blob", key="x", kind="free", dtype="object", free_type=pa.binary())
+    with pytest.raises(DataError, match="'blob' has a value of 268,435,457 bytes"):
+        clean(pa.RecordBatch.from_pydict({"x": [bytes(2**28 + 1)]}), [blob], drop_invalid=True)

@@ -33,7 +33,8 @@ def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None):
     def read(wanted):
         for group in wanted:
             ([] if reads is None else reads).append(group.index)
-            yield tables[group.index]
+            table = tables[group.index]
+            yield from (table.slice(start, 700) for start in range(0, len(table), 700))
 
     place = {"rank": rank, "world": world}
     return closing(Shard(groups, read, FEED, shuffle=shuffle, seed=0, memory_limit=limit, **place))

@@ -182,6 +182,12 @@ def test_strings_reach_adapted_vocabularies(spark, tmp_path):
         assert [row.prediction for row in loaded.transform(df).collect()] == [1, 0] * 6 + [None]
 
 
+HIDE = """
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == {!r} else find(name, *rest)
+"""
+
 TRAIN = """
     import os, sys
     from pyspark.sql import SparkSession
@@ -239,9 +245,7 @@ def test_a_scripts_code_runs_on_one_backend_alone_and_loads_on_the_other(
     other = "torch" if keras.backend.backend() == "tensorflow" else "tensorflow"
     pytest.importorskip(other)
     # For the script and its workers, this process's backend is not installed.
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules[{keras.backend.backend()!r}] = None"
-    )
+    (tmp_path / "sitecustomize.py").write_text(HIDE.format(keras.backend.backend()))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.delenv("KERAS_BACKEND", raising=False)
     expected = list(map(float, run_script(tmp_path, TRAIN, tmp_path, other).split()))

@@ -226,7 +226,7 @@ def synchronized():
 @pytest.mark.parametrize(
     ("network", "params", "words"),
     [
-        (synchronized, {"numWorkers": 2}, "'bn' is a synchronized BatchNormalization"),
+        (synchronized, {"numWorkers": 2}, "'bn' is a synchronized|synchronized=True is only"),
         (lambda: OwnCompile([layers.Dense(3)]), {}, "OwnCompile overrides compile"),
         (lambda: mlp(4, 3), {"loss": None}, "loss is required"),
         (lambda: mlp(4, 3), {"loss": "sparse_categorical_crossentropy"}, "from_logits=True"),

@@ -47,6 +47,13 @@ def recommender():
     return keras.Model([user, item, floats], layers.Dense(1)(layers.Concatenate()(parts)))
 
 
+def bag():
+    """Takes `ids` below 5 and their `mask`, of any length."""
+    keras.utils.set_random_seed(0)
+    ids, mask = keras.Input((None,), dtype="int32", name="ids"), keras.Input((None,), name="mask")
+    return keras.Model([ids, mask], layers.Dot(1)([layers.Embedding(5, 1)(ids), mask]))
+
+
 class _Scale(layers.Layer):
     def build(self, shape):
         self.factor = self.add_weight(shape=(1,), initializer="ones")

@@ -64,6 +64,21 @@ def recommender():
     return _Recommender()
 
 
+class _Bag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 1)
+
+    def forward(self, ids, mask):
+        return (self.words(ids) * mask[..., None]).sum(1)
+
+
+def bag():
+    """Takes `ids` below 5 and their `mask`, of any length."""
+    torch.manual_seed(0)
+    return _Bag()
+
+
 class _Scale(nn.Module):
     def __init__(self):
         super().__init__()
