@@ -64,7 +64,7 @@ def test_ranks_take_the_same_steps_and_each_row_once(group_rows, world, batch_si
         assert {batch.total_rows for batch in batches} == {len(rows)} == {len(consecutive)}
         assert np.ptp([batch.rows for batch in batches]) <= 1
         assert shuffle or sorted(rows) == list(consecutive)
-        for batch in batches:
+        for batch in (batch for batch in batches if batch.rows):
             np.testing.assert_array_equal(batch.inputs[0][:, 1], -batch.labels[0])
         seen += rows.tolist()
     assert sorted(seen) == list(range(total))
