@@ -3,10 +3,13 @@ VENV ?= .venv
 EXTRAS = torch,images,test,dev
 CONSTRAINTS = constraints.txt
 
+# The last stack on which Petastorm reads, in an environment of its own.
+ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=petastorm,torch,keras,images,test
+
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
-.PHONY: demo test test-keras-on-torch test-spark35 lint bench docs
+.PHONY: demo test test-keras-on-torch test-spark35 lint bench bench-petastorm docs
 
 demo: $(VENV)/.installed
 	$(RUN) python examples/digits.py
@@ -17,12 +20,10 @@ test: $(VENV)/.installed
 test-keras-on-torch: $(VENV)/.installed
 	$(RUN) KERAS_BACKEND=torch pytest -k "keras and not notebook" $(TESTS)
 
-# Petastorm and the shared suite on the old stack, in an environment of its own.
 test-spark35:
-	$(MAKE) test VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt \
-		EXTRAS=petastorm,torch,keras,images,test \
+	$(MAKE) test $(ON_SPARK35) \
 		TESTS="--ignore tests/torch --ignore tests/keras --ignore tests/test_docs.py \
-		-k 'not keras or test_petastorm or format_version' $(TESTS)"
+		-k 'not keras or test_petastorm.py or format_version' $(TESTS)"
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -31,6 +32,10 @@ lint: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(RUN) python -m benchmarks $(BENCH)
+	$(if $(BENCH),,$(MAKE) bench-petastorm)
+
+bench-petastorm:
+	$(MAKE) bench $(ON_SPARK35) BENCH=readers
 
 docs: $(VENV)/.installed
 	$(VENV)/bin/python scripts/param_reference.py > docs/params.md

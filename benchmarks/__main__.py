@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-USUAL = ["torch_speed", "keras_speed", "fashion_mnist"]
+USUAL = ["torch_speed", "keras_speed", "fashion_mnist", "streaming", "more_rows"]
 
 for name in sys.argv[1:] or USUAL:
     print(f"\n== {name}", flush=True)

@@ -1,23 +1,25 @@
-"""A session, a stopwatch and a line of output."""
+"""A session, a stopwatch, a memory gauge and a line of output."""
 
 import os
 import statistics
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
 T = TypeVar("T")
 
 
-def session(memory: str = "3g") -> SparkSession:
+def session(settings: dict[str, Any] | None = None) -> SparkSession:
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     spark = (
         SparkSession.builder.master("local[2]")
-        .config("spark.driver.memory", memory)
+        .config("spark.driver.memory", "3g")
         .config("spark.ui.enabled", False)
         .config("spark.ui.showConsoleProgress", False)
+        .config(map=settings or {})
         .getOrCreate()
     )
     spark.sparkContext.setLogLevel("ERROR")
@@ -28,6 +30,15 @@ def timed(action: Callable[[], T]) -> tuple[float, T]:
     started = time.perf_counter()
     result = action()
     return time.perf_counter() - started, result
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def race(frames: dict[str, DataFrame], rounds: int = 9) -> dict[str, float]:

@@ -24,6 +24,18 @@ def network() -> nn.Module:
     )
 
 
+def estimator() -> TorchEstimator:
+    return TorchEstimator(
+        model=network,
+        loss="cross_entropy",
+        epochs=workload.EPOCHS,
+        batchSize=workload.BATCH_SIZE,
+        numWorkers=2,
+        device="cpu",
+        verbose=0,
+    )
+
+
 def plain_ddp(rank: int, folder: str, results: Any) -> None:
     """Tensors in memory, no Spark and no DataLoader. Only the loop is timed."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -70,15 +82,7 @@ def scoring(rows: DataFrame, model: TorchModel) -> None:
 def main(folder: str) -> None:
     spark = session()
     rows = workload.dataframe(spark, f"{folder}/w")
-    net = TorchEstimator(
-        model=network,
-        loss="cross_entropy",
-        epochs=workload.EPOCHS,
-        batchSize=workload.BATCH_SIZE,
-        numWorkers=2,
-        device="cpu",
-        verbose=0,
-    )
+    net = estimator()
     report("First fit", timed(lambda: net.fit(rows))[0], "s")
     ours, model = timed(lambda: net.fit(rows))
     report("Second fit, staging included", ours, "s")

@@ -6,11 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
+import numpy as np
+from keras.src.backend.common import global_state, variables
 from keras.src.saving import saving_lib, serialization_lib
 
 # Unlike their public namesakes, these take a file object.
 save_model, load_model = saving_lib.save_model, saving_lib.load_model
+
+
+def mend_for_numpy_1() -> None:
+    """Keras 3.16 passes `copy=None`, which NumPy 1 refuses, so it could save no weights there."""
+    if np.__version__.startswith("1."):
+        variables.Variable.__array__.__kwdefaults__ = {"copy": True}
 
 
 def all_layers(network: keras.Layer) -> list[keras.Layer]:

@@ -31,6 +31,8 @@ def load(wanted: str | None) -> Framework:
             f"Keras runs on its {backend} backend, but only 'tensorflow' and 'torch' are "
             "supported. Set the environment variable KERAS_BACKEND before Keras is imported."
         )
+    from spark_dl_ml._keras import internals
     from spark_dl_ml._keras.framework import Keras
 
+    internals.mend_for_numpy_1()
     return Keras()

@@ -1,0 +1,90 @@
+"""One shuffled epoch of W from Parquet: the Arrow reader beside Petastorm's BatchedDataLoader.
+
+Each reads what its own backend staged, in one process. Staging is not timed.
+"""
+
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+import torch
+from petastorm.pytorch import BatchedDataLoader
+from petastorm.spark import SparkDatasetConverter, make_spark_converter
+
+from benchmarks import workload
+from benchmarks.harness import report, session, timed
+from spark_dl_ml._data.batches import Feed, Shard
+from spark_dl_ml._data.columns import TensorSpec
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._data.store import temporary_store
+from spark_dl_ml._ml.schema import narrow
+from spark_dl_ml._ml.sources import Rows
+from spark_dl_ml._ml.staging import FrameSource
+
+
+def ours(rows: Rows) -> Iterator[torch.Tensor]:
+    features, label = rows.manifest.columns
+    feed = Feed(
+        inputs=(TensorSpec(columns=(features,), shape=(workload.WIDTH,), dtype="float32"),),
+        labels=(TensorSpec(columns=(label,), shape=(), dtype="int64"),),
+        weight=None,
+        shapes=rows.manifest.shapes,
+    )
+    settings = {"rank": 0, "world": 1, "shuffle": True, "seed": 0, "memory_limit": 1 << 30}
+    with closing(Shard(rows.manifest.train, rows.read, feed, **settings)) as shard:
+        for batch in shard.batches(1, workload.BATCH_SIZE):
+            torch.from_numpy(batch.labels[0])
+            yield torch.from_numpy(batch.inputs[0])
+
+
+def theirs(converter: SparkDatasetConverter, threads: int) -> Iterator[torch.Tensor]:
+    with converter.make_torch_dataloader(
+        workload.BATCH_SIZE,
+        num_epochs=1,
+        workers_count=threads,
+        shuffling_queue_capacity=20_000,
+        data_loader_fn=BatchedDataLoader,
+    ) as loader:
+        yield from (batch["features"] for batch in loader)
+
+
+def seconds_for(epoch: Callable[[], Iterator[torch.Tensor]]) -> float:
+    runs = [timed(lambda: sum(map(len, epoch()))) for _ in range(5)]
+    assert {rows for _, rows in runs} == {workload.ROWS}
+    return statistics.median(seconds for seconds, _ in runs)
+
+
+def main(folder: str) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    spark = session()
+    frame = workload.dataframe(spark, f"{folder}/w")
+    spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, f"file://{folder}/cache")
+    converter = make_spark_converter(frame)
+    best = min(seconds_for(partial(theirs, converter, threads)) for threads in (1, 2, 4))
+    converter.delete()
+    report("BatchedDataLoader, at the best of 1, 2 and 4 threads", best, "s")
+
+    source = FrameSource(frame)
+    selection = Selection(
+        features=(narrow(source.schema.column("features", "featuresCol", "x"), "float32"),),
+        preprocess=None,
+        labels=(source.schema.column("label", "labelCol", "y"),),
+        weight=None,
+        indicator=None,
+        validation_fraction=None,
+        drop_invalid=False,
+        seed=0,
+    )
+    with temporary_store(None) as store, source.open(selection, store) as rows:
+        seconds = seconds_for(partial(ours, rows))
+    report("The Arrow reader", seconds, "s")
+    report("BatchedDataLoader / the Arrow reader", best / seconds, "x", "at least 5")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(temporary)
