@@ -20,7 +20,9 @@ def network() -> nn.Module:
 
 def main(folder: str) -> None:
     rows = (
-        session({"spark.driver.memory": "1g"}).range(0, 100, 1, 1).selectExpr("id * 22000 features", "id % 2 label")
+        session({"spark.driver.memory": "1g"})
+        .range(0, 100, 1, 1)
+        .selectExpr("id * 22000 features", "id % 2 label")
     )
     seconds, model = timed(
         lambda: TorchEstimator(model=network, loss="cross_entropy", verbose=0).fit(rows)

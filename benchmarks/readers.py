@@ -1,4 +1,4 @@
-"""One shuffled epoch of W from Parquet: the Arrow reader beside Petastorm's BatchedDataLoader.
+"""Shuffled batches of W from Parquet: the Arrow reader beside Petastorm's BatchedDataLoader.
 
 Each reads what its own backend staged, in one process. Staging is not timed.
 """
@@ -25,7 +25,7 @@ from spark_dl_ml._ml.sources import Rows
 from spark_dl_ml._ml.staging import FrameSource
 
 
-def ours(rows: Rows) -> Iterator[torch.Tensor]:
+def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:
     features, label = rows.manifest.columns
     feed = Feed(
         inputs=(TensorSpec(columns=(features,), shape=(workload.WIDTH,), dtype="float32"),),
@@ -35,15 +35,16 @@ def ours(rows: Rows) -> Iterator[torch.Tensor]:
     )
     settings = {"rank": 0, "world": 1, "shuffle": True, "seed": 0, "memory_limit": 1 << 30}
     with closing(Shard(rows.manifest.train, rows.read, feed, **settings)) as shard:
-        for batch in shard.batches(1, workload.BATCH_SIZE):
-            torch.from_numpy(batch.labels[0])
-            yield torch.from_numpy(batch.inputs[0])
+        for epoch in range(epochs):
+            for batch in shard.batches(epoch + 1, workload.BATCH_SIZE):
+                torch.from_numpy(batch.labels[0])
+                yield torch.from_numpy(batch.inputs[0])
 
 
-def theirs(converter: SparkDatasetConverter, threads: int) -> Iterator[torch.Tensor]:
+def theirs(converter: SparkDatasetConverter, threads: int, epochs: int) -> Iterator[torch.Tensor]:
     with converter.make_torch_dataloader(
         workload.BATCH_SIZE,
-        num_epochs=1,
+        num_epochs=epochs,
         workers_count=threads,
         shuffling_queue_capacity=20_000,
         data_loader_fn=BatchedDataLoader,
@@ -51,9 +52,9 @@ def theirs(converter: SparkDatasetConverter, threads: int) -> Iterator[torch.Ten
         yield from (batch["features"] for batch in loader)
 
 
-def seconds_for(epoch: Callable[[], Iterator[torch.Tensor]]) -> float:
-    runs = [timed(lambda: sum(map(len, epoch()))) for _ in range(5)]
-    assert {rows for _, rows in runs} == {workload.ROWS}
+def seconds_for(read: Callable[[int], Iterator[torch.Tensor]], epochs: int) -> float:
+    runs = [timed(lambda: sum(map(len, read(epochs)))) for _ in range(5)]
+    assert {rows for _, rows in runs} == {epochs * workload.ROWS}
     return statistics.median(seconds for seconds, _ in runs)
 
 
@@ -64,9 +65,11 @@ def main(folder: str) -> None:
     frame = workload.dataframe(spark, f"{folder}/w")
     spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, f"file://{folder}/cache")
     converter = make_spark_converter(frame)
-    best = min(seconds_for(partial(theirs, converter, threads)) for threads in (1, 2, 4))
+    best = {
+        epochs: min(seconds_for(partial(theirs, converter, n), epochs) for n in (1, 2, 4))
+        for epochs in (1, workload.EPOCHS)
+    }
     converter.delete()
-    report("BatchedDataLoader, at the best of 1, 2 and 4 threads", best, "s")
 
     source = FrameSource(frame)
     selection = Selection(
@@ -80,9 +83,11 @@ def main(folder: str) -> None:
         seed=0,
     )
     with temporary_store(None) as store, source.open(selection, store) as rows:
-        seconds = seconds_for(partial(ours, rows))
-    report("The Arrow reader", seconds, "s")
-    report("BatchedDataLoader / the Arrow reader", best / seconds, "x", "at least 5")
+        for epochs, baseline in best.items():
+            seconds = seconds_for(partial(ours, rows), epochs)
+            report(f"{epochs} epoch(s): BatchedDataLoader, best of 1, 2, 4 threads", baseline, "s")
+            report(f"{epochs} epoch(s): the Arrow reader", seconds, "s")
+            report("  BatchedDataLoader / the Arrow reader", baseline / seconds, "x", "at least 5")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from spark_dl_ml._data.columns import (
 )
 from spark_dl_ml._data.manifest import RowGroup, count_rows
 from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._data.taking import taker
 from spark_dl_ml._errors import DataError
 
 # Rows are converted several batches at a time: enough to spread the cost of a call, and few
@@ -182,18 +183,18 @@ class _Cursor:
     def __init__(self, tables: Iterator[pa.Table], random: np.random.Generator | None) -> None:
         self._tables = tables
         self._random = random
-        self._window = pa.table({})
+        self._take: Callable[[np.ndarray], pa.Table]
         self._left = np.arange(0)
 
     def take(self, rows: int) -> pa.Table:
         parts = []
         while rows:
             if not self._left.size:
-                self._window = next(self._tables)
-                self._left = np.arange(len(self._window))
+                window = next(self._tables)
+                self._take, self._left = taker(window), np.arange(len(window))
                 if self._random:
                     self._random.shuffle(self._left)
             chosen, self._left = self._left[:rows], self._left[rows:]
-            parts.append(self._window.take(chosen))
+            parts.append(self._take(chosen))
             rows -= len(chosen)
         return pa.concat_tables(parts) if parts else pa.table({})

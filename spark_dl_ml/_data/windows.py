@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data.arrow_types import large
+from spark_dl_ml._data.taking import taker
 
 T = TypeVar("T")
 
@@ -72,9 +73,9 @@ class _OnDisk:
         for run in _runs(tables, window):
             self._schema = run.schema
             order = random.permutation(len(run)) if random else np.arange(len(run))
-            offsets = [self._file.tell()]
+            offsets, take = [self._file.tell()], taker(run)
             for rows in np.array_split(order, min(len(run), self._slices_per_run)):
-                self._file.write(run.take(rows).to_batches()[0].serialize())
+                self._file.write(take(rows).to_batches()[0].serialize())
                 offsets.append(self._file.tell())
             self._runs.append(np.array(offsets))
         self._file.flush()
