@@ -60,6 +60,7 @@ class _Writer:
     def write(self, table: pa.Table) -> None:
         group_bytes = max(_GROUP_BYTES, _GROUP_BYTES_PER_COLUMN * table.num_columns)
         step = max(1, table.num_rows * group_bytes // max(1, table.nbytes))
+        table = table.cast(pa.schema(map(_required, table.schema)))
         with self._store.explaining("write to"):
             self._file = self._file or self._start(table.schema)
             for start in range(0, table.num_rows, step):
@@ -77,3 +78,10 @@ class _Writer:
         # These files live for one fit: making them smaller costs more time than it saves.
         plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
         return self._open.enter_context(pq.ParquetWriter(stream, schema, **plain))
+
+
+def _required(field: pa.Field) -> pa.Field:
+    """Cleaning leaves no null outside a struct, and a column that can have none reads faster."""
+    if pa.types.is_list(field.type):
+        field = field.with_type(pa.list_(_required(field.type.value_field)))
+    return field.with_nullable(False)
