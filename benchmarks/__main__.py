@@ -3,7 +3,16 @@
 import subprocess
 import sys
 
-USUAL = ["torch_speed", "keras_speed", "fashion_mnist", "streaming", "more_rows"]
+USUAL = [
+    "torch_speed",
+    "keras_speed",
+    "fashion_mnist",
+    "streaming",
+    "more_rows",
+    "first_fit",
+    "scaling",
+    "gpu",
+]
 
 for name in sys.argv[1:] or USUAL:
     print(f"\n== {name}", flush=True)

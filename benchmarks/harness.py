@@ -41,13 +41,13 @@ def reset_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def race(frames: dict[str, DataFrame], rounds: int = 9) -> dict[str, float]:
+def race(frames: dict[str, DataFrame], rounds: int = 9, warm_up: int = 3) -> dict[str, float]:
     """Median seconds to compute every column of each frame, taking turns after a warm-up."""
     seconds: dict[str, list[float]] = {name: [] for name in frames}
-    for _ in range(3 + rounds):
+    for _ in range(warm_up + rounds):
         for name, frame in frames.items():
             seconds[name].append(timed(frame.write.format("noop").mode("overwrite").save)[0])
-    return {name: statistics.median(each[3:]) for name, each in seconds.items()}
+    return {name: statistics.median(each[warm_up:]) for name, each in seconds.items()}
 
 
 def report(what: str, value: float, unit: str = "", target: str = "") -> None:

@@ -52,14 +52,19 @@ def main(folder: str) -> None:
         device="cpu",
         verbose=0,
     )
-    seconds = {}
-    for workers in (2, 1):
-        model = net.setNumWorkers(workers).fit(rows)
-        # The first epoch includes tracing the step.
-        seconds[workers] = statistics.mean(each["seconds"] for each in model.history[1:])
-        report(f"An epoch on {workers} worker(s)", seconds[workers], "s")
-    with multiprocessing.get_context("spawn").Pool(1) as fresh:
-        plain = fresh.apply(plain_fit)
+    # The first epoch includes tracing the step.
+    pair = net.setNumWorkers(2).fit(rows).history[1:]
+    for part in ("seconds", "data_seconds", "compute_seconds", "communication_seconds"):
+        report(f"An epoch on two workers: {part}", statistics.mean(e[part] for e in pair), "s")
+    ours, theirs = [], []
+    for _ in range(3):
+        model = net.setNumWorkers(1).fit(rows)
+        ours.append(statistics.mean(each["seconds"] for each in model.history[1:]))
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            theirs.append(fresh.apply(plain_fit))
+    seconds = {1: statistics.median(ours), 2: statistics.mean(each["seconds"] for each in pair)}
+    plain = statistics.median(theirs)
+    report("An epoch on one worker", seconds[1], "s")
     report("An epoch of plain model.fit", plain, "s")
     report("One worker / plain model.fit", seconds[1] / plain, "x", "at most 1.1")
     report("One worker / two workers", seconds[1] / seconds[2], "x", "above 1")

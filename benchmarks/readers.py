@@ -16,8 +16,9 @@ from petastorm.spark import SparkDatasetConverter, make_spark_converter
 
 from benchmarks import workload
 from benchmarks.harness import report, session, timed
-from spark_dl_ml._data.batches import Feed, Shard
+from spark_dl_ml._data.batches import Shard
 from spark_dl_ml._data.columns import TensorSpec
+from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.store import temporary_store
 from spark_dl_ml._ml.schema import narrow

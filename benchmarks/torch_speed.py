@@ -14,7 +14,7 @@ from torch import distributed, multiprocessing, nn
 
 from benchmarks import workload
 from benchmarks.harness import race, report, session, timed
-from benchmarks.scoring import against_predict_batch_udf
+from benchmarks.scoring import against_predict_batch_udf, against_the_floor
 from spark_dl_ml import TorchEstimator, TorchModel
 
 
@@ -68,6 +68,7 @@ def scoring(rows: DataFrame, model: TorchModel) -> None:
         return torch.no_grad()(lambda x: net(torch.tensor(x)).softmax(1).numpy())
 
     against_predict_batch_udf(rows, model, load)
+    against_the_floor(rows, model, load)
 
     # Under "skip" the UDF is marked nondeterministic. These show what that gains and costs.
     frames = {}
@@ -75,7 +76,7 @@ def scoring(rows: DataFrame, model: TorchModel) -> None:
         scored = model.transform(rows, {model.handleInvalid: mode})
         frames[f"filter on the output, handleInvalid={mode}"] = scored.where("prediction = 1")
         frames[f"filter that no input row meets, handleInvalid={mode}"] = scored.where("label = 7")
-    for name, value in race(frames, rounds=1).items():
+    for name, value in race(frames, rounds=1, warm_up=1).items():
         report(name, value, "s")
 
 
@@ -87,11 +88,13 @@ def main(folder: str) -> None:
     ours, model = timed(lambda: net.fit(rows))
     report("Second fit, staging included", ours, "s")
     report("  of which epochs", sum(each["seconds"] for each in model.history), "s")
+    for part in ("data", "compute", "communication"):
+        report(f"    {part}", sum(each[f"{part}_seconds"] for each in model.history), "s")
     results = multiprocessing.get_context("spawn").SimpleQueue()
     multiprocessing.spawn(plain_ddp, (folder, results), nprocs=2)
     theirs, accuracy = results.get()
     report("Plain DDP, the loop alone", theirs, "s")
-    report("Second fit / plain DDP", ours / theirs, "x", "at most 1.15")
+    report("Second fit / plain DDP", ours / theirs, "x", "at most 1")
     report("Accuracy", workload.accuracy(model.transform(rows)))
     report("Accuracy of plain DDP", accuracy)
 

@@ -57,3 +57,10 @@ def spark(tmp_path_factory):
 def kit(request):
     """A framework's stages, small networks, and plain training to compare with."""
     return import_module(f"tests.kits.{request.param}_kit")
+
+
+@pytest.fixture
+def gpu_fast_paths(spark):
+    spark.conf.set("spark.dlml.gpuFastPaths", "true")
+    yield
+    spark.conf.unset("spark.dlml.gpuFastPaths")

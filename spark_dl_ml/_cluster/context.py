@@ -40,6 +40,11 @@ def driver_host(spark: SparkSession) -> str | None:
     return "127.0.0.1" if is_local(spark) else spark.conf.get("spark.driver.host")
 
 
+def gpu_fast_paths(spark: SparkSession) -> bool:
+    """Whether the user has opted in to the optimizations that have not yet run on a GPU."""
+    return str(spark.conf.get("spark.dlml.gpuFastPaths", "false")).lower() == "true"
+
+
 def check_slots(spark: SparkSession, workers: int) -> None:
     context = _context(spark)
     if context is None or workers == 1:

@@ -1,5 +1,7 @@
 """Shows training on the driver. Plain text, which a terminal and a notebook both redraw."""
 
+import sys
+
 from tqdm import tqdm
 
 from spark_dl_ml._cluster.channel import Message
@@ -13,6 +15,7 @@ class Progress:
     def __init__(self, verbose: int, epochs: int, rows: int) -> None:
         self._verbose, self._epochs, self._rows = verbose, epochs, rows
         self._lines = 0
+        self._hint: str | None = None
         self._bar = tqdm(
             desc=f"epoch 1/{epochs}",
             total=epochs * rows,
@@ -23,14 +26,17 @@ class Progress:
         )
 
     def receive(self, message: Message) -> None:
-        """Takes an entry of `history`, or one for the part of an epoch that is done."""
+        """Takes an entry of `history`, or one for the part of an epoch that is done, or a hint."""
+        if "hint" in message:
+            self._hint = message["hint"]
+            return
         if self._verbose == 0:
             return
         epoch, rows = message["epoch"], message["rows"]
         figures = [
             f"{name} {value:.4g}"
             for name, value in message.items()
-            if name not in ("epoch", "rows", "seconds", "partial") and isinstance(value, float)
+            if isinstance(value, float) and not name.endswith("seconds")
         ]
         rate = rows / max(message["seconds"], 1e-9)
         figures.append(f"{rate:,.0f} rows/s")
@@ -53,3 +59,5 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+        if self._hint and self._verbose:
+            self._bar.write(self._hint, file=sys.stderr)

@@ -17,8 +17,9 @@ from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.batches import Accelerator
 from spark_dl_ml._data.columns import Inputs, Shape
+from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
 
 Files = dict[str, bytes]
@@ -65,6 +66,16 @@ class Learner(ABC):
 
     running_loss: float | None = None
     """So far in this epoch."""
+    compiled_as = "off"
+    """What ran the latest epoch's steps."""
+    hint: str | None = None
+    """Advice for the user, who sees it once."""
+    accelerator: Accelerator | None = None
+    """Where batches should be put beforehand."""
+
+    @abstractmethod
+    def communication_seconds(self) -> float:
+        """Since training began. This includes waiting for slower ranks."""
 
     @abstractmethod
     def begin(self, history: list[Record]) -> None: ...
@@ -156,7 +167,15 @@ class Framework(ABC):
         """The packed network, on a device that has been claimed."""
 
     @abstractmethod
-    def predictor(self, network: Any) -> Callable[[Inputs], dict[str, np.ndarray]]: ...
+    def predictor(self, network: Any, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
+        """It may change the network."""
+
+    @abstractmethod
+    def accelerator(self, gpu: int) -> Accelerator | None:
+        """None if the framework takes care of moving batches by itself."""
+
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool: ...
 
     # Training
 

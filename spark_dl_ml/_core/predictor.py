@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,15 @@ from spark_dl_ml._core.heads import Head, Role
 from spark_dl_ml._core.inputs import match_inputs, trial_sample
 from spark_dl_ml._data.arrays import list_array, to_arrays
 from spark_dl_ml._data.cleaning import Cleaned, clean
-from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, TensorSpec, assemble_inputs
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Inputs,
+    Shapes,
+    TensorSpec,
+    assemble_inputs,
+    map_inputs,
+)
+from spark_dl_ml._data.windows import ahead
 from spark_dl_ml._errors import ConfigError
 
 _CACHED_NETWORKS = 8
@@ -28,6 +37,7 @@ _CACHED_BYTES = 1 << 30
 _BATCH_VALUES = 1 << 17
 # An integer is probably an id, which an embedding turns into many values.
 _VALUES_PER_INTEGER = 16
+_GPU_BATCH_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,8 @@ class Scoring:
     batch_size: int | None
     handle_invalid: str
     device: str
+    precision: str
+    gpu_fast_paths: bool
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ class _Loaded:
 
 
 # A Python worker outlives its task, so the next task finds the network already loaded.
-_cache: OrderedDict[tuple[str, int | None], _Loaded] = OrderedDict()
+_cache: OrderedDict[tuple[str, int | None, str], _Loaded] = OrderedDict()
 
 
 @contextmanager
@@ -85,6 +97,12 @@ class Predictor:
         self._inputs: tuple[TensorSpec, ...] = ()
         self._outputs = scoring.outputs
         self._drops = scoring.handle_invalid != "error"
+        self._batch_size = scoring.batch_size or 0
+        self._overlaps = gpu is not None and scoring.gpu_fast_paths
+
+    @property
+    def _framework(self) -> Framework:
+        return load_framework(self._scoring.framework, self._scoring.variant)
 
     def __call__(self, batch: pa.RecordBatch) -> list[pa.Array]:
         """Which rows are valid, then an array for each output, with a filler in the other rows.
@@ -123,11 +141,31 @@ class Predictor:
         """For each call of the network: which of the cleaned rows it got, and what it returned."""
         if self._loaded is None:
             return
-        step = self._scoring.batch_size or choose_batch_size(self._inputs)
-        for start in range(0, len(cleaned.table), step):
-            rows, arrays = self._convert(cleaned.table.slice(start, step), cleaned.shapes)
+        if not self._batch_size:
+            factor = _GPU_BATCH_FACTOR if self._overlaps else 1
+            self._batch_size = factor * choose_batch_size(self._inputs)
+        batches = self._batches(cleaned, self._batch_size)
+        for rows, inputs in ahead(batches) if self._overlaps else batches:
+            start = 0
+            while start < len(rows):
+                part = slice(start, min(len(rows), start + self._batch_size))
+                try:
+                    predicted = self._loaded.predict(map_inputs(itemgetter(part), inputs))
+                except Exception as error:
+                    if part.stop - start == 1 or not self._framework.is_out_of_memory(error):
+                        raise
+                    self._batch_size = (part.stop - start) // 2
+                else:
+                    yield rows[part], predicted
+                    start = part.stop
+
+    def _batches(self, cleaned: Cleaned, size: int) -> Iterator[tuple[np.ndarray, Inputs]]:
+        accelerator = self._framework.accelerator(self._gpu or 0) if self._overlaps else None
+        for start in range(0, len(cleaned.table), size):
+            rows, arrays = self._convert(cleaned.table.slice(start, size), cleaned.shapes)
             if len(rows):
-                yield start + rows, self._loaded.predict(assemble_inputs(self._inputs, arrays))
+                inputs = assemble_inputs(self._inputs, arrays)
+                yield start + rows, map_inputs(accelerator.put, inputs) if accelerator else inputs
 
     def _convert(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
         columns, preprocess = self._scoring.features.columns, self._scoring.features.preprocess
@@ -138,8 +176,7 @@ class Predictor:
 
     def _start(self, sample: Arrays) -> _Loaded:
         """Load the network, and find out with a trial batch whatever the driver could not."""
-        scoring = self._scoring
-        framework = load_framework(scoring.framework, scoring.variant)
+        scoring, framework = self._scoring, self._framework
         framework.claim(self._gpu, self._cores)
         loaded = _load(framework, scoring, self._gpu)
         features = scoring.features.fitted_to(framework, loaded.network)
@@ -176,7 +213,7 @@ def _filler(output: OutputColumn, rows: int) -> pa.Array:
 
 
 def _load(framework: Framework, scoring: Scoring, gpu: int | None) -> _Loaded:
-    key = (scoring.network_id, gpu)
+    key = (scoring.network_id, gpu, scoring.precision)
     if key not in _cache:
         files = scoring.fetch()
         size = sum(map(len, files.values()))
@@ -186,7 +223,7 @@ def _load(framework: Framework, scoring: Scoring, gpu: int | None) -> _Loaded:
         ):
             _cache.popitem(last=False)
         network = framework.load(files, gpu)
-        _cache[key] = _Loaded(network, framework.predictor(network), size)
+        _cache[key] = _Loaded(network, framework.predictor(network, scoring.precision), size)
     _cache.move_to_end(key)
     return _cache[key]
 

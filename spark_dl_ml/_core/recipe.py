@@ -31,6 +31,9 @@ class Recipe:
     threshold: float
     workers: int
     device: str
+    precision: str
+    compile: str
+    gpu_fast_paths: bool
     memory_limit: int | None
 
     def __post_init__(self) -> None:
@@ -58,6 +61,21 @@ class Recipe:
         entry = self.metrics[label]
         return list(entry) if isinstance(entry, list | tuple) else [entry]
 
+    def check_device(self, on_gpu: bool) -> None:
+        if self.compile == "cuda_graph" and not on_gpu:
+            raise ConfigError(
+                "compile is 'cuda_graph', but this fit runs on CPUs. Give it a GPU, or set compile "
+                "to 'auto'."
+            )
+
     def steps(self, rows: int) -> int:
         """Optimizer steps in the whole fit."""
         return self.epochs * -(-rows // self.batch_size)
+
+
+def check_precision(precision: str, float_type: str) -> None:
+    if precision != "fp32" and float_type != "float32":
+        raise ConfigError(
+            f"precision is {precision!r}, which is for a float32 network, but this one is "
+            f"{float_type}. Convert the network, or set precision to 'fp32'."
+        )

@@ -11,8 +11,7 @@ from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import first_that_works, match_inputs, shapes_of
 from spark_dl_ml._core.objectives import check_weights
-from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.batches import Feed
+from spark_dl_ml._core.recipe import Recipe, check_precision
 from spark_dl_ml._data.columns import (
     Arrays,
     Column,
@@ -22,6 +21,7 @@ from spark_dl_ml._data.columns import (
     assemble_inputs,
     describe,
 )
+from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, suggest
@@ -77,6 +77,7 @@ class Rehearsal:
         trial = assemble_inputs(inputs, sample)
         objectives = framework.objectives(network, self.recipe, untrained, trial)
         float_type = framework.float_type(network)
+        check_precision(self.recipe.precision, float_type)
         trained, choices, may_ignore = [], [], False
         for label, head, objective in zip(labels, untrained, objectives, strict=True):
             trained.append(objective.attach(head, label, self.task))

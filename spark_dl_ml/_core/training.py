@@ -1,9 +1,8 @@
 """What each rank does, from reading its shard to handing back the weights."""
 
 import math
-import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +13,15 @@ import numpy as np
 from spark_dl_ml._cluster.child import as_rank_in_child
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.framework import Course, Files, Learner, Record, load_framework
-from spark_dl_ml._data.batches import Batch, Feed, Reader, Shard
+from spark_dl_ml._core.meter import Meter
+from spark_dl_ml._data.batches import Reader, Shard
+from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
 from spark_dl_ml._data.store import Store
 from spark_dl_ml._errors import TrainingError
 
 STEPS_PER_LOOK = 32
 """Reading the loss waits for the device and for the other ranks, so it is done this seldom."""
-
-_REPORT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,11 @@ def _join_and_train(job: Job, rank: Rank) -> State | None:
             return _train(job, rank, make_learner)
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the network.
+        if framework.is_out_of_memory(error):
+            raise TrainingError(
+                f"Rank {rank.index} ran out of memory on its device. Lower batchSize, or keep it "
+                "and raise accumulationSteps. precision='bf16' also saves memory."
+            ) from error
         raise
     finally:
         framework.release()
@@ -93,6 +97,7 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
                 shuffle=shuffle,
                 seed=recipe.seed,
                 memory_limit=limit * count_rows(groups) // all_rows,
+                accelerator=learner.accelerator,
             )
             return stack.enter_context(closing(shard))
 
@@ -105,15 +110,17 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
         best = _Best(recipe.monitor, job.greater_is_better, recipe.patience)
         learner.begin(history)
         for epoch in range(len(history) + 1, recipe.epochs + 1):
-            meter = _Meter(epoch, learner, report)
+            meter = Meter(epoch, learner, report)
             batches = meter.count(train.batches(epoch, recipe.batch_size))
             record: Record = {"epoch": epoch, **learner.train(epoch, batches)}
             if validation:
-                scores = learner.validate(validation.batches(epoch, recipe.batch_size))
+                scores = learner.validate(meter.time(validation.batches(epoch, recipe.batch_size)))
                 record |= {f"val_{name}": value for name, value in scores.items()}
             record |= meter.read()
             history.append(record)
             report(record)
+            if learner.hint:
+                report({"hint": learner.hint})
             out_of_patience = best.observe(record, learner)
             if learner.end_epoch(history) or out_of_patience:
                 break
@@ -159,23 +166,3 @@ class _Best:
             self.score, self.epoch, self.weights = score, record["epoch"], learner.snapshot()
             return False
         return record["epoch"] - self.epoch >= self.patience
-
-
-class _Meter:
-    """Counts an epoch's rows, which a callback may cut short, and reports on the way."""
-
-    def __init__(self, epoch: int, learner: Learner, report: Callable[[Record], None]) -> None:
-        self._epoch, self._learner, self._report = epoch, learner, report
-        self._started, self._rows = time.perf_counter(), 0
-
-    def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        last = self._started
-        for batch in batches:
-            self._rows += batch.total_rows
-            yield batch
-            if (now := time.perf_counter()) - last > _REPORT_SECONDS:
-                last, loss = now, self._learner.running_loss
-                self._report({"epoch": self._epoch, "partial": True, "loss": loss} | self.read())
-
-    def read(self) -> Record:
-        return {"rows": self._rows, "seconds": time.perf_counter() - self._started}

@@ -1,105 +1,34 @@
 """A rank's rows as the batches of an epoch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby, islice
-from math import prod
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data import sharding, windows
-from spark_dl_ml._data.arrays import to_arrays
-from spark_dl_ml._data.columns import (
-    Arrays,
-    Inputs,
-    Shapes,
-    TensorSpec,
-    assemble_inputs,
-    numpy_type,
-)
+from spark_dl_ml._data.feed import Batch, Feed
 from spark_dl_ml._data.manifest import RowGroup, count_rows
-from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._data.taking import taker
 from spark_dl_ml._errors import DataError
 
 # Rows are converted several batches at a time: enough to spread the cost of a call, and few
-# enough to stay in the CPU's cache.
-_SPAN_VALUES = 1 << 18
+# enough to stay in the CPU's cache. For an accelerator only the first matters.
+_SPAN_BYTES = 1 << 20
+_ACCELERATOR_SPAN_BYTES = 1 << 24
 
 Reader = Callable[[Iterable[RowGroup]], Iterator[pa.Table]]
 """Yields the cleaned rows of these groups in order, in one table or more for each."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One rank's part of a step. It may have no rows."""
+class Accelerator(Protocol):
+    """A device with memory of its own."""
 
-    inputs: Inputs
-    labels: list[np.ndarray]
-    weight: np.ndarray | None
-    total_rows: int
-    """The step's rows over all ranks."""
+    def free_bytes(self) -> int: ...
 
-    @property
-    def rows(self) -> int:
-        return len(self.labels[0])
-
-    def slice(self, start: int, stop: int, total_rows: int) -> "Batch":
-        inputs: Inputs
-        if isinstance(self.inputs, dict):
-            inputs = {keyword: array[start:stop] for keyword, array in self.inputs.items()}
-        else:
-            inputs = [array[start:stop] for array in self.inputs]
-        return Batch(
-            inputs,
-            [array[start:stop] for array in self.labels],
-            None if self.weight is None else self.weight[start:stop],
-            total_rows,
-        )
-
-    def split(self, parts: int) -> list["Batch"]:
-        """At most `parts` micro-batches of nearly equal size, none of them empty."""
-        parts = min(parts, self.rows)
-        if parts == 1:
-            return [self]
-        return [
-            self.slice(self.rows * part // parts, self.rows * (part + 1) // parts, self.total_rows)
-            for part in range(parts)
-        ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Feed:
-    """How cleaned rows become what the network and its loss take."""
-
-    inputs: tuple[TensorSpec, ...]
-    labels: tuple[TensorSpec, ...]
-    weight: TensorSpec | None
-    shapes: Shapes
-    preprocess: Preprocess | None = None
-
-    @property
-    def values_per_row(self) -> int:
-        return sum(prod(spec.shape) for spec in self.inputs + self.labels)
-
-    def convert(self, table: pa.Table) -> Batch:
-        specs = self.inputs + self.labels + ((self.weight,) if self.weight else ())
-        columns = [column for spec in specs for column in spec.columns if column.kind != "made"]
-        if not table.num_rows:
-            return self.assemble(
-                {c.key: np.empty((0, *self.shapes[c.key]), numpy_type(c.dtype)) for c in columns}
-            )
-        columns += self.preprocess.columns if self.preprocess else ()
-        return self.assemble(to_arrays(table, columns, self.shapes))
-
-    def assemble(self, arrays: Arrays) -> Batch:
-        labels = [spec.assemble(arrays) for spec in self.labels]
-        weight = self.weight.assemble(arrays) if self.weight else None
-        if not (rows := len(labels[0])):
-            return Batch([], labels, weight, rows)
-        features = self.preprocess(arrays) if self.preprocess else arrays
-        return Batch(assemble_inputs(self.inputs, features), labels, weight, rows)
+    def put(self, array: np.ndarray) -> Any:
+        """A tensor there. From another thread, the copy runs beside the device's other work."""
 
 
 class Shard:
@@ -116,11 +45,13 @@ class Shard:
         shuffle: bool,
         seed: int,
         memory_limit: int,
+        accelerator: Accelerator | None = None,
     ) -> None:
         self.total_rows = count_rows(groups)
         self._feed, self._rank, self._world = feed, rank, world
-        self._shuffle, self._seed = shuffle, seed
-        self._span_values = min(_SPAN_VALUES, memory_limit // 128)
+        self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
+        span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
+        self._span_bytes = min(span_bytes, memory_limit // 32)
         rows = [group.rows for group in groups]
         if shuffle:
             pieces = sharding.deal_evenly(rows, rank, world, seed)
@@ -129,28 +60,59 @@ class Shard:
         size = sum(group.bytes for group in groups) // world
         tables = _read_pieces(groups, pieces, read)
         self._windows = windows.hold(tables, size, memory_limit, self._random(epoch=0))
+        self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
 
     def batches(self, epoch: int, batch_size: int) -> Iterator[Batch]:
         """Every row once. All ranks get the same number of batches."""
-        batches = self._batches(epoch, batch_size)
-        return windows.ahead(batches) if self._feed.preprocess else batches
-
-    def close(self) -> None:
-        self._windows.close()
-
-    def _batches(self, epoch: int, batch_size: int) -> Iterator[Batch]:
-        random = self._random(epoch)
-        cursor = _Cursor(self._windows.read(random), random)
-        steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
-        batch_values = max(1, self._feed.values_per_row) * -(-batch_size // self._world)
-        # `preprocess` is promised one batch at a time, as it may pad to the longest row.
-        at_once = 1 if self._feed.preprocess else max(1, self._span_values // batch_values)
-        while sizes := list(islice(steps, at_once)):
-            span = self._feed.convert(cursor.take(sum(rows for rows, _ in sizes)))
+        spans = self._spans(epoch, batch_size)
+        if self._feed.preprocess or (self._accelerator and self._resident is None):
+            spans = windows.ahead(spans)
+        for span, sizes in spans:
             start = 0
             for rows, total_rows in sizes:
                 yield span.slice(start, start + rows, total_rows)
                 start += rows
+
+    def close(self) -> None:
+        self._windows.close()
+        self._resident = None
+
+    def _move_to(self, accelerator: Accelerator, memory_limit: int) -> Batch | None:
+        """All the rows, if they leave most of the device's memory to the network."""
+        size = sharding.share(self.total_rows, self._rank, self._world) * self._feed.bytes_per_row
+        fits = size <= min(memory_limit // 2, accelerator.free_bytes() // 4)
+        if self._feed.preprocess or not fits or self._windows.whole is None:
+            return None
+        resident = self._feed.convert(self._windows.whole).map(accelerator.put)
+        self._windows.close()
+        return resident
+
+    def _spans(self, epoch: int, batch_size: int) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
+        """The rows of several steps, and those steps' sizes."""
+        take = self._source(self._random(epoch))
+        steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
+        batch_bytes = self._feed.bytes_per_row * -(-batch_size // self._world)
+        # `preprocess` is promised one batch at a time, as it may pad to the longest row.
+        at_once = 1 if self._feed.preprocess else max(1, self._span_bytes // batch_bytes)
+        while sizes := list(islice(steps, at_once)):
+            yield take(sum(rows for rows, _ in sizes)), sizes
+
+    def _source(self, random: np.random.Generator | None) -> Callable[[int], Batch]:
+        """Gives an epoch's next so many rows. Their order is the same wherever they are held."""
+        accelerator, resident = self._accelerator, self._resident
+        if accelerator and resident:
+            left = accelerator.put(_order(resident.rows, random))
+
+            def take(rows: int) -> Batch:
+                nonlocal left
+                chosen, left = left[:rows], left[rows:]
+                return resident.map(lambda tensor: tensor[chosen])
+
+            return take
+        cursor = _Cursor(self._windows.read(random), random)
+        if accelerator:
+            return lambda rows: self._feed.convert(cursor.take(rows)).map(accelerator.put)
+        return lambda rows: self._feed.convert(cursor.take(rows))
 
     def _random(self, epoch: int) -> np.random.Generator | None:
         # An epoch's order does not depend on the epochs before it, so training can resume at any.
@@ -177,6 +139,10 @@ def _read_pieces(
                 yield table if chosen.all() else table.filter(chosen)
 
 
+def _order(rows: int, random: np.random.Generator | None) -> np.ndarray:
+    return random.permutation(rows) if random else np.arange(rows)
+
+
 class _Cursor:
     """Takes any number of rows at a time from a sequence of windows, shuffling within each."""
 
@@ -191,9 +157,7 @@ class _Cursor:
         while rows:
             if not self._left.size:
                 window = next(self._tables)
-                self._take, self._left = taker(window), np.arange(len(window))
-                if self._random:
-                    self._random.shuffle(self._left)
+                self._take, self._left = taker(window), _order(len(window), self._random)
             chosen, self._left = self._left[:rows], self._left[rows:]
             parts.append(self._take(chosen))
             rows -= len(chosen)

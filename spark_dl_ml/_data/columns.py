@@ -1,6 +1,6 @@
 """What a column is, and how columns make up the arrays that a network is given."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
@@ -103,6 +103,12 @@ class TensorSpec:
 def assemble_inputs(specs: Sequence[TensorSpec], arrays: Arrays) -> Inputs:
     by_keyword = {k: spec.assemble(arrays) for spec in specs if (k := spec.columns[0].keyword)}
     return by_keyword or [spec.assemble(arrays) for spec in specs]
+
+
+def map_inputs(change: Callable[[Any], Any], inputs: Inputs) -> Inputs:
+    if isinstance(inputs, dict):
+        return {keyword: change(array) for keyword, array in inputs.items()}
+    return [change(array) for array in inputs]
 
 
 def numpy_type(dtype: str) -> np.dtype:

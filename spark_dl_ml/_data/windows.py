@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 
 class Windows(Protocol):
+    whole: pa.Table | None
+    """All the rows, if they are in memory."""
+
     def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
         """Every row once. Given `random`, each window is a fair sample; else order is kept."""
 
@@ -45,13 +48,13 @@ def ahead(items: Iterator[T]) -> Iterator[T]:
 
 class _InMemory:
     def __init__(self, tables: list[pa.Table]) -> None:
-        self._windows = [_join(tables)] if tables else []
+        self.whole = _join(tables) if tables else None
 
     def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
-        return iter(self._windows)
+        return iter([] if self.whole is None else [self.whole])
 
     def close(self) -> None:
-        self._windows = []
+        self.whole = None
 
 
 class _OnDisk:
@@ -61,6 +64,8 @@ class _OnDisk:
     as there are runs. A window takes one slice from every run, other ones in each epoch. So it is
     a fair sample of the whole shard, however the input was sorted.
     """
+
+    whole = None
 
     def __init__(
         self, tables: Iterable[pa.Table], size: int, window: int, random: np.random.Generator | None

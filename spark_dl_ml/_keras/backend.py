@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._data.batches import Accelerator
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Peers:
     world: int = 1
     sum: Callable[[Any], Any] = lambda tensor: tensor
     """The backend's own all-reduce. It may overwrite its argument."""
+    seconds: Callable[[], float] = lambda: 0.0
+    """Spent in `sum` so far."""
+    gpu: int | None = None
 
     def total(self, values: Any) -> np.ndarray:
         """`sum` for NumPy values, outside any traced function."""
@@ -32,9 +36,15 @@ class Peers:
         return np.asarray(keras.ops.convert_to_numpy(self.sum(tensor)))
 
 
+class XlaRefusal(Exception):
+    pass
+
+
 class Backend(ABC):
     sets_up_once: bool
     takes_strings: bool
+    traces: bool
+    """Whether `callable` makes graphs, in which `for_each` runs without Python."""
 
     @abstractmethod
     def gpu_count(self) -> int: ...
@@ -57,6 +67,20 @@ class Backend(ABC):
     @abstractmethod
     def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
         """`function` at its fastest, to be called with nests of arrays and tensors, and flags."""
+
+    def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
+        """As `callable`. A call raises `XlaRefusal`, having done nothing, if XLA cannot run it."""
+        return None
+
+    def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
+        """Calls `step` in order on the slices of `stacks`, and stacks its float32 results."""
+        return keras.ops.stack([step(list(each)) for each in zip(*stacks, strict=True)])
+
+    def accelerator(self, gpu: int) -> Accelerator | None:
+        return None
+
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool: ...
 
     @abstractmethod
     def dense(self, gradient: Any) -> Any: ...

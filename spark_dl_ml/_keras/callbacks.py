@@ -8,6 +8,7 @@ import keras
 from keras import callbacks
 
 from spark_dl_ml._core.framework import Record
+from spark_dl_ml._core.meter import figures
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras.backend import Peers
 
@@ -21,7 +22,6 @@ _WRITERS = (
 _BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
 ]
-_OURS = ("epoch", "rows", "seconds")
 
 
 def check_callback(given: Any) -> None:
@@ -65,10 +65,6 @@ class Callbacks:
     def _stop(self) -> bool:
         self._network.stop_training = bool(self._peers.total([self._network.stop_training])[0])
         return self._network.stop_training
-
-
-def figures(record: Record) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name not in _OURS}
 
 
 def _watches_batches(callback: Any) -> bool:

@@ -10,7 +10,7 @@ from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
 from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, losses, optimizers, packing
 from spark_dl_ml._keras.losses import WatchedLoss
@@ -96,6 +96,10 @@ def compile_for(network: keras.Model, course: Course) -> Compiled:
     steps = recipe.steps(course.rows)
     spec, callbacks = optimizers.schedule(recipe, spec, steps, course.validates)
     ours = plain | {"optimizer": spec.build(), "jit_compile": False}
+    if recipe.precision == "fp16" and not isinstance(
+        ours["optimizer"], keras.optimizers.LossScaleOptimizer
+    ):
+        ours["optimizer"] = keras.optimizers.LossScaleOptimizer(ours["optimizer"])
     pairs = list(zip(chosen, course.heads, strict=True))
     watched = [WatchedLoss(loss, head) for loss, head in pairs if loss is not None]
     if watched:

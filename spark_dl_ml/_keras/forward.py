@@ -14,6 +14,7 @@ from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import backend, beside
+from spark_dl_ml._keras.precision import narrow
 
 
 def float_type(network: keras.Model) -> str:
@@ -131,7 +132,8 @@ def _link_of(output: Any) -> Link | None:
     return None
 
 
-def predictor(network: keras.Model) -> Callable[[Inputs], dict[str, np.ndarray]]:
+def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
+    narrow(network, precision)
     run = backend().callable(
         lambda inputs: by_key(network, call(network, inputs)),
         eager=network.run_eagerly,
@@ -146,5 +148,7 @@ def predictor(network: keras.Model) -> Callable[[Inputs], dict[str, np.ndarray]]
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
-    array = np.asarray(keras.ops.convert_to_numpy(tensor))
+    array = np.asarray(
+        tensor if isinstance(tensor, np.ndarray) else keras.ops.convert_to_numpy(tensor)
+    )
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

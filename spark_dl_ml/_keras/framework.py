@@ -13,8 +13,9 @@ from spark_dl_ml._core.framework import Course, Files, Framework, Learner
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.batches import Batch
 from spark_dl_ml._data.columns import Inputs
+from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, losses, metrics, packing, rehearsal, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.callbacks import check_callback
@@ -38,6 +39,8 @@ class Keras(Framework):
     predictor = staticmethod(forward.predictor)
     gpu_count = staticmethod(backend().gpu_count)
     claim = staticmethod(backend().claim)
+    accelerator = staticmethod(backend().accelerator)
+    is_out_of_memory = staticmethod(backend().is_out_of_memory)
     release = staticmethod(backend().release)
 
     def is_network(self, candidate: object) -> bool:
@@ -70,6 +73,11 @@ class Keras(Framework):
                 return {key: resolve_loss(each) for key, each in given.items()}
             return None if given is None else losses.resolve(given)
 
+        if recipe.compile not in ("auto", "off"):
+            raise ConfigError(
+                f"compile is {recipe.compile!r}, which is for TorchEstimator. Use 'auto' or 'off'. "
+                "For XLA, compile the model with jit_compile=True."
+            )
         for callback in recipe.callbacks:
             check_callback(callback)
         with on_cpu():

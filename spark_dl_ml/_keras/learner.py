@@ -10,11 +10,12 @@ from keras import ops
 
 from spark_dl_ml._core.building import derive_seed
 from spark_dl_ml._core.framework import Course, Files, Learner, Record
+from spark_dl_ml._core.meter import figures
 from spark_dl_ml._core.training import STEPS_PER_LOOK, check_finite
-from spark_dl_ml._data.batches import Batch
-from spark_dl_ml._keras import custom_objects, packing, variables
+from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._keras import custom_objects, execution, packing, precision, variables
 from spark_dl_ml._keras.backend import Peers, backend
-from spark_dl_ml._keras.callbacks import Callbacks, figures
+from spark_dl_ml._keras.callbacks import Callbacks
 from spark_dl_ml._keras.compiling import compile_for
 from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.gradients import GradientMean
@@ -27,15 +28,28 @@ class KerasLearner(Learner):
         assert network is not None
         self._network, self._objects = network, packing.shipped_objects(files)
         self._peers, self._course, self._recipe = peers, course, course.recipe
+        self._widen = precision.narrow(network, course.recipe.precision)
         with custom_objects.scope(self._objects):
             self.compiled = compile_for(network, course)
         self.scores, self._val_scores = (Scores(self.compiled, course, peers) for _ in range(2))
         whole = peers.world == 1 and self._recipe.accumulation_steps == 1
         self._gradients = None if whole else GradientMean(network, peers)
         eager = eager or network.run_eagerly
-        self._train_step = backend().callable(self._train_on, eager=eager, learns=True)
+        xla = execution.wants_xla(network, self._recipe, peers)
+        self._train_step = execution.Execution(self._train_on, eager=eager, xla=xla)
+        self._train_steps = execution.Execution(self._train_on_group, eager=eager, xla=xla)
+        self._groups_steps = (
+            whole
+            and not eager
+            and execution.may_group_steps(network, self._recipe, course.rows, course.example)
+        )
         self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
         self._restored = False
+        if peers.gpu is not None and self._recipe.gpu_fast_paths:
+            self.accelerator = backend().accelerator(peers.gpu)
+
+    def communication_seconds(self) -> float:
+        return self._peers.seconds()
 
     def begin(self, history: list[Record]) -> None:
         recipe = self._recipe
@@ -53,18 +67,25 @@ class KerasLearner(Learner):
         callbacks = self._callbacks
         variables.reseed(self._network, derive_seed(self._recipe.seed, self._peers.rank, epoch))
         callbacks.all.on_epoch_begin(epoch - 1)
-        rows = total_rows = step = 0
-        for step, batch in enumerate(batches, start=1):
+        grouped = self._groups_steps and not callbacks.watch_batches
+        rows = total_rows = step = looked = 0
+        for group in execution.in_groups(batches) if grouped else ([each] for each in batches):
             if callbacks.watch_batches:
-                callbacks.all.on_train_batch_begin(step - 1)
-            self.learn(batch)
-            rows, total_rows = rows + batch.rows, total_rows + batch.total_rows
+                callbacks.all.on_train_batch_begin(step)
+            if len(group) == 1:
+                self.learn(group[0])
+            else:
+                self._learn_group(group)
             if callbacks.watch_batches:
-                callbacks.all.on_train_batch_end(step - 1, self.scores.latest())
-            if step == 1 or step % STEPS_PER_LOOK == 0:
-                self._look_at_loss(epoch, step)
+                callbacks.all.on_train_batch_end(step, self.scores.latest())
+            rows += sum(batch.rows for batch in group)
+            total_rows += sum(batch.total_rows for batch in group)
+            step += len(group)
+            if step == 1 or step - looked >= STEPS_PER_LOOK:
+                self._look_at_loss(epoch, looked := step)
             if callbacks.stop_midway():
                 break
+        self.compiled_as = "xla" if self._train_step.uses_xla else "off"
         self._look_at_loss(epoch, step)
         variables.unify_weights(self._network, self._peers, rows / total_rows)
         return self.scores.finish()
@@ -79,6 +100,19 @@ class KerasLearner(Learner):
                 )
                 noted.append((rows, summary))
         self.scores.record(noted)
+
+    def _learn_group(self, group: list[Batch]) -> None:
+        summaries = to_numpy(self._train_steps(execution.stacked(group).arrays))
+        for batch, summary in zip(group, summaries, strict=True):
+            self.scores.record([(batch.rows, summary)])
+
+    def _train_on_group(self, stacks: list[Any]) -> Any:
+        def step(arrays: list[Any]) -> Any:
+            parts = iter(arrays)
+            data = self.compiled.data(self._course.example.map(lambda _: next(parts)))
+            return self.scores.summarize(self._network.train_step(data))
+
+        return backend().for_each(step, stacks)
 
     def _train_on(
         self, data: Any, rows: Any, earlier: list[Any], last: bool
@@ -146,5 +180,6 @@ class KerasLearner(Learner):
         self._callbacks.all.on_train_end(figures(history[-1]))
 
     def pack(self) -> Files:
+        self._widen()
         with custom_objects.scope(self._objects):
             return packing.pack(self._network, {})

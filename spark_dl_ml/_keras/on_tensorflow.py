@@ -14,7 +14,7 @@ from tensorflow.python.eager import context
 
 from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
-from spark_dl_ml._keras.backend import Backend, Peers
+from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
 
 _LOST = (
     tf.errors.AbortedError,
@@ -27,6 +27,7 @@ _LOST = (
 class OnTensorFlow(Backend):
     sets_up_once = True
     takes_strings = True
+    traces = True
 
     def gpu_count(self) -> int:
         return len(tf.config.list_physical_devices("GPU"))
@@ -69,6 +70,23 @@ class OnTensorFlow(Backend):
         # As in `model.fit`, AutoGraph is off. A batch of a new size makes that size variable.
         return tf.function(function, autograph=False, reduce_retracing=True)
 
+    def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = tf.function(function, autograph=False, reduce_retracing=True, jit_compile=True)
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return compiled(*arguments)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+                raise XlaRefusal from error
+
+        return call
+
+    def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
+        return tf.map_fn(step, stacks, fn_output_signature=tf.float32, parallel_iterations=1)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError)
+
     def dense(self, gradient: Any) -> Any:
         return tf.convert_to_tensor(gradient)
 
@@ -81,14 +99,14 @@ class OnTensorFlow(Backend):
         self.claim(gpu, rank.resources.cores)
         if rank.listener is None:
             with keras.device(self.device_name(gpu)):
-                yield Peers()
+                yield Peers(gpu=gpu)
             return
         try:
             with patient_threads():
                 _start_server(rank, rank.listener)
                 reduce = _AllReduce(rank.world, "ring" if gpu is None else _gpu_method(rank))
             with keras.device(self.device_name(gpu)):
-                yield Peers(rank.index, rank.world, reduce)
+                yield Peers(rank.index, rank.world, reduce, reduce.seconds, gpu)
         except _LOST as error:
             raise PeerLost(f"Lost contact with another rank. {error.message[:300]}") from error
 
@@ -142,8 +160,22 @@ class _AllReduce:
         self._world, self._method = world, method
         self._keys: dict[tuple[Any, ...], int] = {}
         self._next_key = count(1)
+        with tf.device("cpu:0"):
+            self._seconds = tf.Variable(0.0, dtype=tf.float64)
+
+    def seconds(self) -> float:
+        return float(self._seconds)
 
     def __call__(self, tensor: tf.Tensor) -> tf.Tensor:
+        with tf.device("cpu:0"), tf.control_dependencies([tensor]):
+            started = tf.timestamp()
+        with tf.control_dependencies([started]):
+            total = self._reduce(tensor)
+        with tf.device("cpu:0"), tf.control_dependencies([total]):
+            self._seconds.assign_add(tf.timestamp() - started)
+        return total
+
+    def _reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         # A key is tied to a shape. Ranks trace at different times, but meet shapes in one order.
         kind = (tensor.dtype, tuple(tensor.shape))
         if kind not in self._keys:

@@ -10,16 +10,19 @@ import torch
 
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._keras.backend import Backend, Peers
-from spark_dl_ml._torch import group, process
+from spark_dl_ml._torch import group, process, transfer
 
 
 class OnTorch(Backend):
     sets_up_once = False
     takes_strings = False
+    traces = False
 
     gpu_count = staticmethod(torch.cuda.device_count)
     claim = staticmethod(process.claim)
     seeded = staticmethod(process.seeded)
+    accelerator = staticmethod(transfer.accelerator)
+    is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
 
     def device_name(self, gpu: int | None) -> str:
@@ -52,7 +55,9 @@ class OnTorch(Backend):
             group.connect(rank, device) as ranks,
             keras.device(self.device_name(ranks.device.index)),
         ):
-            yield Peers(ranks.rank, ranks.world, ranks.sum)
+            yield Peers(
+                ranks.rank, ranks.world, ranks.sum, ranks.stopwatch.read, ranks.device.index
+            )
 
 
 BACKEND = OnTorch()

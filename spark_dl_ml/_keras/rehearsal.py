@@ -4,7 +4,7 @@ import keras
 from keras import ops
 
 from spark_dl_ml._core.framework import Course
-from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, packing
 from spark_dl_ml._keras.backend import Peers

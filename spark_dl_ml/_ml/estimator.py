@@ -80,10 +80,10 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         features = schema.features(self, framework)
         selection = self._selection(schema, features)
         builder = Builder(framework, self.getModel(), self.getModelParams(), self.getSeed())
-        recipe = framework.prepare(self._recipe(selection), self.getModel())
+        recipe = framework.prepare(self._recipe(selection, source.spark), self.getModel())
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
             framework.pickler.dumps(self.getOrDefault(name), name)
-        self._check_cluster(source.spark, framework)
+        _check_cluster(source.spark, framework, recipe)
 
         fitted = Fit(
             source=source,
@@ -127,7 +127,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             seed=self.getSeed(),
         )
 
-    def _recipe(self, selection: Selection) -> Recipe:
+    def _recipe(self, selection: Selection, spark: SparkSession) -> Recipe:
         loss, labels = self.getLoss(), len(selection.labels)
         losses = tuple(loss) if isinstance(loss, list | tuple) else (loss,) * labels
         if len(losses) != labels:
@@ -167,15 +167,11 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             threshold=self.getThreshold(),
             workers=self.getNumWorkers(),
             device=self.getDevice(),
+            precision=self.getPrecision(),
+            compile=self.getCompile(),
+            gpu_fast_paths=context.gpu_fast_paths(spark),
             memory_limit=converters.to_bytes(limit) if limit else None,
         )
-
-    def _check_cluster(self, spark: SparkSession, framework: Framework) -> None:
-        context.check_slots(spark, self.getNumWorkers())
-        if self.getDevice() == "cuda" and context.is_local(spark):
-            Resources(cores=1, gpu_address=None, local=True).choose_gpu(
-                "cuda", framework.gpu_count, 0
-            )
 
     def _store(self, spark: SparkSession) -> Location | None:
         path = self.getStorePath() or spark.conf.get("spark.dlml.storePath", None)
@@ -203,3 +199,10 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             contents.check_python(CODE_FILE, "Save the estimator again under this version.")
             network, objects = load_framework(self._framework).unpack(contents.files)
             self._set(**({"model": network} | objects))
+
+
+def _check_cluster(spark: SparkSession, framework: Framework, recipe: Recipe) -> None:
+    context.check_slots(spark, recipe.workers)
+    if recipe.device == "cpu" or context.is_local(spark):
+        here = Resources(cores=1, gpu_address=None, local=True)
+        recipe.check_device(here.choose_gpu(recipe.device, framework.gpu_count, 0) is not None)

@@ -19,6 +19,7 @@ class ModelKeywords(TypedDict, total=False):
     threshold: float
     inferenceBatchSize: int | None
     device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["fp32", "bf16", "fp16"]
 
 
 class EstimatorKeywords(ModelKeywords, total=False):
@@ -37,6 +38,7 @@ class EstimatorKeywords(ModelKeywords, total=False):
     batchSize: int
     accumulationSteps: int
     maxGradNorm: float | None
+    compile: Literal["auto", "off", "cuda_graph", "inductor"]
     shuffle: bool
     seed: int
     labelCol: str | None

@@ -16,6 +16,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import made_up_sample, match_inputs
 from spark_dl_ml._core.pickling import CODE_FILE, Pickler, Unpickler
 from spark_dl_ml._core.predictor import Scoring
+from spark_dl_ml._core.recipe import check_precision
 from spark_dl_ml._data.columns import Column, Shapes, check_size
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml import udf
@@ -36,7 +37,7 @@ class NetworkModel(Model, ModelParams, Persistent):
     _other_defaults = (("task", "raw"),)
 
     history: list[dict[str, Any]]
-    """For each epoch: `epoch`, `loss`, the metrics, their `val_` twins, `rows` and `seconds`."""
+    """For each epoch: `epoch`, `loss`, the metrics, their `val_` twins, `rows` and timings."""
 
     def __init__(self, *, model: Any = None, **params: Unpack[ModelKeywords]) -> None:
         super().__init__()
@@ -77,6 +78,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         shapes = [None if spec.varies else spec.shape for spec in fitted.inputs]
         return model._set(
             device=None,
+            precision=None,
             task=tasks.pop() if len(tasks) == 1 else "auto",
             inputShapes=None if set(shapes) == {None} else shapes,
             inputTypes=[spec.dtype for spec in fitted.inputs],
@@ -100,6 +102,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         network, schema = self._network, Schema(dataset.schema, dataset.sparkSession)
         framework = load_framework(self._framework)
         features = schema.features(self, framework)
+        check_precision(self.getPrecision(), network.float_type)
         shapes = () if features.preprocess else features.shapes or ()
         for columns, shape in zip(features.entries, shapes, strict=False):
             known = {column.key: column.shape for column in columns if column.shape is not None}
@@ -120,6 +123,8 @@ class NetworkModel(Model, ModelParams, Persistent):
             batch_size=self.getInferenceBatchSize(),
             handle_invalid=self.getHandleInvalid(),
             device=self.getDevice(),
+            precision=self.getPrecision(),
+            gpu_fast_paths=context.gpu_fast_paths(dataset.sparkSession),
         )
         return udf.score(dataset, scoring)
 

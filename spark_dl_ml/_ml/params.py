@@ -100,6 +100,14 @@ class TrainingParams(HasSettings):
     maxGradNorm = Setting("Clip the whole batch's gradient to this norm.", to.number(0))
     getMaxGradNorm, setMaxGradNorm = accessors(maxGradNorm)
 
+    compile = Setting(
+        "'off', or for Torch 'cuda_graph', which replays the step on a GPU, or 'inductor', which "
+        "is torch.compile. 'auto' uses only what is known not to change the result.",
+        to.one_of("auto", "off", "cuda_graph", "inductor"),
+        "auto",
+    )
+    getCompile, setCompile = accessors(compile)
+
     shuffle = Setting("Whether each epoch takes the rows in a new random order.", to.flag, True)
     getShuffle, setShuffle = accessors(shuffle)
 
@@ -248,6 +256,14 @@ class DeviceParams(HasSettings):
         "auto",
     )
     getDevice, setDevice = accessors(device)
+
+    precision = Setting(
+        "'bf16' and 'fp16' compute in half precision where that is safe, and keep the weights as "
+        "they are. A fit in 'fp16' scales its loss. A fitted model starts with 'fp32'.",
+        to.one_of("fp32", "bf16", "fp16"),
+        "fp32",
+    )
+    getPrecision, setPrecision = accessors(precision)
 
 
 class ClusterParams(HasSettings):

@@ -18,26 +18,38 @@ _LINKS: dict[str, Link] = {
     "sigmoid": "probabilities",
     "log_softmax": "log_probabilities",
 }
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Forward:
     """A module, and where and in which type it takes its tensors."""
 
-    def __init__(self, network: nn.Module) -> None:
-        self.network = network
+    def __init__(self, network: nn.Module, precision: str = "fp32", inductor: bool = False) -> None:
+        self.network, self._half = network, _HALF_TYPES.get(precision)
+        self._run: Callable[..., Any] = torch.compile(network) if inductor else network
         first = next(iter([*network.parameters(), *network.buffers()]), None)
         self.device = torch.device("cpu") if first is None else first.device
         self._bfloat16 = float_type(network) == "bfloat16"
 
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(array).to(self.device)
+    def tensor(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
+        tensor = torch.as_tensor(array, device=self.device)
         return tensor.bfloat16() if self._bfloat16 and tensor.is_floating_point() else tensor
 
     def __call__(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+        if self._half is None:
+            return self._outputs(inputs)
+        # A CUDA graph cannot be captured with the cache of narrowed weights.
+        with torch.autocast(self.device.type, self._half, cache_enabled=False):
+            outputs = self._outputs(inputs)
+        return {
+            key: each.float() if each.dtype == self._half else each for key, each in outputs.items()
+        }
+
+    def _outputs(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         if isinstance(inputs, dict):
-            output = self.network(**{name: self.tensor(array) for name, array in inputs.items()})
+            output = self._run(**{name: self.tensor(array) for name, array in inputs.items()})
         else:
-            output = self.network(*map(self.tensor, inputs))
+            output = self._run(*map(self.tensor, inputs))
         if isinstance(output, torch.Tensor):
             return {"0": output}
         if hasattr(output, "_asdict"):
@@ -70,8 +82,8 @@ def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | N
     return {key: (tuple(value.shape), watcher.link_of(value)) for key, value in outputs.items()}
 
 
-def predictor(network: nn.Module) -> Callable[[Inputs], dict[str, np.ndarray]]:
-    forward = Forward(network.eval())
+def predictor(network: nn.Module, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
+    forward = Forward(network.eval(), precision)
 
     @torch.no_grad()
     def predict(inputs: Inputs) -> dict[str, np.ndarray]:

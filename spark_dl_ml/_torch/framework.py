@@ -15,10 +15,10 @@ from spark_dl_ml._core.framework import Course, Files, Framework, Learner
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.batches import Batch
 from spark_dl_ml._data.columns import Inputs
+from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import forward, packing, process
+from spark_dl_ml._torch import forward, packing, process, transfer
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import Group, connect
 from spark_dl_ml._torch.learner import TorchLearner
@@ -41,6 +41,8 @@ class Torch(Framework):
     predictor = staticmethod(forward.predictor)
     seeded = staticmethod(process.seeded)
     claim = staticmethod(process.claim)
+    accelerator = staticmethod(transfer.accelerator)
+    is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
 
     def is_network(self, candidate: object) -> bool:
@@ -75,7 +77,7 @@ class Torch(Framework):
         recipe = course.recipe
         scores = Scores(course, forward.Forward(network), Group(torch.device("cpu")))
         with torch.no_grad():
-            scores.record([scores.totals(batch)], scores.masses(batch))
+            scores.record(batch, [scores.evaluate(batch)], scores.masses(batch))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
             scores.finish()

@@ -1,19 +1,25 @@
 """Adds up the ranks' gradients, and clips them."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.group import Group
+
+BUCKET_BYTES = 25 << 20
 
 
 class GradientSum:
     """Leaves on every rank the gradients that one process would have got from all the rows.
 
-    They travel in one flat buffer for each float type, since on a small network the cost of an
-    all-reduce is in the call. A parameter that no rank used keeps no gradient, so the optimizer
-    skips it as it would in one process.
+    They travel in flat buckets. A small network has one, since the cost of its all-reduce is in the
+    call. A parameter that no rank used keeps no gradient, so the optimizer skips it as it would in
+    one process.
     """
 
     def __init__(self, network: nn.Module, group: Group, keep_sparse: bool) -> None:
@@ -22,16 +28,54 @@ class GradientSum:
         sparse = _sparse_parameters(network) if keep_sparse else set()
         self._sparse = [parameter for parameter in trainable if id(parameter) in sparse]
         self._dense = [parameter for parameter in trainable if id(parameter) not in sparse]
-        dtypes = dict.fromkeys(p.dtype for p in self._dense) if group.world > 1 else ()
-        self._buckets = [_Bucket([p for p in self._dense if p.dtype == dtype]) for dtype in dtypes]
+        # The backward pass reaches the last layers first.
+        self._buckets = list(_fill_buckets(self._dense[::-1], group)) if group.world > 1 else []
+        self._started = 0
+        self._overlaps: bool | None = None
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Around a step's last backward pass: buckets set out as soon as they are complete."""
+        if len(self._buckets) < 2 or self._overlaps is False:
+            yield
+            return
+        missing = [{id(each) for each in bucket.parameters} for bucket in self._buckets]
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._arrived, missing, index))
+            for index, bucket in enumerate(self._buckets)
+            for parameter in bucket.parameters
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+        # The first pass only watches: reentrant checkpointing delivers some gradients in parts.
+        self._overlaps = self._overlaps is not False
+
+    def _arrived(self, missing: list[set[int]], index: int, parameter: Tensor) -> None:
+        if id(parameter) not in missing[index]:
+            self._overlaps = False
+            if index < self._started:
+                raise ConfigError(
+                    "A gradient grew after it was sent to the other workers. Call torch's "
+                    "checkpoint with use_reentrant=False."
+                )
+        missing[index].discard(id(parameter))
+        # All ranks start the buckets in one order, whichever gradients they have.
+        while self._overlaps and self._started < len(missing) and not missing[self._started]:
+            self._buckets[self._started].start()
+            self._started += 1
 
     def __call__(self) -> None:
-        for parameter in self._dense:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
+        for bucket in self._buckets[self._started :]:
+            bucket.start()
+        self._started = 0
         for bucket in self._buckets:
-            bucket.sum(self._group)
-        if self._group.world > 1:
+            bucket.finish()
+        if self._group.world == 1:
+            _densify(self._dense)
+        else:
             for parameter in self._sparse:
                 self._sum_sparse(parameter)
 
@@ -41,9 +85,9 @@ class GradientSum:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.coalesce()
                 gradients.append(parameter.grad.values())
-        scale = (max_norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(scale)
+        if gradients:
+            norm = nn.utils.get_total_norm(gradients)
+            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
     def _sum_sparse(self, parameter: nn.Parameter) -> None:
         gradient = parameter.grad
@@ -59,31 +103,53 @@ class GradientSum:
 
 
 class _Bucket:
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
+        self.parameters, self._group = parameters, group
         sizes = [parameter.numel() for parameter in parameters]
         # After the gradients comes, for each parameter, the number of ranks that used it.
         self._buffer = parameters[0].new_zeros(sum(sizes) + len(parameters))
         *flat, self._users = self._buffer.split([*sizes, len(parameters)])
         self._views = [view.view_as(p) for view, p in zip(flat, parameters, strict=True)]
+        self._wait: Callable[[], None]
 
-    def sum(self, group: Group) -> None:
+    @torch.no_grad()
+    def start(self) -> None:
+        _densify(self.parameters)
         self._users.fill_(1)
-        unused = []
-        for index, (parameter, view) in enumerate(zip(self._parameters, self._views, strict=True)):
+        self._unused = []
+        for index, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=True)):
             if parameter.grad is None:
-                unused.append(index)
+                self._unused.append(index)
                 view.zero_()
-                self._users[index] = 0
+                self._users[index].zero_()
             else:
                 view.copy_(parameter.grad)
             parameter.grad = view
-        group.sum(self._buffer)
-        if unused:  # Reading the counts waits for a GPU, so it is done only in case of doubt.
+        self._wait = self._group.start_sum(self._buffer)
+
+    def finish(self) -> None:
+        self._wait()
+        if self._unused:  # Reading the counts waits for a GPU, so it is done only in case of doubt.
             users = self._users.tolist()
-            for index in unused:
+            for index in self._unused:
                 if not users[index]:
-                    self._parameters[index].grad = None
+                    self.parameters[index].grad = None
+
+
+def _fill_buckets(parameters: list[nn.Parameter], group: Group) -> Iterator[_Bucket]:
+    filling: dict[torch.dtype, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        same_type = filling.setdefault(parameter.dtype, [])
+        same_type.append(parameter)
+        if sum(each.nbytes for each in same_type) >= BUCKET_BYTES:
+            yield _Bucket(filling.pop(parameter.dtype), group)
+    yield from (_Bucket(rest, group) for rest in filling.values())
+
+
+def _densify(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
 
 
 def _sparse_parameters(network: nn.Module) -> set[int]:

@@ -1,9 +1,9 @@
 """The ranks of one fit, connected by torch.distributed. With one rank every call does nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from torch import distributed
 
 from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._torch.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -24,27 +25,49 @@ class Group:
     device: torch.device
     rank: int = 0
     world: int = 1
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    """Runs while this rank waits for the others."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
         if self.world > 1:
-            with _talking():
+            with self._waiting():
                 distributed.all_reduce(tensor)
         return tensor
+
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """As `sum`, beside other work. Returns what waits for its end."""
+        with _talking():
+            work = distributed.all_reduce(tensor, async_op=True)
+
+        def wait() -> None:
+            with self._waiting():
+                work.wait()
+
+        return wait
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """From rank 0, in place."""
         if self.world > 1:
-            with _talking():
+            with self._waiting():
                 distributed.broadcast(tensor, 0)
 
     def gather(self, value: T) -> list[T]:
         if self.world == 1:
             return [value]
         values: list[Any] = [None] * self.world
-        with _talking():
+        with self._waiting():
             distributed.all_gather_object(values, value)
         return values
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        with _talking(), self.stopwatch.running(self.on_gpu):
+            yield
 
 
 @contextmanager
@@ -110,5 +133,7 @@ def _on_interface(interface: str | None) -> Iterator[None]:
 def _talking() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         raise PeerLost(f"Lost contact with another rank. {error}") from error

@@ -1,7 +1,6 @@
 """The training loop."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +9,22 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from spark_dl_ml._core.building import derive_seed, seed_python
 from spark_dl_ml._core.framework import Course, Files, Learner, Record
 from spark_dl_ml._core.training import STEPS_PER_LOOK, check_finite, plateau_loss
-from spark_dl_ml._data.batches import Batch
-from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.buffers import single_row, unify_buffers
+from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._torch import graphs, packing, transfer
+from spark_dl_ml._torch.buffers import unify_buffers
 from spark_dl_ml._torch.callback import TrainingState
 from spark_dl_ml._torch.forward import Forward
-from spark_dl_ml._torch.gradients import GradientSum
 from spark_dl_ml._torch.group import Group
-from spark_dl_ml._torch.optimizers import make_scheduler, takes_sparse_gradients
+from spark_dl_ml._torch.optimizers import make_scheduler
+from spark_dl_ml._torch.replayed_step import ReplayedStep
 from spark_dl_ml._torch.scores import Scores
+from spark_dl_ml._torch.step import Step
+from spark_dl_ml._torch.stock import is_stock
+
+_IDLE_HINT = (
+    "The GPU mostly waits for Python. If your network and loss keep no state in Python and never "
+    "branch on a tensor's value, compile='cuda_graph' is likely to be much faster."
+)
 
 
 class TorchLearner(Learner):
@@ -27,11 +33,24 @@ class TorchLearner(Learner):
         assert network is not None
         self._group, self._course, self._recipe = group, course, course.recipe
         self._network = network.to(group.device)
-        self._scores = Scores(course, Forward(network), group)
-        self._optimizer = self._recipe.optimizer.build(network)
-        steps = self._recipe.steps(course.rows)
-        self._scheduler = make_scheduler(self._recipe, self._optimizer, steps)
+        recipe = course.recipe
+        recipe.check_device(group.on_gpu)
+        forward = Forward(network, recipe.precision, inductor=recipe.compile == "inductor")
+        self._scores = Scores(course, forward, group)
+        self._optimizer = recipe.optimizer.build(network)
+        self._scheduler = make_scheduler(recipe, self._optimizer, recipe.steps(course.rows))
+        self._scaler = torch.GradScaler(group.device.type, enabled=recipe.precision == "fp16")
+        self._scaler.scale(
+            torch.zeros((), device=group.device)
+        )  # A rank may have no loss to scale.
         self._state = TrainingState(network, self._optimizer, group.rank, [])
+        self._step: Step | None = None
+        self._picks_graphs = group.on_gpu and recipe.gpu_fast_paths and recipe.compile == "auto"
+        if group.on_gpu and recipe.gpu_fast_paths:
+            self.accelerator = transfer.accelerator(group.device.index)
+
+    def communication_seconds(self) -> float:
+        return self._group.stopwatch.read()
 
     def begin(self, history: list[Record]) -> None:
         self._seed(epoch=0)
@@ -40,37 +59,40 @@ class TorchLearner(Learner):
 
     def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
         self._seed(epoch)
-        # Made anew in each epoch, since a callback may have frozen or thawed layers.
-        gradients = GradientSum(self._network, self._group, takes_sparse_gradients(self._optimizer))
+        if self._step is None or self._recipe.callbacks:  # They may have changed the network.
+            self._step = None  # Its memory is free for the new one.
+            self._step = self._make_step()
+        watches = self._picks_graphs and type(self._step) is Step and epoch == 1
+        watch = graphs.IdleWatch() if watches else None
         rows = step = 0
         for step, batch in enumerate(batches, start=1):
-            self._step(batch, gradients)
+            self._step(batch)
+            if watch:
+                watch.after_step()
+            if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
+                self._scheduler.step()
             rows += batch.rows
             if step == 1 or step % STEPS_PER_LOOK == 0:
                 self._look_at_loss(epoch, step)
         self._look_at_loss(epoch, step)
         unify_buffers(self._network, self._group, rows / self._course.rows)
+        if self._recipe.compile == "inductor":
+            self.compiled_as = "inductor"
+        elif isinstance(self._step, ReplayedStep) and self._step.replayed:
+            self.compiled_as = "cuda_graph"
+        else:
+            self.compiled_as = "off"
+        if watch and watch.mostly_idle:
+            self.hint = _IDLE_HINT
         return self._scores.finish()
 
-    def _step(self, batch: Batch, gradients: GradientSum) -> None:
-        masses = self._scores.masses(batch)
-        factors = self._scores.factors(batch, masses)
-        totals = []
-        for part in batch.split(self._recipe.accumulation_steps):
-            with single_row(self._network) if part.rows == 1 else nullcontext():
-                totals.append(self._scores.totals(part))
-            first, *rest = (t * factor for t, factor in zip(totals[-1], factors, strict=True))
-            loss = sum(rest, first)
-            if loss.requires_grad and any(factors):
-                loss.backward()
-        self._scores.record(totals, masses)
-        gradients()
-        if self._recipe.max_grad_norm is not None:
-            gradients.clip(self._recipe.max_grad_norm)
-        self._optimizer.step()
-        self._network.zero_grad()
-        if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
+    def _make_step(self) -> Step:
+        replays = self._recipe.compile == "cuda_graph" or (
+            self._picks_graphs and is_stock(self._network) and self._scores.losses_are_stock
+        )
+        return (ReplayedStep if replays else Step)(
+            self._network, self._optimizer, self._scaler, self._scores, self._group, self._recipe
+        )
 
     def _look_at_loss(self, epoch: int, step: int) -> None:
         check_finite(self._scores.settle(), epoch, step)
@@ -81,8 +103,8 @@ class TorchLearner(Learner):
         modes = [(module, module.training) for module in self._network.modules()]
         self._network.eval()
         for step, batch in enumerate(batches, start=1):
-            totals = [self._scores.totals(p) for p in batch.split(self._recipe.accumulation_steps)]
-            self._scores.record(totals, self._scores.masses(batch))
+            outcomes = map(self._scores.evaluate, batch.split(self._recipe.accumulation_steps))
+            self._scores.record(batch, list(outcomes), self._scores.masses(batch))
             if step % STEPS_PER_LOOK == 0:
                 self._scores.settle()
         for module, training in modes:  # A callback may have put single layers in eval mode.

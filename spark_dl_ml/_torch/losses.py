@@ -10,6 +10,7 @@ from torch.nn import functional
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._torch.stock import is_stock
 
 _NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "cross_entropy": (nn.CrossEntropyLoss, functional.cross_entropy),
@@ -55,6 +56,10 @@ class Loss:
     def is_sum(self) -> bool:
         """With `reduction="sum"` the gradient is not divided by the mass."""
         return self._reduction == "sum"
+
+    @property
+    def is_stock(self) -> bool:
+        return self.objective.family != "unknown" and is_stock(self._function)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Loss":
         if isinstance(self._function, nn.Module):

@@ -20,7 +20,12 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError)
+
+
 def release() -> None:
     if torch.cuda.is_initialized():
         gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()

@@ -1,5 +1,7 @@
 """Turns a network's outputs into the loss to minimize, and keeps the figures for `history`."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,15 +9,28 @@ from torch import Tensor
 from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import prefix
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
-from spark_dl_ml._data.batches import Batch
+from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._torch.forward import Forward, float_type
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.losses import Loss
 from spark_dl_ml._torch.metrics import Metric
 
+# Metrics are updated with several batches at once, since an update may wait for the device.
+_MOST_PENDING_VALUES = 1 << 22
+
+
+class Outcome(NamedTuple):
+    """What the network made of a batch or micro-batch, with an entry for each label."""
+
+    totals: list[Tensor]
+    outputs: list[Tensor]
+
+    def detach(self) -> "Outcome":
+        return Outcome(*([tensor.detach() for tensor in tensors] for tensors in self))
+
 
 class Scores:
-    """Tensors here have one entry for each label."""
+    """Tensors here have one entry for each label. Only `settle` and `finish` wait for a GPU."""
 
     def __init__(self, course: Course, forward: Forward, group: Group) -> None:
         self._course, self._forward, self._group = course, forward, group
@@ -27,7 +42,9 @@ class Scores:
             loss.counts_rows(head) for loss, head in zip(self._losses, course.heads, strict=True)
         )
         self._metrics = self._make_metrics()
-        self._pending: list[Tensor] = []
+        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._unmeasured: list[list[Tensor]] = []  # For each batch: its outputs, then its labels.
+        self._row_masses: dict[int, Tensor] = {}
         self._sums = np.zeros((2, len(self._losses)))
 
     @property
@@ -35,28 +52,37 @@ class Scores:
         losses = dict.fromkeys(["loss", *(f"{each}loss" for each in self._prefixes)], False)
         return losses | {name: m.greater_is_better for name, (_, m) in self._metrics.items()}
 
+    @property
+    def losses_are_stock(self) -> bool:
+        return all(loss.is_stock for loss in self._losses)
+
     def masses(self, batch: Batch) -> Tensor:
         """This rank's part of what each label's total is divided by."""
         if self._mass_is_rows or not batch.rows:
-            shape, device = (len(self._losses),), self._group.device
-            return torch.full(shape, batch.rows, dtype=torch.float64, device=device)
+            if batch.rows not in self._row_masses:
+                full = np.full(len(self._losses), float(batch.rows))
+                self._row_masses[batch.rows] = torch.as_tensor(full, device=self._group.device)
+            return self._row_masses[batch.rows]
         labels, weight = self._targets(batch)
         pairs = zip(self._losses, labels, strict=True)
         return torch.stack([loss.mass(label, weight) for loss, label in pairs])
 
-    def factors(self, batch: Batch, masses: Tensor) -> list[float]:
-        """What each of this rank's totals is multiplied by to give its part of the step's loss."""
-        if self._mass_is_rows:
-            overall = [batch.total_rows] * len(self._losses)
-        else:
-            overall = self._group.sum(masses.clone()).tolist()
-        return [
-            float(weight if loss.is_sum else weight / mass if mass else 0)
-            for loss, weight, mass in zip(self._losses, self._weights, overall, strict=True)
-        ]
+    def overall(self, masses: Tensor) -> Tensor | None:
+        """All ranks' masses, unless they are just the step's rows."""
+        return None if self._mass_is_rows else self._group.sum(masses.clone())
 
-    def totals(self, batch: Batch) -> list[Tensor]:
-        """Run the network, and update the metrics."""
+    def loss(self, outcome: Outcome, rows: int, overall: Tensor | None) -> Tensor:
+        """This outcome's part of the loss of a step with so many rows."""
+        parts = []
+        for index, (loss, total) in enumerate(zip(self._losses, outcome.totals, strict=True)):
+            factor = float(self._weights[index])
+            if loss.is_sum or overall is None:
+                parts.append(total * (factor if loss.is_sum else factor / rows))
+            else:
+                parts.append(total * torch.where(overall[index] > 0, factor / overall[index], 0))
+        return sum(parts[1:], parts[0])
+
+    def evaluate(self, batch: Batch) -> Outcome:
         returned = self._forward(batch.inputs)
         # The network may have squeezed away the batch axis of a single row.
         outputs = [
@@ -64,23 +90,25 @@ class Scores:
         ]
         labels, weight = self._targets(batch)
         triples = zip(self._losses, outputs, labels, strict=True)
-        totals = [loss.total(output, label, weight) for loss, output, label in triples]
-        for index, metric in self._metrics.values():
-            metric.update(outputs[index], labels[index])
-        return totals
+        return Outcome([loss.total(output, y, weight) for loss, output, y in triples], outputs)
 
-    def record(self, totals: list[list[Tensor]], masses: Tensor) -> None:
-        """Note one step: this rank's totals for each micro-batch, and its masses."""
-        step = torch.zeros_like(masses)
-        for part in totals:
-            step += torch.stack(part).detach()
-        self._pending.append(torch.stack([step, masses]))
+    def record(self, batch: Batch, outcomes: list[Outcome], masses: Tensor) -> None:
+        """Note one step. Nothing of `outcomes` is kept, so they may be overwritten."""
+        first, *rest = [torch.stack(each.totals) for each in outcomes] or [torch.zeros_like(masses)]
+        self._pending.append((sum(rest, first), masses))
+        if self._metrics and outcomes:
+            outputs = [torch.cat(p) for p in zip(*(each.outputs for each in outcomes), strict=True)]
+            self._unmeasured.append(outputs + self._targets(batch)[0])
+            if len(self._unmeasured) * sum(map(torch.numel, outputs)) > _MOST_PENDING_VALUES:
+                self._measure()
 
     def settle(self) -> np.ndarray:
         """Add up the noted steps over all ranks. Returns the sum of the totals of each step."""
+        self._measure()
         if not self._pending:
             return np.zeros(0)
-        steps = self._group.sum(torch.stack(self._pending)).cpu().numpy()
+        totals, masses = (torch.stack(each).double() for each in zip(*self._pending, strict=True))
+        steps = self._group.sum(torch.stack([totals, masses], dim=1)).cpu().numpy()
         self._pending = []
         self._sums += steps.sum(axis=0)
         return steps[:, 0].sum(axis=1)
@@ -99,6 +127,13 @@ class Scores:
         figures = self.losses()
         self._sums[:] = 0
         return figures | {name: m.compute(self._group) for name, (_, m) in self._metrics.items()}
+
+    def _measure(self) -> None:
+        if self._unmeasured:
+            joined = [torch.cat(each) for each in zip(*self._unmeasured, strict=True)]
+            self._unmeasured = []
+            for index, metric in self._metrics.values():
+                metric.update(joined[index], joined[len(self._losses) + index])
 
     def _targets(self, batch: Batch) -> tuple[list[Tensor], Tensor | None]:
         weight = None if batch.weight is None else self._forward.tensor(batch.weight)

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_dl_ml._data.batches import Feed, Shard
+from spark_dl_ml._data.batches import Shard
 from spark_dl_ml._data.columns import Column, TensorSpec
+from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.manifest import RowGroup
 
 X = Column(name="x", key="x", kind="array", dtype="int64")
@@ -22,7 +23,7 @@ FEED = Feed(
 )
 
 
-def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None):
+def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None, device=None):
     """Row i has label i and features [i, -i]."""
     tables = [
         pa.table({"x": [[i, -i] for i in range(end - rows, end)], "y": np.arange(end - rows, end)})
@@ -36,7 +37,7 @@ def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None):
             table = tables[group.index]
             yield from (table.slice(start, 700) for start in range(0, len(table), 700))
 
-    place = {"rank": rank, "world": world}
+    place = {"rank": rank, "world": world, "accelerator": device}
     return closing(Shard(groups, read, FEED, shuffle=shuffle, seed=0, memory_limit=limit, **place))
 
 
@@ -110,3 +111,30 @@ def test_a_streamed_shard_holds_no_more_than_its_limit():
         for _ in opened.batches(1, 100):
             peak = max(peak, pa.total_allocated_bytes() - before)
     assert 0 < peak <= limit
+
+
+class Device:
+    def __init__(self, free):
+        self.free, self.received = free, 0
+
+    def free_bytes(self):
+        return self.free
+
+    def put(self, array):
+        self.received += array.nbytes
+        return array.copy()
+
+
+@pytest.mark.parametrize(
+    ("free", "limit", "stays"),
+    [(1 << 30, 1 << 30, True), (1000, 1 << 30, False), (1 << 30, 5000, False)],
+)
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_shard_that_fits_goes_to_the_device_once_and_keeps_its_order(free, limit, stays, shuffle):
+    device, place = Device(free), ([300, 201], 1, 2, shuffle, limit)
+    with shard(*place) as on_host, shard(*place, device=device) as on_device:
+        for epoch in (1, 2, 3):
+            pairs = zip(on_host.batches(epoch, 50), on_device.batches(epoch, 50), strict=True)
+            for left, right in pairs:
+                np.testing.assert_equal(left.arrays, right.arrays)
+    assert device.received == 250 * (24 + 3 * 8 if stays else 3 * 24)

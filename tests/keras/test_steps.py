@@ -7,8 +7,9 @@ from keras import layers, ops
 from sklearn import metrics
 
 from spark_dl_ml import ConfigError, KerasEstimator, TrainingError
+from spark_dl_ml._core.meter import BOOKKEEPING
 from tests.frames import assert_same_weights, blobs, frame, softmax
-from tests.kits.keras_kit import LOSSES, mlp, predict, two_heads, weights
+from tests.kits.keras_kit import LOSSES, mlp, predict, two_heads, weights, with_memory_for
 
 X, Y = blobs(41)
 W = np.linspace(0.1, 3, 41)
@@ -180,7 +181,7 @@ def test_named_outputs_take_their_compiled_losses_and_their_labels_by_name(df):
     plain = network.fit(X, [X[:, :1], Y], 16, 3, shuffle=False, verbose=0).history
     assert_same_weights(weights(model.getModel()), weights(network))
     assert_same_history(model, plain, ["loss", "size_mae"])
-    assert set(model.history[0]) == {"epoch", "rows", "seconds", *plain}
+    assert set(model.history[0]) == {*BOOKKEEPING, *plain}
     with pytest.raises(ConfigError, match="covers output 'size', which has no label"):
         fit(df, network)
 
@@ -252,3 +253,32 @@ def synchronized():
 def test_what_cannot_be_honoured_is_refused_by_name(df, network, params, words):
     with pytest.raises(ConfigError, match=words):
         fit(df, network, **{"loss": LOSSES["classes"]} | params)
+
+
+@pytest.mark.parametrize("jit", [False, True] if ON_TENSORFLOW else [False])
+def test_many_small_steps_equal_plain_fit(spark, jit):
+    x, y = blobs(523)
+    network = mlp(4, 8, 3)
+    network.compile("sgd", LOSSES["classes"], metrics=["accuracy"], jit_compile=jit)
+    df = frame(spark, features=x, label=y, w=np.linspace(1, 2, 523))
+    model = fit(df, network, batchSize=2, epochs=2, shuffle=False, weightCol="w")
+    plain = network.fit(x, y, 2, 2, 0, shuffle=False, sample_weight=np.linspace(1, 2, 523)).history
+    assert_same_weights(weights(model.getModel()), weights(network))
+    assert_same_history(model, plain, ["loss", "accuracy"])
+    assert model.history[-1]["compile"] == ("xla" if jit else "off")
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="XLA is TensorFlow's")
+def test_what_xla_cannot_run_is_run_without_it(df):
+    network = with_memory_for(rows=100)
+    network.compile("sgd", LOSSES["classes"], jit_compile=True)
+    model = fit(df, network, epochs=1)
+    network.compile("sgd", LOSSES["classes"], jit_compile=False)
+    network.fit(X, Y, 41, verbose=0)
+    assert_same_weights(weights(model.getModel()), weights(network))
+    assert model.history[0]["compile"] == "off"
+
+
+def test_torchs_compilers_are_refused(df):
+    with pytest.raises(ConfigError, match="'inductor', which is for TorchEstimator"):
+        fit(df, mlp(4, 3), loss="mse", compile="inductor")

@@ -10,7 +10,7 @@ import pytest
 
 from spark_dl_ml import KerasEstimator
 from tests.frames import assert_same_weights, blobs, frame, values
-from tests.kits.keras_kit import LOSSES, after_epoch, mlp, predict, weights
+from tests.kits.keras_kit import LOSSES, after_epoch, mlp, predict
 
 X, Y = blobs()
 
@@ -55,15 +55,3 @@ def test_fits_alternate_with_torch_in_the_same_workers(spark):
         seen.append([values(scored, "rawPrediction"), values(scored, "other")])
     assert_same_weights(seen[0], seen[1], 0)
     np.testing.assert_allclose(seen[0][0], predict(first.getModel(), X), atol=1e-5)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_gpu_gives_what_the_cpu_does(spark, workers):
-    df = frame(spark, features=X, label=Y)
-    on_cpu, on_gpu = (estimator(device=d, numWorkers=workers).fit(df) for d in ("cpu", "cuda"))
-    assert_same_weights(weights(on_gpu.getModel()), weights(on_cpu.getModel()), 1e-3)
-    scored = on_gpu.setDevice("cuda").transform(df)
-    np.testing.assert_allclose(
-        values(scored, "rawPrediction"), predict(on_gpu.getModel(), X), atol=1e-2
-    )

@@ -118,3 +118,39 @@ def with_code_by_value(seed):
 
     keras.utils.set_random_seed(seed)
     return keras.Sequential([keras.Input((4,)), Doubled(3)])
+
+
+def in_float64():
+    inputs = keras.Input((4,), dtype="float64")
+    network = keras.Model(inputs, layers.Dense(3, dtype="float64")(inputs))
+    network.dtype_policy = "float64"
+    return network
+
+
+class _Cramped(layers.Layer):
+    def __init__(self, rows, **settings):
+        super().__init__(**settings)
+        self.rows = rows
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        if keras.backend.backend() == "torch":
+            import torch
+
+            if len(x) > self.rows:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return x
+        import tensorflow as tf
+
+        def check(values):
+            if len(values) > self.rows:
+                raise MemoryError  # TensorFlow turns this into its own error.
+            return values
+
+        return tf.ensure_shape(tf.numpy_function(check, [x], x.dtype), x.shape)
+
+
+def with_memory_for(rows):
+    return keras.Sequential([keras.Input((4,)), _Cramped(rows), layers.Dense(3)])

@@ -151,3 +151,20 @@ def with_code_by_value(seed):
 
     torch.manual_seed(seed)
     return Doubled(4, 3)
+
+
+def in_float64():
+    return mlp(4, 3).double()
+
+
+class _Cramped(nn.Linear):
+    def forward(self, x):
+        if len(x) > self.rows:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().forward(x)
+
+
+def with_memory_for(rows):
+    network = _Cramped(4, 3)
+    network.rows = rows
+    return network

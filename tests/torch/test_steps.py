@@ -9,8 +9,10 @@ import torchmetrics
 from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from spark_dl_ml import ConfigError, TorchEstimator
+from spark_dl_ml import Callback, ConfigError, TorchEstimator
+from spark_dl_ml._torch.group import Group
 from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits.torch_kit import mlp, predict, two_heads, weights
 
@@ -214,16 +216,52 @@ def test_metrics_with_every_kind_of_state_match_scikit_learn(spark):
     assert record["pearson_corr_coef"] == pytest.approx(np.corrcoef(y, output)[0, 1], rel=1e-4)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [1, 2])
-def test_cuda_gives_the_cpus_result(spark, workers):
-    df = frame(spark, features=X, label=Y)
-    net = TorchEstimator(
-        model=mlp(4, 8, 3), loss="cross_entropy", metrics=["accuracy"], numWorkers=workers
-    )
-    on_cpu, on_gpu = (net.fit(df, {net.device: device}) for device in ("cpu", "cuda"))
-    assert_same_weights(weights(on_gpu.getModel()), weights(on_cpu.getModel()), 1e-4)
-    scored = on_gpu.setDevice("cuda").transform(df)
-    np.testing.assert_allclose(
-        values(scored, "rawPrediction"), predict(on_cpu.getModel(), X), atol=1e-3
-    )
+class Wide(nn.Module):
+    """Large enough for several buckets. Its middle layer is used only for some batches."""
+
+    def __init__(self, reentrant=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Linear(4, 2600), nn.Linear(2600, 3)
+        self.sometimes, self.shared = nn.Linear(2600, 2600), nn.Linear(2600, 2600)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        hidden, far = self.first(x).tanh(), x[:, 0] > 4
+        if far.any():
+            hidden = torch.where(far[:, None], self.sometimes(hidden), hidden)
+        for _ in range(2):
+            hidden = checkpoint(self.shared, hidden, use_reentrant=self.reentrant).tanh()
+        return self.last(hidden)
+
+
+class CountEarlySums(Callback):
+    """Notes in `history` how many sums the epoch started, and how many within a backward pass."""
+
+    def onTrainBegin(self, state):
+        self.early, self.plain = [], Group.start_sum
+
+        def start_sum(group, tensor):
+            self.early.append(torch._C._current_graph_task_id() != -1)
+            return self.plain(group, tensor)
+
+        Group.start_sum = start_sum
+
+    def onTrainEnd(self, state):
+        Group.start_sum = self.plain
+        state.history[-1].update(sums=len(self.early), early=sum(self.early))
+
+
+@pytest.mark.parametrize(
+    ("make", "buckets", "overlaps"),
+    [(lambda: mlp(4, 8, 3), 1, False), (Wide, 3, True), (lambda: Wide(True), 3, False)],
+    ids=["small", "large", "reentrant"],
+)
+def test_large_gradients_are_summed_during_the_last_backward_pass(spark, make, buckets, overlaps):
+    df, network = frame(spark, features=X, label=Y), make()
+    params = {"batchSize": 15, "shuffle": False, "accumulationSteps": 2}
+    model = fit(df, network, "cross_entropy", callbacks=[CountEarlySums()], **params)
+    expected = plain(network, F.cross_entropy, X, Y.astype(np.int64), batch=15)
+    assert_same_weights(weights(model.getModel()), expected)
+    assert model.history[-1]["sums"] == 3 * 3 * buckets
+    assert bool(model.history[-1]["early"]) == overlaps

@@ -1,0 +1,111 @@
+"""Training on one GPU: W, ResNet-18 streamed from Parquet, and Fashion-MNIST's time to accuracy."""
+
+import statistics
+import tempfile
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from pyspark.sql import SparkSession, functions
+from torch import nn
+
+from benchmarks import fashion, hand_built, networks, torch_speed, workload
+from benchmarks.harness import report, session, timed
+from spark_dl_ml import Callback, TorchEstimator
+
+DEVICE = "cuda"
+IMAGES, IMAGE_SHAPE, IMAGE_BATCH = 100_000, (3, 64, 64), 512
+PUBLISHED_ACCURACY = 0.916
+
+estimator = partial(TorchEstimator, loss="cross_entropy", device=DEVICE, verbose=0)
+
+
+def small_network(spark: SparkSession, folder: str) -> None:
+    rows = workload.dataframe(spark, f"{folder}/w")
+    network, epochs, batch = torch_speed.network, workload.EPOCHS, workload.BATCH_SIZE
+    net = estimator(model=network, epochs=epochs, batchSize=batch)
+    settings = {"network": network, "epochs": epochs, "batch_size": batch, "device": DEVICE}
+    for _ in range(2):
+        ours, model = timed(lambda: net.fit(rows))
+        theirs, result = timed(lambda: hand_built.fit(rows, workers=1, **settings))
+    epoch, their_epoch = model.history[-1]["seconds"], result["seconds"][-1]
+    report(f"W, compile={model.history[-1]['compile']}", workload.ROWS / epoch, "rows/s")
+    report("W, a DataLoader loop", workload.ROWS / their_epoch, "rows/s")
+    report("  ours / theirs", their_epoch / epoch, "x", "at least 25")
+    report("W, second fit", ours, "s")
+    report("W, second fit, hand-built", theirs, "s")
+    report("  hand-built / ours", theirs / ours, "x", "at least 8")
+
+
+def bare_step_rate() -> float:
+    """Rows per second on one batch that is already on the GPU."""
+    network = networks.ResNet18().to(DEVICE)
+    optimizer = torch.optim.Adam(network.parameters(), fused=True)
+    x = torch.randint(-128, 128, (IMAGE_BATCH, *IMAGE_SHAPE), dtype=torch.int8, device=DEVICE)
+    y, steps = torch.randint(10, (IMAGE_BATCH,), device=DEVICE), IMAGES // IMAGE_BATCH
+
+    def epoch() -> float:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = nn.functional.cross_entropy(network(x), y)
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    return steps * IMAGE_BATCH / statistics.median(timed(epoch)[0] for _ in range(3))
+
+
+def streamed_images(folder: str) -> None:
+    random, size = np.random.default_rng(0), int(np.prod(IMAGE_SHAPE))
+    pixels = random.integers(-128, 128, IMAGES * size, dtype=np.int8)
+    images = pa.FixedSizeListArray.from_arrays(pixels, size)
+    table = pa.table({"features": images, "label": random.integers(10, size=IMAGES)})
+    pq.write_table(table, path := f"{folder}/images.parquet", row_group_size=1024)
+    net = estimator(model=networks.ResNet18, inputShapes=[IMAGE_SHAPE], inputTypes=["int8"])
+    net.setParams(precision="bf16", batchSize=IMAGE_BATCH, epochs=3, memoryLimit=IMAGES * size // 4)
+    ours = IMAGES / statistics.median(each["seconds"] for each in net.fitOnParquet(path).history)
+    report("ResNet-18, streamed", ours, "rows/s")
+    report("ResNet-18, one batch on the GPU", bare := bare_step_rate(), "rows/s")
+    report("  streamed / on the GPU", 100 * ours / bare, "%", "at least 90")
+
+
+def time_to_accuracy(spark: SparkSession, folder: str) -> None:
+    goal = PUBLISHED_ACCURACY
+
+    class StopAtGoal(Callback):
+        def onEpochEnd(self, state: Any) -> None:
+            if state.history[-1]["val_accuracy"] >= goal:
+                state.stop()
+
+    train, test = (fashion.dataframe(spark, folder, split) for split in ("train", "t10k"))
+    both = train.withColumn("test", functions.lit(0)).union(
+        test.withColumn("test", functions.lit(1))
+    )
+    net = estimator(model=networks.two_convolutions, epochs=30, batchSize=256, metrics=["accuracy"])
+    net.setParams(validationIndicatorCol="test", callbacks=[StopAtGoal()])
+    ours, model = timed(lambda: net.fit(both))
+    settings = {"network": net.getModel(), "epochs": 30, "batch_size": 256, "device": DEVICE}
+    theirs, result = timed(lambda: hand_built.fit(train, test, workers=1, goal=goal, **settings))
+    report(f"Fashion-MNIST to {model.history[-1]['val_accuracy']:.4f}", ours, "s")
+    report(f"Fashion-MNIST to {result['accuracy']:.4f}, hand-built", theirs, "s")
+    report("  hand-built / ours", theirs / ours, "x", f"at least 3, with both at {goal}")
+
+
+def main(folder: str) -> None:
+    spark = session({"spark.dlml.gpuFastPaths": True})
+    small_network(spark, folder)
+    streamed_images(folder)
+    time_to_accuracy(spark, folder)
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        print("Skipped: there is no GPU.")
+    else:
+        print(torch.cuda.get_device_name())
+        with tempfile.TemporaryDirectory() as temporary:
+            main(temporary)

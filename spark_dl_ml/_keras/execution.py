@@ -1,0 +1,78 @@
+"""How the backend runs training steps: one for each call or many, and with XLA or without."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import keras
+import numpy as np
+
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.training import STEPS_PER_LOOK
+from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._keras import internals
+from spark_dl_ml._keras.backend import Peers, XlaRefusal, backend
+
+# Running many steps in a call costs a second trace, and gains only where a step is cheap.
+_FEWEST_STEPS = 512
+_LARGEST_BATCH_BYTES = 1 << 20
+_MOST_WEIGHTS = 2_000_000
+
+
+class Execution:
+    """A function that learns, run with XLA if that is wanted and for as long as it works."""
+
+    def __init__(self, function: Callable[..., Any], *, eager: bool, xla: bool) -> None:
+        self._plain = backend().callable(function, eager=eager, learns=True)
+        self._xla = backend().with_xla(function) if xla and not eager else None
+
+    @property
+    def uses_xla(self) -> bool:
+        return self._xla is not None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._xla:
+            try:
+                return self._xla(*arguments)
+            except XlaRefusal:
+                self._xla = None
+        return self._plain(*arguments)
+
+
+def wants_xla(network: keras.Model, recipe: Recipe, peers: Peers) -> bool:
+    """XLA cannot hold the all-reduce, so it is for a single worker."""
+    asked = internals.compile_arguments(network).get("jit_compile") is True
+    return (
+        recipe.compile == "auto"
+        and peers.world == 1
+        and (asked or (recipe.gpu_fast_paths and peers.gpu is not None))
+        and all(layer.supports_jit for layer in internals.all_layers(network))
+    )
+
+
+def may_group_steps(network: keras.Model, recipe: Recipe, rows: int, example: Batch) -> bool:
+    """As Keras's `steps_per_execution`."""
+    return (
+        backend().traces
+        and recipe.compile == "auto"
+        and recipe.steps(rows) >= _FEWEST_STEPS
+        and recipe.batch_size * sum(each.nbytes for each in example.arrays) <= _LARGEST_BATCH_BYTES
+        and network.count_params() <= _MOST_WEIGHTS
+    )
+
+
+def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+    """Full groups of batches that have one shape, and the rest singly.
+
+    So is the first, since a step may make variables, which cannot happen inside a loop.
+    """
+    yield list(islice(batches, 1))
+    for _, alike in groupby(batches, lambda batch: [array.shape for array in batch.arrays]):
+        while group := list(islice(alike, STEPS_PER_LOOK)):
+            yield from [group] if len(group) == STEPS_PER_LOOK else ([each] for each in group)
+
+
+def stacked(group: list[Batch]) -> Batch:
+    """With an axis for the steps before that of the rows."""
+    stacks = map(np.stack, zip(*(batch.arrays for batch in group), strict=True))
+    return group[0].map(lambda _: next(stacks))

@@ -1,0 +1,92 @@
+"""Captures work as a CUDA graph, and notices a GPU that would gain from one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Generic, TypeVar
+
+import torch
+
+from spark_dl_ml._errors import summarize
+
+T = TypeVar("T")
+
+_WARM_UP_CALLS = 3
+
+
+class CaptureError(Exception):
+    """The work cannot be a graph. None of it was done."""
+
+
+class Replay(Generic[T]):
+    """Does the same work on the same tensors at each call, and soon without running its Python.
+
+    A capture needs a warm-up and computes nothing itself. So the first calls serve as the warm-up:
+    they are ordinary steps, and there is nothing to undo.
+    """
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._graph: tuple[Callable[[], None], T] | None = None
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the next call is a replay."""
+        return self._calls >= _WARM_UP_CALLS
+
+    def __call__(self, work: Callable[[], T]) -> T:
+        if not self.is_warm:
+            self._calls += 1
+            with aside():
+                return work()
+        if self._graph is None:
+            try:
+                self._graph = capture(work)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                # The end of a broken capture fails too, and hides what broke it.
+                raise CaptureError(summarize(error.__context__ or error)) from error
+        replay, result = self._graph
+        replay()
+        return result
+
+
+def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
+    # Other threads go on copying batches. The outer block restores the stream after a failure.
+    with aside(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        result = work()
+    return graph.replay, result
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """On the stream that captures, which cannot be the default one, and in order with that."""
+    main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        yield
+    main.wait_stream(side)
+
+
+@cache
+def _side_stream(gpu: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
+class IdleWatch:
+    """A busy GPU falls many steps behind Python. One that keeps up is waiting for it."""
+
+    def __init__(self) -> None:
+        self._event = torch.cuda.Event()
+        self._steps = self._kept_up = 0
+
+    def after_step(self) -> None:
+        self._steps += 1
+        self._kept_up += self._event.query()
+        self._event.record()
+
+    @property
+    def mostly_idle(self) -> bool:
+        return self._steps >= 32 and self._kept_up > 0.9 * self._steps

@@ -1,0 +1,129 @@
+"""A step whose backward pass and update are CUDA graphs. The sum over ranks is between them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch.graphs import CaptureError, Replay
+from spark_dl_ml._torch.scores import Outcome
+from spark_dl_ml._torch.step import Step
+
+# Each shape of batch has graphs, and memory, of its own. Further shapes run eagerly.
+_MOST_SHAPES = 4
+
+
+@dataclass
+class _Graphs:
+    """For batches of one shape."""
+
+    batch: Batch
+    overall: Tensor | None
+    backward: Replay[tuple[list[Outcome], list[Tensor | None]]]
+    update: Replay[None]
+    frozen: object = None
+    """What `update` holds that could change: the gradients' places and the optimizer's settings."""
+
+
+class ReplayedStep(Step):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.replayed = self._failed = False
+        self._by_shape: dict[object, _Graphs] = {}
+        self._latest: _Graphs | None = None
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        # Fused Adam can read its learning rate from a tensor. Plain SGD holds it as a constant.
+        self._is_fused_adam = type(optimizer) in (optim.Adam, optim.AdamW) and all(
+            group["fused"] for group in groups
+        )
+        is_sgd = type(optimizer) is optim.SGD and not self._scaler.is_enabled()
+        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        self._replays_update = (self._is_fused_adam or is_sgd) and not hooked
+        self._rates = [torch.zeros((), device=self._group.device) for _ in groups]
+
+    def _backward(
+        self, batch: Batch, overall: Tensor | None, overlap: bool = True
+    ) -> list[Outcome]:
+        self._latest = None
+        if (graphs := self._load(batch, overall)) is None:
+            return super()._backward(batch, overall)
+
+        def work() -> tuple[list[Outcome], list[Tensor | None]]:
+            outcomes = Step._backward(self, graphs.batch, graphs.overall, overlap=False)
+            return outcomes, [parameter.grad for parameter in self._parameters]
+
+        replays = graphs.backward.is_warm
+        try:
+            outcomes, gradients = graphs.backward(work)
+        except CaptureError as error:
+            self._give_up(error)
+            self._forget_gradients()
+            return super()._backward(batch, overall)
+        if replays:
+            self._latest, self.replayed = graphs, True
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                parameter.grad = gradient
+        return outcomes
+
+    def _update(self) -> None:
+        graphs, groups = self._latest, self._optimizer.param_groups
+        if graphs is None or not self._replays_update:
+            return super()._update()
+        varies = ("params", "lr") if self._is_fused_adam else ("params",)
+        frozen = (
+            [None if each.grad is None else each.grad.data_ptr() for each in self._parameters],
+            [{key: value for key, value in each.items() if key not in varies} for each in groups],
+        )
+        if frozen != graphs.frozen:  # If a scheduler changes it at every step, this stays eager.
+            graphs.frozen, graphs.update = frozen, Replay()
+            return super()._update()
+        if not (self._is_fused_adam and graphs.update.is_warm):
+            return graphs.update(super()._update)
+        with self._rates_on_the_device():
+            graphs.update(super()._update)
+
+    def _load(self, batch: Batch, overall: Tensor | None) -> _Graphs | None:
+        """Copies a full batch to where its graphs read it."""
+        if self._failed or not batch.rows or batch.total_rows != self._recipe.batch_size:
+            return None
+        shapes = tuple(array.shape for array in batch.arrays)
+        if shapes not in self._by_shape:
+            if len(self._by_shape) == _MOST_SHAPES:
+                return None
+            copy = batch.map(lambda array: torch.as_tensor(array).to(self._group.device, copy=True))
+            masses = None if overall is None else overall.clone()
+            self._by_shape[shapes] = _Graphs(copy, masses, Replay(), Replay())
+        graphs = self._by_shape[shapes]
+        targets: list[Any] = graphs.batch.arrays
+        for target, array in zip(targets, batch.arrays, strict=True):
+            target.copy_(torch.as_tensor(array), non_blocking=True)
+        if graphs.overall is not None and overall is not None:
+            graphs.overall.copy_(overall)
+        return graphs
+
+    @contextmanager
+    def _rates_on_the_device(self) -> Iterator[None]:
+        """Outside this block, schedulers and callbacks find plain numbers."""
+        groups = self._optimizer.param_groups
+        plain = [{"lr": group["lr"], "capturable": group["capturable"]} for group in groups]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group.update(lr=rate.fill_(group["lr"]), capturable=True)
+        try:
+            yield
+        finally:
+            for group, settings in zip(groups, plain, strict=True):
+                group.update(settings)
+
+    def _give_up(self, error: CaptureError) -> None:
+        if self._recipe.compile == "cuda_graph":
+            raise ConfigError(
+                "compile is 'cuda_graph', but the step cannot be captured. The network and loss "
+                "must not read values from the GPU, as `item()`, an `if` on a tensor or a boolean "
+                f"index do, nor make tensors on the CPU. Mend that, or turn it 'off'. {error}"
+            ) from error
+        self._failed = True
