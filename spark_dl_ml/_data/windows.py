@@ -30,8 +30,8 @@ def hold(
     tables: Iterable[pa.Table], size: int, limit: int, random: np.random.Generator | None
 ) -> Windows:
     """Read `tables`, which come to about `size` bytes, once. Pass `random` to shuffle later."""
-    # While small tables are joined into one, their rows exist twice.
-    if 2 * size <= limit:
+    # While small tables are joined into one their rows exist twice, and the allocator keeps more.
+    if 3 * size <= limit:
         return _InMemory(list(tables))
     # One window is in use while the next is joined, and batches are cut from the first.
     return _OnDisk(tables, size, max(1, limit // 4), random)

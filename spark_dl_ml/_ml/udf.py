@@ -47,8 +47,8 @@ def score(dataset: DataFrame, scoring: Scoring) -> DataFrame:
 def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: str) -> DataFrame:
     arguments = expressions(dataset, scoring.features.columns)
     helper = f"{name}_helper"
-    if '"udt"' in dataset.schema.json():
-        # Spark 4.3 fails when a Parquet scan feeds an Arrow UDF directly and has a Vector column.
+    if '"udt"' in dataset.schema.json() + result.json():
+        # Spark 4.3 fails when a Parquet scan feeds an Arrow UDF directly and either has a Vector.
         # This puts a projection between them, which Spark keeps because its result is used twice.
         first = scoring.features.columns[0]
         value = arguments[first.size_key if first.kind == "vector" else first.key]

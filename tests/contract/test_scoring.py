@@ -209,6 +209,14 @@ def test_parquet_with_a_vector_column_is_scored(spark, df, kit, tmp_path, column
     assert scored.collect() == model.transform(df.coalesce(1)).collect()
 
 
+@pytest.mark.one_framework
+def test_parquet_without_a_vector_column_gets_vectors(spark, kit, tmp_path):
+    x, network = blobs()[0], kit.mlp(4, 3)
+    frame(spark, features=x.tolist()).coalesce(1).write.parquet(path := str(tmp_path / "rows"))
+    scored = kit.Model(model=network, task="classification").transform(spark.read.parquet(path))
+    np.testing.assert_allclose(values(scored, "rawPrediction"), kit.predict(network, x), atol=1e-5)
+
+
 def test_a_stream_is_scored(spark, df, kit, tmp_path):
     df.write.parquet(str(tmp_path / "in"))
     model = kit.Model(model=kit.mlp(4, 3), handleInvalid="skip")
