@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = torch,images,test,dev
+EXTRAS = torch,images,mlflow,test,dev
 CONSTRAINTS = constraints.txt
 
 # The last stack on which Petastorm reads, in an environment of its own.

@@ -11,6 +11,7 @@ USUAL = [
     "more_rows",
     "first_fit",
     "scaling",
+    "tuning",
     "gpu",
 ]
 

@@ -2,6 +2,7 @@
 
 from spark_dl_ml._ml import params
 from spark_dl_ml._ml.settings import Setting
+from spark_dl_ml._tuning.params import SearchParams
 
 INTRODUCTION = """\
 # Params
@@ -12,7 +13,7 @@ A fitted model has those marked ✓. `make docs` writes this page from the code.
 
 def main() -> None:
     print(INTRODUCTION)
-    for group in vars(params).values():
+    for group in [*vars(params).values(), SearchParams]:
         members = vars(group).values() if isinstance(group, type) else []
         settings = [member for member in members if isinstance(member, Setting)]
         if not settings:

@@ -9,11 +9,16 @@ from spark_dl_ml._torch.callback import Callback
 if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
+    from spark_dl_ml._tuning.ensemble import EnsembleModel
+    from spark_dl_ml._tuning.search import HalvingSearch, HalvingSearchModel
 
 __all__ = [
     "Callback",
     "ConfigError",
     "DataError",
+    "EnsembleModel",
+    "HalvingSearch",
+    "HalvingSearchModel",
     "KerasEstimator",
     "KerasModel",
     "TorchEstimator",
@@ -23,17 +28,25 @@ __all__ = [
 
 # The stages are imported on first use, so that code which only trains or predicts needs no pyspark.
 _STAGES = {
-    "KerasEstimator": "_keras",
-    "KerasModel": "_keras",
-    "TorchEstimator": "_torch",
-    "TorchModel": "_torch",
+    "EnsembleModel": "_tuning.ensemble",
+    "HalvingSearch": "_tuning.search",
+    "HalvingSearchModel": "_tuning.search",
+    "KerasEstimator": "_keras.stages",
+    "KerasModel": "_keras.stages",
+    "TorchEstimator": "_torch.stages",
+    "TorchModel": "_torch.stages",
 }
+
+
+def _load_pyfunc(path: str) -> Any:
+    """MLflow calls this by name, for every model that `logModel` has ever logged."""
+    return import_module(f"{__name__}._tracking.serving").Served(path)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _STAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_STAGES[name]}.stages"), name)
+    return getattr(import_module(f"{__name__}.{_STAGES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class DataError(ValueError):
@@ -54,6 +55,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     options = [repr(option) for option in by_lower_case.values()]
     return f"Choose from {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}."
+
+
+def require(package: str, feature: str) -> None:
+    if find_spec(package) is None:
+        raise ConfigError(f"{feature} needs {package}. Run: pip install {package}")
 
 
 def summarize(error: BaseException) -> str:

@@ -8,12 +8,16 @@ import pytest
 from hypothesis import settings
 
 from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._ml import staging
+from tests.frames import blobs, frame
 
 ROOT = Path(__file__).parent.parent
 
 # Set before Spark starts, since its workers inherit them. Nothing may leave this machine.
 os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", MPLBACKEND="agg"
+)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -64,3 +68,32 @@ def gpu_fast_paths(spark):
     spark.conf.set("spark.dlml.gpuFastPaths", "true")
     yield
     spark.conf.unset("spark.dlml.gpuFastPaths")
+
+
+@pytest.fixture
+def estimator(kit):
+    """Makes a quiet estimator that suits `blobs`, unless told otherwise."""
+
+    def make(loss="classes", **params):
+        names = [loss] if not isinstance(loss, list) else loss
+        losses = [kit.LOSSES.get(name, name) if isinstance(name, str) else name for name in names]
+        usual = {"epochs": 1, "verbose": 0, "device": "cpu", "optimizer": "adam"}
+        if "model" not in params:
+            usual["model"] = kit.mlp(4, 8, 3)
+        return kit.Estimator(loss=losses if isinstance(loss, list) else losses[0], **usual | params)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def df(spark):
+    x, y = blobs()
+    return frame(spark, features=x, label=y).cache()
+
+
+@pytest.fixture
+def stagings(monkeypatch):
+    """A list that grows each time that rows are staged."""
+    calls, stage = [], staging.stage
+    monkeypatch.setattr(staging, "stage", lambda *args: calls.append(args) or stage(*args))
+    return calls

@@ -15,7 +15,9 @@ def accuracy_in(text):
     return float(re.search(r"Test accuracy: ([\d.]+)", text)[1])
 
 
-@pytest.mark.parametrize(("name", "needs"), [("quickstart", "torch"), ("keras", "keras")])
+@pytest.mark.parametrize(
+    ("name", "needs"), [("quickstart", "torch"), ("keras", "keras"), ("tuning", "mlflow")]
+)
 def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs):
     if not find_spec(needs):
         pytest.skip(f"{needs} is not installed")
@@ -23,7 +25,7 @@ def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     shown = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
-    assert "rows/s" in shown
+    assert re.search("rows/s|trial/s|s/trial", shown)
     assert accuracy_in(shown) > 0.9
 
 

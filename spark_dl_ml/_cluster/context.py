@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pyspark import __version__, inheritable_thread_target
 from pyspark.accumulators import AccumulatorParam
 from pyspark.sql import SparkSession
 
@@ -45,13 +46,19 @@ def gpu_fast_paths(spark: SparkSession) -> bool:
     return str(spark.conf.get("spark.dlml.gpuFastPaths", "false")).lower() == "true"
 
 
+def count_slots(spark: SparkSession) -> int | None:
+    """How many tasks Spark can run at once, where that is visible."""
+    if (context := _context(spark)) is None:
+        return None
+    scala = context._jsc.sc()
+    return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+
+
 def check_slots(spark: SparkSession, workers: int) -> None:
     context = _context(spark)
     if context is None or workers == 1:
         return
-    scala = context._jsc.sc()
-    profile = scala.resourceProfileManager().defaultResourceProfile()
-    while (slots := scala.maxNumConcurrentTasks(profile)) < workers:
+    while (slots := count_slots(spark) or 0) < workers:
         if is_local(spark) or time.time() > context.startTime / 1000 + _START_UP_SECONDS:
             raise ConfigError(
                 f"numWorkers is {workers}, but Spark can run only {slots} tasks at once, and all "
@@ -78,6 +85,13 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
         yield cancel_jobs
     finally:
         remove(tag)
+
+
+def inheriting(spark: SparkSession, target: Callable[[], None]) -> Callable[[], None]:
+    """For a new thread, whose jobs are to have this one's group, tags and scheduler pool."""
+    if is_classic(spark) and __version__.startswith("3."):
+        return inheritable_thread_target(target)
+    return inheritable_thread_target(spark)(target)
 
 
 @contextmanager
@@ -161,11 +175,12 @@ class HadoopPath:
     def exists(self) -> bool:
         return self._filesystem.exists(self._path)
 
-    def replace_with(self, local_folder: str) -> None:
-        """What was here is deleted only once the whole upload has arrived."""
-        upload = self._new_path(self._path.getParent(), f".upload-{uuid.uuid4().hex}")
+    def replace_with(self, local_folder: str, complete: Callable[[str], None]) -> None:
+        """What was here is deleted only once the upload has arrived and `complete` added to it."""
+        upload = self._new_path(self._path.getParent(), f"upload-{uuid.uuid4().hex}")
         try:
             self._filesystem.copyFromLocalFile(False, self._new_path(local_folder), upload)
+            complete(upload.toString())
         except BaseException:
             self._filesystem.delete(upload, True)
             raise

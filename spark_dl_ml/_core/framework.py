@@ -78,7 +78,12 @@ class Learner(ABC):
         """Since training began. This includes waiting for slower ranks."""
 
     @abstractmethod
-    def begin(self, history: list[Record]) -> None: ...
+    def begin(self, history: list[Record], saved: Any) -> None:
+        """`saved` is None, or what `save` gave at the end of `history`."""
+
+    @abstractmethod
+    def save(self) -> Any:
+        """What training needs, beside the network, to go on. It is plain values, on the CPU."""
 
     @abstractmethod
     def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:

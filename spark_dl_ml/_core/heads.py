@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from math import prod
 from typing import Any, Literal
 
@@ -48,6 +49,11 @@ class Head:
         return prod(self.shape or ())
 
     @property
+    def width(self) -> int:
+        """Values per row in its columns: one logit gives two classes."""
+        return max(2, self.size) if self.task == "classification" else self.size
+
+    @property
     def roles(self) -> tuple[Role, ...]:
         if self.task in ("classification", "multilabel"):
             return ("rawPrediction", "probability", "prediction")
@@ -87,6 +93,28 @@ def prefix(head: Head, heads: Sequence[Head]) -> str:
     if len(heads) == 1 or (head.label is not None and labels == 1):
         return ""
     return f"{head.key if head.label is None else head.label}_"
+
+
+def check_alike(models: Sequence[Sequence[Head]]) -> None:
+    """Whether these models' heads can be averaged, as far as is known of them."""
+
+    def describe(heads: Sequence[Head]) -> str:
+        return ", ".join(f"{h.task} of {list(h.class_names or ()) or h.width}" for h in heads)
+
+    def differ(left: Head, right: Head) -> bool:
+        sized, named = None not in (left.shape, right.shape), left.class_names and right.class_names
+        return (
+            left.task != right.task
+            or (sized and left.width != right.width)
+            or bool(named and left.class_names != right.class_names)
+        )
+
+    for (i, left), (j, right) in combinations(enumerate(models), 2):
+        if len(left) != len(right) or any(map(differ, left, right)):
+            raise ConfigError(
+                f"models[{i}] gives {describe(left)}, but models[{j}] gives {describe(right)}. "
+                "Only models with the same outputs can be averaged."
+            )
 
 
 def squeezed(shape: Shape) -> Shape:

@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from spark_dl_ml._errors import ConfigError, summarize
 
 CODE_FILE = "code.pkl"
 """The one file of a packed network that is a pickle."""
+PREPROCESS_FILE = "preprocess.pkl"
 
 
 class Pickler(cloudpickle.Pickler):
@@ -51,21 +53,21 @@ class Unpickler(pickle.Unpickler):
             ) from None
 
 
+@dataclass(frozen=True)
 class Shipped:
     """A function of the user's that is unpickled when first called, so errors there are ours."""
 
-    def __init__(self, content: bytes) -> None:
-        self._content = content
+    content: bytes = field(repr=False)
 
     def __call__(self, argument: Any) -> Any:
         return self._function(argument)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shipped, (self._content,)
+        return Shipped, (self.content,)
 
     @cached_property
     def _function(self) -> Any:
-        return Unpickler.loads(self._content)
+        return Unpickler.loads(self.content)
 
 
 @contextmanager

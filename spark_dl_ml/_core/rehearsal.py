@@ -35,8 +35,8 @@ class Plan:
     feed: Feed
     heads: tuple[Head, ...]
     course: Course
-    greater_is_better: bool
-    """Of the metric that early stopping watches."""
+    directions: dict[str, bool]
+    """For each figure that `history` will have, whether greater is better."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +115,7 @@ class Rehearsal:
                 feed=feed,
                 heads=tuple(by_key.values()),
                 course=course,
-                greater_is_better=self._direction(directions),
+                directions=self._with_validation(directions),
             )
 
         def explain(specs: tuple[TensorSpec, ...]) -> str:
@@ -160,7 +160,7 @@ class Rehearsal:
         features = features.fitted_to(self.builder.framework, network)
         return build(features), features
 
-    def _direction(self, directions: dict[str, bool]) -> bool:
+    def _with_validation(self, directions: dict[str, bool]) -> dict[str, bool]:
         if self.selection.validates:
             directions = directions | {f"val_{name}": up for name, up in directions.items()}
         monitor = self.recipe.monitor
@@ -169,7 +169,7 @@ class Rehearsal:
                 f"earlyStoppingMetric is {monitor!r}, which this fit does not compute. "
                 f"{suggest(monitor, directions)} A metric must be listed in metrics."
             )
-        return directions.get(monitor, False)
+        return directions
 
 
 def _heads_for(labels: Sequence[Column], heads: Sequence[Head]) -> list[Head]:

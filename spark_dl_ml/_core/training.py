@@ -1,6 +1,7 @@
 """What each rank does, from reading its shard to handing back the weights."""
 
 import math
+import pickle
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -23,6 +24,8 @@ from spark_dl_ml._errors import TrainingError
 STEPS_PER_LOOK = 32
 """Reading the loss waits for the device and for the other ranks, so it is done this seldom."""
 
+_PAUSED_FILE = "paused.pkl"
+
 
 @dataclass(frozen=True)
 class State:
@@ -31,6 +34,12 @@ class State:
     network: dict[str, str]
     """A receipt from the store."""
     history: tuple[Record, ...] = ()
+    paused: dict[str, str] | None = None
+    """A receipt for the optimizer's state and the like, if training began and has not ended."""
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.history) and self.paused is None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +58,8 @@ class Job:
     read: Reader
     store: Store
     state: State
+    pause_after: int | None = None
+    """An epoch."""
 
 
 def train_rank(job: Job, rank: Rank) -> State | None:
@@ -108,7 +119,12 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
 
         history = list(job.state.history)
         best = _Best(recipe.monitor, job.greater_is_better, recipe.patience)
-        learner.begin(history)
+        saved = None
+        if job.state.paused:
+            saved, watched = pickle.loads(job.store.get(job.state.paused)[_PAUSED_FILE])
+            best = _Best(**watched)
+        learner.begin(history, saved)
+        paused = None
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             meter = Meter(epoch, learner, report)
             batches = meter.count(train.batches(epoch, recipe.batch_size))
@@ -124,12 +140,18 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
             out_of_patience = best.observe(record, learner)
             if learner.end_epoch(history) or out_of_patience:
                 break
-        if best.weights is not None:
-            learner.restore(best.weights)
-        learner.end(history)
+            if epoch == job.pause_after and epoch < recipe.epochs:
+                paused = {_PAUSED_FILE: pickle.dumps((learner.save(), vars(best)))}
+                break
+        if paused is None:
+            if best.weights is not None:
+                learner.restore(best.weights)
+            learner.end(history)
         if rank.index > 0:
             return None
-        return State(job.store.put(f"epoch-{len(history)}", learner.pack()), tuple(history))
+        return State(
+            job.store.put(learner.pack()), tuple(history), job.store.put(paused) if paused else None
+        )
 
 
 def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:

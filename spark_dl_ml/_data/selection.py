@@ -1,7 +1,7 @@
 """Which columns a fit reads, and which rows it trains on, holds out or drops."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,15 @@ class Selection:
     @property
     def validates(self) -> bool:
         return self.indicator is not None or self.validation_fraction is not None
+
+    @property
+    def essentials(self) -> "Selection":
+        """Equal for two selections that give the same rows."""
+        return replace(
+            self,
+            seed=self.seed if self.validation_fraction else 0,
+            preprocess=self.preprocess if self.drop_invalid else None,
+        )
 
     def is_wider_than(self, other: "Selection") -> bool:
         pairs = zip(self.columns, other.columns, strict=True)

@@ -5,7 +5,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -47,9 +47,9 @@ class Store:
         with self.explaining("read from"), open_file(self._path(name)) as stream:
             yield stream
 
-    def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
+    def put(self, files: Mapping[str, bytes]) -> dict[str, str]:
         """Write files, and return the receipt with which `get` reads them on any machine."""
-        receipt = {name: f"{prefix}-{name}" for name in files}
+        receipt = {name: f"{uuid.uuid4().hex}-{name}" for name in files}
         for name, content in files.items():
             with self.create(receipt[name]) as stream:
                 stream.write(content)
@@ -61,6 +61,12 @@ class Store:
             with self.open(stored_name) as stream:
                 files[name] = stream.read()
         return files
+
+    def discard(self, receipt: Mapping[str, str]) -> None:
+        """To make room. Whatever stays goes with the folder."""
+        for stored_name in receipt.values():
+            with suppress(OSError):
+                self.location.filesystem.delete_file(self._path(stored_name))
 
     def _path(self, name: str) -> str:
         return f"{self.location.path}/{name}"

@@ -19,6 +19,8 @@ _WRITERS = (
     callbacks.RemoteMonitor,
     callbacks.TensorBoard,
 )
+_REMEMBERING = (callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.ReduceLROnPlateau)
+_MEMORY = ("best", "best_epoch", "best_weights", "cooldown_counter", "wait")
 _BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
 ]
@@ -36,6 +38,7 @@ def check_callback(given: Any) -> None:
 class Callbacks:
     def __init__(self, given: list[Any], network: keras.Model, peers: Peers, **params: Any) -> None:
         self._network, self._peers, self._any = network, peers, bool(given)
+        self._given = given
         mine = [each for each in given if peers.rank == 0 or not isinstance(each, _WRITERS)]
         self.all = callbacks.CallbackList(
             mine, add_history=True, model=network, verbose=0, rank=peers.rank, **params
@@ -45,6 +48,23 @@ class Callbacks:
         self._may_stop_midway = any(
             _watches_batches(e) for e in given if not isinstance(e, _WRITERS)
         )
+
+    def begin(self, saved: list[dict[str, Any]] | None) -> None:
+        for each in self._given:
+            if saved and isinstance(each, callbacks.CSVLogger):
+                each.append = True
+        self.all.on_train_begin()
+        for each, memory in zip(self._given, saved or (), strict=False):
+            vars(each).update(memory)
+
+    def save(self) -> list[dict[str, Any]]:
+        """What Keras's own callbacks remember from one epoch to the next."""
+        return [
+            {name: vars(each)[name] for name in _MEMORY if name in vars(each)}
+            if isinstance(each, _REMEMBERING)
+            else {}
+            for each in self._given
+        ]
 
     def stop_midway(self) -> bool:
         return self._may_stop_midway and self._stop()

@@ -22,9 +22,7 @@ class GradientMean:
 
     def __init__(self, network: keras.Model, peers: Peers) -> None:
         self._peers = peers
-        held = (value for layer in internals.all_layers(network) for value in vars(layer).values())
-        optimizers = {id(each): each for each in held if isinstance(each, keras.Optimizer)}
-        for optimizer in optimizers.values():
+        for optimizer in internals.all_optimizers(network):
             vars(optimizer)["apply"] = partial(self._apply, optimizer, optimizer.apply)
         self._inside = False
         self.expect(lambda: 1.0, [], last=True)
@@ -40,7 +38,7 @@ class GradientMean:
     ) -> None:
         if self._inside:  # A loss-scaling optimizer calls the one that it holds.
             return apply(grads, trainable_variables)
-        variables = list(trainable_variables or optimizer._trainable_variables)
+        variables = list(trainable_variables or internals.trained_by(optimizer))
         if not optimizer.built:
             optimizer.build(variables)  # TensorFlow makes variables only in the first trace.
         buffer = self._flatten(grads, variables)

@@ -25,6 +25,17 @@ def all_layers(network: keras.Layer) -> list[keras.Layer]:
     return network._flatten_layers()
 
 
+def all_optimizers(network: keras.Layer) -> list[keras.Optimizer]:
+    """The compiled one, and any that a layer holds for a custom `train_step`."""
+    held = (value for layer in all_layers(network) for value in vars(layer).values())
+    found = {id(each): each for each in held if isinstance(each, keras.Optimizer)}
+    return list(found.values())
+
+
+def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return optimizer._trainable_variables if optimizer.built else []
+
+
 def compile_arguments(network: keras.Layer) -> dict[str, Any]:
     """What `compile` was given. Empty if it has not been called."""
     compiled = getattr(network, "compiled", False) and hasattr(network, "_compile_config")

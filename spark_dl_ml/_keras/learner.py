@@ -51,7 +51,7 @@ class KerasLearner(Learner):
     def communication_seconds(self) -> float:
         return self._peers.seconds()
 
-    def begin(self, history: list[Record]) -> None:
+    def begin(self, history: list[Record], saved: Any) -> None:
         recipe = self._recipe
         keras.utils.set_random_seed(derive_seed(recipe.seed, self._peers.rank))
         self._callbacks = Callbacks(
@@ -61,7 +61,13 @@ class KerasLearner(Learner):
             epochs=recipe.epochs,
             steps=recipe.steps(self._course.rows) // recipe.epochs,
         )
-        self._callbacks.all.on_train_begin()
+        self._callbacks.begin(saved and saved["callbacks"])
+        if saved:
+            variables.restore_optimizers(self._network, saved["optimizers"])
+
+    def save(self) -> Any:
+        optimizers = variables.save_optimizers(self._network)
+        return {"callbacks": self._callbacks.save(), "optimizers": optimizers}
 
     def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
         callbacks = self._callbacks

@@ -13,6 +13,8 @@ from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params import KerasParams
 from spark_dl_ml._ml.persistence import Contents
 from spark_dl_ml._ml.sources import Source
+from spark_dl_ml._ml.trial import Trial
+from spark_dl_ml._ml.workspace import Workspace
 
 
 class KerasModel(NetworkModel):
@@ -59,9 +61,9 @@ class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
         """Set several Params by name."""
         return self._set(**params)
 
-    def _fit_source(self, source: Source) -> KerasModel:
+    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Trial:
         with _knowing(self.getCustomObjects()):
-            return super()._fit_source(source)
+            return super()._prepare(source, workspace, alone)
 
     def _contents(self) -> Contents:
         with _knowing(self.getCustomObjects()):

@@ -1,8 +1,9 @@
-"""Keeps the variables that no gradient changes in step across ranks."""
+"""The variables that no gradient changes: kept in step across ranks, and across a pause."""
 
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import keras
 import numpy as np
@@ -78,3 +79,23 @@ def reseed(network: keras.Model, seed: int) -> None:
     states = (each for each in network.variables if each.name == "seed_generator_state")
     for index, state in enumerate(states):
         state.assign(np.array([derive_seed(seed, index), 0], dtype=state.dtype))
+
+
+def save_optimizers(network: keras.Model) -> list[dict[str, Any]]:
+    places = {id(each): place for place, each in enumerate(network.weights)}
+    return [
+        {
+            "trains": [places[id(each)] for each in internals.trained_by(optimizer)],
+            "state": [np.array(to_numpy(each)) for each in optimizer.variables],
+        }
+        for optimizer in internals.all_optimizers(network)
+    ]
+
+
+def restore_optimizers(network: keras.Model, saved: list[dict[str, Any]]) -> None:
+    weights = network.weights
+    for optimizer, own in zip(internals.all_optimizers(network), saved, strict=True):
+        if own["trains"] and not optimizer.built:
+            optimizer.build([weights[place] for place in own["trains"]])
+        for variable, value in zip(optimizer.variables, own["state"], strict=True):
+            variable.assign(value)

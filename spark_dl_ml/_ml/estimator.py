@@ -1,7 +1,10 @@
-"""The Estimator that each framework's extends. It turns Params into a `Fit`."""
+"""The Estimator that each framework's extends. It turns Params into a `Trial`, and runs it."""
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from os import PathLike, fspath
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,7 +14,9 @@ from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.progress import Progress
 from spark_dl_ml._cluster.rank import Resources
+from spark_dl_ml._cluster.side_by_side import side_by_side
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Framework, load_framework
@@ -33,12 +38,17 @@ from spark_dl_ml._ml.petastorm import PetastormSource
 from spark_dl_ml._ml.schema import Schema
 from spark_dl_ml._ml.sources import Source
 from spark_dl_ml._ml.staging import FrameSource
+from spark_dl_ml._ml.trial import Trial
+from spark_dl_ml._ml.workspace import Workspace
+from spark_dl_ml._tracking.log import Log, Run, active_run
 
 M = TypeVar("M", bound=NetworkModel)
 
 
 class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
+    _framework: ClassVar[str]
     _model_class: ClassVar[type[NetworkModel]]
+    _inherited_run: Run | None = None
 
     def __init__(self, **params: Unpack[EstimatorKeywords]) -> None:
         super().__init__()
@@ -50,7 +60,28 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
 
     def copy(self, extra: dict[Param, Any] | None = None) -> Self:
         self.storageOptions.refuse_in_grid((extra or {}).get(self.storageOptions))
-        return super().copy(extra)
+        copied = super().copy(extra)
+        # CrossValidator copies in the user's thread, and then fits in others, which see no run.
+        copied._inherited_run = active_run() or self._inherited_run
+        return copied
+
+    def fitMultiple(
+        self, dataset: DataFrame, paramMaps: Sequence[dict[Param, Any]]
+    ) -> Iterator[tuple[int, M]]:
+        """Fit a model for each map, side by side, and yield `(index, model)` as they finish.
+
+        Maps that use the same columns share one staging. All are checked before any is trained.
+        """
+        estimators = [self.copy(each) for each in paramMaps]
+        with Workspace() as workspace:
+            trials = [e._prepare(e._source(dataset), workspace, alone=False) for e in estimators]
+            return side_by_side(
+                dataset.sparkSession,
+                [partial(e._finish, trial) for e, trial in zip(estimators, trials, strict=True)],
+                narrowest=min((trial.workers for trial in trials), default=1),
+                title="trials" if self.getVerbose() else None,
+                clean_up=workspace.pop_all().close,
+            )
 
     def fitOnParquet(self, path: str | PathLike[str]) -> M:
         """Train on a Parquet file or folder where it is, with nothing staged.
@@ -66,12 +97,29 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         return self._fit_source(ParquetSource(SparkSession.active(), location))
 
     def _fit(self, dataset: DataFrame) -> M:
+        return self._fit_source(self._source(dataset))
+
+    def _source(self, dataset: DataFrame) -> Source:
         if self.getDataBackend() == "petastorm":
-            has_options = bool(self.getStorageOptions())
-            return self._fit_source(PetastormSource(dataset, self._framework, has_options))
-        return self._fit_source(FrameSource(dataset))
+            return PetastormSource(dataset, self._framework, bool(self.getStorageOptions()))
+        return FrameSource(dataset)
 
     def _fit_source(self, source: Source) -> M:
+        with Workspace() as workspace:
+            trial = self._prepare(source, workspace, alone=True)
+            with closing(Progress(self.getVerbose(), self.getEpochs(), trial.rows)) as progress:
+                trial.train(show=progress.receive)
+                progress.finish(trial.history)
+            return self._finish(trial)
+
+    def _finish(self, trial: Trial) -> M:
+        if not trial.has_ended:
+            trial.train()
+        model: Any = self._model_class._from_fit(self, trial.collect())
+        return model
+
+    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Trial:
+        """`alone` is false for one trial among many."""
         if self.getModel() is None:
             raise ConfigError(
                 "model is required: a network, or a class or function that builds one."
@@ -85,7 +133,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             framework.pickler.dumps(self.getOrDefault(name), name)
         _check_cluster(source.spark, framework, recipe)
 
-        fitted = Fit(
+        fit = Fit(
             source=source,
             rehearsal=Rehearsal(
                 builder=builder,
@@ -98,10 +146,15 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
                 column.name for column in output_columns(self, heads)
             ),
             store=self._store(source.spark),
-            verbose=self.getVerbose(),
-        ).run()
-        model: Any = self._model_class._from_fit(self, fitted)
-        return model
+        )
+        return fit.prepare(workspace, workspace.enter_context(closing(self._log(alone))))
+
+    def _log(self, alone: bool) -> Log:
+        here = active_run()
+        run = (here or self._inherited_run) if self.getLogToMlflow() else None
+        values = self.extractParamMap().items()
+        params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
+        return Log(run, type(self).__name__, params, direct=alone and here is not None)
 
     def _selection(self, schema: Schema, features: Features) -> Selection:
         if self.getValidationIndicatorCol() and self.getValidationFraction():

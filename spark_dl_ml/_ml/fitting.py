@@ -1,33 +1,22 @@
-"""One fit as the driver sees it: rehearse, stage, rehearse on real rows, train."""
+"""Makes a fit ready on the driver: rehearse, stage, and rehearse on real rows."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from spark_dl_ml._cluster.launch import launch
-from spark_dl_ml._cluster.progress import Progress
-from spark_dl_ml._core.framework import PackedNetwork, Record
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import made_up_sample, trial_sample
 from spark_dl_ml._core.rehearsal import Plan, Rehearsal
-from spark_dl_ml._core.training import Job, State, train_rank
-from spark_dl_ml._data.columns import TensorSpec
+from spark_dl_ml._core.training import Job, State
 from spark_dl_ml._data.locations import Location
-from spark_dl_ml._data.store import Store, temporary_store
+from spark_dl_ml._data.store import Store
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._ml.schema import narrow, narrow_features
-from spark_dl_ml._ml.sources import Rows, Source, check_counts
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fitted:
-    network: PackedNetwork
-    inputs: tuple[TensorSpec, ...]
-    feature_keys: list[str]
-    """The feature columns in the order that the Params gave."""
-    heads: tuple[Head, ...]
-    history: list[Record]
+from spark_dl_ml._ml.sources import Rows, Source
+from spark_dl_ml._ml.trial import Fitted, Trial
+from spark_dl_ml._ml.workspace import Workspace
+from spark_dl_ml._tracking.log import Log
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,22 +26,21 @@ class Fit:
     """With the columns in the types that the DataFrame has."""
     check_outputs: Callable[[tuple[Head, ...]], None]
     store: Location | None
-    verbose: int
 
-    def run(self) -> Fitted:
+    def prepare(self, workspace: Workspace, log: Log) -> Trial:
         rehearsal = self._narrowed(self._rehearse_early())
-        with ExitStack() as stack:
-            store = stack.enter_context(temporary_store(self.store))
+        store = workspace.store(self.store)
 
-            def read_and_rehearse(rehearsal: Rehearsal) -> tuple[Rows, Plan]:
-                rows = stack.enter_context(self.source.open(rehearsal.selection, store))
-                return rows, self._rehearse_on(rows, rehearsal)
+        def read_and_rehearse(rehearsal: Rehearsal) -> tuple[Rows, Plan]:
+            rows = workspace.rows(self.source, rehearsal.selection, store)
+            return rows, self._rehearse_on(rows, rehearsal)
 
-            rows, plan = read_and_rehearse(rehearsal)
-            # Only now may it have come out that the network wants doubles or integers.
-            if (wider := self._narrowed(plan)).selection.is_wider_than(rehearsal.selection):
-                rows, plan = read_and_rehearse(wider)
-            return self._train(plan, rows, store)
+        rows, plan = read_and_rehearse(rehearsal)
+        # Only now may it have come out that the network wants doubles or integers.
+        if (wider := self._narrowed(plan)).selection.is_wider_than(rehearsal.selection):
+            rows, plan = read_and_rehearse(wider)
+        log.note_data(self.source.schema.describe(rows.manifest.columns), rows.manifest)
+        return self._trial(plan, rows, store, log)
 
     def _rehearse_early(self) -> Plan | None:
         """Fail before staging, where the schema says enough for that."""
@@ -95,7 +83,6 @@ class Fit:
 
     def _rehearse_on(self, rows: Rows, rehearsal: Rehearsal) -> Plan:
         manifest = rows.manifest
-        check_counts(manifest, rehearsal.selection)
         sample = trial_sample(
             next(rows.read(manifest.train[:1])), manifest.columns, manifest.shapes
         )
@@ -104,7 +91,7 @@ class Fit:
         self.check_outputs(plan.heads)
         return plan
 
-    def _train(self, plan: Plan, rows: Rows, store: Store) -> Fitted:
+    def _trial(self, plan: Plan, rows: Rows, store: Store, log: Log) -> Trial:
         framework, recipe = self.rehearsal.builder.framework, plan.course.recipe
         job = Job(
             framework=framework.name,
@@ -112,23 +99,27 @@ class Fit:
             sets_up_once=framework.sets_up_once,
             device=recipe.device,
             course=framework.pickler.dumps(plan.course, "A Param"),
-            greater_is_better=plan.greater_is_better,
+            greater_is_better=plan.directions.get(recipe.monitor, False),
             feed=plan.feed,
             manifest=rows.manifest,
             read=rows.read,
             store=store,
-            state=State(store.put("epoch-0", framework.pack(plan.network, {}))),
+            state=State(store.put(framework.pack(plan.network, {}))),
         )
-        with closing(Progress(self.verbose, recipe.epochs, plan.course.rows)) as progress:
-            spark = self.source.spark
-            state = launch(spark, recipe.workers, partial(train_rank, job), progress.receive)[0]
-            assert state is not None
-            progress.finish(list(state.history))
-        files, float_type = store.get(state.network), framework.float_type(plan.network)
-        return Fitted(
-            network=PackedNetwork(framework.name, files, float_type),
+        columns = self.rehearsal.features.columns
+        describe = partial(
+            Fitted,
             inputs=plan.feed.inputs,
-            feature_keys=[column.key for column in self.rehearsal.features.columns],
+            feature_keys=[column.key for column in columns],
+            fields=self.source.schema.describe(columns),
             heads=plan.heads,
-            history=list(state.history),
+        )
+        return Trial(
+            spark=self.source.spark,
+            job=job,
+            workers=recipe.workers,
+            directions=plan.directions,
+            float_type=framework.float_type(plan.network),
+            describe=describe,
+            log=log,
         )

@@ -5,18 +5,21 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 
-class ModelKeywords(TypedDict, total=False):
+class OutputKeywords(TypedDict, total=False):
+    predictionCol: str
+    probabilityCol: str
+    rawPredictionCol: str
+    threshold: float
+    handleInvalid: Literal["error", "skip", "keep"]
+
+
+class ModelKeywords(OutputKeywords, total=False):
     featuresCol: str | None
     featuresCols: Sequence[str | Sequence[str]] | None
     inputShapes: Sequence[Sequence[int] | None] | None
     inputTypes: Sequence[str | None] | None
     preprocess: Callable[[dict[str, Any]], Any] | None
-    handleInvalid: Literal["error", "skip", "keep"]
     task: Literal["auto", "classification", "multilabel", "regression", "raw"]
-    predictionCol: str
-    probabilityCol: str
-    rawPredictionCol: str
-    threshold: float
     inferenceBatchSize: int | None
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["fp32", "bf16", "fp16"]
@@ -53,6 +56,7 @@ class EstimatorKeywords(ModelKeywords, total=False):
     storageOptions: Mapping[str, Any]
     dataBackend: Literal["arrow", "petastorm"]
     memoryLimit: int | str | None
+    logToMlflow: bool
     verbose: int
 
 

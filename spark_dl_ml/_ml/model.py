@@ -1,39 +1,43 @@
 """The Model that each framework's extends: a network, its heads, and the Params for scoring."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from pyspark.ml import Model
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, SparkSession, types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import PackedNetwork, load_framework
-from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.heads import Head, check_alike
 from spark_dl_ml._core.inputs import made_up_sample, match_inputs
-from spark_dl_ml._core.pickling import CODE_FILE, Pickler, Unpickler
-from spark_dl_ml._core.predictor import Scoring
+from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpickler
 from spark_dl_ml._core.recipe import check_precision
+from spark_dl_ml._core.runner import Member
 from spark_dl_ml._data.columns import Column, Shapes, check_size
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, require
 from spark_dl_ml._ml import udf
-from spark_dl_ml._ml.fitting import Fitted
 from spark_dl_ml._ml.keywords import ModelKeywords
-from spark_dl_ml._ml.outputs import output_columns
-from spark_dl_ml._ml.params import ModelParams
+from spark_dl_ml._ml.outputs import plan_scoring
+from spark_dl_ml._ml.params import ModelParams, OutputParams
 from spark_dl_ml._ml.persistence import Contents, Persistent, Reader
 from spark_dl_ml._ml.schema import Schema, narrow_features
+from spark_dl_ml._ml.trial import Fitted
+from spark_dl_ml._tracking import plots
 
-_PREPROCESS_FILE = "preprocess.pkl"
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # A network is broadcast once, however many copies of its Model score with it.
 _shared: WeakKeyDictionary[PackedNetwork, tuple[object, context.SharedFiles]] = WeakKeyDictionary()
 
 
 class NetworkModel(Model, ModelParams, Persistent):
+    _framework: ClassVar[str]
     _other_defaults = (("task", "raw"),)
 
     history: list[dict[str, Any]]
@@ -44,6 +48,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         self._set(**params)
         self.history = []
         self._heads: tuple[Head, ...] = ()  # Known only for a network that was fitted here.
+        self._fields: list[dict[str, Any]] = []  # Likewise, the feature columns' types.
         self._packed = None if model is None else self._pack(model)
 
     def setParams(self, **params: Unpack[ModelKeywords]) -> Self:
@@ -53,6 +58,31 @@ class NetworkModel(Model, ModelParams, Persistent):
     def getModel(self) -> Any:
         """A copy of the network, on the CPU."""
         return load_framework(self._framework).unpack(self._network.files)[0]
+
+    def plotHistory(self, metric: str = "loss", ax: "Axes | None" = None) -> "Axes":
+        """Plot an entry of `history` and its `val_` twin by epoch, with matplotlib."""
+        return plots.plot_history(self.history, metric, ax)
+
+    def logModel(self, name: str, dataset: DataFrame | None = None, **options: Any) -> Any:
+        """Log an MLflow pyfunc model that needs neither Spark nor Java, and return its `ModelInfo`.
+
+        It takes the feature columns as they were in `fit`, or as they are in `dataset`, with arrays
+        for Vectors. `options`, such as `registered_model_name`, go to `mlflow.pyfunc.log_model`.
+        """
+        require("mlflow", "logModel")
+        from spark_dl_ml._tracking.flavor import log_model
+
+        if dataset is None and not self._fields:
+            raise ConfigError(
+                "This network was not fitted here, so its columns' types are unknown. Pass a "
+                "DataFrame that it can score: logModel(name, dataset)."
+            )
+        if dataset is None:
+            schema = Schema(types.StructType.fromJson({"fields": self._fields}), None)
+        else:
+            schema = Schema(dataset.schema, dataset.sparkSession)
+        member = self._member(schema, self.getHandleInvalid() != "error")
+        return log_model(name, plan_scoring([member], self), options)
 
     @classmethod
     def load(cls, path: Any, model: Any = None, preprocess: Any = None) -> Self:
@@ -69,6 +99,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
         model = estimator._copyValues(cls()._resetUid(estimator.uid))
         model._packed, model._heads, model.history = fitted.network, fitted.heads, fitted.history
+        model._fields = fitted.fields
         tasks = {head.task for head in fitted.heads if head.label is not None}
         keys = [column.key for spec in fitted.inputs for column in spec.columns]
         if keys != fitted.feature_keys and model.getPreprocess() is None:
@@ -99,34 +130,31 @@ class NetworkModel(Model, ModelParams, Persistent):
         )
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        network, schema = self._network, Schema(dataset.schema, dataset.sparkSession)
-        framework = load_framework(self._framework)
-        features = schema.features(self, framework)
+        return score_with([self], self, dataset)
+
+    def _member(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> Member:
+        """As it scores in this process."""
+        network, framework = self._network, load_framework(self._framework)
+        features = schema.features(self, framework, prefix)
         check_precision(self.getPrecision(), network.float_type)
         shapes = () if features.preprocess else features.shapes or ()
         for columns, shape in zip(features.entries, shapes, strict=False):
             known = {column.key: column.shape for column in columns if column.shape is not None}
             if shape is not None and len(known) == len(columns):
                 check_size(columns, known, shape)
-        outputs = output_columns(self, self._heads_for_task(features))
-        schema.check_free(output.name for output in outputs)
-        if not outputs:
-            return dataset
-        scoring = Scoring(
+        return Member(
             framework=framework.name,
             variant=framework.variant,
             network_id=network.id,
-            fetch=_share(dataset.sparkSession, network).fetch,
+            fetch=network.files.copy,
             features=narrow_features(features, network.float_type),
-            outputs=outputs,
-            threshold=self.getThreshold(),
+            heads=tuple(self._heads_for_task(features)),
             batch_size=self.getInferenceBatchSize(),
-            handle_invalid=self.getHandleInvalid(),
+            drops_invalid=drops_invalid,
             device=self.getDevice(),
             precision=self.getPrecision(),
-            gpu_fast_paths=context.gpu_fast_paths(dataset.sparkSession),
+            gpu_fast_paths=False,
         )
-        return udf.score(dataset, scoring)
 
     def _heads_for_task(self, features: Features) -> list[Head]:
         task = self.getTask()
@@ -156,7 +184,7 @@ class NetworkModel(Model, ModelParams, Persistent):
     def _contents(self) -> Contents:
         params, files = self._values_to_save(), dict(self._network.files)
         if "preprocess" in params:
-            files[_PREPROCESS_FILE] = Pickler.dumps(params.pop("preprocess"), "preprocess")
+            files[PREPROCESS_FILE] = Pickler.dumps(params.pop("preprocess"), "preprocess")
         return Contents(
             params=params,
             files=files,
@@ -164,17 +192,18 @@ class NetworkModel(Model, ModelParams, Persistent):
                 "floatType": self._network.float_type,
                 "heads": [asdict(head) for head in self._heads],
                 "history": self.history,
+                "fields": self._fields,
             },
         )
 
     def _restore(self, contents: Contents, model: Any = None, preprocess: Any = None) -> None:
-        self.history = contents.facts["history"]
+        self.history, self._fields = contents.facts["history"], contents.facts.get("fields", [])
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
-        files = {name: file for name, file in contents.files.items() if name != _PREPROCESS_FILE}
-        if preprocess is None and _PREPROCESS_FILE in contents.files:
-            contents.check_python(_PREPROCESS_FILE, f"Pass it: {load}(path, preprocess=function).")
-            preprocess = Unpickler.loads(contents.files[_PREPROCESS_FILE])
+        files = {name: file for name, file in contents.files.items() if name != PREPROCESS_FILE}
+        if preprocess is None and PREPROCESS_FILE in contents.files:
+            contents.check_python(PREPROCESS_FILE, f"Pass it: {load}(path, preprocess=function).")
+            preprocess = Unpickler.loads(contents.files[PREPROCESS_FILE])
         self.setPreprocess(preprocess)
         if model is None:
             contents.check_python(
@@ -185,6 +214,26 @@ class NetworkModel(Model, ModelParams, Persistent):
             network = Builder(framework, model, {}, seed=0).build({})
             framework.restore(network, files)
             self._packed = self._pack(network)
+
+
+def score_with(
+    models: Sequence[NetworkModel], params: OutputParams, dataset: DataFrame
+) -> DataFrame:
+    """The mean of the models' outputs, in the columns that `params` name."""
+    spark, drops = dataset.sparkSession, params.getHandleInvalid() != "error"
+    schema = Schema(dataset.schema, spark)
+    members = [
+        replace(
+            model._member(schema, drops, prefix=f"m{index}_"),
+            fetch=_share(spark, model._network).fetch,
+            gpu_fast_paths=context.gpu_fast_paths(spark),
+        )
+        for index, model in enumerate(models)
+    ]
+    check_alike([member.heads for member in members])
+    scoring = plan_scoring(members, params)
+    schema.check_free(output.name for output in scoring.outputs)
+    return udf.score(dataset, scoring) if scoring.outputs else dataset
 
 
 def _share(spark: SparkSession, network: PackedNetwork) -> context.SharedFiles:

@@ -9,7 +9,8 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import functions, types
 
 from spark_dl_ml._core.heads import Head, prefix
-from spark_dl_ml._core.predictor import OutputColumn
+from spark_dl_ml._core.predictor import OutputColumn, Scoring
+from spark_dl_ml._core.runner import Member
 from spark_dl_ml._ml.params import OutputParams
 
 
@@ -19,6 +20,15 @@ def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputC
         for head in heads
         for role in head.roles
         if (name := params.getOrDefault(f"{role}Col"))
+    )
+
+
+def plan_scoring(members: Sequence[Member], params: OutputParams) -> Scoring:
+    return Scoring(
+        members=tuple(members),
+        outputs=output_columns(params, members[0].heads),
+        threshold=params.getThreshold(),
+        handle_invalid=params.getHandleInvalid(),
     )
 
 
@@ -48,11 +58,10 @@ def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
     head = output.head
     if head.shape is None:
         return {}
-    width = max(2, head.size) if head.task == "classification" else head.size
     if head.holds(output.role) == "vector":
-        return {"num_attrs": width}
+        return {"num_attrs": head.width}
     if head.task != "classification":
         return {}
     # IndexToString finds the classes' names here.
-    classes = {"vals": list(head.class_names)} if head.class_names else {"num_vals": width}
+    classes = {"vals": list(head.class_names)} if head.class_names else {"num_vals": head.width}
     return {"type": "nominal", "name": output.name, **classes}

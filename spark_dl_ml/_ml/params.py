@@ -153,15 +153,6 @@ class FeatureParams(HasSettings):
     )
     getPreprocess, setPreprocess = accessors(preprocess)
 
-    handleInvalid = Setting(
-        "For null, NaN, infinite or corrupt values. 'error' stops. Under 'skip' and 'keep' fit "
-        "drops and counts such rows; transform drops them under 'skip' and gives them null outputs "
-        "under 'keep'.",
-        to.one_of("error", "skip", "keep"),
-        "error",
-    )
-    getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
-
     def _feature_names(self) -> list[list[str]]:
         entries = self._either("featuresCol", "featuresCols")
         return [[entry] if isinstance(entry, str) else entry for entry in entries]
@@ -208,15 +199,7 @@ class LabelParams(HasSettings):
 
 
 class OutputParams(HasSettings):
-    """Output columns"""
-
-    task = Setting(
-        "'classification', 'multilabel', 'regression' or 'raw'. 'auto' follows the loss; an "
-        "unknown loss gives 'raw'.",
-        to.one_of("auto", *TASKS),
-        "auto",
-    )
-    getTask, setTask = accessors(task)
+    """Output columns and invalid rows"""
 
     predictionCol = Setting("An empty string leaves the column out.", to.text, "prediction")
     getPredictionCol, setPredictionCol = accessors(predictionCol)
@@ -240,14 +223,26 @@ class OutputParams(HasSettings):
     )
     getThreshold, setThreshold = accessors(threshold)
 
-    inferenceBatchSize = Setting(
-        "Rows per call of the network in transform. Chosen from the row size if unset.", to.whole(1)
+    handleInvalid = Setting(
+        "For null, NaN, infinite or corrupt values. 'error' stops. Under 'skip' and 'keep' fit "
+        "drops and counts such rows; transform drops them under 'skip' and gives them null outputs "
+        "under 'keep'.",
+        to.one_of("error", "skip", "keep"),
+        "error",
     )
-    getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
+    getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
 
 
-class DeviceParams(HasSettings):
-    """Device"""
+class RunParams(HasSettings):
+    """Task and device"""
+
+    task = Setting(
+        "'classification', 'multilabel', 'regression' or 'raw'. 'auto' follows the loss; an "
+        "unknown loss gives 'raw'.",
+        to.one_of("auto", *TASKS),
+        "auto",
+    )
+    getTask, setTask = accessors(task)
 
     device = Setting(
         "'cpu' or 'cuda'. 'auto' takes a GPU that Spark assigned, or any in local mode, and else "
@@ -265,9 +260,14 @@ class DeviceParams(HasSettings):
     )
     getPrecision, setPrecision = accessors(precision)
 
+    inferenceBatchSize = Setting(
+        "Rows per call of the network in transform. Chosen from the row size if unset.", to.whole(1)
+    )
+    getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
+
 
 class ClusterParams(HasSettings):
-    """Workers and staging"""
+    """Workers, staging and reporting"""
 
     numWorkers = Setting("Spark tasks that train together.", to.whole(1), 1)
     getNumWorkers, setNumWorkers = accessors(numWorkers)
@@ -300,6 +300,9 @@ class ClusterParams(HasSettings):
     )
     getMemoryLimit, setMemoryLimit = accessors(memoryLimit)
 
+    logToMlflow = Setting("Whether a fit logs to the MLflow run that is active.", to.flag, True)
+    getLogToMlflow, setLogToMlflow = accessors(logToMlflow)
+
     verbose = Setting(
         "0 is silent, 1 shows a progress bar, and 2 adds a line for each epoch.", to.verbosity, 1
     )
@@ -318,7 +321,7 @@ class KerasParams(HasSettings):
     getCustomObjects, setCustomObjects = accessors(customObjects)
 
 
-class ModelParams(FeatureParams, OutputParams, DeviceParams):
+class ModelParams(FeatureParams, OutputParams, RunParams):
     """What scoring needs."""
 
 

@@ -8,7 +8,8 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from pkgutil import resolve_name
+from typing import Any, Generic, TypeVar
 
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from typing_extensions import Self
@@ -31,6 +32,8 @@ class Contents:
     """The Params that are set, as far as they have a JSON form."""
     files: Files = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    stages: dict[str, Any] = field(default_factory=dict)
+    """Other stages, each saved by itself in a folder of this name."""
     python: str = _PYTHON
 
     def check_python(self, file: str, remedy: str) -> None:
@@ -42,8 +45,6 @@ class Contents:
 
 
 class Persistent(HasSettings, MLWritable, MLReadable):
-    _framework: ClassVar[str]
-
     def write(self) -> MLWriter:
         return _Writer(self)
 
@@ -99,14 +100,20 @@ class _Writer(MLWriter):
             "pythonVersion": contents.python,
             "files": {name: _fingerprint(content) for name, content in contents.files.items()},
             "facts": contents.facts,
+            "stages": {name: _public_name(type(each)) for name, each in contents.stages.items()},
         }
+
+        def save_stages(folder: str) -> None:
+            for name, each in contents.stages.items():
+                each.write().save(f"{folder}/{name}")
+
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder, "stage")
             (root / "metadata").mkdir(parents=True)
             (root / "metadata" / "part-00000").write_text(json.dumps(metadata) + "\n")
             for name, content in contents.files.items():
                 (root / name).write_bytes(content)
-            target.replace_with(f"file:{root}")
+            target.replace_with(f"file:{root}", save_stages)
 
 
 class Reader(MLReader[P], Generic[P]):
@@ -131,6 +138,10 @@ class Reader(MLReader[P], Generic[P]):
             params=metadata["paramMap"],
             files=files,
             facts=metadata["facts"],
+            stages={
+                name: resolve_name(cls).load(f"{path}/{name}")
+                for name, cls in metadata.get("stages", {}).items()
+            },
             python=metadata["pythonVersion"],
         )
         stage._restore(contents, **self._options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import SparkSession, types
@@ -20,9 +21,9 @@ from spark_dl_ml._ml.params import FeatureParams
 class Schema:
     """The data's columns, looked up as Spark would."""
 
-    def __init__(self, schema: types.StructType, spark: SparkSession) -> None:
+    def __init__(self, schema: types.StructType, spark: SparkSession | None) -> None:
         self._fields = schema.fields
-        setting = spark.conf.get("spark.sql.caseSensitive")
+        setting = spark and spark.conf.get("spark.sql.caseSensitive")
         self._fold = str if str(setting).lower() == "true" else str.lower
         self._by_name: dict[str, list[types.StructField]] = {}
         for field in self._fields:
@@ -37,7 +38,7 @@ class Schema:
             raise DataError(f"{param} takes one number per row, but {name!r} is a {column.kind}.")
         return column
 
-    def features(self, params: FeatureParams, framework: Framework) -> Features:
+    def features(self, params: FeatureParams, framework: Framework, prefix: str = "") -> Features:
         entries, function = params._feature_names(), params.getPreprocess()
         names = tuple(name for entry in entries for name in entry)
         param = "featuresCol" if len(names) == 1 else "featuresCols"
@@ -49,7 +50,7 @@ class Schema:
             return _for_preprocess(field, param, key)
 
         columns = tuple(
-            tuple(resolve(name, f"x{i}_{j}") for j, name in enumerate(entry))
+            tuple(resolve(name, f"{prefix}x{i}_{j}") for j, name in enumerate(entry))
             for i, entry in enumerate(entries)
         )
         preprocess = None
@@ -57,6 +58,12 @@ class Schema:
             shipped = Shipped(Pickler.dumps(function, "preprocess"))
             preprocess = Preprocess(shipped, sum(columns, ()), names)
         return Features.of(columns, params.getInputShapes(), params.getInputTypes(), preprocess)
+
+    def describe(self, columns: Iterable[Column]) -> list[dict[str, Any]]:
+        """These columns' fields as Spark writes them in JSON, without their metadata."""
+        wanted = {column.name for column in columns}
+        fields = (field for field in self._fields if field.name in wanted)
+        return [types.StructField(field.name, field.dataType).jsonValue() for field in fields]
 
     def check_free(self, names: Iterable[str]) -> None:
         taken = set(self._by_name)

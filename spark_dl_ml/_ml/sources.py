@@ -27,6 +27,11 @@ class Source(ABC):
     spark: SparkSession
     schema: Schema
 
+    @property
+    def identity(self) -> object:
+        """Equal for two sources only if one can stand for the other."""
+        return self
+
     @abstractmethod
     def first_rows(self, selection: Selection) -> Cleaned | None:
         """A few of them, cheaply."""

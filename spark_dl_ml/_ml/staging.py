@@ -26,6 +26,10 @@ class FrameSource(Source):
         self._dataset, self.spark = dataset, dataset.sparkSession
         self.schema = Schema(dataset.schema, self.spark)
 
+    @property
+    def identity(self) -> object:
+        return type(self), self._dataset
+
     def first_rows(self, selection: Selection) -> Cleaned | None:
         frame = self._select(selection).limit(TRIAL_ROWS)
         return next(filter(None, jobs.run(frame, partial(_sample_task, selection))), None)

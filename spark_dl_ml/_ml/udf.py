@@ -45,12 +45,12 @@ def score(dataset: DataFrame, scoring: Scoring) -> DataFrame:
 
 
 def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: str) -> DataFrame:
-    arguments = expressions(dataset, scoring.features.columns)
+    arguments = expressions(dataset, scoring.columns)
     helper = f"{name}_helper"
     if '"udt"' in dataset.schema.json() + result.json():
         # Spark 4.3 fails when a Parquet scan feeds an Arrow UDF directly and either has a Vector.
         # This puts a projection between them, which Spark keeps because its result is used twice.
-        first = scoring.features.columns[0]
+        first = scoring.columns[0]
         value = arguments[first.size_key if first.kind == "vector" else first.key]
         digest = functions.hash(functions.size(value) if first.kind == "array" else value)
         dataset = dataset.select("*", digest.alias(helper))
@@ -59,8 +59,8 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
     if HAS_ARROW_UDF:
         udf = _arrow_udf(start, list(arguments), result)
     else:
-        arguments = pandas_arguments.guarded(arguments, scoring.features.columns)
-        udf = _pandas_udf(start, list(arguments), scoring.features.columns, result)
+        arguments = pandas_arguments.guarded(arguments, scoring.columns)
+        udf = _pandas_udf(start, list(arguments), scoring.columns, result)
     if scoring.handle_invalid == "skip":
         # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
         udf = udf.asNondeterministic()

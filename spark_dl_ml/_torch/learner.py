@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
 
 from spark_dl_ml._core.building import derive_seed, seed_python
 from spark_dl_ml._core.framework import Course, Files, Learner, Record
@@ -52,17 +53,28 @@ class TorchLearner(Learner):
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()
 
-    def begin(self, history: list[Record]) -> None:
+    def begin(self, history: list[Record], saved: Any) -> None:
         self._seed(epoch=0)
         self._network.train()
         self._call("onTrainBegin", history)
+        for name, state in (saved or {}).items():
+            self._stateful[name].load_state_dict(state)
+
+    def save(self) -> Any:
+        states = {name: part.state_dict() for name, part in self._stateful.items()}
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, states)
+
+    @property
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler, "scaler": self._scaler}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 
     def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
         self._seed(epoch)
         if self._step is None or self._recipe.callbacks:  # They may have changed the network.
             self._step = None  # Its memory is free for the new one.
             self._step = self._make_step()
-        watches = self._picks_graphs and type(self._step) is Step and epoch == 1
+        watches = self._picks_graphs and type(self._step) is Step and not self.hint
         watch = graphs.IdleWatch() if watches else None
         rows = step = 0
         for step, batch in enumerate(batches, start=1):

@@ -9,7 +9,7 @@ from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.predictor import OutputColumn, Scoring, open_predictor
+from spark_dl_ml._core.runner import Member, open_runner
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import PeerLost
 
@@ -32,7 +32,7 @@ def test_a_child_that_dies_is_reported():
 
 def test_a_worker_that_is_tied_to_another_device_scores_in_a_child(kit, monkeypatch):
     framework = load_framework(kit.NAME)
-    scoring = Scoring(
+    member = Member(
         framework=framework.name,
         variant=framework.variant,
         network_id=f"tied-{kit.NAME}",
@@ -40,14 +40,16 @@ def test_a_worker_that_is_tied_to_another_device_scores_in_a_child(kit, monkeypa
         features=Features(
             ((Column(name="x", key="x", kind="scalar", dtype="float32"),),), None, None
         ),
-        outputs=(OutputColumn("y", Head(key="0", shape=(1,), task="regression"), "prediction"),),
-        threshold=0.5,
+        heads=(Head(key="0", shape=(1,), task="regression"),),
         batch_size=None,
-        handle_invalid="error",
+        drops_invalid=False,
         device="cpu",
+        precision="fp32",
+        gpu_fast_paths=False,
     )
     monkeypatch.setattr(framework, "claim", lambda gpu, cores: False)
     monkeypatch.setattr(framework, "load", lambda *_: pytest.fail("It was loaded here."))
-    with open_predictor(scoring, Resources(cores=1, gpu_address=None, local=True), 0) as predict:
+    with open_runner(member, Resources(cores=1, gpu_address=None, local=True), 0) as predict:
         for rows in ([1.0, 2.0], [3.0]):
-            assert predict(pa.RecordBatch.from_pydict({"x": rows}))[1].to_pylist() == rows
+            (output,) = predict(pa.RecordBatch.from_pydict({"x": rows})).outputs.values()
+            assert output.ravel().tolist() == rows

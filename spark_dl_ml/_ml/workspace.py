@@ -1,0 +1,31 @@
+"""The stores and staged rows of one fit, or of many that share them."""
+
+from contextlib import ExitStack
+
+from spark_dl_ml._data.locations import Location
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._data.store import Store, temporary_store
+from spark_dl_ml._ml.sources import Rows, Source, check_counts
+
+
+class Workspace(ExitStack):
+    """All in it is removed when it closes, and so is never stale for a later fit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stores: dict[str | None, Store] = {}
+        self._rows: dict[object, Rows] = {}
+
+    def store(self, parent: Location | None) -> Store:
+        url = parent.url if parent else None
+        if url not in self._stores:
+            self._stores[url] = self.enter_context(temporary_store(parent))
+        return self._stores[url]
+
+    def rows(self, source: Source, selection: Selection, store: Store) -> Rows:
+        key = source.identity, selection.essentials, store.location.url
+        if key not in self._rows:
+            rows = self.enter_context(source.open(selection, store))
+            check_counts(rows.manifest, selection)
+            self._rows[key] = rows
+        return self._rows[key]

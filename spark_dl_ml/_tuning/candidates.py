@@ -1,0 +1,150 @@
+"""The points of a grid as trials, over a bare estimator or the last stage of a Pipeline."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.ml import Estimator, Model, Pipeline, PipelineModel
+from pyspark.ml.param import Param
+from pyspark.ml.util import MetaAlgorithmReadWrite
+from pyspark.sql import DataFrame
+
+from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.persistence import is_json
+from spark_dl_ml._ml.trial import Trial
+from spark_dl_ml._ml.workspace import Workspace
+
+ParamMap = dict[Param, Any]
+
+_HELD_OUT = 0.2
+
+
+@dataclass
+class Candidate:
+    metric: str
+    trial: Trial | None = None
+    estimator: NetworkEstimator | None = None
+    earlier: PipelineModel | None = None
+    """The fitted stages before the network, in a Pipeline."""
+    greater_is_better: bool = False
+    error: Exception | None = None
+
+    @property
+    def scores(self) -> list[float]:
+        return [each[self.metric] for each in self.trial.history] if self.trial else []
+
+    @property
+    def score(self) -> float:
+        """That of the weights that a fit would return now."""
+        if not self.scores or self.trial is None or self.estimator is None:
+            return math.nan
+        if self.estimator.getEarlyStoppingPatience() is None:
+            return self.scores[-1]
+        watched = self.estimator.getEarlyStoppingMetric()
+        best = max if self.trial.directions[watched] else min
+        return best(self.trial.history, key=lambda each: each[watched])[self.metric]
+
+    @property
+    def merit(self) -> float | None:
+        if self.error:
+            return None
+        return self.score if self.greater_is_better else -self.score
+
+    @property
+    def has_ended(self) -> bool:
+        return self.trial is None or self.trial.has_ended
+
+    def train(self, until: int | None) -> None:
+        assert self.trial is not None
+        try:
+            self.trial.train(until)
+            if not math.isfinite(self.score):
+                raise ArithmeticError(f"{self.metric} became {self.score}.")
+        except Exception as error:
+            self.error = error
+
+    def model(self) -> Model:
+        assert self.estimator is not None
+        assert self.trial is not None
+        model = self.estimator._finish(self.trial)
+        return PipelineModel([*self.earlier.stages, model]) if self.earlier else model
+
+    def row(self, is_best: bool) -> dict[str, Any]:
+        """Its part of the table of trials."""
+        status = "best" if is_best else "finished" if self.has_ended else "dropped"
+        return {
+            "epoch": len(self.scores),
+            self.metric: None if self.error else self.score,
+            "status": "failed" if self.error else status,
+            "error": summarize(self.error).partition("\n")[0] if self.error else None,
+        }
+
+
+def network_in(estimator: Any) -> NetworkEstimator:
+    last = estimator.getStages()[-1:] if isinstance(estimator, Pipeline) else [estimator]
+    if not last or not isinstance(last[0], NetworkEstimator):
+        raise ConfigError(
+            "estimator must be a TorchEstimator, a KerasEstimator, or a Pipeline that ends in one."
+        )
+    return last[0]
+
+
+def check_maps(estimator: Estimator, maps: Sequence[ParamMap]) -> None:
+    """Spark would ignore a Param of another stage, and all trials would be the same."""
+    owners = MetaAlgorithmReadWrite.getUidMap(estimator)
+    for param in (param for each in maps for param in each if param.parent not in owners):
+        raise ConfigError(
+            f"estimatorParamMaps has {param.name} of {param.parent}, which is not in estimator. "
+            "Build the grid from the very stages that you search over."
+        )
+
+
+def prepare(
+    estimator: Estimator,
+    maps: Sequence[ParamMap],
+    dataset: DataFrame,
+    metric: str,
+    workspace: Workspace,
+) -> Iterator[Candidate]:
+    """A Pipeline's earlier stages are fitted once for each setting that the maps give them."""
+    network = network_in(estimator)
+    fitted: list[tuple[ParamMap, PipelineModel, DataFrame]] = []
+
+    def fit_earlier(pipeline: Pipeline, own: ParamMap) -> tuple[PipelineModel, DataFrame]:
+        for known, model, rows in fitted:
+            if known == own:
+                return model, rows
+        model = Pipeline(stages=pipeline.getStages()[:-1]).copy(own).fit(dataset)
+        fitted.append((own, model, model.transform(dataset)))
+        return fitted[-1][1:]
+
+    for each in maps:
+        candidate, rows = Candidate(metric), dataset
+        try:
+            if isinstance(estimator, Pipeline):
+                own = {param: value for param, value in each.items() if param.parent != network.uid}
+                candidate.earlier, rows = fit_earlier(estimator, own)
+            net = candidate.estimator = network.copy(each)
+            if not net.getValidationIndicatorCol() and not net.getValidationFraction():
+                net.setValidationFraction(_HELD_OUT)
+            candidate.trial = net._prepare(net._source(rows), workspace, alone=False)
+        except Exception as error:
+            candidate.error = error
+        yield candidate
+
+
+def describe_maps(maps: Sequence[ParamMap]) -> list[dict[str, Any]]:
+    """By name, with the stage's uid where names clash, and with text for what has no JSON form."""
+    counts = Counter(param.name for param in {param for each in maps for param in each})
+    return [
+        {
+            (param.name if counts[param.name] == 1 else f"{param.parent}.{param.name}"): (
+                value if is_json(value) else getattr(value, "__name__", str(value)[:200])
+            )
+            for param, value in each.items()
+        }
+        for each in maps
+    ]

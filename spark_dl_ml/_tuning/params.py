@@ -1,0 +1,58 @@
+"""The search's Params. docs/params.md is made from these too."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from pyspark.ml import Estimator
+from pyspark.ml.param import Param
+
+from spark_dl_ml._ml import converters as to
+from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
+
+
+def _param_map(value: Any) -> dict[Param, Any]:
+    if not isinstance(value, dict) or not all(isinstance(key, Param) for key in value):
+        raise TypeError("Expected dicts from Params to values, as ParamGridBuilder builds.")
+    for param, entry in value.items():
+        if getattr(param, "is_secret", False):
+            param.refuse_in_grid(entry)
+    return dict(value)
+
+
+class SearchParams(HasSettings):
+    """HalvingSearch"""
+
+    estimator = Setting(
+        "A TorchEstimator, a KerasEstimator, or a Pipeline that ends in one.", to.anything
+    )
+    getEstimator, setEstimator = accessors(estimator)
+
+    estimatorParamMaps = Setting(
+        "The candidates, as ParamGridBuilder builds them.", to.list_of(_param_map)
+    )
+    getEstimatorParamMaps, setEstimatorParamMaps = accessors(estimatorParamMaps)
+
+    metric = Setting("The entry of history that ranks the candidates.", to.text, "val_loss")
+    getMetric, setMetric = accessors(metric)
+
+    greaterIsBetter = Setting("If unset, it follows the metric.", to.flag)
+    getGreaterIsBetter, setGreaterIsBetter = accessors(greaterIsBetter)
+
+    minEpochs = Setting("The epochs that every candidate gets.", to.whole(1), 1)
+    getMinEpochs, setMinEpochs = accessors(minEpochs)
+
+    reductionFactor = Setting(
+        "Each round keeps one in so many candidates, and trains them to so many times the epochs.",
+        to.number(1),
+        3,
+    )
+    getReductionFactor, setReductionFactor = accessors(reductionFactor)
+
+
+class SearchKeywords(TypedDict, total=False):
+    estimator: Estimator
+    estimatorParamMaps: Sequence[dict[Param, Any]]
+    metric: str
+    greaterIsBetter: bool | None
+    minEpochs: int
+    reductionFactor: float

@@ -1,0 +1,167 @@
+"""The Spark ML stages for successive halving."""
+
+import warnings
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from pyspark.ml import Estimator, Model
+from pyspark.ml.param import Param
+from pyspark.ml.util import MetaAlgorithmReadWrite
+from pyspark.sql import DataFrame, SparkSession
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._cluster.side_by_side import side_by_side
+from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
+from spark_dl_ml._ml.workspace import Workspace
+from spark_dl_ml._tracking import plots
+from spark_dl_ml._tuning import candidates
+from spark_dl_ml._tuning.candidates import Candidate
+from spark_dl_ml._tuning.halving import halve
+from spark_dl_ml._tuning.params import SearchKeywords, SearchParams
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class HalvingSearchModel(Model, Persistent):
+    """What `HalvingSearch.fit` returns. It scores with `bestModel`."""
+
+    _other_arguments = ()
+
+    bestModel: Any
+    """A TorchModel or KerasModel, or a PipelineModel if a Pipeline was searched."""
+    _facts: dict[str, Any]
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """A row for each map: its Params, last `epoch`, metric, `status` and `error`."""
+        return pd.DataFrame(self._facts["trials"]).rename_axis("trial")
+
+    def plotTrials(self, ax: "Axes | None" = None) -> "Axes":
+        """Plot each trial's metric by epoch, with matplotlib."""
+        best = list(self.trials["status"]).index("best")
+        return plots.plot_trials(self._facts["scores"], best, self._facts["metric"], ax)
+
+    def copy(self, extra: dict[Param, Any] | None = None) -> Self:
+        copied = super().copy(extra)
+        copied.bestModel = self.bestModel.copy(extra)
+        return copied
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        return self.bestModel.transform(dataset)
+
+    def _contents(self) -> Contents:
+        return Contents(params={}, facts=self._facts, stages={"bestModel": self.bestModel})
+
+    def _restore(self, contents: Contents) -> None:
+        self._facts, self.bestModel = contents.facts, contents.stages["bestModel"]
+
+
+class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
+    """Trains all candidates briefly and side by side, then ever fewer of them for ever longer.
+
+    Survivors continue from their own state, and the winner trains to the estimator's `epochs`.
+    If the estimator holds no rows out for validation, a fifth are.
+
+    >>> search = HalvingSearch(estimator=net, estimatorParamMaps=grid).fit(train)
+    >>> search.trials
+    """
+
+    _other_arguments = ()
+
+    def __init__(self, **params: Unpack[SearchKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Unpack[SearchKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def copy(self, extra: dict[Param, Any] | None = None) -> Self:
+        copied = super().copy(extra)
+        estimator = copied.getEstimator()
+        return copied.setEstimator(estimator and estimator.copy(extra))
+
+    def _fit(self, dataset: DataFrame) -> HalvingSearchModel:
+        estimator, maps, metric = (
+            self.getEstimator(),
+            self.getEstimatorParamMaps(),
+            self.getMetric(),
+        )
+        verbose = candidates.network_in(estimator).getVerbose()
+        if not maps:
+            raise ConfigError("estimatorParamMaps is required. Build it with ParamGridBuilder.")
+        candidates.check_maps(estimator, maps)
+        with Workspace() as workspace:
+            prepared = candidates.prepare(estimator, maps, dataset, metric, workspace)
+            everyone = list(map(self._with_direction, prepared))
+            winner = halve(
+                [each for each in everyone if each.error is None],
+                partial(_train, dataset.sparkSession, verbose),
+                self.getMinEpochs(),
+                self.getReductionFactor(),
+            )
+            errors = [each.error for each in everyone if each.error]
+            if winner is None:
+                raise errors[0]
+            model = HalvingSearchModel()._resetUid(self.uid)
+            model.bestModel = winner.model()
+        if errors:
+            warnings.warn(
+                f"{len(errors)} of {len(maps)} trials failed. See `trials`.", stacklevel=2
+            )
+        rows = zip(candidates.describe_maps(maps), everyone, strict=True)
+        model._facts = {
+            "metric": metric,
+            "trials": [params | each.row(each is winner) for params, each in rows],
+            "scores": [each.scores for each in everyone],
+        }
+        return model
+
+    def _with_direction(self, candidate: Candidate) -> Candidate:
+        if candidate.trial:
+            metric, known = self.getMetric(), candidate.trial.directions
+            if metric not in known:
+                raise ConfigError(
+                    f"metric is {metric!r}, which the estimator does not compute. "
+                    f"{suggest(metric, known)} A metric must be listed in its metrics."
+                )
+            given = self.getGreaterIsBetter()
+            candidate.greater_is_better = known[metric] if given is None else given
+        return candidate
+
+    def _contents(self) -> Contents:
+        params = self._values_to_save()
+        stages = {"estimator": params.pop("estimator")} if "estimator" in params else {}
+        maps = params.pop("estimatorParamMaps", [])
+        grid = [[[p.parent, p.name, value] for p, value in each.items()] for each in maps]
+        for _, name, value in (entry for each in grid for entry in each if not is_json(entry)):
+            raise ConfigError(
+                f"A grid is saved as JSON, but has {name}={value!r}. Search over names, numbers "
+                "and modelParams."
+            )
+        if maps:
+            candidates.check_maps(self.getEstimator(), maps)
+        return Contents(params=params, facts={"grid": grid}, stages=stages)
+
+    def _restore(self, contents: Contents) -> None:
+        self.setEstimator(estimator := contents.stages.get("estimator"))
+        if grid := contents.facts["grid"]:
+            owners = MetaAlgorithmReadWrite.getUidMap(estimator)
+            self.setEstimatorParamMaps(
+                [{owners[uid].getParam(name): value for uid, name, value in each} for each in grid]
+            )
+
+
+def _train(spark: SparkSession, verbose: int, alive: list[Candidate], until: int | None) -> None:
+    results = side_by_side(
+        spark,
+        [partial(each.train, until) for each in alive],
+        narrowest=min((each.trial.workers for each in alive if each.trial), default=1),
+        title=(f"to epoch {until}" if until else "to the end") if verbose and alive else None,
+    )
+    with closing(results):
+        list(results)
