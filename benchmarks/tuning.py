@@ -29,17 +29,17 @@ def grid(net: TorchEstimator, **values: list[Any]) -> list[dict]:
 
 
 def cross_validation(rows: DataFrame) -> None:
-    def run(net: TorchEstimator, parallelism: int = 1) -> tuple[float, int]:
+    def run(net: TorchEstimator) -> tuple[float, int]:
         maps = grid(net, learningRate=[1e-5, 1e-4, 1e-3, 1e-2], optimizer=["adam", "sgd"])
         evaluator = MulticlassClassificationEvaluator(metricName="accuracy")
         validator = CrossValidator(estimator=net, estimatorParamMaps=maps, evaluator=evaluator)
-        validator.setParams(numFolds=3, seed=0, parallelism=parallelism)
+        validator.setParams(numFolds=3, seed=0)
         seconds, model = timed(lambda: validator.fit(rows))
         return seconds, int(np.argmax(model.avgMetrics))
 
     net = estimator().setNumWorkers(1)
     stock = net._copyValues(OneByOne())
-    net.fit(rows, [{}, {}])  # Warms both of Spark's Python workers.
+    run(net)  # Warms the JVM and Spark's Python workers.
     (ours, best), (theirs, their_best) = run(net), run(stock)
     report(f"CrossValidator, which picks map {best}", ours, "s")
     report(f"  with Spark's fitMultiple, which picks map {their_best}", theirs, "s")

@@ -35,6 +35,10 @@ class TrainingError(RuntimeError):
         return f"{self.args[0]}\n\n{self.traceback}".rstrip()
 
 
+class Cancelled(TrainingError):
+    """Somebody cancelled the Spark job, so nothing is to be tried in its place."""
+
+
 class InvalidRows(DataError):
     """Raised within `preprocess`. `invalid` says of each row in the batch whether it is meant."""
 

@@ -27,9 +27,14 @@ FRAMEWORKS = [name for name in ("torch", "keras") if find_spec(name)]
 
 
 def pytest_generate_tests(metafunc):
-    if "kit" in metafunc.fixturenames:
-        one = metafunc.definition.get_closest_marker("one_framework")
-        metafunc.parametrize("kit", FRAMEWORKS[: 1 if one else None], indirect=True)
+    if "kit" not in metafunc.fixturenames:
+        return
+    kits = FRAMEWORKS[: 1 if metafunc.definition.get_closest_marker("one_framework") else None]
+    if "either_udf" in metafunc.fixturenames:  # A framework cannot tell the two kinds apart.
+        pairs = [*((kit, "arrow_udf") for kit in kits), (kits[0], "pandas_udf")]
+        metafunc.parametrize(("kit", "either_udf"), pairs, indirect=True)
+    else:
+        metafunc.parametrize("kit", kits, indirect=True)
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import time
 
 import numpy as np
 from pyspark.ml.linalg import Vector, Vectors
@@ -49,6 +50,13 @@ def assert_same_weights(actual, expected, tolerance=1e-5):
     assert len(actual) == len(expected)
     for left, right in zip(actual, expected, strict=True):
         np.testing.assert_allclose(left, right, atol=tolerance, rtol=0)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def run_script(folder, code, *arguments):

@@ -20,7 +20,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import channel, context
+from spark_dl_ml._cluster import channel, context, memory
 from spark_dl_ml._errors import ConfigError, DataError, PeerLost, TrainingError
 
 T = TypeVar("T")
@@ -101,6 +101,7 @@ def _run_task(
     address: channel.Address | None,
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
+    memory.freeze_imports()
     task_context = TaskContext.get()
     assert task_context is not None
     partition = task_context.partitionId()

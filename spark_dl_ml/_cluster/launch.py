@@ -1,6 +1,7 @@
 """Starts one rank in each task of a barrier stage, and tells each where the others are."""
 
 import os
+import re
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,7 @@ from pyspark.sql import SparkSession
 from spark_dl_ml._cluster import context, jobs
 from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._cluster.rank import Rank, Resources
-from spark_dl_ml._errors import ConfigError, DataError, TrainingError
+from spark_dl_ml._errors import Cancelled, ConfigError, DataError, TrainingError
 
 T = TypeVar("T")
 
@@ -32,9 +33,11 @@ def launch(
     except (ConfigError, DataError, TrainingError):
         raise
     except Exception as error:
+        if re.search(r"Job \d+ cancelled|OPERATION_CANCELED", str(error)):
+            raise Cancelled("The training stage was cancelled.") from error
         raise TrainingError(
-            "Spark ended the training stage: it was cancelled, or a worker crashed or ran out of "
-            "memory. The executors' logs say more.",
+            "Spark ended the training stage: a worker crashed or ran out of memory. The "
+            "executors' logs say more.",
             traceback=str(error)[:2000],
         ) from error
 

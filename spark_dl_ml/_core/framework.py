@@ -96,6 +96,10 @@ class Learner(ABC):
     def end_epoch(self, history: list[Record]) -> bool:
         """Returns whether a callback on any rank wants to stop."""
 
+    def kept_epoch(self) -> int | None:
+        """The one whose weights a callback puts back at the end, if any does."""
+        return None
+
     @abstractmethod
     def snapshot(self) -> Any:
         """A copy of the weights, for `restore`."""

@@ -99,7 +99,9 @@ def check_alike(models: Sequence[Sequence[Head]]) -> None:
     """Whether these models' heads can be averaged, as far as is known of them."""
 
     def describe(heads: Sequence[Head]) -> str:
-        return ", ".join(f"{h.task} of {list(h.class_names or ()) or h.width}" for h in heads)
+        return ", ".join(
+            f"{prefix(h, heads)}{h.task} of {list(h.class_names or ()) or h.width}" for h in heads
+        )
 
     def differ(left: Head, right: Head) -> bool:
         sized, named = None not in (left.shape, right.shape), left.class_names and right.class_names
@@ -110,10 +112,11 @@ def check_alike(models: Sequence[Sequence[Head]]) -> None:
         )
 
     for (i, left), (j, right) in combinations(enumerate(models), 2):
-        if len(left) != len(right) or any(map(differ, left, right)):
+        names = [[prefix(head, heads) for head in heads] for heads in (left, right)]
+        if names[0] != names[1] or any(map(differ, left, right)):
             raise ConfigError(
                 f"models[{i}] gives {describe(left)}, but models[{j}] gives {describe(right)}. "
-                "Only models with the same outputs can be averaged."
+                "Only models with the same outputs, in the same order, can be averaged."
             )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from spark_dl_ml._cluster import memory
 from spark_dl_ml._cluster.child import in_child
 from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.features import Features
@@ -148,7 +149,12 @@ class _Runner:
             rows, arrays = self._convert(cleaned.table.slice(start, size), cleaned.shapes)
             if len(rows):
                 inputs = assemble_inputs(self._inputs, arrays)
-                yield start + rows, map_inputs(accelerator.put, inputs) if accelerator else inputs
+                try:
+                    inputs = map_inputs(accelerator.put, inputs) if accelerator else inputs
+                except Exception as error:  # Without room, the network gets them in smaller parts.
+                    if not self._framework.is_out_of_memory(error):
+                        raise
+                yield start + rows, inputs
 
     def _convert(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
         columns, preprocess = self._member.features.columns, self._member.features.preprocess
@@ -198,6 +204,7 @@ def _load(framework: Framework, member: Member, gpu: int | None) -> _Loaded:
             or size + sum(each.bytes for each in _cache.values()) > _CACHED_BYTES
         ):
             _cache.popitem(last=False)
+            memory.thaw()
         network = framework.load(files, gpu)
         _cache[key] = _Loaded(network, framework.predictor(network, member.precision), size)
     _cache.move_to_end(key)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._cluster.child import as_rank_in_child
+from spark_dl_ml._cluster.memory import reusing_memory
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.framework import Course, Files, Learner, Record, load_framework
 from spark_dl_ml._core.meter import Meter
@@ -34,6 +35,8 @@ class State:
     network: dict[str, str]
     """A receipt from the store."""
     history: tuple[Record, ...] = ()
+    kept_epoch: int = 0
+    """The one whose weights the fit returns, or would if it ended now."""
     paused: dict[str, str] | None = None
     """A receipt for the optimizer's state and the like, if training began and has not ended."""
 
@@ -123,6 +126,7 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
         if job.state.paused:
             saved, watched = pickle.loads(job.store.get(job.state.paused)[_PAUSED_FILE])
             best = _Best(**watched)
+        stack.enter_context(reusing_memory())
         learner.begin(history, saved)
         paused = None
         for epoch in range(len(history) + 1, recipe.epochs + 1):
@@ -150,7 +154,10 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
         if rank.index > 0:
             return None
         return State(
-            job.store.put(learner.pack()), tuple(history), job.store.put(paused) if paused else None
+            network=job.store.put(learner.pack()),
+            history=tuple(history),
+            kept_epoch=learner.kept_epoch() or best.epoch or len(history),
+            paused=job.store.put(paused) if paused else None,
         )
 
 

@@ -34,7 +34,7 @@ def hold(
     if 3 * size <= limit:
         return _InMemory(list(tables))
     # One window is in use while the next is joined, and batches are cut from the first.
-    return _OnDisk(tables, size, max(1, limit // 4), random)
+    return _OnDisk(tables, size, max(1, limit // 5), random)
 
 
 def ahead(items: Iterator[T]) -> Iterator[T]:

@@ -66,6 +66,12 @@ class Callbacks:
             for each in self._given
         ]
 
+    def kept_epoch(self) -> int | None:
+        stoppers = (each for each in self._given[::-1] if isinstance(each, callbacks.EarlyStopping))
+        return next(
+            (each.best_epoch + 1 for each in stoppers if each.best_weights is not None), None
+        )
+
     def stop_midway(self) -> bool:
         return self._may_stop_midway and self._stop()
 

@@ -172,6 +172,9 @@ class KerasLearner(Learner):
         self._network.reset_metrics()  # A callback may have evaluated the model.
         return stop
 
+    def kept_epoch(self) -> int | None:
+        return self._callbacks.kept_epoch()
+
     def snapshot(self) -> Any:
         return [np.array(to_numpy(each)) for each in self._network.weights]
 

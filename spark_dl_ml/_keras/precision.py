@@ -14,18 +14,25 @@ def narrow(network: keras.Model, precision: str) -> Callable[[], None]:
     """Changes the layers that have the plain float32 policy. Returns what changes them back."""
     if precision == "fp32":
         return lambda: None
-    outputs = {id(layer) for layer in internals.output_layers(network)}
-    layers = [
+    layers = internals.all_layers(network)
+    last = [layer for layer in layers if layer.weights][-1:]
+    outputs = {id(layer) for layer in [*internals.output_layers(network), *last]}
+    plain = [
         layer
-        for layer in internals.all_layers(network)
+        for layer in layers
         if layer.dtype_policy.name == "float32"
         and id(layer) not in outputs
         and not _is_delicate(layer)
     ]
+    # A layer without weights passes on the type that it gets, which keeps ids in floats exact.
+    passing = [layer for layer in plain if not layer.weights and layer.autocast]
+    computing = [layer for layer in plain if layer.weights]
 
     def apply(policy: str) -> None:
-        for layer in layers:
+        for layer in computing:
             layer.dtype_policy = policy
+        for layer in passing:
+            layer.autocast = policy == "float32"
 
     apply(_POLICIES[precision])
     return lambda: apply("float32")
@@ -36,5 +43,6 @@ def _is_delicate(layer: keras.Layer) -> bool:
     return (
         isinstance(layer, keras.Model | keras.layers.InputLayer | keras.layers.Softmax)
         or ".preprocessing." in type(layer).__module__
+        or any(isinstance(each, keras.layers.Embedding) for each in internals.all_layers(layer)[1:])
         or getattr(getattr(layer, "activation", None), "__name__", None) in _LINKS
     )

@@ -1,5 +1,7 @@
 """Takes one step with a copy of the model on the driver, and refuses what ranks cannot honour."""
 
+from unittest.mock import Mock
+
 import keras
 from keras import ops
 
@@ -18,7 +20,14 @@ def rehearse(network: keras.Model, course: Course, batch: Batch) -> dict[str, bo
     course = packing.Unpickler.loads(packing.Pickler.dumps(course, "A Param"))
     learner = KerasLearner(Peers(), packing.pack(network, {}), course, eager=True)
     _check_outputs(learner.compiled, course, batch)
+    optimizer = learner.compiled.network.optimizer
+    vars(optimizer)["scale_loss"] = scale_loss = Mock(wraps=optimizer.scale_loss)
     learner.learn(batch)
+    if course.recipe.precision == "fp16" and not scale_loss.called:
+        raise ConfigError(
+            "precision is 'fp16', but the model's train_step does not scale its loss. Take the "
+            "gradient of self.optimizer.scale_loss(loss), or use 'bf16'."
+        )
     _check_divisible(learner.compiled, course)
     names = learner.scores.finish()
     if course.validates:

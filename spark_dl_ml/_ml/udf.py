@@ -14,7 +14,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from pyspark.util import VersionUtils
 
-from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster import context, memory
 from spark_dl_ml._cluster.launch import task_resources
 from spark_dl_ml._core.predictor import Scoring, open_predictor
 from spark_dl_ml._data.columns import Column
@@ -68,6 +68,7 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
 
 
 def _start(scoring: Scoring, local: bool) -> Any:
+    memory.freeze_imports()
     # A worker keeps to one GPU, whichever partitions it gets, since it caches the network there.
     return open_predictor(scoring, task_resources(local), turn=os.getpid())
 

@@ -32,7 +32,7 @@ class Forward:
         self._bfloat16 = float_type(network) == "bfloat16"
 
     def tensor(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
-        tensor = torch.as_tensor(array, device=self.device)
+        tensor = torch.as_tensor(array).to(self.device, non_blocking=True)
         return tensor.bfloat16() if self._bfloat16 and tensor.is_floating_point() else tensor
 
     def __call__(self, inputs: Inputs) -> dict[str, torch.Tensor]:

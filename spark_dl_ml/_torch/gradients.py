@@ -33,6 +33,10 @@ class GradientSum:
         self._started = 0
         self._overlaps: bool | None = None
 
+    @property
+    def are_dense(self) -> bool:
+        return not self._sparse
+
     @contextmanager
     def overlapping(self) -> Iterator[None]:
         """Around a step's last backward pass: buckets set out as soon as they are complete."""
@@ -109,7 +113,11 @@ class _Bucket:
         # After the gradients comes, for each parameter, the number of ranks that used it.
         self._buffer = parameters[0].new_zeros(sum(sizes) + len(parameters))
         *flat, self._users = self._buffer.split([*sizes, len(parameters)])
-        self._views = [view.view_as(p) for view, p in zip(flat, parameters, strict=True)]
+        # Fused optimizers need a gradient that is laid out as its parameter is.
+        self._views = [
+            view.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for view, p in zip(flat, parameters, strict=True)
+        ]
         self._wait: Callable[[], None]
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Captures work as a CUDA graph, and notices a GPU that would gain from one."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -56,7 +57,14 @@ def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     # Other threads go on copying batches. The outer block restores the stream after a failure.
     with aside(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        result = work()
+        # A read must fail before it reaches CUDA: a capture that breaks there leaves this process's
+        # allocator and random numbers unusable.
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = work()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
     return graph.replay, result
 
 
@@ -75,18 +83,24 @@ def _side_stream(gpu: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu)
 
 
+def has_room() -> bool:
+    """A graph keeps a step's memory to itself, so eager steps and validation need as much again."""
+    return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]
+
+
 class IdleWatch:
-    """A busy GPU falls many steps behind Python. One that keeps up is waiting for it."""
+    """A busy GPU falls behind Python. One that has next to nothing left to do is waiting for it."""
 
     def __init__(self) -> None:
-        self._event = torch.cuda.Event()
-        self._steps = self._kept_up = 0
+        self._since, self._idle = time.perf_counter(), list[bool]()
 
-    def after_step(self) -> None:
-        self._steps += 1
-        self._kept_up += self._event.query()
-        self._event.record()
+    def look(self, steps: int) -> None:
+        """After so many steps since the last look."""
+        asked = time.perf_counter()
+        torch.cuda.current_stream().synchronize()
+        per_step, self._since = (asked - self._since) / steps, time.perf_counter()
+        self._idle.append(self._since - asked < per_step / 4)
 
     @property
     def mostly_idle(self) -> bool:
-        return self._steps >= 32 and self._kept_up > 0.9 * self._steps
+        return sum(self._idle) > len(self._idle) / 2

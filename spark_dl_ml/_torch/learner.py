@@ -57,6 +57,10 @@ class TorchLearner(Learner):
         self._seed(epoch=0)
         self._network.train()
         self._call("onTrainBegin", history)
+        if self._scheduler is not None and "scheduler" not in self._stateful:
+            steps = self._recipe.steps(self._course.rows) // self._recipe.epochs
+            for _ in range(len(history) * steps):
+                self._scheduler.step()
         for name, state in (saved or {}).items():
             self._stateful[name].load_state_dict(state)
 
@@ -79,8 +83,8 @@ class TorchLearner(Learner):
         rows = step = 0
         for step, batch in enumerate(batches, start=1):
             self._step(batch)
-            if watch:
-                watch.after_step()
+            if watch and step % STEPS_PER_LOOK == 0:
+                watch.look(STEPS_PER_LOOK)
             if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step()
             rows += batch.rows

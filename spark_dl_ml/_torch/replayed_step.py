@@ -1,7 +1,7 @@
 """A step whose backward pass and update are CUDA graphs. The sum over ranks is between them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, optim
 
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch.graphs import CaptureError, Replay
+from spark_dl_ml._torch.graphs import CaptureError, Replay, has_room
 from spark_dl_ml._torch.scores import Outcome
 from spark_dl_ml._torch.step import Step
 
@@ -43,7 +43,9 @@ class ReplayedStep(Step):
         )
         is_sgd = type(optimizer) is optim.SGD and not self._scaler.is_enabled()
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        self._replays_update = (self._is_fused_adam or is_sgd) and not hooked
+        self._replays_update = (
+            (self._is_fused_adam or is_sgd) and not hooked and self._gradients.are_dense
+        )
         self._rates = [torch.zeros((), device=self._group.device) for _ in groups]
 
     def _backward(
@@ -58,6 +60,9 @@ class ReplayedStep(Step):
             return outcomes, [parameter.grad for parameter in self._parameters]
 
         replays = graphs.backward.is_warm
+        if replays and not self.replayed and self._recipe.compile == "auto" and not has_room():
+            self._failed = True
+            return super()._backward(batch, overall)
         try:
             outcomes, gradients = graphs.backward(work)
         except CaptureError as error:
@@ -82,10 +87,13 @@ class ReplayedStep(Step):
         if frozen != graphs.frozen:  # If a scheduler changes it at every step, this stays eager.
             graphs.frozen, graphs.update = frozen, Replay()
             return super()._update()
-        if not (self._is_fused_adam and graphs.update.is_warm):
-            return graphs.update(super()._update)
-        with self._rates_on_the_device():
-            graphs.update(super()._update)
+        reads_rates = self._is_fused_adam and graphs.update.is_warm
+        try:
+            with self._rates_on_the_device() if reads_rates else nullcontext():
+                graphs.update(super()._update)
+        except CaptureError:
+            self._replays_update = False
+            super()._update()
 
     def _load(self, batch: Batch, overall: Tensor | None) -> _Graphs | None:
         """Copies a full batch to where its graphs read it."""

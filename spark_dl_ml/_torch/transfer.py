@@ -25,7 +25,7 @@ class Gpu:
             if array.nbytes <= _MOST_PINNED_BYTES:
                 tensor = tensor.pin_memory()
             tensor = tensor.to(self._device, non_blocking=True)
-        self._stream.synchronize()  # Only this thread waits, and only for the copy.
+        self._stream.record_event().synchronize()  # Only this thread waits, and only for the copy.
         tensor.record_stream(torch.cuda.default_stream(self._device))
         return tensor
 

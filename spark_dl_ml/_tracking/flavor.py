@@ -27,8 +27,11 @@ _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
 
 def log_model(name: str, scoring: Scoring, options: dict[str, Any]) -> Any:
     inputs = {column.name: _to_mlflow(column_type(column)) for column in scoring.columns}
+    required = scoring.handle_invalid == "error"  # MLflow lets nulls only into optional columns.
     signature = ModelSignature(
-        inputs=Schema([ColSpec(data_type, column) for column, data_type in inputs.items()]),
+        inputs=Schema(
+            [ColSpec(data_type, column, required) for column, data_type in inputs.items()]
+        ),
         outputs=Schema([ColSpec(_output_type(each), each.name) for each in scoring.outputs]),
     )
     options = {"signature": signature} | options

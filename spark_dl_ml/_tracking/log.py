@@ -67,6 +67,9 @@ class Log:
             },
         }
 
+    def note_params(self, params: dict[str, Any]) -> None:
+        self._params |= params
+
     def begin(self) -> None:
         if self._parent and self._open is None:
             self._open = True
@@ -86,6 +89,9 @@ class Log:
                 known |= new
                 self._send(partial(self._log_metrics, new, record["epoch"], time.time()))
 
+    def tag(self, name: str, value: str) -> None:
+        self._send(lambda: self._client.set_tag(self._run_id, name, value))
+
     def end(self, status: str) -> None:
         if self._open:
             if self._epochs and find_spec("matplotlib"):
@@ -96,7 +102,7 @@ class Log:
     def close(self) -> None:
         if self._parent is None or self._open is None:
             return
-        self.end("FINISHED")  # A trial that a search dropped.
+        self.end("KILLED")  # If it is still open, it was paused when its search broke off.
         if not courier_to(self._parent.tracking_uri).wait():
             self._problem = self._problem or "The server does not answer."
         if self._problem:
@@ -108,7 +114,7 @@ class Log:
             if self._run_id:
                 self._guard(call)
 
-        if self._parent and self._open:
+        if self._parent and self._open is not None:
             courier_to(self._parent.tracking_uri).send(if_started)
 
     def _guard(self, call: Callable[[], None]) -> None:

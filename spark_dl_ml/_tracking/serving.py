@@ -26,6 +26,7 @@ class Served:
 
     def predict(self, data: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """A row for each row. Where `transform` would skip an invalid one, it has nulls."""
+        data = data.reindex(columns=list({column.name for column in self._scoring.columns}))
         arrays = {c.key: _to_arrow(data[c.name], c) for c in self._scoring.columns}
         with self._lock:
             valid, *outputs = self._predict(pa.RecordBatch.from_pydict(arrays))
@@ -53,7 +54,8 @@ def _to_arrow(cells: pd.Series, column: Column) -> pa.Array:
         cells = cells.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) else cell)
     # A struct's fields may come in any order. All else is cast when it is cleaned.
     is_struct = column.free_type is not None and "struct" in str(column.free_type)
-    return pa.array(cells, column.free_type if is_struct else None)
+    array = pa.array(cells, column.free_type if is_struct else None)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def _to_cells(values: pa.Array) -> Any:

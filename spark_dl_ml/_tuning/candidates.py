@@ -11,7 +11,7 @@ from pyspark.ml.param import Param
 from pyspark.ml.util import MetaAlgorithmReadWrite
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._errors import Cancelled, ConfigError, summarize
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.persistence import is_json
 from spark_dl_ml._ml.trial import Trial
@@ -39,13 +39,11 @@ class Candidate:
     @property
     def score(self) -> float:
         """That of the weights that a fit would return now."""
-        if not self.scores or self.trial is None or self.estimator is None:
-            return math.nan
-        if self.estimator.getEarlyStoppingPatience() is None:
-            return self.scores[-1]
-        watched = self.estimator.getEarlyStoppingMetric()
-        best = max if self.trial.directions[watched] else min
-        return best(self.trial.history, key=lambda each: each[watched])[self.metric]
+        return (
+            self.scores[self.trial.job.state.kept_epoch - 1]
+            if self.trial and self.scores
+            else math.nan
+        )
 
     @property
     def merit(self) -> float | None:
@@ -63,6 +61,8 @@ class Candidate:
             self.trial.train(until)
             if not math.isfinite(self.score):
                 raise ArithmeticError(f"{self.metric} became {self.score}.")
+        except Cancelled:
+            raise
         except Exception as error:
             self.error = error
 
@@ -72,13 +72,17 @@ class Candidate:
         model = self.estimator._finish(self.trial)
         return PipelineModel([*self.earlier.stages, model]) if self.earlier else model
 
-    def row(self, is_best: bool) -> dict[str, Any]:
-        """Its part of the table of trials."""
+    def conclude(self, is_best: bool) -> dict[str, Any]:
+        """Returns its part of the table of trials."""
         status = "best" if is_best else "finished" if self.has_ended else "dropped"
+        status = "failed" if self.error else status
+        if self.trial:
+            self.trial.log.tag("spark_dl_ml.trial", status)
+            self.trial.log.end("FAILED" if self.error else "FINISHED")
         return {
             "epoch": len(self.scores),
             self.metric: None if self.error else self.score,
-            "status": "failed" if self.error else status,
+            "status": status,
             "error": summarize(self.error).partition("\n")[0] if self.error else None,
         }
 
@@ -95,11 +99,14 @@ def network_in(estimator: Any) -> NetworkEstimator:
 def check_maps(estimator: Estimator, maps: Sequence[ParamMap]) -> None:
     """Spark would ignore a Param of another stage, and all trials would be the same."""
     owners = MetaAlgorithmReadWrite.getUidMap(estimator)
-    for param in (param for each in maps for param in each if param.parent not in owners):
-        raise ConfigError(
-            f"estimatorParamMaps has {param.name} of {param.parent}, which is not in estimator. "
-            "Build the grid from the very stages that you search over."
-        )
+    for param in (param for each in maps for param in each):
+        if param.parent not in owners:
+            raise ConfigError(
+                f"estimatorParamMaps has {param.name} of {param.parent}, which is not in "
+                "estimator. Build the grid from the very stages that you search over."
+            )
+        if param.parent == estimator.uid and isinstance(estimator, Pipeline):
+            raise ConfigError("A grid cannot replace a Pipeline's stages. Search each Pipeline.")
 
 
 def prepare(
@@ -123,14 +130,15 @@ def prepare(
 
     for each in maps:
         candidate, rows = Candidate(metric), dataset
+        own = {param: value for param, value in each.items() if param.parent != network.uid}
         try:
             if isinstance(estimator, Pipeline):
-                own = {param: value for param, value in each.items() if param.parent != network.uid}
                 candidate.earlier, rows = fit_earlier(estimator, own)
             net = candidate.estimator = network.copy(each)
             if not net.getValidationIndicatorCol() and not net.getValidationFraction():
                 net.setValidationFraction(_HELD_OUT)
             candidate.trial = net._prepare(net._source(rows), workspace, alone=False)
+            candidate.trial.log.note_params({f"{p.parent}.{p.name}": v for p, v in own.items()})
         except Exception as error:
             candidate.error = error
         yield candidate

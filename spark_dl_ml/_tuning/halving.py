@@ -32,6 +32,8 @@ def halve(
         if ranked and all(each.has_ended for each in ranked):
             return ranked[0]
         kept = max(1, min(len(alive) - 1, math.ceil(len(alive) / factor)))
+        # Candidates that differ only in when they stop are tied until the first of them does.
+        kept += sum(each.merit == ranked[kept - 1].merit for each in ranked[kept:])
         alive, benched = ranked[:kept], ranked[kept:] + benched
         if not alive:  # The best of those that were dropped last gets another chance.
             alive, benched = benched[:1], benched[1:]

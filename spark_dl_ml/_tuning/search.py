@@ -109,14 +109,15 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
                 raise errors[0]
             model = HalvingSearchModel()._resetUid(self.uid)
             model.bestModel = winner.model()
+            outcomes = [each.conclude(each is winner) for each in everyone]
         if errors:
             warnings.warn(
                 f"{len(errors)} of {len(maps)} trials failed. See `trials`.", stacklevel=2
             )
-        rows = zip(candidates.describe_maps(maps), everyone, strict=True)
+        rows = zip(candidates.describe_maps(maps), outcomes, strict=True)
         model._facts = {
             "metric": metric,
-            "trials": [params | each.row(each is winner) for params, each in rows],
+            "trials": [params | outcome for params, outcome in rows],
             "scores": [each.scores for each in everyone],
         }
         return model

@@ -8,7 +8,7 @@ def no_staging(monkeypatch):
     monkeypatch.setattr(staging, "stage", lambda *_: pytest.fail("Rows were staged."))
 
 
-@pytest.fixture(params=["arrow_udf", "pandas_udf"])
+@pytest.fixture
 def either_udf(request, monkeypatch):
     if request.param == "arrow_udf" and not udf.HAS_ARROW_UDF:
         pytest.skip("this Spark has no Arrow UDFs")

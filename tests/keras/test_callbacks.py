@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import callbacks
 
-from spark_dl_ml import KerasEstimator
+from spark_dl_ml import HalvingSearch, KerasEstimator
 from tests.frames import assert_same_weights, blobs, frame
 from tests.kits.keras_kit import LOSSES, mlp, weights
 
@@ -71,3 +71,11 @@ def test_one_rank_stops_all_within_an_epoch_and_may_predict_alone(spark):
     net = KerasEstimator(model=mlp(4, 3), loss=LOSSES["classes"], batchSize=10, verbose=0)
     model = net.setNumWorkers(2).setCallbacks([Stop()]).fit(frame(spark, features=x, label=y))
     assert [each["rows"] for each in model.history] == [30]
+
+
+def test_a_search_ranks_by_the_weights_that_early_stopping_puts_back(df):
+    stop = keras.callbacks.EarlyStopping(mode="max", patience=2, restore_best_weights=True)
+    net = KerasEstimator(model=mlp(4, 3), loss=LOSSES["classes"], callbacks=[stop], verbose=0)
+    found = HalvingSearch(estimator=net, estimatorParamMaps=[{}, {}], reductionFactor=2).fit(df)
+    assert len(found.bestModel.history) == 3
+    assert found.trials["val_loss"][0] == found.bestModel.history[0]["val_loss"]

@@ -6,9 +6,9 @@ import pytest
 from keras import layers, ops
 from sklearn import metrics
 
-from spark_dl_ml import ConfigError, KerasEstimator, TrainingError
+from spark_dl_ml import ConfigError, KerasEstimator, KerasModel, TrainingError
 from spark_dl_ml._core.meter import BOOKKEEPING
-from tests.frames import assert_same_weights, blobs, frame, softmax
+from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits.keras_kit import LOSSES, mlp, predict, two_heads, weights, with_memory_for
 
 X, Y = blobs(41)
@@ -94,6 +94,11 @@ class OwnStep(keras.Model):
         self.optimizer.apply_gradients(zip(gradients[:2], variables[:2], strict=True))
         self.head_optimizer.apply(gradients[2:], variables[2:])
         return {"loss": loss, "error": self.error.result()}
+
+
+def test_fp16_is_refused_for_a_train_step_that_does_not_scale_its_loss(df):
+    with pytest.raises(ConfigError, match="does not scale its loss.*scale_loss"):
+        fit(df, OwnStep, labelCol="size", task="regression", precision="fp16")
 
 
 def test_a_custom_train_step_with_two_optimizers_equals_plain_fit(df):
@@ -282,3 +287,11 @@ def test_what_xla_cannot_run_is_run_without_it(df):
 def test_torchs_compilers_are_refused(df):
     with pytest.raises(ConfigError, match="'inductor', which is for TorchEstimator"):
         fit(df, mlp(4, 3), loss="mse", compile="inductor")
+
+
+def test_half_precision_keeps_ids_in_floats_exact(spark):
+    stages = [layers.Reshape((1,)), layers.Embedding(2000, 8), layers.Flatten(), layers.Dense(8)]
+    network = keras.Sequential([keras.Input((1,)), *stages, layers.ReLU(), layers.Dense(1)])
+    ids = np.arange(1001, 1011, dtype=np.float32)[:, None]
+    scored = KerasModel(model=network, precision="bf16").transform(frame(spark, features=ids))
+    np.testing.assert_allclose(values(scored, "prediction"), predict(network, ids), atol=1e-3)

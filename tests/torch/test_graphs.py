@@ -66,8 +66,11 @@ class Branching(nn.Linear):
 
 
 def test_a_failed_capture_says_why(df, estimator):
-    with pytest.raises(ConfigError, match=r"cannot be captured.*`if` on a tensor.*captur"):
+    with pytest.raises(
+        ConfigError, match=r"cannot be captured.*`if` on a tensor.*(capturing|synchroniz)"
+    ):
         estimator(model=Branching(4, 3), compile="cuda_graph").fit(df)
+    assert len(estimator(model=mlp(4, 8, 3, dropout=0.5), compile="off").fit(df).history) == 2
 
 
 def test_a_graph_needs_a_gpu(df):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from spark_dl_ml import Callback, ConfigError, TorchEstimator
+from spark_dl_ml import Callback, ConfigError, HalvingSearch, TorchEstimator
 from spark_dl_ml._torch.group import Group
 from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits.torch_kit import mlp, predict, two_heads, weights
@@ -265,3 +265,20 @@ def test_large_gradients_are_summed_during_the_last_backward_pass(spark, make, b
     assert_same_weights(weights(model.getModel()), expected)
     assert model.history[-1]["sums"] == 3 * 3 * buckets
     assert bool(model.history[-1]["early"]) == overlaps
+
+
+class WarmUp:
+    def __init__(self, optimizer):
+        self.group, self.steps = optimizer.param_groups[0], 0
+
+    def step(self):
+        self.steps += 1
+        self.group["lr"] = 0.01 * self.steps
+
+
+def test_a_scheduler_without_a_state_dict_goes_on_after_a_pause(spark):
+    df = frame(spark, features=X, label=Y)
+    net = TorchEstimator(model=mlp(4, 3), loss="cross_entropy", epochs=3, batchSize=8, verbose=0)
+    net.setParams(lrScheduler=WarmUp, validationFraction=0.2)
+    found = HalvingSearch(estimator=net, estimatorParamMaps=[{}, {}]).fit(df)
+    assert_same_weights(weights(found.bestModel.getModel()), weights(net.fit(df).getModel()), 0)

@@ -62,7 +62,7 @@ def test_a_wrapped_network_takes_the_columns_of_a_dataframe(spark, kit, run):
         "at": [datetime(2024, 3, day, 12) for day in (1, 2, 3)],
         "word": ["a", "bcd", None],
         "blob": [b"\0\1", b"", b"x"],
-        "ids": [[1, 2, 3], [4], [5]],
+        "ids": [[1, 2, 3], [4], None],
         "n": [1, 2, 3],
     }
     df = frame(spark, **given).selectExpr("*", "named_struct('x', n / 2) point")

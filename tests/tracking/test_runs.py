@@ -1,6 +1,5 @@
 import json
 import socket
-import time
 from urllib.request import urlopen
 
 import mlflow
@@ -11,7 +10,7 @@ from pyspark.ml.tuning import CrossValidator
 
 from spark_dl_ml import HalvingSearch, TrainingError
 from spark_dl_ml._tracking import courier
-from tests.frames import run_script
+from tests.frames import run_script, wait_for
 
 pytestmark = pytest.mark.one_framework
 
@@ -31,10 +30,7 @@ def test_the_first_fit_logs_into_the_run_while_it_trains(df, kit, estimator, run
     url = f"{server}/api/2.0/mlflow/metrics/get-history?run_id={run.info.run_id}&metric_key=loss"
 
     def wait_until_logged(epoch, **_):
-        deadline = time.monotonic() + 60
-        while len(json.load(urlopen(url)).get("metrics", [])) < epoch:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        wait_for(lambda: len(json.load(urlopen(url)).get("metrics", [])) == epoch)
 
     net = estimator(epochs=2, validationFraction=0.3, storageOptions={"secret": "hunter2"})
     model = net.setCallbacks([kit.after_epoch(wait_until_logged)]).fit(df)
@@ -95,9 +91,11 @@ def test_a_paused_trial_keeps_one_run(df, estimator, run):
     maps = [{net.learningRate: rate} for rate in (0, 0.1)]
     HalvingSearch(estimator=net, estimatorParamMaps=maps).fit(df)
     found = {
-        c.data.params["learningRate"]: (len(curve(c, "loss")), c.info.status) for c in children(run)
+        c.data.params["learningRate"]: (len(curve(c, "loss")), c.data.tags["spark_dl_ml.trial"])
+        for c in children(run)
     }
-    assert found == {"0.0": (1, "FINISHED"), "0.1": (3, "FINISHED")}
+    assert found == {"0.0": (1, "dropped"), "0.1": (3, "best")}
+    assert {each.info.status for each in children(run)} == {"FINISHED"}
 
 
 def test_a_silent_server_costs_a_warning(df, estimator, run, monkeypatch):

@@ -41,6 +41,10 @@ def test_models_must_have_the_same_outputs(df, kit):
         ([], "has no models"),
         ([wrapped(3), df], r"models\[1\] is a DataFrame"),
         ([wrapped(3), wrapped(3).setTask("raw")], "gives classification.*gives raw"),
+        (
+            [kit.Model(model=kit.two_heads(list(k)), inputShapes=[[4]]) for k in ("ab", "ac")],
+            "b_raw",
+        ),
         ([wrapped(n, inputShapes=[[4]]) for n in (2, 3)], "classification of 2.*of 3"),
     ]:
         with pytest.raises(ConfigError, match=message):

@@ -7,14 +7,7 @@ from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.tuning import CrossValidator
 
 from spark_dl_ml import ConfigError, TrainingError
-from tests.frames import assert_same_weights
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+from tests.frames import assert_same_weights, wait_for
 
 
 def test_trials_share_their_staging_and_equal_single_fits(df, kit, estimator, stagings, tmp_path):

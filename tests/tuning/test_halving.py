@@ -46,3 +46,9 @@ def test_when_the_leaders_fail_the_next_best_goes_on():
     runners = [Runner(0), Runner(1), Runner(2, fails_at=20), Runner(3, fails_at=2)]
     assert halve(runners, train, 1, 2) is runners[1]
     assert halve([Runner(0, fails_at=1), Runner(1, fails_at=9)], train, 1, 3) is None
+
+
+def test_a_tie_at_the_cut_goes_on():
+    runners = [Runner(1, last=last) for last in (3, 9, 27)] + [Runner(0)]
+    halve(runners, train, 1, 3)
+    assert [each.epochs for each in runners] == [3, 9, 27, 1]

@@ -1,11 +1,14 @@
+import threading
+import time
+
 import pandas as pd
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.feature import StandardScaler
 
-from spark_dl_ml import ConfigError, HalvingSearch, HalvingSearchModel
+from spark_dl_ml import ConfigError, HalvingSearch, HalvingSearchModel, TrainingError
 from spark_dl_ml._core.meter import figures
-from tests.frames import assert_same_weights
+from tests.frames import assert_same_weights, wait_for
 
 
 @pytest.mark.parametrize("schedule", ["one_cycle", "plateau"])
@@ -46,6 +49,27 @@ def test_failures_are_recorded_and_the_direction_follows_the_metric(df, estimato
     assert list(search.fit(df).trials["status"]) == ["best", "dropped"]
     with pytest.raises(ConfigError, match="Unknown optimizer"):
         search.setEstimatorParamMaps(maps[:1]).fit(df)
+
+
+@pytest.mark.one_framework
+def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_path):
+    def stall(**_):
+        (tmp_path / "began").touch()
+        time.sleep(600)
+
+    def cancel():
+        wait_for((tmp_path / "began").exists)
+        spark.sparkContext.cancelJobGroup("search")
+
+    net = estimator()
+    maps = [{}, {net.callbacks: [kit.after_epoch(stall)]}]
+    threading.Thread(target=cancel, daemon=True).start()
+    spark.sparkContext.setLocalProperty("spark.jobGroup.id", "search")
+    try:
+        with pytest.raises(TrainingError, match="was cancelled"):
+            HalvingSearch(estimator=net, estimatorParamMaps=maps).fit(df)
+    finally:
+        spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
 
 
 class CountedScaler(StandardScaler):
@@ -96,10 +120,12 @@ def test_a_search_and_its_model_are_saved_and_loaded(df, estimator, tmp_path):
 @pytest.mark.one_framework
 def test_what_cannot_be_searched_is_refused(df, estimator):
     net, other = estimator(), estimator()
+    piped = Pipeline(stages=[net])
     for params, message in [
         ({"estimator": StandardScaler()}, "Pipeline that ends in one"),
         ({"estimatorParamMaps": None}, "estimatorParamMaps is required"),
         ({"estimatorParamMaps": [{other.seed: 1}]}, "seed of .* not in estimator"),
+        ({"estimator": piped, "estimatorParamMaps": [{piped.stages: [net]}]}, "replace"),
         ({"metric": "val_los"}, "Did you mean 'val_loss'"),
         ({"estimatorParamMaps": [{net.storageOptions: {"key": "k"}}]}, "cannot be in a grid"),
     ]:
