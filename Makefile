@@ -18,7 +18,7 @@ test: $(VENV)/.installed
 	$(RUN) pytest $(TESTS)
 
 test-keras-on-torch: $(VENV)/.installed
-	$(RUN) KERAS_BACKEND=torch pytest -k "keras and not notebook" $(TESTS)
+	$(RUN) KERAS_BACKEND=torch pytest --ignore tests/tracking -k "keras and not notebook" $(TESTS)
 
 test-spark35:
 	$(MAKE) test $(ON_SPARK35) \

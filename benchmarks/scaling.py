@@ -40,6 +40,12 @@ def main() -> None:
             report("  in communication, or waiting for the slowest", 100 * talk, "%")
             report("  efficiency", 100 * seconds[1] / seconds[workers], "%", "at least 90")
 
+    # What the machine allows: cores that share a cache, or a physical core, slow each other down.
+    net.setParams(numWorkers=1, batchSize=BATCH_PER_WORKER)
+    apart = net.fit(rows.limit(ROWS_PER_WORKER), [{}] * counts[-1])
+    alone = statistics.median(each["seconds"] for model in apart for each in model.history[1:])
+    report(f"Efficiency of {counts[-1]} fits that never talk", 100 * seconds[1] / alone, "%")
+
 
 if __name__ == "__main__":
     main()
