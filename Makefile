@@ -9,20 +9,27 @@ ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=pet
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
-.PHONY: demo test test-keras-on-torch test-spark35 lint bench bench-petastorm docs
+.PHONY: demo test test-keras test-keras-on-torch test-spark35 lint bench bench-petastorm docs
 
 demo: $(VENV)/.installed
 	$(RUN) python examples/digits.py
 
+# PyTorch, and all that the frameworks share.
 test: $(VENV)/.installed
-	$(RUN) pytest $(TESTS)
+	$(RUN) pytest -k "not keras" $(TESTS)
 
+test-keras: $(VENV)/.installed
+	$(RUN) pytest -k keras $(TESTS)
+
+# These leave out what neither Keras's backend nor Spark's version can change.
 test-keras-on-torch: $(VENV)/.installed
-	$(RUN) KERAS_BACKEND=torch pytest --ignore tests/tracking -k "keras and not notebook" $(TESTS)
+	$(RUN) KERAS_BACKEND=torch pytest -k "keras and not notebook" \
+		--ignore tests/tracking --ignore tests/contract/test_parquet.py $(TESTS)
 
 test-spark35:
 	$(MAKE) test $(ON_SPARK35) \
 		TESTS="--ignore tests/torch --ignore tests/keras --ignore tests/test_docs.py \
+		--ignore tests/contract/test_pace.py \
 		-k 'not keras or test_petastorm.py or format_version' $(TESTS)"
 
 lint: $(VENV)/.installed

@@ -49,6 +49,8 @@ class State:
 class Job:
     """All that the driver tells a rank."""
 
+    name: str
+    """It tells this trial's files from the others' in the store."""
     framework: str
     variant: str | None
     sets_up_once: bool
@@ -153,11 +155,12 @@ def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner
             learner.end(history)
         if rank.index > 0:
             return None
+        prefix = f"{job.name}-epoch-{len(history)}"
         return State(
-            network=job.store.put(learner.pack()),
+            network=job.store.put(prefix, learner.pack()),
             history=tuple(history),
             kept_epoch=learner.kept_epoch() or best.epoch or len(history),
-            paused=job.store.put(paused) if paused else None,
+            paused=job.store.put(prefix, paused) if paused else None,
         )
 
 

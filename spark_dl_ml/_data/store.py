@@ -47,9 +47,9 @@ class Store:
         with self.explaining("read from"), open_file(self._path(name)) as stream:
             yield stream
 
-    def put(self, files: Mapping[str, bytes]) -> dict[str, str]:
+    def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
         """Write files, and return the receipt with which `get` reads them on any machine."""
-        receipt = {name: f"{uuid.uuid4().hex}-{name}" for name in files}
+        receipt = {name: f"{prefix}-{name}" for name in files}
         for name, content in files.items():
             with self.create(receipt[name]) as stream:
                 stream.write(content)

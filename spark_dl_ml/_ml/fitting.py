@@ -1,5 +1,6 @@
 """Makes a fit ready on the driver: rehearse, stage, and rehearse on real rows."""
 
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -93,7 +94,9 @@ class Fit:
 
     def _trial(self, plan: Plan, rows: Rows, store: Store, log: Log) -> Trial:
         framework, recipe = self.rehearsal.builder.framework, plan.course.recipe
+        name = uuid.uuid4().hex
         job = Job(
+            name=name,
             framework=framework.name,
             variant=framework.variant,
             sets_up_once=framework.sets_up_once,
@@ -104,7 +107,7 @@ class Fit:
             manifest=rows.manifest,
             read=rows.read,
             store=store,
-            state=State(store.put(framework.pack(plan.network, {}))),
+            state=State(store.put(f"{name}-epoch-0", framework.pack(plan.network, {}))),
         )
         columns = self.rehearsal.features.columns
         describe = partial(

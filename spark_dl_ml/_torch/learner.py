@@ -61,8 +61,13 @@ class TorchLearner(Learner):
             steps = self._recipe.steps(self._course.rows) // self._recipe.epochs
             for _ in range(len(history) * steps):
                 self._scheduler.step()
+        groups = list(self._optimizer.param_groups)
         for name, state in (saved or {}).items():
             self._stateful[name].load_state_dict(state)
+        # Loading makes new dicts, but a scheduler or a callback may hold the old ones.
+        for held, loaded in zip(groups, self._optimizer.param_groups, strict=True):
+            held.update(loaded)
+        self._optimizer.param_groups[:] = groups
 
     def save(self) -> Any:
         states = {name: part.state_dict() for name, part in self._stateful.items()}

@@ -100,7 +100,8 @@ def test_a_store_that_nobody_reaches_is_named_without_its_secrets(df, estimator,
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_store_that_fills_up_is_named_and_cleaned(df, kit, estimator, tmp_path):
     def fill(**_):
-        (next(tmp_path.iterdir()) / f"epoch-1-{weights_file}").symlink_to("/dev/full")
+        (first,) = tmp_path.glob(f"*/*-epoch-0-{weights_file}")
+        first.with_name(first.name.replace("epoch-0", "epoch-1")).symlink_to("/dev/full")
 
     weights_file = kit.WEIGHTS_FILE
     with pytest.raises(ConfigError, match="Cannot write to storePath.*It is full"):
