@@ -12,6 +12,7 @@ from pyspark.ml import Pipeline
 from pyspark.ml.feature import StandardScaler
 from pyspark.ml.functions import vector_to_array
 
+import spark_dl_ml
 from spark_dl_ml import ConfigError
 from tests.frames import blobs, frame, values
 from tests.tracking.servers import running
@@ -84,3 +85,10 @@ def test_mlflows_spark_flavor_holds_a_pipeline_with_our_stage(df, estimator, run
     uri = mlflow.spark.log_model(model, "pipeline", **options).model_uri
     loaded = mlflow.spark.load_model(uri, dfs_tmpdir=str(tmp_path))
     assert loaded.transform(df).collect() == model.transform(df).collect()
+
+
+def test_format_version_1_is_served():
+    served = spark_dl_ml._load_pyfunc(Path(__file__).parents[1] / "fixtures" / "pyfunc_v1")
+    found = served.predict(pd.DataFrame({"features": [[1.0, 1.0], [2.0, -1.0]]}))
+    assert found["rawPrediction"].tolist() == [[3.5, -1], [0.5, 10]]
+    assert found["prediction"].tolist() == [0, 1]
