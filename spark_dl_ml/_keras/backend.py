@@ -68,6 +68,10 @@ class Backend(ABC):
     def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
         """`function` at its fastest, to be called with nests of arrays and tensors, and flags."""
 
+    def reseed(self, seed: int) -> None:
+        """For a backend on which Keras's dropout ignores its own random state."""
+        return None
+
     def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
         """As `callable`. A call raises `XlaRefusal`, having done nothing, if XLA cannot run it."""
         return None

@@ -43,6 +43,9 @@ class OnTorch(Backend):
 
         return call
 
+    def reseed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
     def dense(self, gradient: Any) -> Any:
         return gradient.to_dense()
 

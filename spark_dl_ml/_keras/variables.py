@@ -11,7 +11,7 @@ import numpy as np
 from spark_dl_ml._core.building import derive_seed
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.backend import Peers
+from spark_dl_ml._keras.backend import Peers, backend
 from spark_dl_ml._keras.forward import to_numpy
 
 
@@ -76,6 +76,7 @@ def leaving_no_trace(network: keras.Model) -> Iterator[None]:
 
 def reseed(network: keras.Model, seed: int) -> None:
     """Dropout and its kin keep their random state in variables, which came with the model."""
+    backend().reseed(seed)
     states = (each for each in network.variables if each.name == "seed_generator_state")
     for index, state in enumerate(states):
         state.assign(np.array([derive_seed(seed, index), 0], dtype=state.dtype))
