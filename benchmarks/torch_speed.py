@@ -76,7 +76,7 @@ def scoring(rows: DataFrame, model: TorchModel) -> None:
         scored = model.transform(rows, {model.handleInvalid: mode})
         frames[f"filter on the output, handleInvalid={mode}"] = scored.where("prediction = 1")
         frames[f"filter that no input row meets, handleInvalid={mode}"] = scored.where("label = 7")
-    for name, value in race(frames, rounds=1, warm_up=1).items():
+    for name, value in race(frames, rounds=3, warm_up=2).items():
         report(name, value, "s")
 
 
