@@ -70,7 +70,10 @@ class Recipe:
 
     def steps(self, rows: int) -> int:
         """Optimizer steps in the whole fit."""
-        return self.epochs * -(-rows // self.batch_size)
+        return self.epochs * self.steps_per_epoch(rows)
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return -(-rows // self.batch_size)
 
 
 def check_precision(precision: str, float_type: str) -> None:

@@ -72,7 +72,6 @@ def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
             yield from [group] if len(group) == STEPS_PER_LOOK else ([each] for each in group)
 
 
-def stacked(group: list[Batch]) -> Batch:
-    """With an axis for the steps before that of the rows."""
-    stacks = map(np.stack, zip(*(batch.arrays for batch in group), strict=True))
-    return group[0].map(lambda _: next(stacks))
+def stacked(group: list[Batch]) -> list[np.ndarray]:
+    """As `Batch.arrays`, with an axis for the steps before that of the rows."""
+    return list(map(np.stack, zip(*(batch.arrays for batch in group), strict=True)))

@@ -59,7 +59,7 @@ class KerasLearner(Learner):
             self._network,
             self._peers,
             epochs=recipe.epochs,
-            steps=recipe.steps(self._course.rows) // recipe.epochs,
+            steps=recipe.steps_per_epoch(self._course.rows),
         )
         self._callbacks.begin(saved and saved["callbacks"])
         if saved:
@@ -108,7 +108,7 @@ class KerasLearner(Learner):
         self.scores.record(noted)
 
     def _learn_group(self, group: list[Batch]) -> None:
-        summaries = to_numpy(self._train_steps(execution.stacked(group).arrays))
+        summaries = to_numpy(self._train_steps(execution.stacked(group)))
         for batch, summary in zip(group, summaries, strict=True):
             self.scores.record([(batch.rows, summary)])
 

@@ -41,9 +41,8 @@ class TorchLearner(Learner):
         self._optimizer = recipe.optimizer.build(network)
         self._scheduler = make_scheduler(recipe, self._optimizer, recipe.steps(course.rows))
         self._scaler = torch.GradScaler(group.device.type, enabled=recipe.precision == "fp16")
-        self._scaler.scale(
-            torch.zeros((), device=group.device)
-        )  # A rank may have no loss to scale.
+        # This starts the scaler, also on a rank that will have no loss to scale.
+        self._scaler.scale(torch.zeros((), device=group.device))
         self._state = TrainingState(network, self._optimizer, group.rank, [])
         self._step: Step | None = None
         self._picks_graphs = group.on_gpu and recipe.gpu_fast_paths and recipe.compile == "auto"
@@ -58,8 +57,7 @@ class TorchLearner(Learner):
         self._network.train()
         self._call("onTrainBegin", history)
         if self._scheduler is not None and "scheduler" not in self._stateful:
-            steps = self._recipe.steps(self._course.rows) // self._recipe.epochs
-            for _ in range(len(history) * steps):
+            for _ in range(len(history) * self._recipe.steps_per_epoch(self._course.rows)):
                 self._scheduler.step()
         groups = list(self._optimizer.param_groups)
         for name, state in (saved or {}).items():
