@@ -72,6 +72,14 @@ def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_p
         spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
 
 
+@pytest.mark.one_framework
+def test_every_candidate_gets_min_epochs(df, estimator):
+    net = estimator(epochs=3)
+    maps = [{net.learningRate: rate} for rate in (0, 0.1)]
+    found = HalvingSearch(estimator=net, estimatorParamMaps=maps, minEpochs=2).fit(df)
+    assert list(found.trials["epoch"]) == [2, 3]
+
+
 class CountedScaler(StandardScaler):
     fits = 0
 
