@@ -46,8 +46,9 @@ def test_trials_of_any_width_queue_for_slots(df, estimator):
 def test_an_abandoned_iterator_stops_its_trials_and_cleans_up(spark, df, kit, estimator, tmp_path):
     net = estimator(storePath=tmp_path)
     endless = {net.callbacks: [kit.after_epoch(lambda **_: time.sleep(600))]}
-    trials = net.fitMultiple(df, [{}, endless, endless])
-    assert next(trials)[0] == 0
+    # The first three race for two slots, so no more than one of them may be endless.
+    trials = net.fitMultiple(df, [{}, {}, endless, endless])
+    assert next(trials)[0] in (0, 1)
     assert list(tmp_path.iterdir())
     del trials
     gc.collect()
