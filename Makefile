@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = torch,images,mlflow,test,dev
+EXTRAS = torch,connect,images,mlflow,test,dev
 CONSTRAINTS = constraints.txt
 
 # The last stack on which Petastorm reads, in an environment of its own.
@@ -9,7 +9,7 @@ ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=pet
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
-.PHONY: demo test test-keras test-keras-on-torch test-spark35 lint bench bench-petastorm docs
+.PHONY: demo test test-keras test-keras-on-torch test-spark35 test-cluster chaos lint bench bench-petastorm docs
 
 demo: $(VENV)/.installed
 	$(RUN) python examples/digits.py
@@ -31,6 +31,17 @@ test-spark35:
 		TESTS="--ignore tests/torch --ignore tests/keras --ignore tests/test_docs.py \
 		--ignore tests/contract/test_pace.py \
 		-k 'not keras or test_petastorm.py or format_version' $(TESTS)"
+
+# Separate executors, Spark Connect, and separate hosts in network namespaces, which need root.
+ON_HOSTS = python -m tests.deployed.hosts
+test-cluster: $(VENV)/.installed
+	$(RUN) pytest tests/deployed/test_executors.py
+	$(RUN) pytest tests/deployed/test_connect.py
+	$(RUN) $(ON_HOSTS) pytest tests/deployed/test_hosts.py
+	$(RUN) $(ON_HOSTS) pytest tests/deployed/test_chaos.py
+
+chaos: $(VENV)/.installed
+	$(RUN) CHAOS_FAULTS=20 $(ON_HOSTS) pytest -v -rP --show-capture=stdout tests/deployed/test_chaos.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -13,9 +13,8 @@ A fitted model has those marked ✓. `make docs` writes this page from the code.
 
 def main() -> None:
     print(INTRODUCTION)
-    for group in [*vars(params).values(), SearchParams]:
-        members = vars(group).values() if isinstance(group, type) else []
-        settings = [member for member in members if isinstance(member, Setting)]
+    for group in [*params.EstimatorParams.__mro__[::-1], params.KerasParams, SearchParams]:
+        settings = [member for member in vars(group).values() if isinstance(member, Setting)]
         if not settings:
             continue
         print(f"\n## {group.__doc__}\n\n| Param | Default | Model | Meaning |\n|---|---|---|---|")

@@ -8,9 +8,12 @@ from spark_dl_ml._torch.callback import Callback
 
 if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
+    from spark_dl_ml._ml.run import run
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
     from spark_dl_ml._tuning.ensemble import EnsembleModel
     from spark_dl_ml._tuning.search import HalvingSearch, HalvingSearchModel
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Callback",
@@ -24,10 +27,11 @@ __all__ = [
     "TorchEstimator",
     "TorchModel",
     "TrainingError",
+    "run",
 ]
 
-# The stages are imported on first use, so that code which only trains or predicts needs no pyspark.
-_STAGES = {
+# These are imported on first use, so that code which only trains or predicts needs no pyspark.
+_ON_SPARK = {
     "EnsembleModel": "_tuning.ensemble",
     "HalvingSearch": "_tuning.search",
     "HalvingSearchModel": "_tuning.search",
@@ -35,6 +39,7 @@ _STAGES = {
     "KerasModel": "_keras.stages",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.stages",
+    "run": "_ml.run",
 }
 
 
@@ -44,9 +49,9 @@ def _load_pyfunc(path: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _STAGES:
+    if name not in _ON_SPARK:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_STAGES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_ON_SPARK[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -39,6 +39,10 @@ class Cancelled(TrainingError):
     """Somebody cancelled the Spark job, so nothing is to be tried in its place."""
 
 
+class WorkerLost(TrainingError):
+    """A worker crashed, froze or was cut off, so another attempt may succeed."""
+
+
 class InvalidRows(DataError):
     """Raised within `preprocess`. `invalid` says of each row in the batch whether it is meant."""
 

@@ -1,4 +1,4 @@
-"""A one-way line from tasks to the driver, for progress and for early word of a failure.
+"""A one-way line from tasks to the driver, for progress, signs of life and word of a failure.
 
 Results never depend on it: where the driver is out of reach, messages are dropped. A connection
 must open with the job's secret, and all that follows is JSON.
@@ -6,10 +6,12 @@ must open with the job's secret, and all that follows is JSON.
 
 import hmac
 import json
+import math
 import secrets
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -29,28 +31,38 @@ class Address:
 
 
 class Sender:
-    """A task's end. It connects when there is first something to say."""
+    """A task's end, for any thread. It connects when there is first something to say."""
 
     def __init__(self, address: Address | None) -> None:
-        self._address = address
+        self._address, self._lock = address, threading.Lock()
         self._socket: socket.socket | None = None
+        self._next_try, self._pause = 0.0, math.inf  # A driver that never answered is given up.
 
-    def send(self, message: Message) -> None:
-        if self._address is None:
-            return
-        try:
-            if self._socket is None:
-                target = (self._address.host, self._address.port)
-                self._socket = socket.create_connection(target, timeout=_PATIENCE_SECONDS)
-                self._socket.sendall(f"{self._address.secret}\n".encode())
-            self._socket.sendall(f"{json.dumps(message)}\n".encode())
-        except OSError:
-            self.close()
+    def send(self, message: Message) -> bool:
+        """Returns whether it went out."""
+        with self._lock:
+            if self._address is None or time.monotonic() < self._next_try:
+                return False
+            try:
+                if self._socket is None:
+                    target = (self._address.host, self._address.port)
+                    self._socket = socket.create_connection(target, timeout=_PATIENCE_SECONDS)
+                    self._socket.sendall(f"{self._address.secret}\n".encode())
+                    self._pause = _PATIENCE_SECONDS
+                self._socket.sendall(f"{json.dumps(message)}\n".encode())
+                return True
+            except OSError:
+                self._hang_up(self._pause)
+                return False
 
     def close(self) -> None:
-        self._address = None
+        with self._lock:
+            self._hang_up(math.inf)
+
+    def _hang_up(self, seconds: float) -> None:
         if self._socket is not None:
             self._socket.close()
+        self._socket, self._next_try = None, time.monotonic() + seconds
 
 
 @contextmanager
@@ -89,7 +101,7 @@ def _serve(
         selector.register(server, selectors.EVENT_READ)
         selector.register(stopped, selectors.EVENT_READ)
         try:
-            while stopped not in (ready := {key.fileobj: key.data for key, _ in selector.select()}):
+            while ready := _to_handle(selector, stopped):
                 for connection, peer in ready.items():
                     assert isinstance(connection, socket.socket)
                     if connection is server:
@@ -101,6 +113,14 @@ def _serve(
             for key in selector.get_map().values():
                 assert isinstance(key.fileobj, socket.socket)
                 key.fileobj.close()
+
+
+def _to_handle(selector: selectors.BaseSelector, stopped: socket.socket) -> dict[Any, Any]:
+    """Once told to stop, only what tasks have sent already."""
+    ready = {key.fileobj: key.data for key, _ in selector.select()}
+    if stopped in ready:
+        return {connection: peer for connection, peer in ready.items() if peer and peer.trusted}
+    return ready
 
 
 def _read(

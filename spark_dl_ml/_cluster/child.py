@@ -4,25 +4,31 @@ The child ends when its parent does, even if that is killed. `multiprocessing` w
 process behind, and would import the Spark worker's main module again.
 """
 
+import ctypes
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from spark_dl_ml._cluster.channel import Message
-from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._cluster.rank import Rank, nothing
 from spark_dl_ml._errors import PeerLost
 
 T = TypeVar("T")
+
+_SET_PARENT_DEATH_SIGNAL = 1  # From Linux's prctl.h.
+_EXIT_SECONDS = 10
+_LONGEST_LINE = 4000
 
 _parent: Connection
 
@@ -34,18 +40,29 @@ class ChildTraceback(Exception):
 @contextmanager
 def in_child(
     function: Callable[..., T],
-    receive: Callable[[Message], None] = lambda message: None,
+    receive: Callable[[Message], object] = nothing,
     descriptors: Sequence[int] = (),
+    show: Callable[[str], None] | None = None,
 ) -> Iterator[Callable[..., T]]:
-    """Yields a stand-in for `function`, which keeps its state in the child between calls."""
+    """Yields a stand-in for `function`, which keeps its state in the child between calls.
+
+    `show` is for the user's own program: it gets each line of output, and the child gets time to
+    exit as a program does.
+    """
     ours, theirs = Pipe()
     with theirs:
+        code = f"import {__name__} as child; child.serve({theirs.fileno()})"
         process = subprocess.Popen(
-            [sys.executable, "-c", f"import {__name__} as child; child.serve({theirs.fileno()})"],
+            [sys.executable, "-u", "-c", code],
             stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if show else None,
+            stderr=subprocess.STDOUT if show else None,
+            errors="replace",
             pass_fds=[theirs.fileno(), *descriptors],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # With addPyFile's paths.
         )
+    relay = threading.Thread(target=_relay, args=(process.stdout, show), daemon=True)
+    relay.start()
 
     def call(*arguments: Any) -> T:
         try:
@@ -62,21 +79,40 @@ def in_child(
             raise type(reply[1], (Exception,), {})(reply[2]) from ChildTraceback(reply[3])
         return reply[1]
 
-    with ours, process:
-        try:
-            ours.send_bytes(pickle.dumps(function))
-            yield call
-        finally:
-            process.kill()
+    try:
+        ours.send_bytes(pickle.dumps(function))
+        yield call
+        ours.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS if show else 0)
+    finally:
+        ours.close()
+        process.kill()
+        process.wait()
+        assert process.stdin is not None
+        process.stdin.close()
+        relay.join(1)  # A process that the child started may keep the pipe open.
 
 
-def as_rank_in_child(main: Callable[[Rank], T], rank: Rank) -> T:
+def _relay(output: IO[str] | None, show: Callable[[str], None] | None) -> None:
+    if output and show:
+        with output:
+            while line := output.readline(_LONGEST_LINE):
+                show(line.rstrip("\n"))
+
+
+def as_rank_in_child(
+    main: Callable[[Rank], T], rank: Rank, show: Callable[[str], None] | None = None
+) -> T:
     descriptors = [rank.listener.fileno()] if rank.listener else []
-    portable = replace(rank, send=_tell_parent, listener=None)
-    with in_child(partial(_as_rank, main, portable), rank.send, descriptors) as call:
+    portable = replace(rank, send=_tell_parent, inbox=(), listener=None, wait_for_all=nothing)
+    with in_child(partial(_as_rank, main, portable), rank.send, descriptors, show) as call:
         if rank.listener:
             rank.listener.close()  # The child alone holds the port now.
-        return call(*descriptors)
+        result = call(*descriptors)
+        if show:  # The others' programs may still need a server that this one runs.
+            rank.wait_for_all()
+        return result
 
 
 def _as_rank(main: Callable[[Rank], T], rank: Rank, descriptor: int | None = None) -> T:
@@ -94,9 +130,14 @@ def serve(descriptor: int) -> None:
     global _parent
     _parent = Connection(descriptor)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    if sys.platform == "linux":  # This ends even a child that is frozen.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     function = _parent.recv()
     while True:
-        arguments = _parent.recv()
+        try:
+            arguments = _parent.recv()
+        except EOFError:
+            return
         try:
             _parent.send(("result", function(*arguments)))
         except Exception as error:

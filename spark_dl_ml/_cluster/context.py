@@ -1,23 +1,28 @@
 """All use of the SparkContext. Without one, as under Spark Connect, each function does without."""
 
+import math
+import re
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pyspark import __version__, inheritable_thread_target
 from pyspark.accumulators import AccumulatorParam
+from pyspark.errors import PySparkException
+from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._errors import ConfigError
-
-# In the first moments of an application, its executors have not all registered yet.
-_START_UP_SECONDS = 30
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.
 _BROADCAST_BYTES = 1 << 25
+
+
+_profiles: WeakKeyDictionary[SparkSession, dict[int, Any]] = WeakKeyDictionary()
 
 
 def _context(spark: SparkSession) -> Any:
@@ -28,43 +33,69 @@ def is_classic(spark: SparkSession) -> bool:
     return _context(spark) is not None
 
 
+def setting(spark: SparkSession, name: str) -> str | None:
+    with suppress(PySparkException):  # A Connect server may keep its settings to itself.
+        return spark.conf.get(name, None)
+    return None
+
+
+def is_on(spark: SparkSession, name: str) -> bool:
+    return str(setting(spark, name)).lower() == "true"
+
+
 def is_local(spark: SparkSession) -> bool:
-    """Whether the executor is the driver's own process."""
-    context = _context(spark)
-    return context is not None and context._jsc.sc().isLocal()
+    """Whether Spark has one executor, inside its own JVM."""
+    return bool(re.fullmatch(r"local(\[.*\])?", setting(spark, "spark.master") or ""))
+
+
+def shares_machine(spark: SparkSession) -> bool:
+    """Whether all tasks run beside this process, and so see its disk."""
+    return is_classic(spark) and is_local(spark)
 
 
 def driver_host(spark: SparkSession) -> str | None:
     """The address at which executors reach this process, if they do."""
     if _context(spark) is None:
         return None
-    return "127.0.0.1" if is_local(spark) else spark.conf.get("spark.driver.host")
+    return "127.0.0.1" if is_local(spark) else setting(spark, "spark.driver.host")
 
 
 def gpu_fast_paths(spark: SparkSession) -> bool:
     """Whether the user has opted in to the optimizations that have not yet run on a GPU."""
-    return str(spark.conf.get("spark.dlml.gpuFastPaths", "false")).lower() == "true"
+    return is_on(spark, "spark.dlml.gpuFastPaths")
 
 
-def count_slots(spark: SparkSession) -> int | None:
+def age_seconds(spark: SparkSession) -> float:
+    context = _context(spark)
+    return math.inf if context is None else time.time() - context.startTime / 1000
+
+
+def count_slots(spark: SparkSession, profile: Any = None) -> int | None:
     """How many tasks Spark can run at once, where that is visible."""
     if (context := _context(spark)) is None:
         return None
     scala = context._jsc.sc()
-    return scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile())
+    profiles = scala.resourceProfileManager()
+    if profile is None:
+        return scala.maxNumConcurrentTasks(profiles.defaultResourceProfile())
+    profiles.addResourceProfile(profile._java_resource_profile)
+    return scala.maxNumConcurrentTasks(profile._java_resource_profile)
 
 
-def check_slots(spark: SparkSession, workers: int) -> None:
-    context = _context(spark)
-    if context is None or workers == 1:
-        return
-    while (slots := count_slots(spark) or 0) < workers:
-        if is_local(spark) or time.time() > context.startTime / 1000 + _START_UP_SECONDS:
-            raise ConfigError(
-                f"numWorkers is {workers}, but Spark can run only {slots} tasks at once, and all "
-                "workers must run together. Lower numWorkers, or give Spark more cores."
-            )
-        time.sleep(0.2)
+def gpu_profile(spark: SparkSession, cores: int) -> Any:
+    """Asks for a GPU and so many cores for each task of one stage, where Spark can do that."""
+    if __version__.startswith("3."):
+        warnings.warn(
+            "Spark 3.5 cannot give a training task a whole GPU while other tasks get less. Set "
+            "spark.task.resource.gpu.amount to 1, or use Spark 4.",
+            stacklevel=2,
+        )
+        return None
+    known = _profiles.setdefault(spark, {})  # Spark keeps every profile for good.
+    if cores not in known:
+        requests = TaskResourceRequests().cpus(cores).resource("gpu", 1)
+        known[cores] = ResourceProfileBuilder().require(requests).build
+    return known[cores]
 
 
 @contextmanager
@@ -127,6 +158,11 @@ class SharedFiles:
     def fetch(self) -> dict[str, bytes]:
         return {name: b"".join(map(_read, chunks)) for name, chunks in self.chunks.items()}
 
+    def close(self) -> None:
+        for chunk in (each for chunks in self.chunks.values() for each in chunks):
+            if not isinstance(chunk, bytes):
+                chunk.destroy()
+
 
 def share(spark: SparkSession, files: dict[str, bytes]) -> SharedFiles:
     context = _context(spark)
@@ -156,37 +192,6 @@ def application(spark: SparkSession) -> object:
     return None if context is None else context.applicationId
 
 
-class HadoopPath:
-    """A file or folder at any place that Spark can write."""
-
-    def __init__(self, spark: SparkSession, path: str) -> None:
-        context = _context(spark)
-        if context is None:
-            raise ConfigError("Saving and loading need a classic SparkSession, not Spark Connect.")
-        self._new_path = context._jvm.org.apache.hadoop.fs.Path
-        self._path = self._new_path(path)
-        settings = spark._jsparkSession.sessionState().newHadoopConf()
-        self._filesystem = self._path.getFileSystem(settings)
-        if self._filesystem.getUri().getScheme() == "file":
-            # No hidden .crc files, which go stale when a model is copied: saves have checksums.
-            self._filesystem = context._jvm.org.apache.hadoop.fs.RawLocalFileSystem()
-            self._filesystem.initialize(context._jvm.java.net.URI("file:///"), settings)
-
-    def exists(self) -> bool:
-        return self._filesystem.exists(self._path)
-
-    def replace_with(self, local_folder: str, complete: Callable[[str], None]) -> None:
-        """What was here is deleted only once the upload has arrived and `complete` added to it."""
-        upload = self._new_path(self._path.getParent(), f"upload-{uuid.uuid4().hex}")
-        try:
-            self._filesystem.copyFromLocalFile(False, self._new_path(local_folder), upload)
-            complete(upload.toString())
-        except BaseException:
-            self._filesystem.delete(upload, True)
-            raise
-        self._filesystem.delete(self._path, True)
-        if not self._filesystem.rename(upload, self._path):
-            raise OSError(f"Could not rename {upload} to {self._path}.")
-
-    def download(self, local_path: str) -> None:
-        self._filesystem.copyToLocalFile(False, self._path, self._new_path(local_path), True)
+def hadoop(spark: SparkSession) -> tuple[Any, Any]:
+    """The JVM, and Hadoop's settings in it."""
+    return _context(spark)._jvm, spark._jsparkSession.sessionState().newHadoopConf()

@@ -4,15 +4,16 @@ A task returns an error as its result and does not raise it. So Spark does not r
 succeed, the Python worker stays warm, and the driver shows the error without a JVM stack trace.
 """
 
+import json
+import math
 import pickle
 import re
-import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,38 +21,66 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import channel, context, memory
-from spark_dl_ml._errors import ConfigError, DataError, PeerLost, TrainingError
+from spark_dl_ml._cluster import channel, context, heartbeat, memory, versions
+from spark_dl_ml._errors import ConfigError, DataError, PeerLost, TrainingError, WorkerLost
 
 T = TypeVar("T")
 
 # After a failure, the other tasks get this long to end by themselves before they are killed.
-_GRACE_SECONDS = 2
+_GRACE_SECONDS = 1.5
+_CHUNK_BYTES = 1 << 20
+_RESULTS = "partition int, position long, content binary"
 
 
 @dataclass(frozen=True)
 class Task:
     batches: Iterator[pa.RecordBatch]
     partition: int
-    send: Callable[[channel.Message], None]
+    send: Callable[[channel.Message], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watch:
+    """For a job that is not to hang."""
+
+    timeout: float
+    """The longest that a task may be silent."""
+    reason_to_stop: Callable[[], str | None] = lambda: None
 
 
 @dataclass(frozen=True)
 class _Failure:
     kind: str
     message: str
-    traceback: str
-    partition: int
-    time: float
+    traceback: str = ""
+    partition: int | None = None
+    time: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, error: Exception, partition: int) -> "_Failure":
+        trace = "".join(traceback.format_exception(error))
+        return cls(type(error).__name__, str(error)[:2000], trace[-8000:], partition)
 
     def error(self) -> Exception:
         for ours in (ConfigError, DataError):
             if self.kind == ours.__name__:
                 return ours(self.message)
+        if self.kind == PeerLost.__name__:
+            return WorkerLost(self.message, self.partition, self.traceback)
         summary = f"Rank {self.partition} failed. {self.kind}: {self.message}"
         if self.kind == TrainingError.__name__:
             summary = self.message
         return TrainingError(summary, self.partition, self.traceback)
+
+    def as_exception(self) -> Exception:
+        """In a form that survives Spark's quoting."""
+        encoded = json.dumps(vars(self)).encode().hex()
+        return RuntimeError(f"{self.kind}: {self.message} failure:{encoded};")
+
+    @classmethod
+    def quoted_in(cls, error: BaseException) -> list["_Failure"]:
+        found = re.findall(r"failure:([0-9a-f]+);", str(error))
+        return [cls(**json.loads(bytes.fromhex(each))) for each in found]
 
 
 def run(
@@ -60,70 +89,115 @@ def run(
     *,
     final: tuple[type[Exception], ...] = (ConfigError, DataError),
     barrier: bool = False,
+    profile: Any = None,
+    watch: Watch | None = None,
     receive: Callable[[channel.Message], None] = lambda message: None,
 ) -> list[T]:
     """Each partition's result, in order. Errors other than `final` are left to Spark to retry."""
-    spark = frame.sparkSession
-    failures: list[_Failure] = []
-    results: list[Any] = []
+    spark, results = frame.sparkSession, list[Any]()
     with context.cancellable(spark) as cancel:
-        countdown = threading.Timer(_GRACE_SECONDS, cancel)
-
-        def route(message: channel.Message) -> None:
-            if "failure" not in message:
-                return receive(message)
-            failures.append(_Failure(**message["failure"]))
-            if len(failures) == 1:
-                countdown.start()
-
+        overseer = _Overseer(watch, receive, cancel)
+        failures = overseer.failures
         try:
-            with channel.listen(context.driver_host(spark), route) as address:
-                task = partial(_run_task, work, final, address)
-                rows = frame.mapInArrow(task, "partition int, result binary", barrier).collect()
-            results = [pickle.loads(row.result) for row in sorted(rows)]
+            with (
+                channel.listen(context.driver_host(spark), overseer.receive) as address,
+                heartbeat.every_second(overseer.look),
+            ):
+                task = partial(
+                    _run_task, versions.SameRelease(), work, final, address, barrier, bool(watch)
+                )
+                options = {"profile": profile} if profile else {}
+                results = _join(frame.mapInArrow(task, _RESULTS, barrier, **options).collect())
         except BaseException as error:
             cancel()  # After Ctrl-C the job is still running.
+            failures += _Failure.quoted_in(error)
             if not (failures and isinstance(error, Exception)):
-                _explain_missing_module(error)
+                if explained := versions.explain(error):
+                    raise explained from error
                 raise
-        finally:
-            countdown.cancel()
-    failures += [result for result in results if isinstance(result, _Failure)]
+        else:
+            failures = [result for result in results if isinstance(result, _Failure)]
     if failures:
         first = min(failures, key=lambda failure: (failure.kind == PeerLost.__name__, failure.time))
         raise first.error()
     return results
 
 
+class _Overseer:
+    """On the driver: collects failures, and cancels a job that has had one."""
+
+    def __init__(
+        self,
+        watch: Watch | None,
+        receive: Callable[[channel.Message], None],
+        cancel: Callable[[], None],
+    ) -> None:
+        self._watch, self._receive, self._cancel = watch or Watch(timeout=math.inf), receive, cancel
+        self._monitor = heartbeat.Monitor(self._watch.timeout)
+        self._deadline = math.inf
+        self.failures: list[_Failure] = []
+
+    def receive(self, message: channel.Message) -> None:
+        if "heartbeat" in message:
+            self._monitor.receive(message)
+        elif "failure" in message:
+            self._fail(_Failure(**message["failure"]), _GRACE_SECONDS)
+        else:
+            self._receive(message)
+
+    def look(self) -> None:
+        if (silent := self._monitor.silent_task()) is not None:
+            problem = f"Rank {silent} was silent for {self._watch.timeout:g} seconds."
+            self._fail(_Failure(PeerLost.__name__, problem, partition=silent), 0)
+        elif reason := self._watch.reason_to_stop():
+            self._fail(_Failure(PeerLost.__name__, reason), 0)
+        if time.monotonic() >= self._deadline:
+            self._cancel()
+
+    def _fail(self, failure: _Failure, grace: float) -> None:
+        self.failures.append(failure)
+        self._deadline = min(self._deadline, time.monotonic() + grace)
+
+
 def _run_task(
+    _: versions.SameRelease,
     work: Callable[[Task], Any],
     final: tuple[type[Exception], ...],
     address: channel.Address | None,
+    barrier: bool,
+    watched: bool,
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     memory.freeze_imports()
     task_context = TaskContext.get()
     assert task_context is not None
     partition = task_context.partitionId()
-    with closing(channel.Sender(address)) as sender:
+    with closing(channel.Sender(address)) as sender, ExitStack() as stack:
+        if watched:
+            stack.enter_context(heartbeat.beating(sender.send, partition))
         try:
             result = work(Task(batches, partition, sender.send))
         except final as error:
-            message, trace = str(error)[:2000], traceback.format_exc()[-8000:]
-            result = _Failure(type(error).__name__, message, trace, partition, time.time())
-            sender.send({"failure": vars(result)})
+            result = _Failure.of(error, partition)
+            if not sender.send({"failure": vars(result)}) and barrier:
+                # Only Spark can stop the others now. It quotes the first error that it gets.
+                time.sleep(_GRACE_SECONDS if result.kind == PeerLost.__name__ else 0)
+                raise result.as_exception() from None
     # Spark reuses a Python worker only if its input was read to the end.
     deque(batches, maxlen=0)
-    yield pa.RecordBatch.from_arrays(
-        [pa.array([partition], pa.int32()), pa.array([pickle.dumps(result)], pa.binary())],
-        names=["partition", "result"],
-    )
+    content = pickle.dumps(result)
+    for start in range(0, len(content), _CHUNK_BYTES):
+        yield pa.RecordBatch.from_pydict(
+            {
+                "partition": pa.array([partition], pa.int32()),
+                "position": [start],
+                "content": [content[start : start + _CHUNK_BYTES]],
+            }
+        )
 
 
-def _explain_missing_module(error: BaseException) -> None:
-    missing = re.search(r"No module named '(spark_dl_ml|pyarrow|pandas|numpy)", str(error))
-    if missing:
-        raise ConfigError(
-            f"Spark's Python workers cannot import {missing[1]}. Install spark_dl_ml on the "
-            "executors, or point PYSPARK_PYTHON at a Python that has it before Spark starts."
-        ) from error
+def _join(rows: list[Any]) -> list[Any]:
+    chunks = defaultdict(list)
+    for partition, _, content in sorted(rows):
+        chunks[partition].append(content)
+    return [pickle.loads(b"".join(each)) for each in chunks.values()]

@@ -2,18 +2,17 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from spark_dl_ml._cluster import network
 from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._errors import ConfigError
-
-PEER_TIMEOUT_SECONDS = 600
-"""The longest that a rank waits for a silent peer."""
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -40,10 +39,16 @@ class Resources:
             return None
         if self.gpu_address is None:
             return turn % count
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
-        if self.gpu_address in visible:
-            return visible.index(self.gpu_address)
-        return int(self.gpu_address)
+        # A discovery script gives the machine's own numbers, or positions among the visible GPUs.
+        address, visible = self.gpu_address, visible_gpus() or []
+        if address in visible:
+            return visible.index(address)
+        if not address.isdigit() or int(address) >= count:
+            raise ConfigError(
+                f"Spark assigned GPU {address!r}, but this executor sees {visible or count} GPUs. "
+                "Make the GPU discovery script agree with CUDA_VISIBLE_DEVICES."
+            )
+        return int(address)
 
     def default_memory_limit(self) -> int:
         """A quarter of this task's part of the memory: Spark and the model need the rest."""
@@ -54,25 +59,49 @@ class Resources:
         return memory // 4
 
 
+def visible_gpus() -> list[str] | None:
+    """None if all are."""
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if given is None:
+        return None
+    return [each for each in given.replace(" ", "").split(",") if each not in ("", "-1")]
+
+
+def nothing(*_: object) -> None:
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rank:
     index: int
     world: int
     resources: Resources
-    send: Callable[[Message], None]
-    addresses: tuple[tuple[str, int], ...]
+    turn: int
+    """Tasks that start one after another have consecutive turns, even those of different fits."""
+    timeout: float
+    """The longest wait for a silent peer."""
+    secret: str = field(repr=False)
+    """Known only to the ranks of this stage."""
+    chosen_interface: str | None = None
+    send: Callable[[Message], object]
+    inbox: Iterable[Any] = ()
+    """The task's input, in Arrow batches."""
+    addresses: tuple[tuple[str, int], ...] = ()
     """Every rank's host and port. Empty if this is the only rank."""
-    listener: socket.socket | None
+    listener: socket.socket | None = None
     """Bound to this rank's entry in `addresses`."""
+    wait_for_all: Callable[[], None] = nothing
 
-    def interface(self) -> str | None:
-        """The name of the network interface that has this rank's address."""
-        host = self.addresses[self.index][0]
-        wanted = "127.0.0.1" if host.startswith("127.") else host
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(address.address == wanted for address in addresses):
-                return name
-        return None
+    def choose_gpu(self, device: str, count_gpus: Callable[[], int]) -> int | None:
+        return self.resources.choose_gpu(device, count_gpus, self.turn)
+
+    def network_settings(self) -> dict[str, str]:
+        """Environment variables. The cluster's own interface gives way only to a chosen one."""
+        interface = network.own_addresses()[self.addresses[self.index][0]]
+        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+        settings = {n: interface for n in names if self.chosen_interface or n not in os.environ}
+        # gRPC would otherwise reach for the other ranks through the machine's web proxy.
+        return settings | {"no_grpc_proxy": ",".join(host for host, _ in self.addresses)}
 
 
 @contextmanager

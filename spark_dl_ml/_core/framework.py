@@ -61,9 +61,24 @@ class Course:
     """Whether all rows count the same: there are no weights, and no labels that a loss ignores."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Saved:
+    """What `Learner.save` gave on the ranks that wrote a checkpoint."""
+
+    first: Any
+    others: Iterator[Any]
+    """Each is read only when it is asked for."""
+    own: Any
+    """This rank's, if the checkpoint is from within an epoch, and else None."""
+
+
 class Learner(ABC):
     """One rank's network and optimizer. All ranks make the same calls, and get the same answers."""
 
+    replica: int
+    """Ranks that have the same take the same rows."""
+    is_sharded = False
+    """Whether every rank has state of its own to save, even between epochs."""
     running_loss: float | None = None
     """So far in this epoch."""
     compiled_as = "off"
@@ -78,16 +93,20 @@ class Learner(ABC):
         """Since training began. This includes waiting for slower ranks."""
 
     @abstractmethod
-    def begin(self, history: list[Record], saved: Any) -> None:
-        """`saved` is None, or what `save` gave at the end of `history`."""
+    def from_first_rank(self, value: float) -> float: ...
 
     @abstractmethod
-    def save(self) -> Any:
-        """What training needs, beside the network, to go on. It is plain values, on the CPU."""
+    def begin(self, history: list[Record], saved: Saved | None) -> None: ...
 
     @abstractmethod
-    def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
-        """One epoch. Returns the loss and metrics over all ranks' rows."""
+    def save(self, within_epoch: bool) -> Any:
+        """This rank's part of a checkpoint. It names no class of ours, and is written at once."""
+
+    @abstractmethod
+    def train(
+        self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
+    ) -> dict[str, float]:
+        """An epoch, or its rest. Returns the loss and metrics over all ranks' rows."""
 
     @abstractmethod
     def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
@@ -101,23 +120,26 @@ class Learner(ABC):
         return None
 
     @abstractmethod
-    def snapshot(self) -> Any:
-        """A copy of the weights, for `restore`."""
+    def keep_weights(self) -> None:
+        """A copy of them, for `restore_weights`."""
 
     @abstractmethod
-    def restore(self, snapshot: Any) -> None: ...
+    def restore_weights(self) -> None: ...
 
     @abstractmethod
     def end(self, history: list[Record]) -> None: ...
 
     @abstractmethod
-    def pack(self) -> Files: ...
+    def pack(self) -> Files:
+        """Called last. Only rank 0 returns files."""
 
 
 class Framework(ABC):
     name: str
     variant: str | None = None
     """What a worker must know, beside the name, to load the same framework."""
+    packages: tuple[str, ...]
+    """What executors must have."""
     sets_up_once = False
     """Whether a process is tied for good to the first devices and peers that it uses."""
     takes_strings = False
@@ -146,6 +168,10 @@ class Framework(ABC):
 
     @abstractmethod
     def float_type(self, network: Any) -> str: ...
+
+    @abstractmethod
+    def outline(self, network: Any) -> list[str]:
+        """Its layers and their sizes, in words that are the same in any process."""
 
     @abstractmethod
     def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
@@ -210,6 +236,12 @@ class Framework(ABC):
         self, rank: Rank, device: str
     ) -> AbstractContextManager[Callable[[Files, Course], Learner]]:
         """Take this rank's device and connect to the others. Yields what makes the learner."""
+
+    @abstractmethod
+    def write_state(self, state: Any, stream: Any) -> None: ...
+
+    @abstractmethod
+    def read_state(self, stream: Any) -> Any: ...
 
     @abstractmethod
     def release(self) -> None:

@@ -20,10 +20,19 @@ def figures(record: Record) -> Record:
 
 
 class Meter:
-    def __init__(self, epoch: int, learner: Learner, report: Callable[[Record], None]) -> None:
-        self._epoch, self._learner, self._report = epoch, learner, report
-        self._started, self._talked = time.perf_counter(), learner.communication_seconds()
-        self._rows, self._waited = 0, 0.0
+    def __init__(
+        self,
+        epoch: int,
+        learner: Learner,
+        report: Callable[[Record], object],
+        rows: int,
+        earlier: Record,
+    ) -> None:
+        """For an epoch that has had so many `rows`, when `read` gave `earlier`."""
+        self._epoch, self._learner, self._report, self._rows = epoch, learner, report, rows
+        self._started = time.perf_counter() - earlier.get("seconds", 0)
+        self._talked = learner.communication_seconds() - earlier.get("communication_seconds", 0)
+        self._waited = earlier.get("data_seconds", 0.0)
 
     def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """For the training rows, which a callback may cut short."""

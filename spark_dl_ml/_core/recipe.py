@@ -68,6 +68,10 @@ class Recipe:
                 "to 'auto'."
             )
 
+    def replicas(self, workers: int) -> int:
+        """How many of these workers have rows of their own."""
+        return workers
+
     def steps(self, rows: int) -> int:
         """Optimizer steps in the whole fit."""
         return self.epochs * self.steps_per_epoch(rows)

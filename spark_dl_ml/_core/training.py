@@ -1,56 +1,47 @@
 """What each rank does, from reading its shard to handing back the weights."""
 
-import math
-import pickle
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from spark_dl_ml._cluster.child import as_rank_in_child
 from spark_dl_ml._cluster.memory import reusing_memory
-from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.framework import Course, Files, Learner, Record, load_framework
-from spark_dl_ml._core.meter import Meter
+from spark_dl_ml._cluster.rank import Rank, nothing
+from spark_dl_ml._core.checkpoints import Checkpoint, Checkpoints
+from spark_dl_ml._core.epochs import Epochs, Standing
+from spark_dl_ml._core.framework import (
+    Course,
+    Files,
+    Framework,
+    Learner,
+    Record,
+    Saved,
+    load_framework,
+)
+from spark_dl_ml._data import delivery
 from spark_dl_ml._data.batches import Reader, Shard
 from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
-from spark_dl_ml._data.store import Store
+from spark_dl_ml._data.store import Store, temporary_store
 from spark_dl_ml._errors import TrainingError
-
-STEPS_PER_LOOK = 32
-"""Reading the loss waits for the device and for the other ranks, so it is done this seldom."""
-
-_PAUSED_FILE = "paused.pkl"
 
 
 @dataclass(frozen=True)
-class State:
-    """Where training starts from, and what it returns."""
-
-    network: dict[str, str]
-    """A receipt from the store."""
+class Outcome:
     history: tuple[Record, ...] = ()
     kept_epoch: int = 0
     """The one whose weights the fit returns, or would if it ended now."""
-    paused: dict[str, str] | None = None
-    """A receipt for the optimizer's state and the like, if training began and has not ended."""
-
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.history) and self.paused is None
+    network: dict[str, str] | None = None
+    """A receipt from the store, once training has ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """All that the driver tells a rank."""
 
-    name: str
-    """It tells this trial's files from the others' in the store."""
     framework: str
     variant: str | None
     sets_up_once: bool
@@ -60,14 +51,22 @@ class Job:
     greater_is_better: bool
     feed: Feed
     manifest: Manifest
-    read: Reader
+    read: Reader | None
+    """None if each rank is sent its rows."""
     store: Store
-    state: State
+    network: dict[str, str]
+    """A receipt from the store, for the network before any training."""
+    checkpoints: Checkpoints
+    checkpoints_for: Literal["pauses", "restarts", "new drivers"]
+    checkpoint_seconds: float
+    attempt: str = ""
+    """It tells this attempt's files from those of a rank that Spark has not yet killed."""
+    resume: Checkpoint | None = None
     pause_after: int | None = None
     """An epoch."""
 
 
-def train_rank(job: Job, rank: Rank) -> State | None:
+def train_rank(job: Job, rank: Rank) -> Outcome | None:
     """Rank 0 returns the result."""
     if job.sets_up_once and (
         rank.world > 1 or load_framework(job.framework, job.variant).gpu_count()
@@ -76,12 +75,27 @@ def train_rank(job: Job, rank: Rank) -> State | None:
     return _join_and_train(job, rank)
 
 
-def _join_and_train(job: Job, rank: Rank) -> State | None:
+def train_rank_apart(job: Job, fetch: Callable[[], Files], rank: Rank) -> tuple[Any, Files]:
+    """Where the driver's store is out of reach. Files are fetched from it, and returned for it."""
+    with temporary_store(None) as store:
+        store.write(fetch())
+        delivery.receive(rank.inbox, store)
+        if job.checkpoints.store == job.store:
+            job = replace(job, checkpoints=replace(job.checkpoints, store=store))
+        given = set(store.names())
+        outcome = train_rank(replace(job, store=store), rank)
+        return outcome, store.get({name: name for name in store.names() if name not in given})
+
+
+def _join_and_train(job: Job, rank: Rank) -> Outcome | None:
     framework = load_framework(job.framework, job.variant)
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
         with framework.join(rank, job.device) as make_learner:
-            return _train(job, rank, make_learner)
+            job.store.check_reachable()
+            job.checkpoints.store.check_reachable()
+            course: Course = framework.unpickler.loads(job.course)
+            return _train(job, rank, course, make_learner(job.store.get(job.network), course))
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the network.
         if framework.is_out_of_memory(error):
@@ -94,107 +108,102 @@ def _join_and_train(job: Job, rank: Rank) -> State | None:
         framework.release()
 
 
-def _train(job: Job, rank: Rank, make_learner: Callable[[Files, Course], Learner]) -> State | None:
-    with ExitStack() as stack:
-        job.store.check_reachable()
-        course: Course = load_framework(job.framework, job.variant).unpickler.loads(job.course)
-        learner = make_learner(job.store.get(job.state.network), course)
-        recipe = course.recipe
-        limit = recipe.memory_limit or rank.resources.default_memory_limit()
-        all_rows = count_rows(job.manifest.train + job.manifest.validation)
+def _train(job: Job, rank: Rank, course: Course, learner: Learner) -> Outcome | None:
+    recipe = course.recipe
+    keeper = _Keeper(job, load_framework(job.framework, job.variant), rank, learner)
+    standing = keeper.begin(recipe.memory_limit or rank.resources.default_memory_limit())
+    pause = min(job.pause_after or recipe.epochs, recipe.epochs)
 
-        def open_shard(groups: list[RowGroup], shuffle: bool) -> Shard:
+    def has_ended() -> bool:
+        done = len(standing.history)
+        return done <= pause and (standing.stopped or done == recipe.epochs)
+
+    with ExitStack() as stack:
+
+        def open_shard(groups: list[RowGroup]) -> Shard:
+            all_rows = count_rows(job.manifest.train + job.manifest.validation)
             shard = Shard(
                 groups,
-                job.read,
+                job.read or partial(delivery.read_received, job.store),
                 job.feed,
-                rank=rank.index,
-                world=rank.world,
-                shuffle=shuffle,
+                rank=learner.replica,
+                world=recipe.replicas(rank.world),
+                shuffle=recipe.shuffle,
                 seed=recipe.seed,
-                memory_limit=limit * count_rows(groups) // all_rows,
+                memory_limit=standing.memory_limit * count_rows(groups) // all_rows,
                 accelerator=learner.accelerator,
+                dealt=job.read is None,
             )
             return stack.enter_context(closing(shard))
 
-        train = open_shard(job.manifest.train, recipe.shuffle)
-        held_out = job.manifest.validation
-        validation = open_shard(held_out, recipe.shuffle) if held_out else None
-        report = rank.send if rank.index == 0 else lambda message: None
-
-        history = list(job.state.history)
-        best = _Best(recipe.monitor, job.greater_is_better, recipe.patience)
-        saved = None
-        if job.state.paused:
-            saved, watched = pickle.loads(job.store.get(job.state.paused)[_PAUSED_FILE])
-            best = _Best(**watched)
+        regular = job.checkpoints_for != "pauses"
+        epochs = Epochs(
+            learner=learner,
+            recipe=recipe,
+            greater_is_better=job.greater_is_better,
+            train=open_shard(job.manifest.train),
+            validation=open_shard(job.manifest.validation) if job.manifest.validation else None,
+            standing=standing,
+            report=rank.send if rank.index == 0 else nothing,
+            checkpoint=partial(keeper.write, standing),
+            checkpoint_seconds=job.checkpoint_seconds if regular else None,
+        )
         stack.enter_context(reusing_memory())
-        learner.begin(history, saved)
-        paused = None
-        for epoch in range(len(history) + 1, recipe.epochs + 1):
-            meter = Meter(epoch, learner, report)
-            batches = meter.count(train.batches(epoch, recipe.batch_size))
-            record: Record = {"epoch": epoch, **learner.train(epoch, batches)}
-            if validation:
-                scores = learner.validate(meter.time(validation.batches(epoch, recipe.batch_size)))
-                record |= {f"val_{name}": value for name, value in scores.items()}
-            record |= meter.read()
-            history.append(record)
-            report(record)
-            if learner.hint:
-                report({"hint": learner.hint})
-            out_of_patience = best.observe(record, learner)
-            if learner.end_epoch(history) or out_of_patience:
-                break
-            if epoch == job.pause_after and epoch < recipe.epochs:
-                paused = {_PAUSED_FILE: pickle.dumps((learner.save(), vars(best)))}
-                break
-        if paused is None:
-            if best.weights is not None:
-                learner.restore(best.weights)
-            learner.end(history)
-        if rank.index > 0:
-            return None
-        prefix = f"{job.name}-epoch-{len(history)}"
-        return State(
-            network=job.store.put(prefix, learner.pack()),
-            history=tuple(history),
-            kept_epoch=learner.kept_epoch() or best.epoch or len(history),
-            paused=job.store.put(prefix, paused) if paused else None,
+        for _ in epochs.run(pause):
+            wanted_later = not has_ended() and (regular or len(standing.history) == pause)
+            if wanted_later or job.checkpoints_for == "new drivers":
+                keeper.write(standing)
+
+    files = None
+    if has_ended():
+        if standing.best_epoch:
+            learner.restore_weights()
+        learner.end(standing.history)
+        files = learner.pack()
+    if rank.index > 0:
+        return None
+    # A checkpoint of an earlier driver's may be from beyond the pause.
+    history = tuple(standing.history[:pause])
+    kept = min(learner.kept_epoch() or standing.best_epoch or len(history), len(history))
+    return Outcome(history, kept, job.store.put(f"trained-{job.attempt}", files) if files else None)
+
+
+class _Keeper:
+    """Takes one rank's state from a checkpoint, and to the next."""
+
+    def __init__(self, job: Job, framework: Framework, rank: Rank, learner: Learner) -> None:
+        self._job, self._framework, self._rank, self._learner = job, framework, rank, learner
+        self._latest = job.resume
+
+    def begin(self, memory_limit: int) -> Standing:
+        if (resume := self._job.resume) is None:
+            standing = Standing(memory_limit=memory_limit)
+            self._learner.begin(standing.history, None)
+            return standing
+        first = self._read(resume, 0)
+        own = self._read(resume, self._rank.index) if resume.step and self._rank.index else first
+        standing = Standing(**own["standing"])
+        if not resume.step:
+            standing.memory_limit = memory_limit
+        saved = Saved(
+            first=first["learner"],
+            others=(self._read(resume, part)["learner"] for part in range(1, resume.parts)),
+            own=own["learner"] if resume.step else None,
         )
+        self._learner.begin(standing.history, saved)
+        return standing
 
+    def write(self, standing: Standing) -> None:
+        rank, checkpoints = self._rank, self._job.checkpoints
+        parts = rank.world if standing.step or self._learner.is_sharded else 1
+        checkpoint = Checkpoint(len(standing.history), standing.step, self._job.attempt, parts)
+        if rank.index < parts:
+            state = {"standing": vars(standing), "learner": self._learner.save(bool(standing.step))}
+            checkpoints.write(checkpoint, rank.index, partial(self._framework.write_state, state))
+        if rank.index == 0:
+            checkpoints.prune(checkpoint, self._latest)
+        self._latest = checkpoint
 
-def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:
-    """`losses` are those of the latest steps."""
-    for index in np.flatnonzero(~np.isfinite(losses)).tolist():
-        step = last_step - len(losses) + index + 1
-        raise TrainingError(
-            f"The loss became {losses[index]} in epoch {epoch}, step {step}. Lower learningRate, "
-            "set maxGradNorm, or scale the features and labels."
-        )
-
-
-def plateau_loss(record: Record) -> float:
-    return record["val_loss" if "val_loss" in record else "loss"]
-
-
-@dataclass
-class _Best:
-    """Early stopping: the best epoch so far."""
-
-    metric: str
-    greater_is_better: bool
-    patience: int | None
-    score: float = -math.inf
-    epoch: int = 0
-    weights: Any = None
-
-    def observe(self, record: Record, learner: Learner) -> bool:
-        """Returns whether to stop."""
-        if self.patience is None:
-            return False
-        score = record[self.metric] if self.greater_is_better else -record[self.metric]
-        if score > self.score:
-            self.score, self.epoch, self.weights = score, record["epoch"], learner.snapshot()
-            return False
-        return record["epoch"] - self.epoch >= self.patience
+    def _read(self, checkpoint: Checkpoint, part: int) -> Any:
+        with self._job.checkpoints.open(checkpoint, part) as stream:
+            return self._framework.read_state(stream)

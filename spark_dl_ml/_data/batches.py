@@ -1,5 +1,6 @@
 """A rank's rows as the batches of an epoch."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any, Protocol
@@ -32,7 +33,10 @@ class Accelerator(Protocol):
 
 
 class Shard:
-    """The rows that one rank owns. Making it reads them from the store, once."""
+    """The rows that one rank owns. Making it reads them, once.
+
+    If they were `dealt` beforehand, `read` gives only this rank's rows of each group.
+    """
 
     def __init__(
         self,
@@ -46,25 +50,26 @@ class Shard:
         seed: int,
         memory_limit: int,
         accelerator: Accelerator | None = None,
+        dealt: bool = False,
     ) -> None:
         self.total_rows = count_rows(groups)
         self._feed, self._rank, self._world = feed, rank, world
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
         self._span_bytes = min(span_bytes, memory_limit // 32)
-        rows = [group.rows for group in groups]
-        if shuffle:
-            pieces = sharding.deal_evenly(rows, rank, world, seed)
+        if dealt:
+            tables = read(groups)
         else:
-            pieces = sharding.deal_in_order(rows, rank, world)
+            rows = [group.rows for group in groups]
+            pieces = sharding.deal(rows, rank, world, seed if shuffle else None)
+            tables = _read_pieces(groups, pieces, read)
         size = sum(group.bytes for group in groups) // world
-        tables = _read_pieces(groups, pieces, read)
         self._windows = windows.hold(tables, size, memory_limit, self._random(epoch=0))
         self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
 
-    def batches(self, epoch: int, batch_size: int) -> Iterator[Batch]:
-        """Every row once. All ranks get the same number of batches."""
-        spans = self._spans(epoch, batch_size)
+    def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
+        """Every row once, but those of the first `skip` steps. All ranks get as many batches."""
+        spans = self._spans(epoch, batch_size, skip)
         if self._feed.preprocess or (self._accelerator and self._resident is None):
             spans = windows.ahead(spans)
         for span, sizes in spans:
@@ -87,21 +92,23 @@ class Shard:
         self._windows.close()
         return resident
 
-    def _spans(self, epoch: int, batch_size: int) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
+    def _spans(
+        self, epoch: int, batch_size: int, skip: int
+    ) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
         """The rows of several steps, and those steps' sizes."""
-        take = self._source(self._random(epoch))
         steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
+        take = self._source(self._random(epoch), sum(rows for rows, _ in islice(steps, skip)))
         batch_bytes = self._feed.bytes_per_row * -(-batch_size // self._world)
         # `preprocess` is promised one batch at a time, as it may pad to the longest row.
         at_once = 1 if self._feed.preprocess else max(1, self._span_bytes // batch_bytes)
         while sizes := list(islice(steps, at_once)):
             yield take(sum(rows for rows, _ in sizes)), sizes
 
-    def _source(self, random: np.random.Generator | None) -> Callable[[int], Batch]:
+    def _source(self, random: np.random.Generator | None, skip: int) -> Callable[[int], Batch]:
         """Gives an epoch's next so many rows. Their order is the same wherever they are held."""
         accelerator, resident = self._accelerator, self._resident
         if accelerator and resident:
-            left = accelerator.put(_order(resident.rows, random))
+            left = accelerator.put(_order(resident.rows, random)[skip:])
 
             def take(rows: int) -> Batch:
                 nonlocal left
@@ -110,6 +117,7 @@ class Shard:
 
             return take
         cursor = _Cursor(self._windows.read(random), random)
+        cursor.skip(skip)
         if accelerator:
             return lambda rows: self._feed.convert(cursor.take(rows)).map(accelerator.put)
         return lambda rows: self._feed.convert(cursor.take(rows))
@@ -153,12 +161,18 @@ class _Cursor:
         self._left = np.arange(0)
 
     def take(self, rows: int) -> pa.Table:
-        parts = []
+        parts = [self._take(chosen) for chosen in self._advance(rows)]
+        return pa.concat_tables(parts) if parts else pa.table({})
+
+    def skip(self, rows: int) -> None:
+        deque(self._advance(rows), maxlen=0)
+
+    def _advance(self, rows: int) -> Iterator[np.ndarray]:
+        """Row numbers, each time in the window that `_take` then stands for."""
         while rows:
             if not self._left.size:
                 window = next(self._tables)
                 self._take, self._left = taker(window), _order(len(window), self._random)
             chosen, self._left = self._left[:rows], self._left[rows:]
-            parts.append(self._take(chosen))
             rows -= len(chosen)
-        return pa.concat_tables(parts) if parts else pa.table({})
+            yield chosen

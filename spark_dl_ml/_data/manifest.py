@@ -7,6 +7,7 @@ import numpy as np
 
 from spark_dl_ml._data.cleaning import ragged
 from spark_dl_ml._data.columns import Column, Shape, Shapes
+from spark_dl_ml._data.digest import Digest
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Manifest:
     shapes: dict[str, Shape] = field(default_factory=dict)
     ranges: dict[str, ValueRange] = field(default_factory=dict)
     dropped: int = 0
+    digest: Digest = field(default_factory=Digest)
+    """Only if the selection asks for it."""
 
     @classmethod
     def merged(cls, columns: tuple[Column, ...], parts: Iterable["Manifest"]) -> "Manifest":
@@ -62,6 +65,7 @@ class Manifest:
         for part in parts:
             whole.add(part.train + part.validation)
             whole.dropped += part.dropped
+            whole.digest += part.digest
             whole.note_shapes(part.shapes)
             for key, values in part.ranges.items():
                 whole.note_range(key, values)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from spark_dl_ml._data.arrays import leaf_values
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.digest import Digest
 from spark_dl_ml._data.manifest import Manifest, ValueRange
 from spark_dl_ml._data.preprocessing import Preprocess
 
@@ -23,6 +24,7 @@ class Selection:
     validation_fraction: float | None
     drop_invalid: bool
     seed: int
+    wants_digest: bool = False
 
     @property
     def targets(self) -> tuple[Column, ...]:
@@ -66,6 +68,8 @@ class Selection:
             if not len(table):
                 continue
             manifest.note_shapes(cleaned.shapes)
+            if self.wants_digest:
+                manifest.digest += Digest.of(table)
             for column in self.targets:
                 manifest.note_range(column.key, ValueRange.of(leaf_values(table[column.key])))
             if not self.validates:

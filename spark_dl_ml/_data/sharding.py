@@ -42,6 +42,13 @@ def step_sizes(rows: int, batch_size: int, rank: int, world: int) -> Iterator[tu
         yield share(stop, rank, world) - share(start, rank, world), stop - start
 
 
+def deal(group_rows: Sequence[int], rank: int, world: int, seed: int | None) -> list[Piece]:
+    """Without a seed, the rows are not shuffled."""
+    if seed is None:
+        return deal_in_order(group_rows, rank, world)
+    return deal_evenly(group_rows, rank, world, seed)
+
+
 def deal_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piece]:
     """Every `world`-th row, so that a step's rows are consecutive ones for any worker count."""
     pieces, before = [], 0

@@ -30,13 +30,20 @@ def stage_partition(
     attempt = f"{partition:05}-{uuid.uuid4().hex[:12]}.parquet"
     with ExitStack() as stack:
         writers = {
-            held_out: stack.enter_context(closing(_Writer(store, f"{folder}/{attempt}", held_out)))
+            held_out: stack.enter_context(closing(Writer(store, f"{folder}/{attempt}", held_out)))
             for held_out, folder in FOLDERS.items()
         }
         for held_out, table in selection.split(batches, (partition,), manifest):
             writers[held_out].write(table)
     manifest.add(group for writer in writers.values() for group in writer.groups)
     return manifest
+
+
+def in_groups(table: pa.Table) -> Iterator[pa.Table]:
+    """Cut as row groups are."""
+    group_bytes = max(_GROUP_BYTES, _GROUP_BYTES_PER_COLUMN * table.num_columns)
+    step = max(1, table.num_rows * group_bytes // max(1, table.nbytes))
+    return (table.slice(start, step) for start in range(0, table.num_rows, step))
 
 
 def read_staged(store: Store, groups: Iterable[RowGroup]) -> Iterator[pa.Table]:
@@ -48,7 +55,7 @@ def read_staged(store: Store, groups: Iterable[RowGroup]) -> Iterator[pa.Table]:
                 yield file.read_row_group(group.index, use_threads=False)
 
 
-class _Writer:
+class Writer:
     """A Parquet file that comes to exist with its first row, and lists its row groups."""
 
     def __init__(self, store: Store, name: str, held_out: bool) -> None:
@@ -58,13 +65,10 @@ class _Writer:
         self.groups: list[RowGroup] = []
 
     def write(self, table: pa.Table) -> None:
-        group_bytes = max(_GROUP_BYTES, _GROUP_BYTES_PER_COLUMN * table.num_columns)
-        step = max(1, table.num_rows * group_bytes // max(1, table.nbytes))
         table = table.cast(pa.schema(map(_required, table.schema)))
         with self._store.explaining("write to"):
             self._file = self._file or self._start(table.schema)
-            for start in range(0, table.num_rows, step):
-                rows = table.slice(start, step)
+            for rows in in_groups(table):
                 self._file.write_table(rows, row_group_size=len(rows))
                 self.groups.append(
                     RowGroup(self._name, len(self.groups), len(rows), rows.nbytes, self._held_out)

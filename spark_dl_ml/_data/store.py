@@ -1,12 +1,14 @@
-"""The folder through which one fit's rows and weights pass between the driver and the workers."""
+"""A folder through which rows, weights and checkpoints pass between the driver and the workers."""
 
+import os
+import subprocess
 import tempfile
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from pyarrow import fs
@@ -14,20 +16,33 @@ from pyarrow import fs
 from spark_dl_ml._data.locations import Location
 from spark_dl_ml._errors import ConfigError
 
+UNFINISHED = ".unfinished"
 _MARKER = "_owned_by_spark_dl_ml"
-_REMEDY = "The driver and all executors must reach storePath. Check it, and storageOptions."
 
 
 @dataclass(frozen=True)
 class Store:
     location: Location
+    param: str = "storePath"
+    """What error messages call it."""
 
     def explaining(self, action: str) -> AbstractContextManager[None]:
-        return self.location.explaining(f"{action} storePath", _REMEDY)
+        remedy = "The driver and all executors must reach it. Check it, and storageOptions."
+        return self.location.explaining(f"{action} {self.param}", remedy)
+
+    def claim(self) -> "Store":
+        """Make the folder, and mark it for `check_reachable`."""
+        self.make_folder()
+        self.write({_MARKER: b""})
+        return self
+
+    def child(self, name: str) -> "Store":
+        location = Location(f"{self.location.url}/{name}", self.location.options)
+        return replace(self, location=location)
 
     def check_reachable(self) -> None:
         """On a worker: is this the driver's folder, and not just a path of the same name?"""
-        with self.location.explaining("reach, from a worker, storePath", _REMEDY):
+        with self.explaining("reach, from a worker,"):
             if self.location.filesystem.get_file_info(self._path(_MARKER)).type != fs.FileType.File:
                 raise FileNotFoundError("The folder that the driver made is not there.")
 
@@ -42,17 +57,36 @@ class Store:
             yield stream
 
     @contextmanager
+    def create_atomically(self, name: str) -> Iterator[pa.NativeFile]:
+        """An object store shows only whole files anyway, and its renaming is a copy."""
+        filesystem = self.location.filesystem
+        draft = name + UNFINISHED if filesystem.type_name in ("local", "hdfs") else name
+        with self.create(draft) as stream:
+            yield stream
+        if draft != name:
+            with self.explaining("write to"):
+                filesystem.move(self._path(draft), self._path(name))
+
+    @contextmanager
     def open(self, name: str) -> Iterator[pa.NativeFile]:
         open_file = self.location.filesystem.open_input_file
         with self.explaining("read from"), open_file(self._path(name)) as stream:
             yield stream
 
+    def names(self) -> list[str]:
+        with self.explaining("read from"):
+            selector = fs.FileSelector(self.location.path, allow_not_found=True)
+            return [each.base_name for each in self.location.filesystem.get_file_info(selector)]
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        for name, content in files.items():
+            with self.create(name) as stream:
+                stream.write(content)
+
     def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
         """Write files, and return the receipt with which `get` reads them on any machine."""
         receipt = {name: f"{prefix}-{name}" for name in files}
-        for name, content in files.items():
-            with self.create(receipt[name]) as stream:
-                stream.write(content)
+        self.write({receipt[name]: content for name, content in files.items()})
         return receipt
 
     def get(self, receipt: Mapping[str, str]) -> dict[str, bytes]:
@@ -62,11 +96,11 @@ class Store:
                 files[name] = stream.read()
         return files
 
-    def discard(self, receipt: Mapping[str, str]) -> None:
+    def discard(self, names: Iterable[str]) -> None:
         """To make room. Whatever stays goes with the folder."""
-        for stored_name in receipt.values():
+        for name in names:
             with suppress(OSError):
-                self.location.filesystem.delete_file(self._path(stored_name))
+                self.location.filesystem.delete_file(self._path(name))
 
     def _path(self, name: str) -> str:
         return f"{self.location.path}/{name}"
@@ -76,16 +110,38 @@ class Store:
 def temporary_store(parent: Location | None) -> Iterator[Store]:
     """A new folder under `parent`, or a private local one, that is removed afterwards."""
     if parent is None:
-        store = Store(Location.of(tempfile.mkdtemp(prefix="spark-dl-ml-"), {}))
+        folder = tempfile.mkdtemp(prefix="spark-dl-ml-", dir=scratch_folder())
+        store = Store(Location.of(folder, {}), "the temporary folder")
     else:
-        store = Store(Location(f"{parent.url}/spark-dl-ml-{uuid.uuid4().hex}", parent.options))
+        store = Store(parent).child(f"spark-dl-ml-{uuid.uuid4().hex}")
         store.make_folder()
-    try:
-        with store.create(_MARKER):
-            pass
-        yield store
-    finally:
-        _remove(store.location)
+    with _janitor(store.location):
+        try:
+            yield store.claim()
+        finally:
+            _remove(store.location)
+
+
+def scratch_folder() -> str | None:
+    """In a task, a disk that the cluster has set aside for such files."""
+    first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+    return first if os.path.isdir(first) else None
+
+
+@contextmanager
+def _janitor(folder: Location) -> Iterator[None]:
+    """A shell that removes a local folder if this process is killed, as a cancelled task is."""
+    if not folder.url.startswith("file:") or os.name != "posix":
+        yield
+        return
+    command = ["/bin/sh", "-c", 'read -r _; rm -rf -- "$1"', "janitor", folder.path]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
 
 
 def _remove(folder: Location) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data.arrow_types import large
+from spark_dl_ml._data.store import scratch_folder
 from spark_dl_ml._data.taking import taker
 
 T = TypeVar("T")
@@ -71,8 +72,7 @@ class _OnDisk:
         self, tables: Iterable[pa.Table], size: int, window: int, random: np.random.Generator | None
     ) -> None:
         # The file has no name, so not even a killed worker leaves it behind.
-        scratch = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
-        self._file = tempfile.TemporaryFile(dir=scratch or None)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
         self._slices_per_run = -(-size // window) if random else 1
         self._runs: list[np.ndarray] = []  # The file offsets at which each run's slices meet.
         for run in _runs(tables, window):

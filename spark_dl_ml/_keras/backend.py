@@ -72,13 +72,20 @@ class Backend(ABC):
         """For a backend on which Keras's dropout ignores its own random state."""
         return None
 
+    def random_state(self) -> Any:
+        """Of what `reseed` seeds."""
+        return None
+
+    def set_random_state(self, saved: Any) -> None:
+        return None
+
     def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
         """As `callable`. A call raises `XlaRefusal`, having done nothing, if XLA cannot run it."""
         return None
 
     def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
         """Calls `step` in order on the slices of `stacks`, and stacks its float32 results."""
-        return keras.ops.stack([step(list(each)) for each in zip(*stacks, strict=True)])
+        raise NotImplementedError("Only a backend that traces has this.")
 
     def accelerator(self, gpu: int) -> Accelerator | None:
         return None

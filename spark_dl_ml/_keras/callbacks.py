@@ -31,7 +31,8 @@ def check_callback(given: Any) -> None:
         raise ConfigError(f"callbacks takes instances of keras.callbacks.Callback, not {given!r}.")
     if isinstance(given, callbacks.BackupAndRestore):
         raise ConfigError(
-            "callbacks has BackupAndRestore, which works only within Keras's own fit. Remove it."
+            "callbacks has BackupAndRestore, which works only within Keras's own fit. Set "
+            "checkpointPath instead."
         )
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from spark_dl_ml._core.epochs import STEPS_PER_LOOK
 from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._core.training import STEPS_PER_LOOK
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Peers, XlaRefusal, backend

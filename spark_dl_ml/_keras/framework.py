@@ -1,5 +1,6 @@
 """Keras as a `Framework`."""
 
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._keras import forward, losses, metrics, packing, rehearsal, subclasses
+from spark_dl_ml._keras import forward, internals, losses, metrics, packing, rehearsal, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.callbacks import check_callback
 from spark_dl_ml._keras.compiling import Outputs
@@ -27,6 +28,7 @@ from spark_dl_ml._keras.optimizers import describe_optimizer
 class Keras(Framework):
     name = "keras"
     variant = keras.backend.backend()
+    packages = ("keras", keras.backend.backend())
     sets_up_once = backend().sets_up_once
     takes_strings = backend().takes_strings
     pickler, unpickler = packing.Pickler, packing.Unpickler
@@ -54,6 +56,21 @@ class Keras(Framework):
     def copy(self, network: keras.Model) -> keras.Model:
         with on_cpu():
             return packing.duplicate(network)
+
+    def outline(self, network: keras.Model) -> list[str]:
+        """Without names, which Keras numbers through the whole process."""
+        layers = [
+            f"{type(each).__name__} {getattr(getattr(each, 'activation', None), '__name__', '')}"
+            for each in internals.all_layers(network)
+        ]
+        optimizers = [type(each).__name__ for each in internals.all_optimizers(network)]
+        return layers + optimizers + [f"{list(each.shape)}" for each in network.weights]
+
+    def write_state(self, state: Any, stream: Any) -> None:
+        pickle.dump(state, stream, protocol=5)
+
+    def read_state(self, stream: Any) -> Any:
+        return pickle.loads(stream.read())
 
     def unpack(self, files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
         with on_cpu():

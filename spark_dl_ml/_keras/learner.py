@@ -1,6 +1,6 @@
 """The training loop, around the model's own `train_step` and `test_step`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,9 +9,9 @@ import numpy as np
 from keras import ops
 
 from spark_dl_ml._core.building import derive_seed
-from spark_dl_ml._core.framework import Course, Files, Learner, Record
+from spark_dl_ml._core.epochs import STEPS_PER_LOOK, check_finite
+from spark_dl_ml._core.framework import Course, Files, Learner, Record, Saved
 from spark_dl_ml._core.meter import figures
-from spark_dl_ml._core.training import STEPS_PER_LOOK, check_finite
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._keras import custom_objects, execution, packing, precision, variables
 from spark_dl_ml._keras.backend import Peers, backend
@@ -44,14 +44,20 @@ class KerasLearner(Learner):
             and execution.may_group_steps(network, self._recipe, course.rows, course.example)
         )
         self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
-        self._restored = False
+        self._restored, self.replica = False, peers.rank
+        self._epoch = self._steps = self._rows = self._total_rows = 0
+        self._best: list[np.ndarray] = []
+        self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
         if peers.gpu is not None and self._recipe.gpu_fast_paths:
             self.accelerator = backend().accelerator(peers.gpu)
 
     def communication_seconds(self) -> float:
         return self._peers.seconds()
 
-    def begin(self, history: list[Record], saved: Any) -> None:
+    def from_first_rank(self, value: float) -> float:
+        return float(self._peers.total([value if self._peers.rank == 0 else 0])[0])
+
+    def begin(self, history: list[Record], saved: Saved | None) -> None:
         recipe = self._recipe
         keras.utils.set_random_seed(derive_seed(recipe.seed, self._peers.rank))
         self._callbacks = Callbacks(
@@ -61,40 +67,70 @@ class KerasLearner(Learner):
             epochs=recipe.epochs,
             steps=recipe.steps_per_epoch(self._course.rows),
         )
-        self._callbacks.begin(saved and saved["callbacks"])
+        self._callbacks.begin(saved.first["callbacks"] if saved else None)
         if saved:
-            variables.restore_optimizers(self._network, saved["optimizers"])
+            variables.assign(self._network.variables, (saved.own or saved.first)["variables"])
+            variables.restore_optimizers(self._network, saved.first["optimizers"])
+            self._best, self._unfinished = saved.first["best"], saved.own and saved.own["epoch"]
 
-    def save(self) -> Any:
-        optimizers = variables.save_optimizers(self._network)
-        return {"callbacks": self._callbacks.save(), "optimizers": optimizers}
+    def save(self, within_epoch: bool) -> Any:
+        network = self._network
+        saved: dict[str, Any] = {"variables": variables.values(network.variables)}
+        if within_epoch:
+            self._look_at_loss()
+            saved["epoch"] = {
+                "counts": (self._steps, self._rows, self._total_rows),
+                "scores": self.scores.save(),
+                "random": backend().random_state(),
+            }
+        if self._peers.rank > 0:
+            return saved
+        optimizers, callbacks = variables.save_optimizers(network), self._callbacks.save()
+        return saved | {"best": self._best, "optimizers": optimizers, "callbacks": callbacks}
 
-    def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
+    def train(
+        self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
+    ) -> dict[str, float]:
         callbacks = self._callbacks
-        variables.reseed(self._network, derive_seed(self._recipe.seed, self._peers.rank, epoch))
-        callbacks.all.on_epoch_begin(epoch - 1)
-        grouped = self._groups_steps and not callbacks.watch_batches
-        rows = total_rows = step = looked = 0
+        self._begin_epoch(epoch)
+        grouped, looked = self._groups_steps and not callbacks.watch_batches, self._steps
         for group in execution.in_groups(batches) if grouped else ([each] for each in batches):
             if callbacks.watch_batches:
-                callbacks.all.on_train_batch_begin(step)
+                callbacks.all.on_train_batch_begin(self._steps)
             if len(group) == 1:
                 self.learn(group[0])
             else:
                 self._learn_group(group)
             if callbacks.watch_batches:
-                callbacks.all.on_train_batch_end(step, self.scores.latest())
-            rows += sum(batch.rows for batch in group)
-            total_rows += sum(batch.total_rows for batch in group)
-            step += len(group)
-            if step == 1 or step - looked >= STEPS_PER_LOOK:
-                self._look_at_loss(epoch, looked := step)
+                callbacks.all.on_train_batch_end(self._steps, self.scores.latest())
+            self._rows += sum(batch.rows for batch in group)
+            self._total_rows += sum(batch.total_rows for batch in group)
+            self._steps += len(group)
+            if self._steps == 1 or self._steps - looked >= STEPS_PER_LOOK:
+                self._look_at_loss()
+                looked = self._steps
             if callbacks.stop_midway():
                 break
+            after_step(self._steps)
         self.compiled_as = "xla" if self._train_step.uses_xla else "off"
-        self._look_at_loss(epoch, step)
-        variables.unify_weights(self._network, self._peers, rows / total_rows)
+        self._look_at_loss()
+        variables.unify_weights(self._network, self._peers, self._rows / self._total_rows)
         return self.scores.finish()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        left, self._unfinished, self._epoch = self._unfinished, None, epoch
+        self._steps, self._rows, self._total_rows = left["counts"] if left else (0, 0, 0)
+        if left:
+            # Metrics get their variables in their first update.
+            if self._course.validates or self.compiled.losses:
+                self._test_step(self.compiled.data(self._course.example))
+            self.scores.restore(left["scores"])
+            backend().set_random_state(left["random"])
+        else:
+            variables.reseed(self._network, derive_seed(self._recipe.seed, self.replica, epoch))
+        # A callback may change the learning rate now, which it has done already for this epoch.
+        with variables.keeping_optimizers(self._network) if left else nullcontext():
+            self._callbacks.all.on_epoch_begin(epoch - 1)
 
     def learn(self, batch: Batch) -> None:
         parts, earlier, noted = self._parts(batch), list[Any](), []
@@ -130,9 +166,9 @@ class KerasLearner(Learner):
         sums = self._gradients.expect(mass, earlier, last) if self._gradients else []
         return self.scores.summarize(self._network.train_step(data)), sums
 
-    def _look_at_loss(self, epoch: int, step: int) -> None:
+    def _look_at_loss(self) -> None:
         if len(recent := self.scores.settle()):
-            check_finite(recent, epoch, step)
+            check_finite(recent, self._epoch, self._steps)
             self.running_loss = float(recent[-1])
 
     def validate(self, batches: Iterator[Batch]) -> dict[str, float]:
@@ -175,12 +211,11 @@ class KerasLearner(Learner):
     def kept_epoch(self) -> int | None:
         return self._callbacks.kept_epoch()
 
-    def snapshot(self) -> Any:
-        return [np.array(to_numpy(each)) for each in self._network.weights]
+    def keep_weights(self) -> None:
+        self._best = variables.values(self._network.weights)
 
-    def restore(self, snapshot: Any) -> None:
-        for variable, value in zip(self._network.weights, snapshot, strict=True):
-            variable.assign(value)
+    def restore_weights(self) -> None:
+        variables.assign(self._network.weights, self._best)
         self._restored = True
 
     def end(self, history: list[Record]) -> None:
@@ -189,6 +224,8 @@ class KerasLearner(Learner):
         self._callbacks.all.on_train_end(figures(history[-1]))
 
     def pack(self) -> Files:
+        if self._peers.rank > 0:
+            return {}
         self._widen()
         with custom_objects.scope(self._objects):
             return packing.pack(self._network, {})

@@ -12,7 +12,7 @@ import psutil
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank, patient_threads
+from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
 
@@ -95,7 +95,7 @@ class OnTensorFlow(Backend):
 
     @contextmanager
     def connect(self, rank: Rank, device: str) -> Iterator[Peers]:
-        gpu = rank.resources.choose_gpu(device, self.gpu_count, rank.index)
+        gpu = rank.choose_gpu(device, self.gpu_count)
         self.claim(gpu, rank.resources.cores)
         if rank.listener is None:
             with keras.device(self.device_name(gpu)):
@@ -104,7 +104,7 @@ class OnTensorFlow(Backend):
         try:
             with patient_threads():
                 _start_server(rank, rank.listener)
-                reduce = _AllReduce(rank.world, "ring" if gpu is None else _gpu_method(rank))
+                reduce = _AllReduce(rank, "ring" if gpu is None else _gpu_method(rank))
             with keras.device(self.device_name(gpu)):
                 yield Peers(rank.index, rank.world, reduce, reduce.seconds, gpu)
         except _LOST as error:
@@ -130,8 +130,7 @@ def _start_server(rank: Rank, listener: socket.socket) -> None:
         device_filters=(f"/job:worker/task:{rank.index}",),
     )
     server.default_session_config.CopyFrom(context.context().config)
-    # gRPC would otherwise reach for the other ranks through the machine's web proxy.
-    os.environ.update(no_grpc_proxy=",".join(host for host, _ in rank.addresses))
+    os.environ.update(rank.network_settings())
     listener.close()
     context.context().enable_collective_ops(server)
     context.ensure_initialized()
@@ -156,8 +155,8 @@ def _gpu_method(rank: Rank) -> str:
 
 
 class _AllReduce:
-    def __init__(self, world: int, method: str) -> None:
-        self._world, self._method = world, method
+    def __init__(self, rank: Rank, method: str) -> None:
+        self._world, self._timeout, self._method = rank.world, rank.timeout, method
         self._keys: dict[tuple[Any, ...], int] = {}
         self._next_key = count(1)
         with tf.device("cpu:0"):
@@ -189,7 +188,7 @@ class _AllReduce:
             merge_op="Add",
             final_op="Id",
             communication_hint=self._method,
-            timeout_seconds=PEER_TIMEOUT_SECONDS,
+            timeout_seconds=self._timeout,
         )
 
 

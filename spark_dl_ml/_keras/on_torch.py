@@ -10,7 +10,7 @@ import torch
 
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._keras.backend import Backend, Peers
-from spark_dl_ml._torch import group, process, transfer
+from spark_dl_ml._torch import group, process, state, transfer
 
 
 class OnTorch(Backend):
@@ -45,6 +45,15 @@ class OnTorch(Backend):
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)
+
+    def random_state(self) -> Any:
+        states = state.save_random(keras.ops.zeros(()).device)
+        return {name: each.numpy() for name, each in states.items()}  # TensorFlow may read it.
+
+    def set_random_state(self, saved: Any) -> None:
+        if saved:
+            states = {name: torch.tensor(each) for name, each in saved.items()}
+            state.restore_random(states, keras.ops.zeros(()).device)
 
     def dense(self, gradient: Any) -> Any:
         return gradient.to_dense()

@@ -15,7 +15,7 @@ from spark_dl_ml._keras.backend import Peers
 from spark_dl_ml._keras.compiling import Compiled
 from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.metrics import is_upward
-from spark_dl_ml._keras.variables import add_up_metrics
+from spark_dl_ml._keras.variables import add_up_metrics, assign, values
 
 
 class Scores:
@@ -84,6 +84,18 @@ class Scores:
         self._sums = 0.0
         network.reset_metrics()
         return {name: float(to_numpy(value)) for name, value in figures.items()}
+
+    def save(self) -> dict[str, Any]:
+        """After `settle`."""
+        return {"sums": self._sums, "metrics": values(self._compiled.network.metrics_variables)}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        network = self._compiled.network
+        self._sums = saved["sums"]
+        network.reset_metrics()
+        # A metric that only a custom train_step builds covers just the rest of this epoch.
+        if len(network.metrics_variables) == len(saved["metrics"]):
+            assign(network.metrics_variables, saved["metrics"])
 
     def is_upward(self, name: str) -> bool:
         """Whether greater is better."""

@@ -1,4 +1,4 @@
-"""The variables that no gradient changes: kept in step across ranks, and across a pause."""
+"""The variables that no gradient changes: kept in step across ranks, and in checkpoints."""
 
 import zlib
 from collections.abc import Iterator
@@ -47,14 +47,14 @@ def add_up_metrics(network: keras.Model, peers: Peers) -> None:
     if peers.world == 1:
         return
     variables = list({id(each): each for each in network.metrics_variables}.values())
-    values = [to_numpy(each) for each in variables]
+    own = values(variables)
     parts = {"mean": 1 / peers.world, "only_first_replica": peers.rank == 0}
     flat = [
         value.ravel() * parts.get(each.aggregation, 1)
-        for each, value in zip(variables, values, strict=True)
+        for each, value in zip(variables, own, strict=True)
     ]
     totals = peers.total(np.concatenate([[], *flat]))
-    for variable, value in zip(variables, values, strict=True):
+    for variable, value in zip(variables, own, strict=True):
         variable.assign(totals[: value.size].reshape(value.shape).astype(value.dtype))
         totals = totals[value.size :]
 
@@ -82,12 +82,28 @@ def reseed(network: keras.Model, seed: int) -> None:
         state.assign(np.array([derive_seed(seed, index), 0], dtype=state.dtype))
 
 
+def values(variables: list[keras.Variable]) -> list[np.ndarray]:
+    return [np.array(to_numpy(each)) for each in variables]
+
+
+def assign(variables: list[keras.Variable], saved: list[np.ndarray]) -> None:
+    for variable, value in zip(variables, saved, strict=True):
+        variable.assign(value)
+
+
+@contextmanager
+def keeping_optimizers(network: keras.Model) -> Iterator[None]:
+    before = save_optimizers(network)
+    yield
+    restore_optimizers(network, before)
+
+
 def save_optimizers(network: keras.Model) -> list[dict[str, Any]]:
     places = {id(each): place for place, each in enumerate(network.weights)}
     return [
         {
             "trains": [places[id(each)] for each in internals.trained_by(optimizer)],
-            "state": [np.array(to_numpy(each)) for each in optimizer.variables],
+            "state": values(optimizer.variables),
         }
         for optimizer in internals.all_optimizers(network)
     ]
@@ -98,5 +114,4 @@ def restore_optimizers(network: keras.Model, saved: list[dict[str, Any]]) -> Non
     for optimizer, own in zip(internals.all_optimizers(network), saved, strict=True):
         if own["trains"] and not optimizer.built:
             optimizer.build([weights[place] for place in own["trains"]])
-        for variable, value in zip(optimizer.variables, own["state"], strict=True):
-            variable.assign(value)
+        assign(optimizer.variables, own["state"])

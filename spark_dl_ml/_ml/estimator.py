@@ -14,6 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.progress import Progress
 from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._cluster.side_by_side import side_by_side
@@ -35,6 +36,7 @@ from spark_dl_ml._ml.params import EstimatorParams
 from spark_dl_ml._ml.parquet import ParquetSource
 from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
 from spark_dl_ml._ml.petastorm import PetastormSource
+from spark_dl_ml._ml.recovery import Recovery, describe_map
 from spark_dl_ml._ml.schema import Schema
 from spark_dl_ml._ml.sources import Source
 from spark_dl_ml._ml.staging import FrameSource
@@ -49,6 +51,8 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
     _framework: ClassVar[str]
     _model_class: ClassVar[type[NetworkModel]]
     _inherited_run: Run | None = None
+    _grid_point: list[Any] | None = None
+    """Set on a copy, since that is how every kind of search makes its candidates."""
 
     def __init__(self, **params: Unpack[EstimatorKeywords]) -> None:
         super().__init__()
@@ -63,6 +67,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         copied = super().copy(extra)
         # CrossValidator copies in the user's thread, and then fits in others, which see no run.
         copied._inherited_run = active_run() or self._inherited_run
+        copied._grid_point = (self._grid_point or []) + describe_map(extra or {})
         return copied
 
     def fitMultiple(
@@ -72,7 +77,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
 
         Maps that use the same columns share one staging. All are checked before any is trained.
         """
-        estimators = [self.copy(each) for each in paramMaps]
+        estimators = [self._candidate(index, each) for index, each in enumerate(paramMaps)]
         with Workspace() as workspace:
             trials = [e._prepare(e._source(dataset), workspace, alone=False) for e in estimators]
             return side_by_side(
@@ -95,6 +100,12 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             )
         location = Location.of(fspath(path), self.getStorageOptions())
         return self._fit_source(ParquetSource(SparkSession.active(), location))
+
+    def _candidate(self, index: int, extra: dict[Param, Any]) -> Self:
+        """Even equal maps get checkpoints of their own, as they run at once."""
+        copied = self.copy(extra)
+        copied._grid_point = [*(copied._grid_point or ()), index]
+        return copied
 
     def _fit(self, dataset: DataFrame) -> M:
         return self._fit_source(self._source(dataset))
@@ -131,7 +142,14 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         recipe = framework.prepare(self._recipe(selection, source.spark), self.getModel())
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
             framework.pickler.dumps(self.getOrDefault(name), name)
-        _check_cluster(source.spark, framework, recipe)
+        placement = Placement(
+            workers=recipe.workers,
+            device=recipe.device,
+            interface=self.getNetworkInterface(),
+            timeout=self.getTimeout(),
+        )
+        _check_device(source.spark, framework, recipe)
+        workspace.check(source.spark, placement, framework.packages)
 
         fit = Fit(
             source=source,
@@ -146,6 +164,8 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
                 column.name for column in output_columns(self, heads)
             ),
             store=self._store(source.spark),
+            placement=placement,
+            recovery=Recovery.of(self, self._grid_point),
         )
         return fit.prepare(workspace, workspace.enter_context(closing(self._log(alone))))
 
@@ -178,6 +198,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             validation_fraction=self.getValidationFraction(),
             drop_invalid=self.getHandleInvalid() != "error",
             seed=self.getSeed(),
+            wants_digest=bool(self.getCheckpointPath()),
         )
 
     def _recipe(self, selection: Selection, spark: SparkSession) -> Recipe:
@@ -227,12 +248,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         )
 
     def _store(self, spark: SparkSession) -> Location | None:
-        path = self.getStorePath() or spark.conf.get("spark.dlml.storePath", None)
-        if not path and not context.is_local(spark):
-            raise ConfigError(
-                "On a cluster, fit needs a folder that the driver and all executors reach. Set "
-                "storePath, or Spark's setting spark.dlml.storePath."
-            )
+        path = self.getStorePath() or context.setting(spark, "spark.dlml.storePath")
         return Location.of(path, self.getStorageOptions()) if path else None
 
     def _contents(self) -> Contents:
@@ -254,8 +270,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             self._set(**({"model": network} | objects))
 
 
-def _check_cluster(spark: SparkSession, framework: Framework, recipe: Recipe) -> None:
-    context.check_slots(spark, recipe.workers)
-    if recipe.device == "cpu" or context.is_local(spark):
+def _check_device(spark: SparkSession, framework: Framework, recipe: Recipe) -> None:
+    if recipe.device == "cpu" or context.shares_machine(spark):
         here = Resources(cores=1, gpu_address=None, local=True)
         recipe.check_device(here.choose_gpu(recipe.device, framework.gpu_count, 0) is not None)

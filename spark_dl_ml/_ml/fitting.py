@@ -5,19 +5,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import made_up_sample, trial_sample
 from spark_dl_ml._core.rehearsal import Plan, Rehearsal
-from spark_dl_ml._core.training import Job, State
+from spark_dl_ml._core.training import Job
 from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.store import Store
 from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._ml.recovery import Recovery
 from spark_dl_ml._ml.schema import narrow, narrow_features
 from spark_dl_ml._ml.sources import Rows, Source
 from spark_dl_ml._ml.trial import Fitted, Trial
 from spark_dl_ml._ml.workspace import Workspace
 from spark_dl_ml._tracking.log import Log
+
+_CHECKPOINT_SETTING = "spark.dlml.checkpointSeconds"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +33,22 @@ class Fit:
     """With the columns in the types that the DataFrame has."""
     check_outputs: Callable[[tuple[Head, ...]], None]
     store: Location | None
+    placement: Placement
+    recovery: Recovery
+
+    @property
+    def _shares_store(self) -> bool:
+        return self.store is not None or context.shares_machine(self.source.spark)
 
     def prepare(self, workspace: Workspace, log: Log) -> Trial:
+        self.recovery.check_early()
         rehearsal = self._narrowed(self._rehearse_early())
         store = workspace.store(self.store)
 
         def read_and_rehearse(rehearsal: Rehearsal) -> tuple[Rows, Plan]:
-            rows = workspace.rows(self.source, rehearsal.selection, store)
+            rows = workspace.rows(
+                self.source, rehearsal.selection, store if self._shares_store else None
+            )
             return rows, self._rehearse_on(rows, rehearsal)
 
         rows, plan = read_and_rehearse(rehearsal)
@@ -41,7 +56,7 @@ class Fit:
         if (wider := self._narrowed(plan)).selection.is_wider_than(rehearsal.selection):
             rows, plan = read_and_rehearse(wider)
         log.note_data(self.source.schema.describe(rows.manifest.columns), rows.manifest)
-        return self._trial(plan, rows, store, log)
+        return self._trial(plan, rows, store.child(uuid.uuid4().hex).claim(), log)
 
     def _rehearse_early(self) -> Plan | None:
         """Fail before staging, where the schema says enough for that."""
@@ -94,9 +109,10 @@ class Fit:
 
     def _trial(self, plan: Plan, rows: Rows, store: Store, log: Log) -> Trial:
         framework, recipe = self.rehearsal.builder.framework, plan.course.recipe
-        name = uuid.uuid4().hex
+        spark, recovery, deliver = self.source.spark, self.recovery, rows.deliver
+        outline = framework.outline(plan.network) if recovery.folder else []
+        purpose: Any = "restarts" if recovery.restarts and self._shares_store else "pauses"
         job = Job(
-            name=name,
             framework=framework.name,
             variant=framework.variant,
             sets_up_once=framework.sets_up_once,
@@ -105,9 +121,12 @@ class Fit:
             greater_is_better=plan.directions.get(recipe.monitor, False),
             feed=plan.feed,
             manifest=rows.manifest,
-            read=rows.read,
+            read=None if deliver else rows.read,
             store=store,
-            state=State(store.put(f"{name}-epoch-0", framework.pack(plan.network, {}))),
+            network=store.put("initial", framework.pack(plan.network, {})),
+            checkpoints=recovery.checkpoints(store, outline, rows.manifest),
+            checkpoints_for="new drivers" if recovery.folder else purpose,
+            checkpoint_seconds=float(context.setting(spark, _CHECKPOINT_SETTING) or 180),
         )
         columns = self.rehearsal.features.columns
         describe = partial(
@@ -118,9 +137,13 @@ class Fit:
             heads=plan.heads,
         )
         return Trial(
-            spark=self.source.spark,
+            spark=spark,
             job=job,
-            workers=recipe.workers,
+            placement=self.placement,
+            epochs=recipe.epochs,
+            restarts=recovery.restarts,
+            shares_store=self._shares_store,
+            deliver=partial(deliver, recipe.seed if recipe.shuffle else None) if deliver else None,
             directions=plan.directions,
             float_type=framework.float_type(plan.network),
             describe=describe,

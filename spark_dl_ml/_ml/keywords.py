@@ -56,6 +56,10 @@ class EstimatorKeywords(ModelKeywords, total=False):
     storageOptions: Mapping[str, Any]
     dataBackend: Literal["arrow", "petastorm"]
     memoryLimit: int | str | None
+    networkInterface: str | None
+    checkpointPath: str | PathLike[str] | None
+    maxRestarts: int
+    timeout: float
     logToMlflow: bool
     verbose: int
 

@@ -1,8 +1,8 @@
-"""Every Param, declared once. docs/params.md is made from these."""
+"""The Params of the network, its data and its training. docs/params.md is made from these."""
 
 from spark_dl_ml._core.heads import TASKS
 from spark_dl_ml._ml import converters as to
-from spark_dl_ml._ml.secrets import SecretSetting
+from spark_dl_ml._ml.cluster_params import ClusterParams, RecoveryParams
 from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
 
 _DTYPES = (
@@ -266,49 +266,6 @@ class RunParams(HasSettings):
     getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
 
 
-class ClusterParams(HasSettings):
-    """Workers, staging and reporting"""
-
-    numWorkers = Setting("Spark tasks that train together.", to.whole(1), 1)
-    getNumWorkers, setNumWorkers = accessors(numWorkers)
-
-    storePath = Setting(
-        "Where rows are staged as Parquet: a path or URL that the driver and all executors reach. "
-        "If unset, Spark's setting spark.dlml.storePath, or in local mode a private temporary "
-        "folder.",
-        to.path,
-    )
-    getStorePath, setStorePath = accessors(storePath)
-
-    storageOptions = SecretSetting(
-        "Credentials and endpoints for storePath and fitOnParquet. They are never shown, logged or "
-        "saved, and are refused in a grid."
-    )
-    getStorageOptions, setStorageOptions = accessors(storageOptions)
-
-    dataBackend = Setting(
-        "What stages and reads the rows: 'arrow', or on Spark 3.5 also 'petastorm'.",
-        to.one_of("arrow", "petastorm"),
-        "arrow",
-    )
-    getDataBackend, setDataBackend = accessors(dataBackend)
-
-    memoryLimit = Setting(
-        "Bytes (or '2g') of rows that one worker holds; more are streamed. If unset, a quarter of "
-        "the worker's share of its machine's memory.",
-        to.size,
-    )
-    getMemoryLimit, setMemoryLimit = accessors(memoryLimit)
-
-    logToMlflow = Setting("Whether a fit logs to the MLflow run that is active.", to.flag, True)
-    getLogToMlflow, setLogToMlflow = accessors(logToMlflow)
-
-    verbose = Setting(
-        "0 is silent, 1 shows a progress bar, and 2 adds a line for each epoch.", to.verbosity, 1
-    )
-    getVerbose, setVerbose = accessors(verbose)
-
-
 class KerasParams(HasSettings):
     """KerasEstimator only"""
 
@@ -325,5 +282,7 @@ class ModelParams(FeatureParams, OutputParams, RunParams):
     """What scoring needs."""
 
 
-class EstimatorParams(ClusterParams, ModelParams, LabelParams, TrainingParams, NetworkParams):
+class EstimatorParams(
+    RecoveryParams, ClusterParams, ModelParams, LabelParams, TrainingParams, NetworkParams
+):
     """What fitting needs."""

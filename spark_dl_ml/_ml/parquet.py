@@ -31,7 +31,7 @@ class ParquetSource(Source):
         return None if batch is None else clean(batch, selection.columns, drop_invalid=True)
 
     @contextmanager
-    def open(self, selection: Selection, store: Store) -> Iterator[Rows]:
+    def open(self, selection: Selection, store: Store | None) -> Iterator[Rows]:
         scan, tasks = Scan(self._dataset, selection), min(len(self._dataset.files), _MOST_TASKS)
         parts = jobs.run(self.spark.range(0, tasks, 1, tasks), partial(_survey_task, scan, tasks))
         yield Rows(Manifest.merged(selection.columns, parts), scan.read)

@@ -4,17 +4,15 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, TypeVar
 
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from typing_extensions import Self
 
-from spark_dl_ml._cluster.context import HadoopPath
+from spark_dl_ml._cluster.folders import Folder, folder_at
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._core.pickling import holds_code
 from spark_dl_ml._errors import ConfigError, DataError
@@ -81,7 +79,7 @@ class _Writer(MLWriter):
         self.saveImpl(os.fspath(path))
 
     def saveImpl(self, path: str) -> None:
-        target = HadoopPath(self.sparkSession, path)
+        target = folder_at(self.sparkSession, path)
         if not self.shouldOverwrite and target.exists():
             raise FileExistsError(
                 f"{path} exists. To replace it, use write().overwrite().save(path)."
@@ -99,6 +97,7 @@ class _Writer(MLWriter):
             "formatVersion": FORMAT_VERSION,
             "pythonVersion": contents.python,
             "files": {name: _fingerprint(content) for name, content in contents.files.items()},
+            "inChunks": target.writes_chunks,
             "facts": contents.facts,
             "stages": {name: _public_name(type(each)) for name, each in contents.stages.items()},
         }
@@ -107,13 +106,7 @@ class _Writer(MLWriter):
             for name, each in contents.stages.items():
                 each.write().save(f"{folder}/{name}")
 
-        with tempfile.TemporaryDirectory() as folder:
-            root = Path(folder, "stage")
-            (root / "metadata").mkdir(parents=True)
-            (root / "metadata" / "part-00000").write_text(json.dumps(metadata) + "\n")
-            for name, content in contents.files.items():
-                (root / name).write_bytes(content)
-            target.replace_with(f"file:{root}", save_stages)
+        target.replace_with(json.dumps(metadata), contents.files, save_stages)
 
 
 class Reader(MLReader[P], Generic[P]):
@@ -123,10 +116,14 @@ class Reader(MLReader[P], Generic[P]):
 
     def load(self, path: Any) -> P:
         path = os.fspath(path)
-        metadata = self._metadata(path)
+        folder = folder_at(self.sparkSession, path)
+        metadata = self._metadata(folder, path)
+        read = folder.read_chunks if metadata.get("inChunks") else folder.read
         files = {}
         for name, expected in metadata["files"].items():
-            files[name] = self._read(path, name)
+            if not folder.exists(name):
+                raise DataError(f"{path}/{name} is missing.")
+            files[name] = read(name)
             if (found := _fingerprint(files[name])) != expected:
                 raise DataError(
                     f"{path}/{name} is damaged: its {found['bytes']} bytes are not the "
@@ -147,12 +144,12 @@ class Reader(MLReader[P], Generic[P]):
         stage._restore(contents, **self._options)
         return stage._set(**contents.params)
 
-    def _metadata(self, path: str) -> dict[str, Any]:
+    def _metadata(self, folder: Folder, path: str) -> dict[str, Any]:
         wanted = _public_name(self._cls)
-        if not HadoopPath(self.sparkSession, path).exists():
+        if not folder.exists():
             raise FileNotFoundError(f"{path} does not exist.")
         try:
-            metadata = json.loads(self._read(path, "metadata/part-00000"))
+            metadata = json.loads(folder.read_metadata() if folder.exists("metadata") else "")
         except ValueError as error:
             raise DataError(
                 f"{path} holds no readable {wanted}. If it holds a Pipeline or a CrossValidator, "
@@ -166,15 +163,6 @@ class Reader(MLReader[P], Generic[P]):
                 f"up to version {FORMAT_VERSION}. Upgrade spark_dl_ml."
             )
         return metadata
-
-    def _read(self, path: str, name: str) -> bytes:
-        source = HadoopPath(self.sparkSession, f"{path}/{name}")
-        if not source.exists():
-            raise DataError(f"{path}/{name} is missing.")
-        with tempfile.TemporaryDirectory() as folder:
-            local = Path(folder, "file")
-            source.download(f"file:{local}")
-            return local.read_bytes()
 
 
 def _public_name(cls: type) -> str:

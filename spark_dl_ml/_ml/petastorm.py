@@ -42,7 +42,9 @@ class PetastormSource(FrameSource):
         super().__init__(dataset)
 
     @contextmanager
-    def open(self, selection: Selection, store: Store) -> Iterator[Rows]:
+    def open(self, selection: Selection, store: Store | None) -> Iterator[Rows]:
+        if store is None:
+            raise _cannot("needs a storePath on a cluster")
         for column in selection.columns:
             if column.kind == "free" and pa.types.is_nested(column.cleaned_type):
                 raise _cannot(f"cannot give preprocess an array or struct such as {column.name!r}")

@@ -2,10 +2,11 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from spark_dl_ml._data.batches import Reader
 from spark_dl_ml._data.cleaning import Cleaned
@@ -20,7 +21,9 @@ from spark_dl_ml._ml.schema import Schema
 class Rows:
     manifest: Manifest
     read: Reader
-    """It is sent to the workers."""
+    """It is sent to the workers, unless there is `deliver`. Then it gives just a few rows."""
+    deliver: Callable[[int | None, int], DataFrame] | None = None
+    """From the shuffle's seed and the number of ranks, a DataFrame with a partition for each."""
 
 
 class Source(ABC):
@@ -37,8 +40,11 @@ class Source(ABC):
         """A few of them, cheaply."""
 
     @abstractmethod
-    def open(self, selection: Selection, store: Store) -> AbstractContextManager[Rows]:
-        """Check and count all rows, and keep them ready for the workers within this block."""
+    def open(self, selection: Selection, store: Store | None) -> AbstractContextManager[Rows]:
+        """Check and count all rows, and keep them ready for the workers within this block.
+
+        There is no `store` where the machines share no folder.
+        """
 
 
 def check_counts(manifest: Manifest, selection: Selection) -> None:

@@ -14,6 +14,7 @@ from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.staging import FOLDERS, read_staged, stage_partition
 from spark_dl_ml._data.store import Store
 from spark_dl_ml._errors import DataError
+from spark_dl_ml._ml.delivery import deliverable
 from spark_dl_ml._ml.expressions import expressions
 from spark_dl_ml._ml.schema import Schema
 from spark_dl_ml._ml.sources import Rows, Source
@@ -35,8 +36,13 @@ class FrameSource(Source):
         return next(filter(None, jobs.run(frame, partial(_sample_task, selection))), None)
 
     @contextmanager
-    def open(self, selection: Selection, store: Store) -> Iterator[Rows]:
-        yield Rows(stage(self._select(selection), selection, store), partial(read_staged, store))
+    def open(self, selection: Selection, store: Store | None) -> Iterator[Rows]:
+        selected = self._select(selection)
+        if store is None:
+            with deliverable(selected, selection) as rows:
+                yield rows
+        else:
+            yield Rows(stage(selected, selection, store), partial(read_staged, store))
 
     def _select(self, selection: Selection) -> DataFrame:
         wanted = expressions(self._dataset, selection.columns)

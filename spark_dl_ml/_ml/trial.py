@@ -1,19 +1,25 @@
 """A fit that is ready to train: at once, or a few epochs at a time."""
 
+import uuid
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
+from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._cluster.launch import launch
+from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._core.framework import PackedNetwork, Record
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.training import Job, train_rank
+from spark_dl_ml._core.training import Job, Outcome, train_rank, train_rank_apart
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.manifest import count_rows
+from spark_dl_ml._errors import ConfigError, TrainingError, WorkerLost
 from spark_dl_ml._tracking.log import Log
 
 
@@ -34,13 +40,24 @@ class Trial:
 
     spark: SparkSession
     job: Job
-    workers: int
+    placement: Placement
+    epochs: int
+    restarts: int
+    shares_store: bool
+    """Whether the workers reach the job's store."""
+    deliver: Callable[[int], DataFrame] | None
+    """The rows for so many workers, if they cannot read them."""
     directions: dict[str, bool]
     """As `Plan.directions`."""
     float_type: str
     describe: Callable[..., Fitted]
     """Takes the `network` and the `history`."""
     log: Log
+    outcome: Outcome = field(default_factory=Outcome)
+
+    @property
+    def workers(self) -> int:
+        return self.placement.workers
 
     @property
     def rows(self) -> int:
@@ -48,11 +65,11 @@ class Trial:
 
     @property
     def history(self) -> list[Record]:
-        return list(self.job.state.history)
+        return list(self.outcome.history)
 
     @property
     def has_ended(self) -> bool:
-        return self.job.state.has_ended
+        return self.outcome.network is not None
 
     def train(
         self, until: int | None = None, show: Callable[[Message], None] | None = None
@@ -65,23 +82,64 @@ class Trial:
                 show(message)
 
         self.log.begin()
-        main, before = partial(train_rank, replace(self.job, pause_after=until)), self.job.state
         try:
-            state = launch(self.spark, self.workers, main, receive)[0]
+            self.outcome = self._with_restarts(until, receive)
         except BaseException as error:
             self.log.end("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
-        assert state is not None
-        self.job = replace(self.job, state=state)
         self.log.catch_up(self.history)
         if self.has_ended:
             self.log.end("FINISHED")
-        for receipt in (before.network, before.paused or {}):
-            self.job.store.discard(receipt)
 
     def collect(self) -> Fitted:
-        """Takes the weights out of the store."""
-        store, receipt = self.job.store, self.job.state.network
-        network = PackedNetwork(self.job.framework, store.get(receipt), self.float_type)
-        store.discard(receipt)
+        """Takes the weights out of the store, and empties it."""
+        store = self.job.store
+        files = store.get(self.outcome.network or {})
+        store.discard(store.names())
+        network = PackedNetwork(self.job.framework, files, self.float_type)
         return self.describe(network=network, history=self.history)
+
+    def _with_restarts(self, until: int | None, receive: Callable[[Message], None]) -> Outcome:
+        restarts = 0
+        while True:
+            try:
+                return self._launch(self._job_from_checkpoint(until), receive)
+            except WorkerLost as lost:
+                if restarts == self.restarts:
+                    problem = f"{lost.args[0]} Gave up after {restarts} restarts (maxRestarts)."
+                    raise TrainingError(problem, lost.rank, lost.traceback) from lost.__cause__
+                self.placement, restarts = self.placement.on_what_remains(self.spark), restarts + 1
+                warnings.warn(
+                    f"Training restarts on {self.workers} worker(s). {lost.args[0][:300]}",
+                    stacklevel=2,
+                )
+
+    def _job_from_checkpoint(self, until: int | None) -> Job:
+        layout = self.job.checkpoints.layout | {"workers": self.workers}
+        checkpoints = replace(self.job.checkpoints, layout=layout)
+        resume = checkpoints.latest()
+        if resume and resume.position > (self.epochs, 0):
+            raise ConfigError(
+                f"epochs is {self.epochs}, but checkpointPath holds a checkpoint from after "
+                f"{resume.epoch} epochs. Raise epochs, or choose another folder."
+            )
+        attempt = uuid.uuid4().hex[:12]
+        return replace(
+            self.job, checkpoints=checkpoints, resume=resume, attempt=attempt, pause_after=until
+        )
+
+    def _launch(self, job: Job, receive: Callable[[Message], None]) -> Outcome:
+        if self.shares_store:
+            outcome = launch(self.spark, self.placement, partial(train_rank, job), receive)[0]
+            assert outcome is not None
+            return outcome
+        names = list(job.network.values())
+        if job.resume and job.checkpoints.store == job.store:
+            names += job.resume.names
+        with closing(context.share(self.spark, job.store.get({n: n for n in names}))) as shared:
+            main = partial(train_rank_apart, job, shared.fetch)
+            inbox = self.deliver(self.workers) if self.deliver else None
+            results = launch(self.spark, self.placement, main, receive, inbox)
+        for _, files in results:
+            job.store.write(files)
+        return results[0][0]

@@ -14,7 +14,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from pyspark.util import VersionUtils
 
-from spark_dl_ml._cluster import context, memory
+from spark_dl_ml._cluster import context, memory, versions
 from spark_dl_ml._cluster.launch import task_resources
 from spark_dl_ml._core.predictor import Scoring, open_predictor
 from spark_dl_ml._data.columns import Column
@@ -55,7 +55,7 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
         digest = functions.hash(functions.size(value) if first.kind == "array" else value)
         dataset = dataset.select("*", digest.alias(helper))
         arguments["unused"] = functions.greatest(helper, helper)
-    start = partial(_start, scoring, context.is_local(dataset.sparkSession))
+    start = partial(_start, versions.SameRelease(), scoring, context.is_local(dataset.sparkSession))
     if HAS_ARROW_UDF:
         udf = _arrow_udf(start, list(arguments), result)
     else:
@@ -67,7 +67,7 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
     return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
 
 
-def _start(scoring: Scoring, local: bool) -> Any:
+def _start(_: versions.SameRelease, scoring: Scoring, local: bool) -> Any:
     memory.freeze_imports()
     # A worker keeps to one GPU, whichever partitions it gets, since it caches the network there.
     return open_predictor(scoring, task_resources(local), turn=os.getpid())

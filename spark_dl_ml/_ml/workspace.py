@@ -2,6 +2,9 @@
 
 from contextlib import ExitStack
 
+from pyspark.sql import SparkSession
+
+from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.store import Store, temporary_store
@@ -15,6 +18,12 @@ class Workspace(ExitStack):
         super().__init__()
         self._stores: dict[str | None, Store] = {}
         self._rows: dict[object, Rows] = {}
+        self._checked: set[object] = set()
+
+    def check(self, spark: SparkSession, placement: Placement, packages: tuple[str, ...]) -> None:
+        if (placement, packages) not in self._checked:
+            placement.check(spark, packages)
+            self._checked.add((placement, packages))
 
     def store(self, parent: Location | None) -> Store:
         url = parent.url if parent else None
@@ -22,8 +31,8 @@ class Workspace(ExitStack):
             self._stores[url] = self.enter_context(temporary_store(parent))
         return self._stores[url]
 
-    def rows(self, source: Source, selection: Selection, store: Store) -> Rows:
-        key = source.identity, selection.essentials, store.location.url
+    def rows(self, source: Source, selection: Selection, store: Store | None) -> Rows:
+        key = source.identity, selection.essentials, store and store.location.url
         if key not in self._rows:
             rows = self.enter_context(source.open(selection, store))
             check_counts(rows.manifest, selection)

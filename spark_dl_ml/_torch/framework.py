@@ -18,7 +18,7 @@ from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import forward, packing, process, transfer
+from spark_dl_ml._torch import forward, packing, process, state, transfer
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import Group, connect
 from spark_dl_ml._torch.learner import TorchLearner
@@ -30,6 +30,7 @@ from spark_dl_ml._torch.scores import Scores
 
 class Torch(Framework):
     name = "torch"
+    packages = ("torch", "safetensors")
 
     copy = staticmethod(packing.duplicate)
     pack = staticmethod(packing.pack)
@@ -44,6 +45,9 @@ class Torch(Framework):
     accelerator = staticmethod(transfer.accelerator)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
+    outline = staticmethod(state.outline)
+    write_state = staticmethod(state.write)
+    read_state = staticmethod(state.read)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)

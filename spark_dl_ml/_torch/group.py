@@ -1,11 +1,12 @@
 """The ranks of one fit, connected by torch.distributed. With one rank every call does nothing."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -13,7 +14,7 @@ import torch
 import torch.distributed.nn
 from torch import distributed
 
-from spark_dl_ml._cluster.rank import PEER_TIMEOUT_SECONDS, Rank, patient_threads
+from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._torch.stopwatch import Stopwatch
 
@@ -57,12 +58,18 @@ class Group:
                 distributed.broadcast(tensor, 0)
 
     def gather(self, value: T) -> list[T]:
+        """Tensors and plain values only: unlike `all_gather_object`, this runs no peer's code."""
         if self.world == 1:
             return [value]
-        values: list[Any] = [None] * self.world
-        with self._waiting():
-            distributed.all_gather_object(values, value)
-        return values
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        sizes = torch.zeros(self.world, dtype=torch.int64)
+        sizes[self.rank] = buffer.tell()
+        everything = torch.zeros(int(self.sum(sizes).sum()), dtype=torch.uint8)
+        parts = everything.split(sizes.tolist())
+        parts[self.rank].copy_(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8))
+        self.sum(everything)
+        return [torch.load(io.BytesIO(part.numpy().tobytes()), weights_only=True) for part in parts]
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -73,7 +80,7 @@ class Group:
 @contextmanager
 def connect(rank: Rank, device_param: str) -> Iterator[Group]:
     torch.set_num_threads(rank.resources.cores)
-    gpu = rank.resources.choose_gpu(device_param, torch.cuda.device_count, rank.index)
+    gpu = rank.choose_gpu(device_param, torch.cuda.device_count)
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     if gpu is not None:
         torch.cuda.set_device(device)
@@ -81,25 +88,15 @@ def connect(rank: Rank, device_param: str) -> Iterator[Group]:
         yield Group(device)
         return
 
-    timeout = timedelta(seconds=PEER_TIMEOUT_SECONDS)
-    host, port = rank.addresses[0]
-    with _talking(), patient_threads(), _on_interface(rank.interface()):
-        store = distributed.TCPStore(
-            host,
-            port,
-            rank.world,
-            is_master=rank.index == 0,
-            timeout=timeout,
-            wait_for_workers=False,
-            # Left to open a socket by itself, the store would listen on every interface.
-            master_listen_fd=rank.listener.detach() if rank.index == 0 else None,
-        )
+    with _talking(), patient_threads(), _environment(rank.network_settings()):
+        # Under a secret prefix, a stranger who reaches the port cannot pose as a rank.
+        store = distributed.PrefixStore(rank.secret, open_store(rank))
         distributed.init_process_group(
             _choose_backend(store, rank, gpu),
             store=distributed.PrefixStore("group", store),
             rank=rank.index,
             world_size=rank.world,
-            timeout=timeout,
+            timeout=timedelta(seconds=rank.timeout),
         )
         group = Group(device, rank.index, rank.world)
         group.sum(torch.zeros(1, device=device))  # NCCL connects only on first use.
@@ -107,6 +104,20 @@ def connect(rank: Rank, device_param: str) -> Iterator[Group]:
         yield group
     finally:
         distributed.destroy_process_group()
+
+
+def open_store(rank: Rank) -> distributed.Store:
+    """Where ranks first meet. Rank 0 serves it."""
+    assert rank.listener is not None
+    return distributed.TCPStore(
+        *rank.addresses[0],
+        rank.world,
+        is_master=rank.index == 0,
+        timeout=timedelta(seconds=rank.timeout),
+        wait_for_workers=False,
+        # Left to open a socket by itself, the store would listen on every interface.
+        master_listen_fd=rank.listener.detach() if rank.index == 0 else None,
+    )
 
 
 def _choose_backend(store: distributed.Store, rank: Rank, gpu: int | None) -> str:
@@ -118,15 +129,15 @@ def _choose_backend(store: distributed.Store, rank: Rank, gpu: int | None) -> st
 
 
 @contextmanager
-def _on_interface(interface: str | None) -> Iterator[None]:
-    """Unless the cluster's own settings name one."""
-    names = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - set(os.environ) if interface else set()
-    os.environ.update(dict.fromkeys(names, interface or ""))
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
         yield
     finally:
-        for name in names:
+        for name in settings:
             del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager

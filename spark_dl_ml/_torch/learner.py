@@ -1,17 +1,17 @@
 """The training loop."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils._pytree import tree_map_only
 
 from spark_dl_ml._core.building import derive_seed, seed_python
-from spark_dl_ml._core.framework import Course, Files, Learner, Record
-from spark_dl_ml._core.training import STEPS_PER_LOOK, check_finite, plateau_loss
+from spark_dl_ml._core.epochs import STEPS_PER_LOOK, check_finite, plateau_loss
+from spark_dl_ml._core.framework import Course, Files, Learner, Record, Saved
 from spark_dl_ml._data.feed import Batch
-from spark_dl_ml._torch import graphs, packing, transfer
+from spark_dl_ml._torch import graphs, packing, state, transfer
 from spark_dl_ml._torch.buffers import unify_buffers
 from spark_dl_ml._torch.callback import TrainingState
 from spark_dl_ml._torch.forward import Forward
@@ -45,6 +45,10 @@ class TorchLearner(Learner):
         self._scaler.scale(torch.zeros((), device=group.device))
         self._state = TrainingState(network, self._optimizer, group.rank, [])
         self._step: Step | None = None
+        self.replica = group.rank
+        self._epoch = self._steps = self._rows = 0
+        self._best: dict[str, Any] | None = None
+        self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
         self._picks_graphs = group.on_gpu and recipe.gpu_fast_paths and recipe.compile == "auto"
         if group.on_gpu and recipe.gpu_fast_paths:
             self.accelerator = transfer.accelerator(group.device.index)
@@ -52,49 +56,80 @@ class TorchLearner(Learner):
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()
 
-    def begin(self, history: list[Record], saved: Any) -> None:
-        self._seed(epoch=0)
+    def from_first_rank(self, value: float) -> float:
+        shared = torch.tensor(value, device=self._group.device)
+        self._group.broadcast(shared)
+        return shared.item()
+
+    def begin(self, history: list[Record], saved: Saved | None) -> None:
+        seed_python(self._seed(epoch=0))
         self._network.train()
         self._call("onTrainBegin", history)
-        if self._scheduler is not None and "scheduler" not in self._stateful:
-            for _ in range(len(history) * self._recipe.steps_per_epoch(self._course.rows)):
-                self._scheduler.step()
-        groups = list(self._optimizer.param_groups)
-        for name, state in (saved or {}).items():
-            self._stateful[name].load_state_dict(state)
-        # Loading makes new dicts, but a scheduler or a callback may hold the old ones.
-        for held, loaded in zip(groups, self._optimizer.param_groups, strict=True):
-            held.update(loaded)
-        self._optimizer.param_groups[:] = groups
+        if saved is None:
+            return
+        first, self._unfinished = saved.first, saved.own and saved.own["epoch"]
+        self._best = first["best"]
+        self._network.load_state_dict(first["weights"])
+        state.restore_buffers(self._network, (saved.own or first)["buffers"], self._group.device)
+        state.restore_settings(self._network, first["settings"])
+        # One of our own schedules is laid out anew if `epochs` has been raised.
+        stretched = first["epochs"] != self._recipe.epochs
+        replays = stretched and self._recipe.scheduler in ("cosine", "one_cycle")
+        if replays or (self._scheduler is not None and first["scheduler"] is None):
+            steps = len(history) * self._recipe.steps_per_epoch(self._course.rows)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The optimizer has not been stepped.
+                for _ in range(steps + (self._unfinished["steps"] if self._unfinished else 0)):
+                    self._scheduler.step()
+        elif self._scheduler is not None:
+            self._scheduler.load_state_dict(first["scheduler"])
+        state.restore_optimizer(self._optimizer, first["optimizer"], settings=not replays)
+        self._scaler.load_state_dict(first["scaler"])
 
-    def save(self) -> Any:
-        states = {name: part.state_dict() for name, part in self._stateful.items()}
-        return tree_map_only(torch.Tensor, torch.Tensor.cpu, states)
+    def save(self, within_epoch: bool) -> Any:
+        saved: dict[str, Any] = {"buffers": dict(self._network.named_buffers())}
+        if within_epoch:
+            self._look_at_loss()
+            saved["epoch"] = {
+                "steps": self._steps,
+                "rows": self._rows,
+                "scores": self._scores.save(),
+                "random": state.save_random(self._group.device),
+            }
+        if self._group.rank > 0:
+            return saved
+        has_state = hasattr(self._scheduler, "state_dict")
+        return saved | {
+            "weights": self._network.state_dict(),
+            "best": self._best,
+            "settings": state.save_settings(self._network),
+            "optimizer": self._optimizer.state_dict(),
+            "scheduler": self._scheduler.state_dict() if has_state else None,
+            "scaler": self._scaler.state_dict(),
+            "epochs": self._recipe.epochs,
+        }
 
-    @property
-    def _stateful(self) -> dict[str, Any]:
-        parts = {"optimizer": self._optimizer, "scheduler": self._scheduler, "scaler": self._scaler}
-        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
-
-    def train(self, epoch: int, batches: Iterator[Batch]) -> dict[str, float]:
-        self._seed(epoch)
+    def train(
+        self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
+    ) -> dict[str, float]:
+        self._begin_epoch(epoch)
         if self._step is None or self._recipe.callbacks:  # They may have changed the network.
             self._step = None  # Its memory is free for the new one.
             self._step = self._make_step()
         watches = self._picks_graphs and type(self._step) is Step and not self.hint
         watch = graphs.IdleWatch() if watches else None
-        rows = step = 0
-        for step, batch in enumerate(batches, start=1):
+        for step, batch in enumerate(batches, start=self._steps + 1):
             self._step(batch)
             if watch and step % STEPS_PER_LOOK == 0:
                 watch.look(STEPS_PER_LOOK)
             if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
                 self._scheduler.step()
-            rows += batch.rows
+            self._steps, self._rows = step, self._rows + batch.rows
             if step == 1 or step % STEPS_PER_LOOK == 0:
-                self._look_at_loss(epoch, step)
-        self._look_at_loss(epoch, step)
-        unify_buffers(self._network, self._group, rows / self._course.rows)
+                self._look_at_loss()
+            after_step(step)
+        self._look_at_loss()
+        unify_buffers(self._network, self._group, self._rows / self._course.rows)
         if self._recipe.compile == "inductor":
             self.compiled_as = "inductor"
         elif isinstance(self._step, ReplayedStep) and self._step.replayed:
@@ -105,6 +140,14 @@ class TorchLearner(Learner):
             self.hint = _IDLE_HINT
         return self._scores.finish()
 
+    def _begin_epoch(self, epoch: int) -> None:
+        self._seed(epoch)
+        self._epoch, self._steps, self._rows = epoch, 0, 0
+        if left := self._unfinished:
+            self._steps, self._rows, self._unfinished = left["steps"], left["rows"], None
+            self._scores.restore(left["scores"])
+            state.restore_random(left["random"], self._group.device)
+
     def _make_step(self) -> Step:
         replays = self._recipe.compile == "cuda_graph" or (
             self._picks_graphs and is_stock(self._network) and self._scores.losses_are_stock
@@ -113,8 +156,8 @@ class TorchLearner(Learner):
             self._network, self._optimizer, self._scaler, self._scores, self._group, self._recipe
         )
 
-    def _look_at_loss(self, epoch: int, step: int) -> None:
-        check_finite(self._scores.settle(), epoch, step)
+    def _look_at_loss(self) -> None:
+        check_finite(self._scores.settle(), self._epoch, self._steps)
         self.running_loss = self._scores.losses()["loss"]
 
     @torch.no_grad()
@@ -136,28 +179,26 @@ class TorchLearner(Learner):
         self._call("onEpochEnd", history)
         return bool(self._recipe.callbacks) and any(self._group.gather(self._state._stop_requested))
 
-    def snapshot(self) -> Any:
-        return {
-            name: value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
-            for name, value in self._network.state_dict().items()
-        }
+    def keep_weights(self) -> None:
+        self._best = None  # Its memory is free for the new one.
+        self._best = state.copy_of_weights(self._network)
 
-    def restore(self, snapshot: Any) -> None:
-        self._network.load_state_dict(snapshot)
+    def restore_weights(self) -> None:
+        self._network.load_state_dict(self._best or {})
 
     def end(self, history: list[Record]) -> None:
         self._call("onTrainEnd", history)
 
     def pack(self) -> Files:
-        return packing.pack(self._network.eval(), {})
+        return packing.pack(self._network.eval(), {}) if self._group.rank == 0 else {}
 
     def _call(self, event: str, history: list[Record]) -> None:
         self._state.history = history
         for callback in self._recipe.callbacks:
             getattr(callback, event)(self._state)
 
-    def _seed(self, epoch: int) -> None:
+    def _seed(self, epoch: int) -> int:
         """Ranks draw different dropout masks, and an epoch's do not depend on the one before."""
-        seed = derive_seed(self._recipe.seed, self._group.rank, epoch)
+        seed = derive_seed(self._recipe.seed, self.replica, epoch)
         torch.manual_seed(seed)
-        seed_python(seed)
+        return seed

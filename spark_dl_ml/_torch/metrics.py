@@ -70,21 +70,31 @@ class Metric:
         """The value over all ranks' updates since the last call."""
         metric = self._metric
         # The library's own synchronization hangs, or mixes types, when a rank has had no rows.
-        mine = {name: _on_cpu(value) for name, value in metric.metric_state.items()}
-        states = [s for s in group.gather(mine if metric.update_called else None) if s is not None]
+        states = [state for state in group.gather(self.save()) if state is not None]
         if not states:
             return float("nan")
         if group.world > 1:
-            device = metric.device
-            for name, reduce in metric._reductions.items():
-                setattr(metric, name, _combine([state[name] for state in states], reduce))
-            metric._update_count += 1
-            metric.to(device)
+            reductions = metric._reductions.items()
+            self.restore({n: _combine([s[n] for s in states], reduce) for n, reduce in reductions})
         value = metric.compute()
         metric.reset()
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ConfigError(f"Metric {self.name} must give one number. Set its `average`.")
         return float(value)
+
+    def save(self) -> dict[str, Any] | None:
+        states = self._metric.metric_state.items()
+        return (
+            {name: _on_cpu(each) for name, each in states} if self._metric.update_called else None
+        )
+
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        if saved is not None:
+            device = self._metric.device
+            for name, value in saved.items():
+                setattr(self._metric, name, value)
+            self._metric._update_count += 1
+            self._metric.to(device)
 
     def _named(self, name: str, threshold: float) -> Any:
         import torchmetrics

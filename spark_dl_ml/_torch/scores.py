@@ -1,6 +1,6 @@
 """Turns a network's outputs into the loss to minimize, and keeps the figures for `history`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -127,6 +127,16 @@ class Scores:
         figures = self.losses()
         self._sums[:] = 0
         return figures | {name: m.compute(self._group) for name, (_, m) in self._metrics.items()}
+
+    def save(self) -> dict[str, Any]:
+        """After `settle`."""
+        metrics = {name: metric.save() for name, (_, metric) in self._metrics.items()}
+        return {"sums": self._sums.tolist(), "metrics": metrics}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._sums = np.array(saved["sums"])
+        for name, (_, metric) in self._metrics.items():
+            metric.restore(saved["metrics"][name])
 
     def _measure(self) -> None:
         if self._unmeasured:

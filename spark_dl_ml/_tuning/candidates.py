@@ -40,7 +40,7 @@ class Candidate:
     def score(self) -> float:
         """That of the weights that a fit would return now."""
         return (
-            self.scores[self.trial.job.state.kept_epoch - 1]
+            self.scores[self.trial.outcome.kept_epoch - 1]
             if self.trial and self.scores
             else math.nan
         )
@@ -128,13 +128,13 @@ def prepare(
         fitted.append((own, model, model.transform(dataset)))
         return fitted[-1][1:]
 
-    for each in maps:
+    for index, each in enumerate(maps):
         candidate, rows = Candidate(metric), dataset
         own = {param: value for param, value in each.items() if param.parent != network.uid}
         try:
             if isinstance(estimator, Pipeline):
                 candidate.earlier, rows = fit_earlier(estimator, own)
-            net = candidate.estimator = network.copy(each)
+            net = candidate.estimator = network._candidate(index, each)
             if not net.getValidationIndicatorCol() and not net.getValidationFraction():
                 net.setValidationFraction(_HELD_OUT)
             candidate.trial = net._prepare(net._source(rows), workspace, alone=False)

@@ -25,6 +25,12 @@ def test_the_choice_of_gpu(monkeypatch, device, assigned, local, visible, count,
     assert resources.choose_gpu(device, lambda: count, turn=3) == expected
 
 
+def test_an_assigned_gpu_that_is_not_visible_is_an_error(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    with pytest.raises(ConfigError, match="GPU '3'.*'4', '5'"):
+        Resources(cores=1, gpu_address="3", local=False).choose_gpu("auto", lambda: 2, turn=0)
+
+
 def test_cuda_without_a_gpu_is_an_error():
     with pytest.raises(ConfigError, match="no GPU"):
         Resources(cores=1, gpu_address=None, local=False).choose_gpu("cuda", lambda: 0, turn=0)

@@ -143,11 +143,13 @@ def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path,
             os.kill(*((driver, signal.SIGINT) if fault == "ctrl_c" else (os.getpid(), 9)))
         time.sleep(500)
 
+    net = estimator(numWorkers=2, storePath=store, maxRestarts=0)
+    net.setCallbacks([kit.after_epoch(misbehave)])
     # A notebook's handler, which unlike PySpark's own cancels nothing.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt if fault == "ctrl_c" else TrainingError):
-            estimator(numWorkers=2, storePath=store, callbacks=[kit.after_epoch(misbehave)]).fit(df)
+            net.fit(df)
     finally:
         signal.signal(signal.SIGINT, handler)
     assert not list(store.iterdir())

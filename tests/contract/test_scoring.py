@@ -217,13 +217,15 @@ def test_parquet_without_a_vector_column_gets_vectors(spark, kit, tmp_path):
     np.testing.assert_allclose(values(scored, "rawPrediction"), kit.predict(network, x), atol=1e-5)
 
 
-def test_a_stream_is_scored(spark, df, kit, tmp_path):
-    df.write.parquet(str(tmp_path / "in"))
-    model = kit.Model(model=kit.mlp(4, 3), handleInvalid="skip")
-    stream = model.transform(spark.readStream.schema(df.schema).parquet(str(tmp_path / "in")))
-    writer = stream.writeStream.option("checkpointLocation", str(tmp_path / "checkpoint"))
-    assert writer.trigger(availableNow=True).start(str(tmp_path / "out")).awaitTermination(120)
-    scored = spark.read.parquet(str(tmp_path / "out"))
+def test_a_stream_is_scored_across_a_restart(spark, df, kit, tmp_path):
+    source, sink, saved = (str(tmp_path / name) for name in ("in", "out", "model"))
+    kit.Model(model=kit.mlp(4, 3), handleInvalid="skip").save(saved)
+    for arriving in ("label = 0", "label > 0"):
+        df.where(arriving).write.parquet(source, "append")
+        stream = kit.Model.load(saved).transform(spark.readStream.schema(df.schema).parquet(source))
+        writer = stream.writeStream.option("checkpointLocation", str(tmp_path / "checkpoint"))
+        assert writer.trigger(availableNow=True).start(sink).awaitTermination(120)
+    scored = spark.read.parquet(sink)
+    assert sorted(values(scored, "features").tolist()) == sorted(values(df, "features").tolist())
     expected = kit.predict(kit.mlp(4, 3), np.float32(values(scored, "features")))
-    assert len(expected) == 60
     np.testing.assert_allclose(values(scored, "prediction"), expected, atol=1e-5)

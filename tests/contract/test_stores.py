@@ -4,6 +4,7 @@ import os
 import pickle
 import socket
 import uuid
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +14,7 @@ from pyspark.ml.tuning import ParamGridBuilder
 
 from spark_dl_ml import ConfigError
 from spark_dl_ml._data.locations import Location
+from spark_dl_ml._ml import trial
 from tests.frames import assert_same_weights, blobs
 
 pytestmark = pytest.mark.one_framework
@@ -98,12 +100,13 @@ def test_a_store_that_nobody_reaches_is_named_without_its_secrets(df, estimator,
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_store_that_fills_up_is_named_and_cleaned(df, kit, estimator, tmp_path):
+def test_a_store_that_fills_up_is_named_and_cleaned(df, kit, estimator, tmp_path, monkeypatch):
     def fill(**_):
-        (first,) = tmp_path.glob(f"*/*-epoch-0-{weights_file}")
-        first.with_name(first.name.replace("epoch-0", "epoch-1")).symlink_to("/dev/full")
+        (initial,) = tmp_path.glob(f"*/*/initial-{weights_file}")
+        initial.with_name(f"trained-{'0' * 12}-{weights_file}").symlink_to("/dev/full")
 
     weights_file = kit.WEIGHTS_FILE
+    monkeypatch.setattr(trial, "uuid", SimpleNamespace(uuid4=lambda: uuid.UUID(int=0)))
     with pytest.raises(ConfigError, match="Cannot write to storePath.*It is full"):
         estimator(storePath=tmp_path, callbacks=[kit.after_epoch(fill)]).fit(df)
     assert not list(tmp_path.iterdir())

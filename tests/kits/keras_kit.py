@@ -108,6 +108,25 @@ def after_epoch(action):
     return _AfterEpoch(action)
 
 
+class _BeforeStep(keras.callbacks.Callback):
+    def __init__(self, action):
+        super().__init__()
+        self.action, self.steps = action, 0
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.steps += 1
+        self.action(rank=self.params["rank"], steps=self.steps)
+
+
+def before_step(action):
+    """A callback for `action(rank=, steps=)`. It counts the steps since training last started."""
+    return _BeforeStep(action)
+
+
+def constant_metric():
+    return keras.metrics.MeanMetricWrapper(lambda label, _: ops.ones_like(label), name="constant")
+
+
 ALWAYS_ON_A_PLATEAU = {"factor": 0.5, "patience": 0, "min_delta": 10}
 
 

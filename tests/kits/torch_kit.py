@@ -141,6 +141,40 @@ def after_epoch(action):
     return _AfterEpoch(action)
 
 
+class _BeforeStep(Callback):
+    def __init__(self, action):
+        self.action, self.steps = action, 0
+
+    def onTrainBegin(self, state):
+        def hook(*_):
+            if state.model.training:
+                self.steps += 1
+                self.action(rank=state.rank, steps=self.steps)
+
+        self.hook = state.model.register_forward_pre_hook(hook)
+
+    def onTrainEnd(self, state):
+        self.hook.remove()
+
+
+def before_step(action):
+    """A callback for `action(rank=, steps=)`. It counts the steps since training last started."""
+    return _BeforeStep(action)
+
+
+def constant_metric():
+    from torchmetrics import Metric
+
+    class Constant(Metric):
+        def update(self, output, label):
+            pass
+
+        def compute(self):
+            return torch.ones(())
+
+    return Constant()
+
+
 ALWAYS_ON_A_PLATEAU = {"factor": 0.5, "patience": 0, "threshold": 10, "threshold_mode": "abs"}
 
 

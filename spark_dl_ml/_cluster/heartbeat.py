@@ -1,0 +1,57 @@
+"""Tells the driver of a task that is frozen or cut off, which Spark would wait for."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from spark_dl_ml._cluster.channel import Message
+
+_SECONDS = 1.0
+
+
+@contextmanager
+def every_second(action: Callable[[], object]) -> Iterator[None]:
+    def repeat() -> None:
+        action()
+        while not done.wait(_SECONDS):
+            action()
+
+    done, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def beating(send: Callable[[Message], object], partition: int) -> Iterator[None]:
+    try:
+        with every_second(lambda: send({"heartbeat": partition, "last": False})):
+            yield
+    finally:
+        send({"heartbeat": partition, "last": True})
+
+
+class Monitor:
+    """It knows only the tasks that it has heard, since others may have no way to the driver."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._looked = timeout, time.monotonic()
+        self._heard: dict[int, float] = {}
+
+    def receive(self, message: Message) -> None:
+        if message["last"]:
+            self._heard.pop(message["heartbeat"], None)
+        else:
+            self._heard[message["heartbeat"]] = time.monotonic()
+
+    def silent_task(self) -> int | None:
+        """To be called every second."""
+        now, heard = time.monotonic(), self._heard.copy()
+        stalled, self._looked = now - self._looked > 2 * _SECONDS, now
+        if stalled:  # The driver itself was held up, and has yet to read what came meanwhile.
+            return None
+        return next((task for task, last in heard.items() if now - last > self._timeout), None)

@@ -1,0 +1,70 @@
+"""Names a package that executors lack, or have in another version than the driver."""
+
+import re
+import socket
+import warnings
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any
+
+from spark_dl_ml import __version__
+from spark_dl_ml._errors import ConfigError
+
+_OTHER_NAMES = {"tensorflow": ("tensorflow-cpu",)}
+
+
+class SameRelease:
+    """Put first among a task's arguments: it is checked as it is unpickled, before the rest is."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return check_release, (__version__,)
+
+
+def check_release(on_driver: str) -> None:
+    """Other releases call this by name."""
+    if on_driver != __version__:
+        raise ConfigError(
+            f"The driver has spark_dl_ml {on_driver}, but the executor on {socket.gethostname()} "
+            f"has {__version__}. Install the same release on both."
+        )
+
+
+def installed(packages: Iterable[str]) -> dict[str, str | None]:
+    """Without importing them. None stands for one that is missing."""
+    return {name: _version(name) if find_spec(name) else None for name in packages}
+
+
+def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
+    for name, theirs in dict.fromkeys(pair for each in on_executors for pair in each.items()):
+        if theirs is None:
+            raise ConfigError(_lacking(name, name))
+        ours = installed([name])[name]
+        if ours and theirs and ours.split(".")[:2] != theirs.split(".")[:2]:
+            warnings.warn(
+                f"The driver has {name} {ours}, but an executor has {theirs}. If a network fails "
+                "to load on either side, install the same version on both.",
+                stacklevel=2,
+            )
+
+
+def explain(error: BaseException) -> ConfigError | None:
+    """For an error of Spark's from before our code could run in a task."""
+    text = str(error)
+    if missing := re.search(r"No module named '(spark_dl_ml|pyarrow|pandas|numpy|psutil)", text):
+        return ConfigError(_lacking(missing[1], "spark_dl_ml"))
+    other = re.search(r"The driver has spark_dl_ml \d.*|Python in worker has different v.*", text)
+    return ConfigError(other[0]) if other else None
+
+
+def _lacking(module: str, package: str) -> str:
+    return (
+        f"Spark's Python workers cannot import {module}. Install {package} on the executors, or "
+        "point PYSPARK_PYTHON at a Python that has it before Spark starts."
+    )
+
+
+def _version(package: str) -> str:
+    """Empty if it was shipped without its metadata."""
+    names = (package, *_OTHER_NAMES.get(package, ()))
+    return next((each.version for name in names for each in metadata.distributions(name=name)), "")

@@ -1,0 +1,59 @@
+"""A fingerprint of rows, by which a checkpoint knows its data. So it must never change."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from spark_dl_ml._data.arrow_types import is_list
+
+
+@dataclass(frozen=True)
+class Digest:
+    content: int = 0
+    """The same for the same rows in any order."""
+    order: int = 0
+
+    @classmethod
+    def of(cls, table: pa.Table) -> "Digest":
+        rows = _side_by_side([column.combine_chunks() for column in table.columns], len(table))
+        return cls(int(rows.sum()), zlib.crc32(rows.tobytes()))
+
+    def __add__(self, later: "Digest") -> "Digest":
+        order = zlib.crc32(f"{later.order}".encode(), self.order)
+        return Digest((self.content + later.content) % 2**64, order)
+
+
+def _side_by_side(arrays: list[pa.Array], rows: int) -> np.ndarray:
+    hashes = np.zeros(rows, np.uint64)
+    for array in arrays:
+        hashes = _scramble(hashes + _hash(array))
+    return hashes
+
+
+def _hash(array: pa.Array) -> np.ndarray:
+    """A number for each row."""
+    if pa.types.is_struct(array.type):
+        return _side_by_side(array.flatten(), len(array))
+    if is_list(array.type):
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+        ends = np.cumsum(lengths)
+        places = np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)
+        values = _scramble(_hash(array.flatten()) + places.astype(np.uint64))
+        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(values)])
+        return sums[ends] - sums[ends - lengths]
+    values = array.to_numpy(zero_copy_only=False)
+    if values.dtype == object:
+        cells = (cell if isinstance(cell, bytes) else str(cell).encode() for cell in values)
+        values = np.fromiter(map(zlib.crc32, cells), np.uint64, len(values))
+    return _scramble(values.view(f"u{values.itemsize}").astype(np.uint64))
+
+
+def _scramble(values: np.ndarray) -> np.ndarray:
+    """SplitMix64."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values ^ (values >> np.uint64(31))

@@ -1,0 +1,1 @@
+"""Tests on other kinds of Spark than local mode. Each file needs a process of its own."""

@@ -1,0 +1,22 @@
+from contextlib import contextmanager
+
+from pyspark.sql import SparkSession
+
+from tests.deployed.hosts import QUICK_JAVA
+
+QUIET = {
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.driver.extraJavaOptions": QUICK_JAVA,
+    "spark.executor.extraJavaOptions": QUICK_JAVA,
+}
+
+
+@contextmanager
+def session(settings):
+    spark = SparkSession.builder.config(map=QUIET | settings).getOrCreate()
+    try:
+        yield spark
+    finally:
+        spark.stop()

@@ -1,0 +1,132 @@
+"""Through a real Spark Connect server, in a process of its own."""
+
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator
+from pyspark.ml.feature import StandardScaler
+from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
+from pyspark.sql import SparkSession
+
+from spark_dl_ml import ConfigError, HalvingSearch, TrainingError, run
+from tests.contract import test_saving
+from tests.deployed.sessions import QUIET
+from tests.faults import Diary
+from tests.frames import assert_same_weights, run_script, wait_for
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = QUIET | {
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": port,
+    }
+    command = ["spark-submit", "--master", "local[2]"]
+    command += [f"--conf={name}={value}" for name, value in settings.items()]
+    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
+    folder = tmp_path_factory.mktemp("server")
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            [*command, "spark-internal"], cwd=folder, stdout=log, stderr=log
+        ) as server,
+    ):
+        try:
+            wait_for(lambda: server.poll() or "server started" in (folder / "log").read_text())
+            session = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate()
+            yield session
+            session.stop()
+        finally:
+            server.terminate()
+
+
+def test_fit_transform_save_and_load(check_fit, df, kit, tmp_path):
+    model, path = check_fit(), str(tmp_path / "naive model [1]")
+    kit.Model(model=kit.mlp(4, 3)).save(path)
+    with pytest.raises(FileExistsError):
+        model.save(path)
+    model.write().overwrite().save(path)
+    loaded = kit.Model.load(path)
+    assert (loaded.uid, loaded.history) == (model.uid, model.history)
+    assert loaded.transform(df).collect() == model.transform(df).collect()
+
+
+def test_what_a_classic_session_saved_loads(spark, kit):
+    test_saving.test_format_version_1_loads(spark, kit)
+
+
+@pytest.mark.one_framework
+def test_what_it_saves_loads_in_a_classic_session(spark, kit, tmp_path, monkeypatch):
+    network = kit.mlp(4, 100_000, 3)  # Several chunks.
+    kit.Model(model=network).save(tmp_path / "model")
+    monkeypatch.delenv("SPARK_CONNECT_MODE_ENABLED")
+    code = """
+        from pyspark.sql import SparkSession
+        from spark_dl_ml import TorchModel
+
+        SparkSession.builder.master("local[1]").getOrCreate()
+        TorchModel.load("model").save("again")
+    """
+    run_script(tmp_path, code)
+    monkeypatch.undo()
+    loaded = kit.Model.load(tmp_path / "again").getModel()
+    assert_same_weights(kit.weights(loaded), kit.weights(network), 0)
+
+
+def test_a_pipeline_is_cross_validated_saved_and_loaded(df, estimator, tmp_path):
+    net = estimator(featuresCol="x", epochs=20)
+    pipeline = Pipeline(stages=[StandardScaler(inputCol="features", outputCol="x"), net])
+    pipeline.save(str(tmp_path / "pipeline"))
+    best = CrossValidator(
+        estimator=Pipeline.load(str(tmp_path / "pipeline")),
+        estimatorParamMaps=[{net.learningRate: 0.0}, {net.learningRate: 0.1}],
+        evaluator=MulticlassClassificationEvaluator(),
+        numFolds=2,
+        seed=0,
+    ).fit(df)
+    assert best.avgMetrics[1] > max(0.8, best.avgMetrics[0])
+    best.save(str(tmp_path / "best"))
+    loaded = CrossValidatorModel.load(str(tmp_path / "best"))
+    assert isinstance(loaded.bestModel, PipelineModel)
+    assert loaded.transform(df).collect() == best.transform(df).collect()
+
+
+@pytest.mark.one_framework
+def test_trials_run_side_by_side(df, estimator):
+    net = estimator(epochs=3, batchSize=8)
+    maps = [{net.learningRate: 0.0}, {net.learningRate: 0.1}]
+    found = HalvingSearch(estimator=net, estimatorParamMaps=maps).fit(df)
+    assert list(found.trials["status"]) == ["dropped", "best"]
+
+
+@pytest.mark.one_framework
+def test_an_error_ends_a_peer_that_is_stuck(df, kit, estimator):
+    stuck = kit.after_epoch(lambda rank, **_: {}["key"] if rank else time.sleep(600))
+    with pytest.raises(TrainingError, match="Rank 1 failed. KeyError"):
+        estimator(numWorkers=2, callbacks=[stuck]).fit(df)
+
+
+@pytest.mark.one_framework
+def test_a_frozen_rank_is_replaced(check_fit, kit, tmp_path):
+    diary = Diary(tmp_path, at=2, signal=signal.SIGSTOP)
+    with pytest.warns(UserWarning, match="Training restarts"):
+        check_fit(storePath=tmp_path, timeout=15, callbacks=[kit.after_epoch(diary)])
+    assert diary.read() == [1, 2, 3]
+
+
+@pytest.mark.usefixtures("spark")
+def test_run_shows_the_output_at_the_end(capsys):
+    assert run(lambda: print("hello") or 1, numWorkers=2, framework="tensorflow") == [1, 1]
+    assert capsys.readouterr().out == "[rank 0] hello\n[rank 1] hello\n"
+
+
+@pytest.mark.one_framework
+def test_the_wait_for_slots_ends_at_the_timeout(df, estimator):
+    with pytest.raises(ConfigError, match="numWorkers is 3.*in 3 seconds"):
+        estimator(numWorkers=3, timeout=3).fit(df)
