@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = torch,connect,images,mlflow,test,dev
+EXTRAS = torch,connect,huggingface,images,mlflow,onnx,test,dev
 CONSTRAINTS = constraints.txt
 
 # The last stack on which Petastorm reads, in an environment of its own.

@@ -1,6 +1,7 @@
 """Prints docs/params.md from the Params' own documentation."""
 
 from spark_dl_ml._ml import params
+from spark_dl_ml._ml.framework_params import KerasParams, TorchParams
 from spark_dl_ml._ml.settings import Setting
 from spark_dl_ml._tuning.params import SearchParams
 
@@ -13,7 +14,7 @@ A fitted model has those marked ✓. `make docs` writes this page from the code.
 
 def main() -> None:
     print(INTRODUCTION)
-    for group in [*params.EstimatorParams.__mro__[::-1], params.KerasParams, SearchParams]:
+    for group in [*params.EstimatorParams.__mro__[::-1], TorchParams, KerasParams, SearchParams]:
         settings = [member for member in vars(group).values() if isinstance(member, Setting)]
         if not settings:
             continue

@@ -13,7 +13,7 @@ import numpy as np
 from spark_dl_ml._core.framework import Framework
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 
-FILLED_IN = ("input_shapes", "num_classes")
+FILLED_IN = ("input_shapes", "num_classes", "data_summary")
 
 # Random state belongs to the process, and CrossValidator fits from several threads.
 _RANDOM_STATE = threading.RLock()

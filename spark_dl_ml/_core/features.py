@@ -92,6 +92,9 @@ class Features:
         """Grouped as the network's inputs, and in their order. A column goes to its namesake."""
         if self.preprocess or self.columns[0].keyword:
             return self
+        single = len(self.columns) == len(self.entries)
+        if single and framework.takes_by_name(network, [each.name for each in self.columns]):
+            return replace(self, entries=tuple((replace(c, keyword=c.name),) for c in self.columns))
         grouped = self._grouped_for(framework.input_counts(network))
         names = [each.name for each in framework.declared_inputs(network, len(grouped.entries))]
         by_name = {entry[0].name: i for i, entry in enumerate(grouped.entries) if len(entry) == 1}

@@ -29,6 +29,9 @@ Record = dict[str, Any]
 """One epoch's entry in `history`."""
 
 
+Predict = Callable[[Inputs], dict[str, np.ndarray]]
+
+
 @dataclass(frozen=True, eq=False)
 class PackedNetwork:
     framework: str
@@ -143,6 +146,7 @@ class Framework(ABC):
     sets_up_once = False
     """Whether a process is tied for good to the first devices and peers that it uses."""
     takes_strings = False
+    precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     pickler: type[Pickler] = Pickler
     unpickler: type[Unpickler] = Unpickler
 
@@ -165,6 +169,10 @@ class Framework(ABC):
 
     def declared_inputs(self, network: Any, count: int) -> list[DeclaredInput]:
         return [DeclaredInput()] * count
+
+    def takes_by_name(self, network: Any, names: Sequence[str]) -> bool:
+        """Whether columns of these names are to be its keyword arguments."""
+        return False
 
     @abstractmethod
     def float_type(self, network: Any) -> str: ...
@@ -202,8 +210,12 @@ class Framework(ABC):
         """The packed network, on a device that has been claimed."""
 
     @abstractmethod
-    def predictor(self, network: Any, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
+    def predictor(self, network: Any, precision: str) -> Predict:
         """It may change the network."""
+
+    @abstractmethod
+    def export_onnx(self, network: Any, inputs: Inputs, path: str) -> None:
+        """Inputs are named by keyword or as `input_0`, and outputs as `output_<key>`."""
 
     @abstractmethod
     def accelerator(self, gpu: int) -> Accelerator | None:
@@ -217,6 +229,10 @@ class Framework(ABC):
     @abstractmethod
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
+
+    def loss_family(self, loss: Any) -> str:
+        """As `Objective.family`, as far as it is known before there is a network."""
+        return "unknown"
 
     @abstractmethod
     def objectives(

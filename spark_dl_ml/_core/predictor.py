@@ -63,7 +63,9 @@ def _predict(
     if not valid.any():
         return [pa.array(valid), *(_filler(output, len(batch)) for output in scoring.outputs)]
     outputs = runs[0].outputs if len(runs) == 1 else _average(runs, valid)
-    values = {head.key: head.interpret(each, scoring.threshold) for head, each in outputs.items()}
+    # By place, since the driver may not have known what a network calls its output.
+    pairs = zip(scoring.members[0].heads, outputs.items(), strict=True)
+    values = {known.key: head.interpret(each, scoring.threshold) for known, (head, each) in pairs}
     columns = [_to_arrow(values[output.head.key][output.role]) for output in scoring.outputs]
     if not valid.all():
         nearest = np.maximum(np.cumsum(valid) - 1, 0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._errors import ConfigError, suggest
 
 SCHEDULERS = ("cosine", "one_cycle", "plateau")
@@ -35,8 +36,12 @@ class Recipe:
     compile: str
     gpu_fast_paths: bool
     memory_limit: int | None
+    parallelism: Parallelism
 
     def __post_init__(self) -> None:
+        self.parallelism.check(self.workers, self.precision, self.compile)
+        if self.precision == "int8":
+            raise ConfigError("precision 'int8' is only for scoring. Set it on the fitted model.")
         if self.loss_weights is not None and len(self.loss_weights) != len(self.losses):
             raise ConfigError(
                 f"lossWeights has {len(self.loss_weights)} entries, but there are "
@@ -67,10 +72,6 @@ class Recipe:
                 "compile is 'cuda_graph', but this fit runs on CPUs. Give it a GPU, or set compile "
                 "to 'auto'."
             )
-
-    def replicas(self, workers: int) -> int:
-        """How many of these workers have rows of their own."""
-        return workers
 
     def steps(self, rows: int) -> int:
         """Optimizer steps in the whole fit."""

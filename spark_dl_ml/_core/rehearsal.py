@@ -1,10 +1,11 @@
 """Builds the network on the driver and runs a few rows through all that training will use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from spark_dl_ml._core import summary
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Course
@@ -56,7 +57,7 @@ class Rehearsal:
         if self.features.preprocess:  # Only what it returns matters, which a few rows will show.
             shapes |= dict.fromkeys((column.key for column in self.features.columns), ())
         known = {key: shape for key, shape in shapes.items() if shape is not None}
-        if len(known) < len(shapes):
+        if len(known) < len(shapes) or self.selection.wants_moments:
             return None
         if "num_classes" in self.builder.needs and not all(
             label.num_classes or known[label.key] for label in self.selection.labels
@@ -69,7 +70,7 @@ class Rehearsal:
         features, sample = self.features.preprocessed(sample)
         shapes = shapes_of(sample)
         ranges = manifest.ranges if manifest else {}
-        network, features = self._build(features, shapes, ranges)
+        network, features = self._build(features, shapes, manifest or Manifest(()))
         with self.builder.seeded():  # Lazy layers draw their weights now.
             inputs, heads = match_inputs(framework, network, features, sample)
 
@@ -131,22 +132,24 @@ class Rehearsal:
         return first_that_works(choices, attempt, explain)
 
     def _build(
-        self, features: Features, shapes: Shapes, ranges: Mapping[str, ValueRange]
+        self, features: Features, shapes: Shapes, manifest: Manifest
     ) -> tuple[Any, Features]:
         """How many inputs a network takes shows only once it is built, for some grouping."""
         counts = [
-            _count_classes(label, shapes[label.key], ranges.get(label.key))
+            _count_classes(label, shapes[label.key], manifest.ranges.get(label.key))
             for label in self.selection.labels
         ]
 
         def build(features: Features) -> Any:
-            facts = {
+            facts: dict[str, Any] = {
                 "input_shapes": [list(shape) for shape in features.input_shapes(shapes)],
                 "num_classes": counts if len(counts) > 1 else counts[0],
             }
+            if self.selection.wants_moments:
+                facts["data_summary"] = self._summary(features, shapes, manifest, counts)
             return self.builder.build(facts)
 
-        if not (features.can_join and "input_shapes" in self.builder.needs):
+        if not (features.can_join and {"input_shapes", "data_summary"} & self.builder.needs):
             return build(features), features
         try:
             network = build(features)
@@ -159,6 +162,24 @@ class Rehearsal:
                 raise error from error.__cause__
         features = features.fitted_to(self.builder.framework, network)
         return build(features), features
+
+    def _summary(
+        self, features: Features, shapes: Shapes, manifest: Manifest, counts: list[int]
+    ) -> dict[str, Any]:
+        labels = []
+        for label, loss, count in zip(
+            self.selection.labels, self.recipe.losses, counts, strict=True
+        ):
+            family, shape = self.builder.framework.loss_family(loss), shapes[label.key]
+            if family == "unknown":
+                family = {"classification": "classes", "multilabel": "binary"}.get(
+                    self.task, "values"
+                )
+            outputs = {"outputs": count if family == "classes" else prod(shape), "kind": family}
+            labels.append(summary.describe([label], shape, shapes, manifest.moments) | outputs)
+        pairs = zip(features.entries, features.input_shapes(shapes), strict=True)
+        inputs = [summary.describe(*pair, shapes, manifest.moments) for pair in pairs]
+        return {"inputs": inputs, "labels": labels}
 
     def _with_validation(self, directions: dict[str, bool]) -> dict[str, bool]:
         if self.selection.validates:

@@ -45,6 +45,8 @@ class Job:
     framework: str
     variant: str | None
     sets_up_once: bool
+    splits_weights: bool
+    """Then the framework keeps caches that outlive its ranks, so it gets a fresh process."""
     device: str
     course: bytes
     """Still pickled, so that a worker which lacks the user's modules can say so."""
@@ -68,8 +70,9 @@ class Job:
 
 def train_rank(job: Job, rank: Rank) -> Outcome | None:
     """Rank 0 returns the result."""
-    if job.sets_up_once and (
-        rank.world > 1 or load_framework(job.framework, job.variant).gpu_count()
+    if job.splits_weights or (
+        job.sets_up_once
+        and (rank.world > 1 or load_framework(job.framework, job.variant).gpu_count())
     ):
         return as_rank_in_child(partial(_join_and_train, job), rank)
     return _join_and_train(job, rank)
@@ -127,7 +130,7 @@ def _train(job: Job, rank: Rank, course: Course, learner: Learner) -> Outcome | 
                 job.read or partial(delivery.read_received, job.store),
                 job.feed,
                 rank=learner.replica,
-                world=recipe.replicas(rank.world),
+                world=recipe.parallelism.replicas(rank.world),
                 shuffle=recipe.shuffle,
                 seed=recipe.seed,
                 memory_limit=standing.memory_limit * count_rows(groups) // all_rows,

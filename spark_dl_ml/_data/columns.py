@@ -38,11 +38,13 @@ class Column:
     """How many lists and structs are around a value."""
     free_type: pa.DataType | None = None
     keyword: str | None = None
-    """A made column's key, if `preprocess` returns a dict."""
+    """Under which the network gets it, if not by position."""
     shape: Shape | None = None
     """Known before any row is read for a scalar, and for a Vector with ML metadata."""
     num_classes: int | None = None
     class_names: tuple[str, ...] | None = None
+    categories: tuple[tuple[int, int], ...] = ()
+    """By ML metadata: the place of each value that is a category, and how many there are."""
 
     @property
     def is_integer(self) -> bool:

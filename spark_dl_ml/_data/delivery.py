@@ -50,14 +50,18 @@ class Deal:
     """Which rank gets which rows."""
 
     selection: Selection
-    keys: Sequence[int]
-    """For each rank, a value that Spark's shuffle takes there."""
+    keys: Sequence[Sequence[int]]
+    """For each shard, the values that Spark's shuffle takes to the ranks which train on it."""
     groups: dict[str, list[tuple[int, list[tuple[int, sharding.Piece]]]]]
     """By file: each row group's size, and its pieces with their ranks."""
 
     @classmethod
     def of(
-        cls, selection: Selection, manifest: Manifest, keys: Sequence[int], seed: int | None
+        cls,
+        selection: Selection,
+        manifest: Manifest,
+        keys: Sequence[Sequence[int]],
+        seed: int | None,
     ) -> "Deal":
         groups = defaultdict(list)
         for side in (manifest.train, manifest.validation):
@@ -73,12 +77,13 @@ class Deal:
         self, batches: Iterable[pa.RecordBatch], partition: int
     ) -> Iterator[pa.RecordBatch]:
         if partition == 0:  # Spark may run no task for a rank that gets nothing.
-            yield from (_parcels(key, "", 0, b" ") for key in self.keys)
+            yield from (_parcels(key, "", 0, b" ") for keys in self.keys for key in keys)
         with temporary_store(None) as store:
             for rank, name in self._cut(batches, partition, store):
                 with store.open(f"{rank}-{name}") as stream:
                     while content := stream.read(_CHUNK_BYTES * _CHUNKS_PER_BATCH):
-                        yield _parcels(self.keys[rank], name, stream.tell() - len(content), content)
+                        start = stream.tell() - len(content)
+                        yield from (_parcels(key, name, start, content) for key in self.keys[rank])
 
     def _cut(
         self, batches: Iterable[pa.RecordBatch], partition: int, store: Store

@@ -8,6 +8,7 @@ import numpy as np
 from spark_dl_ml._data.cleaning import ragged
 from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.digest import Digest
+from spark_dl_ml._data.moments import Moments
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Manifest:
     ranges: dict[str, ValueRange] = field(default_factory=dict)
     dropped: int = 0
     digest: Digest = field(default_factory=Digest)
-    """Only if the selection asks for it."""
+    moments: dict[str, Moments] = field(default_factory=dict)
+    """Of the training rows. Like `digest`, they are there only if the selection asks."""
 
     @classmethod
     def merged(cls, columns: tuple[Column, ...], parts: Iterable["Manifest"]) -> "Manifest":
@@ -67,6 +69,7 @@ class Manifest:
             whole.dropped += part.dropped
             whole.digest += part.digest
             whole.note_shapes(part.shapes)
+            whole.note_moments(part.moments.items())
             for key, values in part.ranges.items():
                 whole.note_range(key, values)
         return whole
@@ -81,6 +84,10 @@ class Manifest:
             if shape is not None and self.shapes.setdefault(column.key, shape) != shape:
                 both = sorted([self.shapes[column.key], shape])
                 raise ragged(column, ["x".join(map(str, each)) for each in both])
+
+    def note_moments(self, more: Iterable[tuple[str, Moments]]) -> None:
+        for key, moments in more:
+            self.moments[key] = self.moments[key] + moments if key in self.moments else moments
 
     def note_range(self, key: str, values: ValueRange) -> None:
         self.ranges[key] = self.ranges.get(key, ValueRange()) | values

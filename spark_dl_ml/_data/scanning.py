@@ -3,7 +3,7 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import pyarrow as pa
@@ -40,10 +40,11 @@ class Scan:
 
     def read(self, groups: Iterable[RowGroup]) -> Iterator[pa.Table]:
         unused = Manifest(self.selection.columns)
+        split = replace(self, selection=self.selection.without_extras)._split
         for name, same_file in groupby(groups, key=lambda group: group.path):
             with open_file(self.dataset.location, name) as file:
                 for group in same_file:
-                    for held_out, table in self._split(name, file, group.index, unused):
+                    for held_out, table in split(name, file, group.index, unused):
                         if held_out == group.held_out:
                             yield table
 

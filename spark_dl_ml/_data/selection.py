@@ -11,6 +11,7 @@ from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.digest import Digest
 from spark_dl_ml._data.manifest import Manifest, ValueRange
+from spark_dl_ml._data.moments import measure
 from spark_dl_ml._data.preprocessing import Preprocess
 
 
@@ -25,6 +26,7 @@ class Selection:
     drop_invalid: bool
     seed: int
     wants_digest: bool = False
+    wants_moments: bool = False
 
     @property
     def targets(self) -> tuple[Column, ...]:
@@ -46,6 +48,11 @@ class Selection:
             seed=self.seed if self.validation_fraction else 0,
             preprocess=self.preprocess if self.drop_invalid else None,
         )
+
+    @property
+    def without_extras(self) -> "Selection":
+        """For a second pass over the same rows."""
+        return replace(self, wants_digest=False, wants_moments=False)
 
     def is_wider_than(self, other: "Selection") -> bool:
         pairs = zip(self.columns, other.columns, strict=True)
@@ -72,12 +79,18 @@ class Selection:
                 manifest.digest += Digest.of(table)
             for column in self.targets:
                 manifest.note_range(column.key, ValueRange.of(leaf_values(table[column.key])))
-            if not self.validates:
-                yield False, table
-                continue
-            held_out = self._held_out(table, random)
-            for side in map(bool, np.unique(held_out)):
-                yield side, table.filter(held_out == side)
+            for held_out, side in self._sides(table, random):
+                if self.wants_moments and not held_out:
+                    manifest.note_moments(
+                        measure(side, self.features + self.labels, cleaned.shapes)
+                    )
+                yield held_out, side
+
+    def _sides(self, table: pa.Table, random: np.random.Generator) -> list[tuple[bool, pa.Table]]:
+        if not self.validates:
+            return [(False, table)]
+        held_out = self._held_out(table, random)
+        return [(side, table.filter(held_out == side)) for side in map(bool, np.unique(held_out))]
 
     def _held_out(self, table: pa.Table, random: np.random.Generator) -> np.ndarray:
         if self.indicator:

@@ -17,7 +17,16 @@ from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._keras import forward, internals, losses, metrics, packing, rehearsal, subclasses
+from spark_dl_ml._keras import (
+    exporting,
+    forward,
+    internals,
+    losses,
+    metrics,
+    packing,
+    rehearsal,
+    subclasses,
+)
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.callbacks import check_callback
 from spark_dl_ml._keras.compiling import Outputs
@@ -83,6 +92,10 @@ class Keras(Framework):
     def load(self, files: Files, gpu: int | None) -> keras.Model:
         with keras.device(backend().device_name(gpu)):
             return packing.unpack(files)[0]
+
+    def export_onnx(self, network: keras.Model, inputs: Inputs, path: str) -> None:
+        with on_cpu():
+            exporting.export_onnx(network, inputs, path)
 
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         def resolve_loss(given: Any) -> Any:

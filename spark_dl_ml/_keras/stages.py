@@ -8,9 +8,9 @@ from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.framework_params import KerasParams
 from spark_dl_ml._ml.keywords import KerasKeywords, ModelKeywords
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.params import KerasParams
 from spark_dl_ml._ml.persistence import Contents
 from spark_dl_ml._ml.sources import Source
 from spark_dl_ml._ml.trial import Trial
@@ -37,7 +37,7 @@ class KerasModel(NetworkModel):
     ) -> None:
         super().__init__(**params)
         if model is not None:
-            with _knowing(customObjects or {}):
+            with knowing(customObjects or {}):
                 self._packed = self._pack(model)
 
 
@@ -62,15 +62,15 @@ class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
         return self._set(**params)
 
     def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Trial:
-        with _knowing(self.getCustomObjects()):
+        with knowing(self.getCustomObjects()):
             return super()._prepare(source, workspace, alone)
 
     def _contents(self) -> Contents:
-        with _knowing(self.getCustomObjects()):
+        with knowing(self.getCustomObjects()):
             return super()._contents()
 
 
-def _knowing(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
+def knowing(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     load_framework("keras")
     from spark_dl_ml._keras import custom_objects
 

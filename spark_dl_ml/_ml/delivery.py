@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -12,6 +11,7 @@ from pyspark.sql import DataFrame, functions
 
 from spark_dl_ml._cluster import jobs
 from spark_dl_ml._core.inputs import TRIAL_ROWS
+from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data import delivery
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
@@ -28,7 +28,7 @@ def deliverable(selected: DataFrame, selection: Selection) -> Iterator[Rows]:
         parts = jobs.run(kept, partial(_survey_task, selection))
         manifest = Manifest.merged(selection.columns, (part for part, _ in parts))
         samples = [sample for _, sample in parts if sample is not None][:1]
-        deliver = partial(_deliver, kept, replace(selection, wants_digest=False), manifest)
+        deliver = partial(_deliver, kept, selection.without_extras, manifest)
         yield Rows(manifest, lambda groups: iter(samples), deliver)
     finally:
         with suppress(Exception):  # Spark may have stopped.
@@ -40,11 +40,15 @@ def _survey_task(selection: Selection, task: jobs.Task) -> tuple[Manifest, pa.Ta
 
 
 def _deliver(
-    kept: DataFrame, selection: Selection, manifest: Manifest, seed: int | None, workers: int
+    kept: DataFrame, selection: Selection, manifest: Manifest, recipe: Recipe, workers: int
 ) -> DataFrame:
     candidates = kept.sparkSession.range(0, 64 * workers, 1, 1)
     keys = {r[0]: r[1] for r in candidates.selectExpr(f"pmod(hash(id), {workers})", "id").collect()}
-    deal = delivery.Deal.of(selection, manifest, [keys[rank] for rank in range(workers)], seed)
+    size = recipe.parallelism.tensor_ranks(workers)
+    by_replica = [[keys[first + i] for i in range(size)] for first in range(0, workers, size)]
+    deal = delivery.Deal.of(
+        selection, manifest, by_replica, recipe.seed if recipe.shuffle else None
+    )
     return kept.mapInArrow(partial(_deal_task, deal), delivery.PARCELS).repartition(workers, "key")
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
@@ -21,7 +21,7 @@ from spark_dl_ml._cluster.side_by_side import side_by_side
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Framework, load_framework
-from spark_dl_ml._core.pickling import CODE_FILE
+from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._core.rehearsal import Rehearsal
 from spark_dl_ml._data.locations import Location
@@ -29,12 +29,11 @@ from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml import converters
 from spark_dl_ml._ml.fitting import Fit
-from spark_dl_ml._ml.keywords import EstimatorKeywords
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import EstimatorParams
 from spark_dl_ml._ml.parquet import ParquetSource
-from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
+from spark_dl_ml._ml.persistence import HoldsObjects
 from spark_dl_ml._ml.petastorm import PetastormSource
 from spark_dl_ml._ml.recovery import Recovery, describe_map
 from spark_dl_ml._ml.schema import Schema
@@ -47,20 +46,11 @@ from spark_dl_ml._tracking.log import Log, Run, active_run
 M = TypeVar("M", bound=NetworkModel)
 
 
-class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
-    _framework: ClassVar[str]
+class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
     _model_class: ClassVar[type[NetworkModel]]
     _inherited_run: Run | None = None
     _grid_point: list[Any] | None = None
     """Set on a copy, since that is how every kind of search makes its candidates."""
-
-    def __init__(self, **params: Unpack[EstimatorKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Unpack[EstimatorKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     def copy(self, extra: dict[Param, Any] | None = None) -> Self:
         self.storageOptions.refuse_in_grid((extra or {}).get(self.storageOptions))
@@ -137,8 +127,8 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             )
         framework, schema = load_framework(self._framework), source.schema
         features = schema.features(self, framework)
-        selection = self._selection(schema, features)
         builder = Builder(framework, self.getModel(), self.getModelParams(), self.getSeed())
+        selection = self._selection(schema, features, "data_summary" in builder.needs)
         recipe = framework.prepare(self._recipe(selection, source.spark), self.getModel())
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
             framework.pickler.dumps(self.getOrDefault(name), name)
@@ -176,7 +166,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
         params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
         return Log(run, type(self).__name__, params, direct=alone and here is not None)
 
-    def _selection(self, schema: Schema, features: Features) -> Selection:
+    def _selection(self, schema: Schema, features: Features, wants_moments: bool) -> Selection:
         if self.getValidationIndicatorCol() and self.getValidationFraction():
             raise ConfigError(
                 "Both validationIndicatorCol and validationFraction are set. Set one to None."
@@ -198,6 +188,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             validation_fraction=self.getValidationFraction(),
             drop_invalid=self.getHandleInvalid() != "error",
             seed=self.getSeed(),
+            wants_moments=wants_moments,
             wants_digest=bool(self.getCheckpointPath()),
         )
 
@@ -245,29 +236,15 @@ class NetworkEstimator(Estimator[M], EstimatorParams, Persistent, Generic[M]):
             compile=self.getCompile(),
             gpu_fast_paths=context.gpu_fast_paths(spark),
             memory_limit=converters.to_bytes(limit) if limit else None,
+            parallelism=self._parallelism(),
         )
+
+    def _parallelism(self) -> Parallelism:
+        return Parallelism()
 
     def _store(self, spark: SparkSession) -> Location | None:
         path = self.getStorePath() or context.setting(spark, "spark.dlml.storePath")
         return Location.of(path, self.getStorageOptions()) if path else None
-
-    def _contents(self) -> Contents:
-        values = self._values_to_save()
-        objects = {name: value for name, value in values.items() if not is_json(value)}
-        plain = {name: value for name, value in values.items() if name not in objects}
-        if not objects:
-            return Contents(params=plain)
-        framework = load_framework(self._framework)
-        network = objects.pop("model") if framework.is_network(self.getModel()) else None
-        for name, value in objects.items():
-            framework.pickler.dumps(value, name)
-        return Contents(params=plain, files=framework.pack(network, objects))
-
-    def _restore(self, contents: Contents) -> None:
-        if contents.files:
-            contents.check_python(CODE_FILE, "Save the estimator again under this version.")
-            network, objects = load_framework(self._framework).unpack(contents.files)
-            self._set(**({"model": network} | objects))
 
 
 def _check_device(spark: SparkSession, framework: Framework, recipe: Recipe) -> None:

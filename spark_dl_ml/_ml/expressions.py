@@ -15,7 +15,7 @@ def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.
     result = {}
     for column in columns:
         source, data_type = (
-            functions.col(f"`{column.name.replace('`', '``')}`"),
+            by_name(column.name),
             data_types[column.name],
         )
         if column.kind == "vector":
@@ -32,6 +32,11 @@ def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.
             wanted = _without_decimals(data_type)
             result[column.key] = source if wanted == data_type else source.cast(wanted)
     return result
+
+
+def by_name(name: str) -> sql.Column:
+    """Whatever is in the name, it is not parsed."""
+    return functions.col(f"`{name.replace('`', '``')}`")
 
 
 def _without_decimals(data_type: types.DataType) -> types.DataType:

@@ -22,7 +22,7 @@ class ModelKeywords(OutputKeywords, total=False):
     task: Literal["auto", "classification", "multilabel", "regression", "raw"]
     inferenceBatchSize: int | None
     device: Literal["auto", "cpu", "cuda"]
-    precision: Literal["fp32", "bf16", "fp16"]
+    precision: Literal["fp32", "bf16", "fp16", "int8"]
 
 
 class EstimatorKeywords(ModelKeywords, total=False):
@@ -62,6 +62,15 @@ class EstimatorKeywords(ModelKeywords, total=False):
     timeout: float
     logToMlflow: bool
     verbose: int
+
+
+class TorchKeywords(EstimatorKeywords, total=False):
+    strategy: Literal["ddp", "zero1", "fsdp"]
+    cpuOffload: bool
+    activationCheckpointing: bool
+    tensorParallel: Mapping[str, Literal["colwise", "rowwise"]]
+    tensorParallelSize: int | None
+    gradientCompression: Literal["fp16", "bf16", "powersgd"] | None
 
 
 class KerasKeywords(EstimatorKeywords, total=False):

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -12,20 +14,21 @@ from typing_extensions import Self, Unpack
 from spark_dl_ml._cluster import context
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
-from spark_dl_ml._core.framework import PackedNetwork, load_framework
+from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
 from spark_dl_ml._core.heads import Head, check_alike
-from spark_dl_ml._core.inputs import made_up_sample, match_inputs
+from spark_dl_ml._core.inputs import made_up_sample, match_inputs, trial_sample
 from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpickler
 from spark_dl_ml._core.recipe import check_precision
 from spark_dl_ml._core.runner import Member
 from spark_dl_ml._data.columns import Column, Shapes, check_size
-from spark_dl_ml._errors import ConfigError, require
-from spark_dl_ml._ml import udf
+from spark_dl_ml._errors import ConfigError, DataError, require
+from spark_dl_ml._ml import exporting, udf
 from spark_dl_ml._ml.keywords import ModelKeywords
 from spark_dl_ml._ml.outputs import plan_scoring
 from spark_dl_ml._ml.params import ModelParams, OutputParams
 from spark_dl_ml._ml.persistence import Contents, Persistent, Reader
 from spark_dl_ml._ml.schema import Schema, narrow_features
+from spark_dl_ml._ml.staging import first_rows
 from spark_dl_ml._ml.trial import Fitted
 from spark_dl_ml._tracking import plots
 
@@ -49,6 +52,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         self.history = []
         self._heads: tuple[Head, ...] = ()  # Known only for a network that was fitted here.
         self._fields: list[dict[str, Any]] = []  # Likewise, the feature columns' types.
+        self._inputs: list[dict[str, Any]] = []  # Likewise, the network's inputs.
         self._packed = None if model is None else self._pack(model)
 
     def setParams(self, **params: Unpack[ModelKeywords]) -> Self:
@@ -84,6 +88,29 @@ class NetworkModel(Model, ModelParams, Persistent):
         member = self._member(schema, self.getHandleInvalid() != "error")
         return log_model(name, plan_scoring([member], self), options)
 
+    def exportOnnx(self, path: str | PathLike[str], dataset: DataFrame | None = None) -> None:
+        """Write the network, without `preprocess`, as an ONNX file on the driver.
+
+        A network that was not fitted here needs a `dataset` that it can score, to show its inputs.
+        """
+        framework, network, inputs = load_framework(self._framework), self.getModel(), self._inputs
+        if dataset is not None:
+            features = Schema(dataset.schema, dataset.sparkSession).features(self, framework)
+            features = narrow_features(features, self._network.float_type)
+            first = first_rows(dataset, features.columns)
+            sample = first and trial_sample(first.table, features.columns, first.shapes)
+            if not sample:
+                raise DataError("The first rows of dataset are all invalid. Filter them out.")
+            inputs = exporting.describe_inputs(
+                match_inputs(framework, network, features, sample)[0]
+            )
+        if not inputs:
+            raise ConfigError(
+                "This network was not fitted here, so its inputs are unknown. Pass a DataFrame "
+                "that it can score: exportOnnx(path, dataset)."
+            )
+        exporting.export(framework, network, inputs, Path(path))
+
     @classmethod
     def load(cls, path: Any, model: Any = None, preprocess: Any = None) -> Self:
         """Load a saved model. This runs the code in it, so load only what you trust.
@@ -99,7 +126,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
         model = estimator._copyValues(cls()._resetUid(estimator.uid))
         model._packed, model._heads, model.history = fitted.network, fitted.heads, fitted.history
-        model._fields = fitted.fields
+        model._fields, model._inputs = fitted.fields, exporting.describe_inputs(fitted.inputs)
         tasks = {head.task for head in fitted.heads if head.label is not None}
         keys = [column.key for spec in fitted.inputs for column in spec.columns]
         if keys != fitted.feature_keys and model.getPreprocess() is None:
@@ -151,10 +178,19 @@ class NetworkModel(Model, ModelParams, Persistent):
             heads=tuple(self._heads_for_task(features)),
             batch_size=self.getInferenceBatchSize(),
             drops_invalid=drops_invalid,
-            device=self.getDevice(),
+            device=self._device(framework),
             precision=self.getPrecision(),
             gpu_fast_paths=False,
         )
+
+    def _device(self, framework: Framework) -> str:
+        if (precision := self.getPrecision()) not in framework.precisions:
+            raise ConfigError(f"precision {precision!r} is only for a TorchModel. Use 'bf16'.")
+        if precision != "int8":
+            return self.getDevice()
+        if self.getDevice() == "cuda":
+            raise ConfigError("precision 'int8' is for CPUs, but device is 'cuda'. Use 'fp16'.")
+        return "cpu"
 
     def _heads_for_task(self, features: Features) -> list[Head]:
         task = self.getTask()
@@ -193,11 +229,13 @@ class NetworkModel(Model, ModelParams, Persistent):
                 "heads": [asdict(head) for head in self._heads],
                 "history": self.history,
                 "fields": self._fields,
+                "inputs": self._inputs,
             },
         )
 
     def _restore(self, contents: Contents, model: Any = None, preprocess: Any = None) -> None:
         self.history, self._fields = contents.facts["history"], contents.facts.get("fields", [])
+        self._inputs = contents.facts.get("inputs", [])
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
         files = {name: file for name, file in contents.files.items() if name != PREPROCESS_FILE}

@@ -17,7 +17,7 @@ class NetworkParams(HasSettings):
     model = Setting(
         "The network: an instance, which is never changed and whose weights training starts from, "
         "or a class or function that is called with modelParams under seed. Its parameters "
-        "input_shapes and num_classes, if it has them, are filled in from the data.",
+        "input_shapes, num_classes and data_summary, if it has them, are filled in from the data.",
         to.anything,
     )
     getModel, setModel = accessors(model)
@@ -254,8 +254,9 @@ class RunParams(HasSettings):
 
     precision = Setting(
         "'bf16' and 'fp16' compute in half precision where that is safe, and keep the weights as "
-        "they are. A fit in 'fp16' scales its loss. A fitted model starts with 'fp32'.",
-        to.one_of("fp32", "bf16", "fp16"),
+        "they are. A fit in 'fp16' scales its loss. A fitted model starts with 'fp32', and a "
+        "TorchModel also takes 'int8', for CPUs.",
+        to.one_of("fp32", "bf16", "fp16", "int8"),
         "fp32",
     )
     getPrecision, setPrecision = accessors(precision)
@@ -264,18 +265,6 @@ class RunParams(HasSettings):
         "Rows per call of the network in transform. Chosen from the row size if unset.", to.whole(1)
     )
     getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
-
-
-class KerasParams(HasSettings):
-    """KerasEstimator only"""
-
-    customObjects = Setting(
-        "By name, classes and functions that the model or a Param refers to by name alone. Those "
-        "that the model holds are found without this.",
-        to.keywords,
-        {},
-    )
-    getCustomObjects, setCustomObjects = accessors(customObjects)
 
 
 class ModelParams(FeatureParams, OutputParams, RunParams):

@@ -7,14 +7,14 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from typing_extensions import Self
 
 from spark_dl_ml._cluster.folders import Folder, folder_at
-from spark_dl_ml._core.framework import Files
-from spark_dl_ml._core.pickling import holds_code
+from spark_dl_ml._core.framework import Files, load_framework
+from spark_dl_ml._core.pickling import CODE_FILE, holds_code
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._ml.settings import HasSettings
 
@@ -55,6 +55,30 @@ class Persistent(HasSettings, MLWritable, MLReadable):
 
     def _restore(self, contents: Contents) -> None:
         raise NotImplementedError
+
+
+class HoldsObjects(Persistent):
+    """Its Params may be a network, and other objects that have no JSON form."""
+
+    _framework: ClassVar[str]
+
+    def _contents(self) -> Contents:
+        values = self._values_to_save()
+        objects = {name: value for name, value in values.items() if not is_json(value)}
+        plain = {name: value for name, value in values.items() if name not in objects}
+        if not objects:
+            return Contents(params=plain)
+        framework = load_framework(self._framework)
+        network = objects.pop("model") if framework.is_network(objects.get("model")) else None
+        for name, value in objects.items():
+            framework.pickler.dumps(value, name)
+        return Contents(params=plain, files=framework.pack(network, objects))
+
+    def _restore(self, contents: Contents) -> None:
+        if contents.files:
+            contents.check_python(CODE_FILE, "Save it again under this version.")
+            network, objects = load_framework(self._framework).unpack(contents.files)
+            self._set(**objects, **({} if network is None else {"model": network}))
 
 
 P = TypeVar("P", bound=Persistent)

@@ -17,6 +17,8 @@ from spark_dl_ml._errors import DataError, suggest
 from spark_dl_ml._ml import spark_types
 from spark_dl_ml._ml.params import FeatureParams
 
+_OUTPUT_PARAMS = "predictionCol, probabilityCol or rawPredictionCol"
+
 
 class Schema:
     """The data's columns, looked up as Spark would."""
@@ -65,13 +67,16 @@ class Schema:
         fields = (field for field in self._fields if field.name in wanted)
         return [types.StructField(field.name, field.dataType).jsonValue() for field in fields]
 
-    def check_free(self, names: Iterable[str]) -> None:
+    def type_of(self, name: str, param: str) -> types.DataType:
+        return self._field(name, param).dataType
+
+    def check_free(self, names: Iterable[str], where: str = _OUTPUT_PARAMS) -> None:
         taken = set(self._by_name)
         for name in names:
             if self._fold(name) in taken:
                 raise DataError(
                     f"Output column {name!r} already exists. Drop it, or choose another name in "
-                    "predictionCol, probabilityCol or rawPredictionCol."
+                    f"{where}."
                 )
             taken.add(self._fold(name))
 
@@ -95,7 +100,12 @@ def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Col
         size = attributes.get("num_attrs", 0)
         limits.check_values(f"Column {field.name!r}", (size,))
         shape = (size,) if size > 0 else None
-        return Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
+        nominal = attributes.get("attrs", {}).get("nominal", [])
+        counts = (
+            (each["idx"], len(each.get("vals", ())) or each.get("num_vals")) for each in nominal
+        )
+        vector = Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
+        return replace(vector, categories=tuple(pair for pair in counts if pair[1]))
     dtype = spark_types.dtype_of(spark_types.innermost(field.dataType))
     if dtype is None or (dtype == "string" and not strings):
         remedy = "Index it with StringIndexer, or cast it" if dtype else "Convert it first"
@@ -110,7 +120,8 @@ def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Col
     binary = attributes.get("type") == "binary" or dtype == "bool"
     classes = len(names) if names else 2 if binary else attributes.get("num_vals")
     scalar = Column(name=field.name, key=key, kind="scalar", dtype=dtype, shape=())
-    return replace(scalar, num_classes=classes, class_names=names)
+    categories = ((0, classes),) if classes else ()
+    return replace(scalar, num_classes=classes, class_names=names, categories=categories)
 
 
 def _for_preprocess(field: types.StructField, param: str, key: str) -> Column:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, SparkSession
 
+from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Reader
 from spark_dl_ml._data.cleaning import Cleaned
 from spark_dl_ml._data.manifest import Manifest, count_rows
@@ -22,8 +23,8 @@ class Rows:
     manifest: Manifest
     read: Reader
     """It is sent to the workers, unless there is `deliver`. Then it gives just a few rows."""
-    deliver: Callable[[int | None, int], DataFrame] | None = None
-    """From the shuffle's seed and the number of ranks, a DataFrame with a partition for each."""
+    deliver: Callable[[Recipe, int], DataFrame] | None = None
+    """For so many ranks, a DataFrame with a partition for each."""
 
 
 class Source(ABC):

@@ -1,6 +1,6 @@
 """A DataFrame as a source: one Spark job that leaves Parquet files and returns a manifest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 from spark_dl_ml._cluster import jobs
 from spark_dl_ml._core.inputs import TRIAL_ROWS
 from spark_dl_ml._data.cleaning import Cleaned, clean
+from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.staging import FOLDERS, read_staged, stage_partition
@@ -32,8 +33,7 @@ class FrameSource(Source):
         return type(self), self._dataset
 
     def first_rows(self, selection: Selection) -> Cleaned | None:
-        frame = self._select(selection).limit(TRIAL_ROWS)
-        return next(filter(None, jobs.run(frame, partial(_sample_task, selection))), None)
+        return first_rows(self._dataset, selection.columns)
 
     @contextmanager
     def open(self, selection: Selection, store: Store | None) -> Iterator[Rows]:
@@ -45,8 +45,17 @@ class FrameSource(Source):
             yield Rows(stage(selected, selection, store), partial(read_staged, store))
 
     def _select(self, selection: Selection) -> DataFrame:
-        wanted = expressions(self._dataset, selection.columns)
-        return self._dataset.select(*(expression.alias(key) for key, expression in wanted.items()))
+        return _select(self._dataset, selection.columns)
+
+
+def first_rows(dataset: DataFrame, columns: Sequence[Column]) -> Cleaned | None:
+    frame = _select(dataset, columns).limit(TRIAL_ROWS)
+    return next(filter(None, jobs.run(frame, partial(_sample_task, columns))), None)
+
+
+def _select(dataset: DataFrame, columns: Sequence[Column]) -> DataFrame:
+    wanted = expressions(dataset, columns)
+    return dataset.select(*(expression.alias(key) for key, expression in wanted.items()))
 
 
 def stage(selected: DataFrame, selection: Selection, store: Store) -> Manifest:
@@ -60,6 +69,6 @@ def _stage_task(selection: Selection, store: Store, task: jobs.Task) -> Manifest
     return stage_partition(task.batches, task.partition, selection, store)
 
 
-def _sample_task(selection: Selection, task: jobs.Task) -> Cleaned | None:
-    cleaned = (clean(batch, selection.columns, drop_invalid=True) for batch in task.batches)
+def _sample_task(columns: Sequence[Column], task: jobs.Task) -> Cleaned | None:
+    cleaned = (clean(batch, columns, drop_invalid=True) for batch in task.batches)
     return next((each for each in cleaned if len(each.table)), None)

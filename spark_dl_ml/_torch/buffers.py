@@ -17,6 +17,8 @@ def unify_buffers(network: nn.Module, group: Group, share: float) -> None:
     if group.world == 1:
         return
     for module in network.modules():
+        if _is_frozen_norm(module) and not module.training:
+            continue
         for name, buffer in module.named_buffers(recurse=False):
             if isinstance(module, _NormBase) and module.training and name.startswith("running_"):
                 group.sum(buffer.mul_(share))
@@ -25,6 +27,32 @@ def unify_buffers(network: nn.Module, group: Group, share: float) -> None:
                 group.broadcast(shared)
                 if shared is not buffer and buffer.stride().count(0) == 0:
                     buffer.copy_(shared)
+
+
+def hold_frozen_statistics(network: nn.Module) -> None:
+    """A normalization whose weights are frozen would otherwise still drift."""
+    for module in filter(_is_frozen_norm, network.modules()):
+        module.eval()
+
+
+def _is_frozen_norm(module: nn.Module) -> bool:
+    if not isinstance(module, _NormBase) or not (module.affine and module.track_running_stats):
+        return False
+    return not any(parameter.requires_grad for parameter in module.parameters())
+
+
+@contextmanager
+def leaving_no_trace(network: nn.Module) -> Iterator[None]:
+    """Meanwhile, running statistics are copies that are then thrown away."""
+    layers = [m for m in network.modules() if isinstance(m, _NormBase) and m.training]
+    held = [(m, name, each) for m in layers for name, each in m.named_buffers(recurse=False)]
+    for module, name, buffer in held:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in held:
+            setattr(module, name, buffer)
 
 
 @contextmanager

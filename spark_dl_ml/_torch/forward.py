@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,17 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Forward:
     """A module, and where and in which type it takes its tensors."""
 
-    def __init__(self, network: nn.Module, precision: str = "fp32", inductor: bool = False) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        precision: str = "fp32",
+        inductor: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
         self.network, self._half = network, _HALF_TYPES.get(precision)
         self._run: Callable[..., Any] = torch.compile(network) if inductor else network
         first = next(iter([*network.parameters(), *network.buffers()]), None)
-        self.device = torch.device("cpu") if first is None else first.device
+        self.device = device or (torch.device("cpu") if first is None else first.device)
         self._bfloat16 = float_type(network) == "bfloat16"
 
     def tensor(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -50,14 +56,20 @@ class Forward:
             output = self._run(**{name: self.tensor(array) for name, array in inputs.items()})
         else:
             output = self._run(*map(self.tensor, inputs))
-        if isinstance(output, torch.Tensor):
-            return {"0": output}
-        if hasattr(output, "_asdict"):
-            output = output._asdict()
-        named: Any = ()
-        if isinstance(output, Mapping | tuple | list):
-            named = output.items() if isinstance(output, Mapping) else enumerate(output)
-        return {str(key): value for key, value in named if isinstance(value, torch.Tensor)}
+        return by_key(output)
+
+
+def by_key(output: Any) -> dict[str, torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        return {"0": output}
+    if hasattr(output, "_asdict"):
+        output = output._asdict()
+    elif hasattr(output, "logits"):  # Hugging Face's models return much else beside them.
+        output = {"logits": output.logits}
+    named: Any = ()
+    if isinstance(output, Mapping | tuple | list):
+        named = output.items() if isinstance(output, Mapping) else enumerate(output)
+    return {str(key): value for key, value in named if isinstance(value, torch.Tensor)}
 
 
 def float_type(network: nn.Module) -> str:
@@ -65,11 +77,23 @@ def float_type(network: nn.Module) -> str:
     return str(next(floats, torch.float32)).removeprefix("torch.")
 
 
-def input_counts(network: nn.Module) -> range:
+def takes_by_name(network: nn.Module, names: Sequence[str]) -> bool:
+    """Where some are optional, as with Hugging Face's models, their order says too little."""
+    parameters = {p.name: p for p in _parameters(network) if p.kind != p.POSITIONAL_ONLY}
+    if not set(names) <= parameters.keys() or len(set(names)) < len(names):
+        return False
+    return any(parameters[name].default is not inspect.Parameter.empty for name in names)
+
+
+def _parameters(network: nn.Module) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(network.forward).parameters.values()
+        return list(inspect.signature(network.forward).parameters.values())
     except ValueError:
-        return range(1, sys.maxsize)
+        return list(inspect.signature(lambda first, *rest: None).parameters.values())
+
+
+def input_counts(network: nn.Module) -> range:
+    parameters = _parameters(network)
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = sum(each.default is each.empty for each in positional)
     unlimited = any(each.kind == each.VAR_POSITIONAL for each in parameters)

@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.framework import Course, Files, Framework, Learner
+from spark_dl_ml._core.framework import Course, Files, Framework, Learner, Predict
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.onnx import Quantized
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import forward, packing, process, state, transfer
+from spark_dl_ml._torch import exporting, forward, packing, process, state, strategies, transfer
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import Group, connect
 from spark_dl_ml._torch.learner import TorchLearner
@@ -26,10 +27,12 @@ from spark_dl_ml._torch.losses import Loss
 from spark_dl_ml._torch.metrics import check_metric
 from spark_dl_ml._torch.optimizers import describe_optimizer, make_scheduler
 from spark_dl_ml._torch.scores import Scores
+from spark_dl_ml._torch.strategies import recomputing
 
 
 class Torch(Framework):
     name = "torch"
+    precisions = (*Framework.precisions, "int8")
     packages = ("torch", "safetensors")
 
     copy = staticmethod(packing.duplicate)
@@ -39,7 +42,7 @@ class Torch(Framework):
     input_counts = staticmethod(forward.input_counts)
     float_type = staticmethod(forward.float_type)
     probe = staticmethod(forward.probe)
-    predictor = staticmethod(forward.predictor)
+    takes_by_name = staticmethod(forward.takes_by_name)
     seeded = staticmethod(process.seeded)
     claim = staticmethod(process.claim)
     accelerator = staticmethod(transfer.accelerator)
@@ -59,6 +62,17 @@ class Torch(Framework):
         network, _ = packing.unpack(files)
         assert network is not None
         return network if gpu is None else network.cuda(gpu)
+
+    def predictor(self, network: nn.Module, precision: str) -> Predict:
+        if precision == "int8":
+            return Quantized(partial(self.export_onnx, network), torch.get_num_threads())
+        return forward.predictor(network, precision)
+
+    def export_onnx(self, network: nn.Module, inputs: Inputs, path: str) -> None:
+        exporting.export_onnx(network, inputs, path)
+
+    def loss_family(self, loss: Any) -> str:
+        return Loss(loss).objective.family
 
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         for index, loss in enumerate(recipe.losses):
@@ -86,6 +100,9 @@ class Torch(Framework):
             warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
             scores.finish()
         make_scheduler(recipe, recipe.optimizer.build(network), recipe.steps(course.rows))
+        strategies.choose(recipe.parallelism).check(network, recipe)
+        if recipe.parallelism.activation_checkpointing:
+            recomputing.plan(network)
         return scores.directions
 
     @contextmanager

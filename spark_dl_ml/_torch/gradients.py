@@ -1,9 +1,10 @@
 """Adds up the ranks' gradients, and clips them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,23 @@ from spark_dl_ml._torch.group import Group
 BUCKET_BYTES = 25 << 20
 
 
+class Gradients(Protocol):
+    """How the ranks' gradients become the whole batch's."""
+
+    @property
+    def are_dense(self) -> bool: ...
+
+    def overlapping(self) -> AbstractContextManager[None]: ...
+
+    def __call__(self) -> None: ...
+
+    def clip(self, max_norm: float) -> None: ...
+
+
+StartSum = Callable[["Bucket"], Callable[[], None]]
+"""Sets a bucket on its way, and returns what waits for it."""
+
+
 class GradientSum:
     """Leaves on every rank the gradients that one process would have got from all the rows.
 
@@ -22,14 +40,21 @@ class GradientSum:
     one process.
     """
 
-    def __init__(self, network: nn.Module, group: Group, keep_sparse: bool) -> None:
-        self._group = group
-        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        sparse = _sparse_parameters(network) if keep_sparse else set()
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        group: Group,
+        sparse: Iterable[int] = (),
+        start_sum: StartSum | None = None,
+    ) -> None:
+        """`sparse` has the ids of those whose gradients are to stay sparse."""
+        self._group, sparse = group, set(sparse)
+        self._start_sum = start_sum or (lambda bucket: group.start_sum(bucket.flat))
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         self._sparse = [parameter for parameter in trainable if id(parameter) in sparse]
         self._dense = [parameter for parameter in trainable if id(parameter) not in sparse]
         # The backward pass reaches the last layers first.
-        self._buckets = list(_fill_buckets(self._dense[::-1], group)) if group.world > 1 else []
+        self._buckets = _fill_buckets(self._dense[::-1]) if group.world > 1 else []
         self._started = 0
         self._overlaps: bool | None = None
 
@@ -68,12 +93,12 @@ class GradientSum:
         missing[index].discard(id(parameter))
         # All ranks start the buckets in one order, whichever gradients they have.
         while self._overlaps and self._started < len(missing) and not missing[self._started]:
-            self._buckets[self._started].start()
+            self._buckets[self._started].start(self._start_sum)
             self._started += 1
 
     def __call__(self) -> None:
         for bucket in self._buckets[self._started :]:
-            bucket.start()
+            bucket.start(self._start_sum)
         self._started = 0
         for bucket in self._buckets:
             bucket.finish()
@@ -90,8 +115,7 @@ class GradientSum:
                 parameter.grad = parameter.grad.coalesce()
                 gradients.append(parameter.grad.values())
         if gradients:
-            norm = nn.utils.get_total_norm(gradients)
-            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+            scale_down(gradients, nn.utils.get_total_norm(gradients), max_norm)
 
     def _sum_sparse(self, parameter: nn.Parameter) -> None:
         gradient = parameter.grad
@@ -106,13 +130,17 @@ class GradientSum:
         parameter.grad = total.to(parameter.device) if total.values().numel() else None
 
 
-class _Bucket:
-    def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
-        self.parameters, self._group = parameters, group
+def scale_down(gradients: list[Tensor], norm: Tensor, max_norm: float) -> None:
+    torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+
+
+class Bucket:
+    def __init__(self, parameters: list[nn.Parameter], number: int) -> None:
+        self.parameters, self.number = parameters, number
         sizes = [parameter.numel() for parameter in parameters]
         # After the gradients comes, for each parameter, the number of ranks that used it.
-        self._buffer = parameters[0].new_zeros(sum(sizes) + len(parameters))
-        *flat, self._users = self._buffer.split([*sizes, len(parameters)])
+        self.flat = parameters[0].new_zeros(sum(sizes) + len(parameters))
+        *flat, self._users = self.flat.split([*sizes, len(parameters)])
         # Fused optimizers need a gradient that is laid out as its parameter is.
         self._views = [
             view.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
@@ -121,7 +149,7 @@ class _Bucket:
         self._wait: Callable[[], None]
 
     @torch.no_grad()
-    def start(self) -> None:
+    def start(self, start_sum: StartSum) -> None:
         _densify(self.parameters)
         self._users.fill_(1)
         self._unused = []
@@ -133,25 +161,25 @@ class _Bucket:
             else:
                 view.copy_(parameter.grad)
             parameter.grad = view
-        self._wait = self._group.start_sum(self._buffer)
+        self._wait = start_sum(self)
 
     def finish(self) -> None:
         self._wait()
         if self._unused:  # Reading the counts waits for a GPU, so it is done only in case of doubt.
             users = self._users.tolist()
             for index in self._unused:
-                if not users[index]:
+                if users[index] < 0.5:  # Compression may have blurred the count.
                     self.parameters[index].grad = None
 
 
-def _fill_buckets(parameters: list[nn.Parameter], group: Group) -> Iterator[_Bucket]:
-    filling: dict[torch.dtype, list[nn.Parameter]] = {}
+def _fill_buckets(parameters: list[nn.Parameter]) -> list[Bucket]:
+    full, filling = [], dict[torch.dtype, list[nn.Parameter]]()
     for parameter in parameters:
         same_type = filling.setdefault(parameter.dtype, [])
         same_type.append(parameter)
         if sum(each.nbytes for each in same_type) >= BUCKET_BYTES:
-            yield _Bucket(filling.pop(parameter.dtype), group)
-    yield from (_Bucket(rest, group) for rest in filling.values())
+            full.append(filling.pop(parameter.dtype))
+    return [Bucket(each, number) for number, each in enumerate([*full, *filling.values()])]
 
 
 def _densify(parameters: list[nn.Parameter]) -> None:
@@ -160,7 +188,7 @@ def _densify(parameters: list[nn.Parameter]) -> None:
             parameter.grad = parameter.grad.to_dense()
 
 
-def _sparse_parameters(network: nn.Module) -> set[int]:
+def sparse_parameters(network: nn.Module) -> set[int]:
     """Sparse embeddings' weights, unless a tie to another layer makes their gradient dense."""
     owners: Counter[int] = Counter()
     weights: list[Tensor] = []

@@ -4,16 +4,18 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 # Imported while a group exists, as making an optimizer would do, this keeps its ports open forever.
 import torch.distributed.nn
 from torch import distributed
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
+from spark_dl_ml._cluster import network
 from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._torch.stopwatch import Stopwatch
@@ -28,25 +30,36 @@ class Group:
     world: int = 1
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     """Runs while this rank waits for the others."""
+    timeout: float = 600
+    handle: Any = None
+    """torch's process group, if this is only a part of all ranks."""
+
+    def part(self, handle: Any) -> "Group":
+        return replace(self, rank=handle.rank(), world=handle.size(), handle=handle)
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    def share_timeout(self, handles: list[Any]) -> None:
+        """torch gives new groups half an hour."""
+        for handle in handles:
+            _set_pg_timeout(timedelta(seconds=self.timeout), handle)
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place."""
         if self.world > 1:
-            with self._waiting():
-                distributed.all_reduce(tensor)
+            with self.waiting():
+                distributed.all_reduce(tensor, group=self.handle)
         return tensor
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
         """As `sum`, beside other work. Returns what waits for its end."""
         with _talking():
-            work = distributed.all_reduce(tensor, async_op=True)
+            work = distributed.all_reduce(tensor, group=self.handle, async_op=True)
 
         def wait() -> None:
-            with self._waiting():
+            with self.waiting():
                 work.wait()
 
         return wait
@@ -54,8 +67,8 @@ class Group:
     def broadcast(self, tensor: torch.Tensor) -> None:
         """From rank 0, in place."""
         if self.world > 1:
-            with self._waiting():
-                distributed.broadcast(tensor, 0)
+            with self.waiting():
+                distributed.broadcast(tensor, group=self.handle, group_src=0)
 
     def gather(self, value: T) -> list[T]:
         """Tensors and plain values only: unlike `all_gather_object`, this runs no peer's code."""
@@ -72,7 +85,7 @@ class Group:
         return [torch.load(io.BytesIO(part.numpy().tobytes()), weights_only=True) for part in parts]
 
     @contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def waiting(self) -> Iterator[None]:
         with _talking(), self.stopwatch.running(self.on_gpu):
             yield
 
@@ -98,12 +111,24 @@ def connect(rank: Rank, device_param: str) -> Iterator[Group]:
             world_size=rank.world,
             timeout=timedelta(seconds=rank.timeout),
         )
-        group = Group(device, rank.index, rank.world)
+        group = Group(device, rank.index, rank.world, timeout=rank.timeout)
         group.sum(torch.zeros(1, device=device))  # NCCL connects only on first use.
     try:
         yield group
+    except RuntimeError as error:
+        if _is_lost_peer(error) and not isinstance(error, PeerLost):
+            raise PeerLost(f"Lost contact with another rank. {error}") from error
+        raise
     finally:
         distributed.destroy_process_group()
+
+
+def connect_to_itself(device: torch.device) -> None:
+    """For a lone rank that uses torch's distributed tensors, in a process of its own."""
+    loopback = network.own_addresses()[network.LOOPBACK]
+    with _environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}):
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
 
 
 def open_store(rank: Rank) -> distributed.Store:
@@ -138,6 +163,13 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    """For collectives that torch starts by itself, in the midst of the user's code."""
+    return isinstance(error, distributed.DistError) or (
+        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    )
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,104 +9,76 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from spark_dl_ml._core.building import derive_seed, seed_python
 from spark_dl_ml._core.epochs import STEPS_PER_LOOK, check_finite, plateau_loss
 from spark_dl_ml._core.framework import Course, Files, Learner, Record, Saved
+from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._data.feed import Batch
-from spark_dl_ml._torch import graphs, packing, state, transfer
-from spark_dl_ml._torch.buffers import unify_buffers
+from spark_dl_ml._torch import graphs, state, transfer
+from spark_dl_ml._torch.buffers import hold_frozen_statistics, unify_buffers
 from spark_dl_ml._torch.callback import TrainingState
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.group import Group
-from spark_dl_ml._torch.optimizers import make_scheduler
 from spark_dl_ml._torch.replayed_step import ReplayedStep
 from spark_dl_ml._torch.scores import Scores
 from spark_dl_ml._torch.step import Step
 from spark_dl_ml._torch.stock import is_stock
+from spark_dl_ml._torch.trainee import Trainee
 
 _IDLE_HINT = (
     "The GPU mostly waits for Python. If your network and loss keep no state in Python and never "
     "branch on a tensor's value, compile='cuda_graph' is likely to be much faster."
 )
+_OFFLOAD_HINT = "cpuOffload saved no memory, since this fit ran on CPUs."
 
 
 class TorchLearner(Learner):
     def __init__(self, group: Group, files: Files, course: Course) -> None:
-        network, _ = packing.unpack(files)
-        assert network is not None
         self._group, self._course, self._recipe = group, course, course.recipe
-        self._network = network.to(group.device)
         recipe = course.recipe
         recipe.check_device(group.on_gpu)
-        forward = Forward(network, recipe.precision, inductor=recipe.compile == "inductor")
-        self._scores = Scores(course, forward, group)
-        self._optimizer = recipe.optimizer.build(network)
-        self._scheduler = make_scheduler(recipe, self._optimizer, recipe.steps(course.rows))
-        self._scaler = torch.GradScaler(group.device.type, enabled=recipe.precision == "fp16")
-        # This starts the scaler, also on a rank that will have no loss to scale.
-        self._scaler.scale(torch.zeros((), device=group.device))
-        self._state = TrainingState(network, self._optimizer, group.rank, [])
+        self._trainee = trainee = Trainee(group, files, course)
+        self._network, self._replicas = trainee.network, trainee.strategy.replicas
+        self.replica, self.is_sharded = self._replicas.rank, trainee.is_sharded
+        inductor = recipe.compile == "inductor"
+        forward = Forward(trainee.network, recipe.precision, inductor, group.device)
+        self._scores = Scores(course, forward, self._replicas)
+        self._state = TrainingState(trainee.network, trainee.optimizer, group.rank, [])
         self._step: Step | None = None
-        self.replica = group.rank
         self._epoch = self._steps = self._rows = 0
-        self._best: dict[str, Any] | None = None
         self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
-        self._picks_graphs = group.on_gpu and recipe.gpu_fast_paths and recipe.compile == "auto"
-        if group.on_gpu and recipe.gpu_fast_paths:
+        fast, plain = group.on_gpu and recipe.gpu_fast_paths, recipe.parallelism == Parallelism()
+        self._picks_graphs = fast and plain and recipe.compile == "auto"
+        if fast:
             self.accelerator = transfer.accelerator(group.device.index)
+        if recipe.parallelism.cpu_offload and not group.on_gpu:
+            self.hint = _OFFLOAD_HINT
 
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()
 
     def from_first_rank(self, value: float) -> float:
-        shared = torch.tensor(value, device=self._group.device)
+        shared = torch.tensor(value)
         self._group.broadcast(shared)
         return shared.item()
 
     def begin(self, history: list[Record], saved: Saved | None) -> None:
         seed_python(self._seed(epoch=0))
-        self._network.train()
+        hold_frozen_statistics(self._network.train())
         self._call("onTrainBegin", history)
-        if saved is None:
-            return
-        first, self._unfinished = saved.first, saved.own and saved.own["epoch"]
-        self._best = first["best"]
-        self._network.load_state_dict(first["weights"])
-        state.restore_buffers(self._network, (saved.own or first)["buffers"], self._group.device)
-        state.restore_settings(self._network, first["settings"])
-        # One of our own schedules is laid out anew if `epochs` has been raised.
-        stretched = first["epochs"] != self._recipe.epochs
-        replays = stretched and self._recipe.scheduler in ("cosine", "one_cycle")
-        if replays or (self._scheduler is not None and first["scheduler"] is None):
+        if saved:
+            self._unfinished = saved.own and saved.own["epoch"]
             steps = len(history) * self._recipe.steps_per_epoch(self._course.rows)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # The optimizer has not been stepped.
-                for _ in range(steps + (self._unfinished["steps"] if self._unfinished else 0)):
-                    self._scheduler.step()
-        elif self._scheduler is not None:
-            self._scheduler.load_state_dict(first["scheduler"])
-        state.restore_optimizer(self._optimizer, first["optimizer"], settings=not replays)
-        self._scaler.load_state_dict(first["scaler"])
+            self._trainee.restore(saved, steps + (self._unfinished or {"steps": 0})["steps"])
 
     def save(self, within_epoch: bool) -> Any:
-        saved: dict[str, Any] = {"buffers": dict(self._network.named_buffers())}
-        if within_epoch:
-            self._look_at_loss()
-            saved["epoch"] = {
-                "steps": self._steps,
-                "rows": self._rows,
-                "scores": self._scores.save(),
-                "random": state.save_random(self._group.device),
-            }
-        if self._group.rank > 0:
-            return saved
-        has_state = hasattr(self._scheduler, "state_dict")
-        return saved | {
-            "weights": self._network.state_dict(),
-            "best": self._best,
-            "settings": state.save_settings(self._network),
-            "optimizer": self._optimizer.state_dict(),
-            "scheduler": self._scheduler.state_dict() if has_state else None,
-            "scaler": self._scaler.state_dict(),
-            "epochs": self._recipe.epochs,
+        if not within_epoch:
+            return self._trainee.save()
+        self._look_at_loss()
+        epoch = {
+            "steps": self._steps,
+            "rows": self._rows,
+            "scores": self._scores.save(),
+            "random": state.save_random(self._group.device),
         }
+        return self._trainee.save() | {"epoch": epoch}
 
     def train(
         self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
@@ -117,19 +88,19 @@ class TorchLearner(Learner):
             self._step = None  # Its memory is free for the new one.
             self._step = self._make_step()
         watches = self._picks_graphs and type(self._step) is Step and not self.hint
-        watch = graphs.IdleWatch() if watches else None
+        watch, scheduler = graphs.IdleWatch() if watches else None, self._trainee.scheduler
         for step, batch in enumerate(batches, start=self._steps + 1):
             self._step(batch)
             if watch and step % STEPS_PER_LOOK == 0:
                 watch.look(STEPS_PER_LOOK)
-            if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
-                self._scheduler.step()
+            if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
             self._steps, self._rows = step, self._rows + batch.rows
             if step == 1 or step % STEPS_PER_LOOK == 0:
                 self._look_at_loss()
             after_step(step)
         self._look_at_loss()
-        unify_buffers(self._network, self._group, self._rows / self._course.rows)
+        unify_buffers(self._network, self._replicas, self._rows / self._course.rows)
         if self._recipe.compile == "inductor":
             self.compiled_as = "inductor"
         elif isinstance(self._step, ReplayedStep) and self._step.replayed:
@@ -152,9 +123,7 @@ class TorchLearner(Learner):
         replays = self._recipe.compile == "cuda_graph" or (
             self._picks_graphs and is_stock(self._network) and self._scores.losses_are_stock
         )
-        return (ReplayedStep if replays else Step)(
-            self._network, self._optimizer, self._scaler, self._scores, self._group, self._recipe
-        )
+        return (ReplayedStep if replays else Step)(self._trainee, self._scores, self._course)
 
     def _look_at_loss(self) -> None:
         check_finite(self._scores.settle(), self._epoch, self._steps)
@@ -162,11 +131,11 @@ class TorchLearner(Learner):
 
     @torch.no_grad()
     def validate(self, batches: Iterator[Batch]) -> dict[str, float]:
+        assert self._step is not None
         modes = [(module, module.training) for module in self._network.modules()]
         self._network.eval()
         for step, batch in enumerate(batches, start=1):
-            outcomes = map(self._scores.evaluate, batch.split(self._recipe.accumulation_steps))
-            self._scores.record(batch, list(outcomes), self._scores.masses(batch))
+            self._step.validate(batch)
             if step % STEPS_PER_LOOK == 0:
                 self._scores.settle()
         for module, training in modes:  # A callback may have put single layers in eval mode.
@@ -174,23 +143,23 @@ class TorchLearner(Learner):
         return self._scores.finish()
 
     def end_epoch(self, history: list[Record]) -> bool:
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(plateau_loss(history[-1]))
+        if isinstance(self._trainee.scheduler, ReduceLROnPlateau):
+            self._trainee.scheduler.step(plateau_loss(history[-1]))
         self._call("onEpochEnd", history)
         return bool(self._recipe.callbacks) and any(self._group.gather(self._state._stop_requested))
 
     def keep_weights(self) -> None:
-        self._best = None  # Its memory is free for the new one.
-        self._best = state.copy_of_weights(self._network)
+        self._trainee.keep_weights()
 
     def restore_weights(self) -> None:
-        self._network.load_state_dict(self._best or {})
+        self._trainee.restore_weights()
 
     def end(self, history: list[Record]) -> None:
         self._call("onTrainEnd", history)
 
     def pack(self) -> Files:
-        return packing.pack(self._network.eval(), {}) if self._group.rank == 0 else {}
+        self._step = None
+        return self._trainee.pack()
 
     def _call(self, event: str, history: list[Record]) -> None:
         self._state.history = history
@@ -198,7 +167,7 @@ class TorchLearner(Learner):
             getattr(callback, event)(self._state)
 
     def _seed(self, epoch: int) -> int:
-        """Ranks draw different dropout masks, and an epoch's do not depend on the one before."""
+        """Replicas draw different dropout masks, and an epoch's do not depend on the one before."""
         seed = derive_seed(self._recipe.seed, self.replica, epoch)
         torch.manual_seed(seed)
         return seed

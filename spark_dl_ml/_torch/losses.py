@@ -98,6 +98,8 @@ class Loss:
             mass = counted.reshape(len(label), -1).sum(1)
         else:
             mass = torch.ones(len(label), device=label.device)
+        if getattr(self._function, "divides_by_rows", False):  # As Horovod's weighted mean does.
+            weight = None
         return (mass if weight is None else mass * weight).sum(dtype=torch.float64)
 
     def counts_rows(self, head: Head) -> bool:

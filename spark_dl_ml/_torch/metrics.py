@@ -50,6 +50,7 @@ class Metric:
             self._metric.reset()
         self._metric.sync_on_compute = self._metric._to_sync = False
         self.greater_is_better = bool(self._metric.higher_is_better)
+        self._flattens = head.size == 1 and not hasattr(given, "takes_outputs_as_they_are")
         self._binary = type(self._metric).__name__.startswith("Binary")
 
     def to(self, device: torch.device) -> "Metric":
@@ -61,7 +62,7 @@ class Metric:
         output = output.detach().float()
         if self._classifies:
             output, label = self._as_probabilities(output, label)
-        elif self._head.size == 1 and label.numel() == output.numel():
+        elif self._flattens and label.numel() == output.numel():
             output, label = output.reshape(-1), label.reshape(-1)
         if len(label):
             self._metric.update(output, label)

@@ -27,21 +27,28 @@ class OptimizerSpec:
     groups: list[dict[str, Any]] | None = None
     """Each with its parameters' names, and the settings in which it differs."""
 
-    def build(self, network: nn.Module) -> optim.Optimizer:
+    def build(
+        self, network: nn.Module, make: Any = None, only_trainable: bool = False, fuse: bool = True
+    ) -> optim.Optimizer:
+        """`make` stands in for the class."""
         named = dict(network.named_parameters())
         if not any(parameter.requires_grad for parameter in named.values()):
             raise ConfigError("model has no trainable parameters. To score it, use TorchModel.")
+        wanted = {name for name, each in named.items() if each.requires_grad or not only_trainable}
         groups: Any = [
-            group | {"params": [named[name] for name in group["params"]]}
+            group | {"params": [named[name] for name in group["params"] if name in wanted]}
             for group in self.groups or [{"params": named}]
         ]
         settings = dict(self.settings)
         fusable = all(parameter.is_floating_point() for parameter in named.values())
         left_open = all(settings.get(key) is None for key in ("fused", "foreach"))
-        if self.cls in (optim.Adam, optim.AdamW) and fusable and left_open:
+        if not fuse:
+            takes = inspect.signature(self.cls).parameters
+            settings |= {key: False for key in ("fused", "foreach") if key in takes}
+        elif self.cls in (optim.Adam, optim.AdamW) and fusable and left_open:
             settings["fused"] = not settings.get("differentiable")
         try:
-            return self.cls(groups, **settings)
+            return (make or self.cls)(groups, **settings)
         except Exception as error:
             raise ConfigError(
                 f"Cannot make optimizer {self.cls.__name__} with {self.settings}. Check "
@@ -59,7 +66,7 @@ def describe_optimizer(recipe: Recipe, model: Any) -> OptimizerSpec:
     elif isinstance(given, type) and issubclass(given, optim.Optimizer):
         spec = OptimizerSpec(given)
     elif isinstance(given, optim.Optimizer):
-        spec = _from_instance(given, model)
+        spec = describe_instance(given, model)
     else:
         raise ConfigError(f"optimizer must be a name, or a torch class or instance, not {given!r}.")
     if issubclass(spec.cls, optim.LBFGS):
@@ -69,7 +76,7 @@ def describe_optimizer(recipe: Recipe, model: Any) -> OptimizerSpec:
     return replace(spec, settings=spec.settings | recipe.optimizer_params | rate)
 
 
-def _from_instance(optimizer: optim.Optimizer, model: Any) -> OptimizerSpec:
+def describe_instance(optimizer: optim.Optimizer, model: Any) -> OptimizerSpec:
     takes = inspect.signature(type(optimizer)).parameters
     settings = {key: value for key, value in optimizer.defaults.items() if key in takes}
     names = {id(p): n for n, p in model.named_parameters()} if isinstance(model, nn.Module) else {}

@@ -28,7 +28,11 @@ def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
 
 def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
     weights = safetensors.torch.load(files[WEIGHTS_FILE]) if WEIGHTS_FILE in files else {}
-    return _Unpickler.loads(files[pickling.CODE_FILE], weights)
+    return assemble(files[pickling.CODE_FILE], weights)
+
+
+def assemble(code: bytes, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
+    return _Unpickler.loads(code, weights)
 
 
 def restore(network: nn.Module, files: Files) -> None:

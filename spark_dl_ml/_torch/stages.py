@@ -1,6 +1,11 @@
 """The Spark ML stages for PyTorch."""
 
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.framework_params import TorchParams
+from spark_dl_ml._ml.keywords import TorchKeywords
 from spark_dl_ml._ml.model import NetworkModel
 
 
@@ -14,7 +19,7 @@ class TorchModel(NetworkModel):
     _framework = "torch"
 
 
-class TorchEstimator(NetworkEstimator[TorchModel]):
+class TorchEstimator(NetworkEstimator[TorchModel], TorchParams):
     """Trains a PyTorch network on a DataFrame, on one Spark worker or many.
 
     `model` and `loss` are required; `explainParams()` lists the other Params.
@@ -26,3 +31,21 @@ class TorchEstimator(NetworkEstimator[TorchModel]):
     _framework = "torch"
     _model_class = TorchModel
     _other_defaults = (("optimizer", "adam"),)
+
+    def __init__(self, **params: Unpack[TorchKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Unpack[TorchKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def _parallelism(self) -> Parallelism:
+        return Parallelism(
+            strategy=self.getStrategy(),
+            cpu_offload=self.getCpuOffload(),
+            activation_checkpointing=self.getActivationCheckpointing(),
+            tensor_plan=self.getTensorParallel(),
+            tensor_size=self.getTensorParallelSize(),
+            compression=self.getGradientCompression(),
+        )

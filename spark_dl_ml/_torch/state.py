@@ -1,10 +1,17 @@
-"""A network's and an optimizer's state as plain values, for checkpoints."""
+"""A network's and an optimizer's state as plain values, for checkpoints.
 
+A tensor that may be split among ranks is saved as pieces: its values, and their offset in the
+whole. A rank takes from every piece what overlaps its own, so any strategy reads any other's.
+"""
+
+from copy import deepcopy
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn, optim
+
+Piece = dict[str, Any]
 
 _PLAIN = (bool, int, float, str)
 
@@ -22,11 +29,51 @@ def outline(network: nn.Module) -> list[str]:
     return layers + [f"{name} {list(each.shape)}" for name, each in network.named_parameters()]
 
 
-def copy_of_weights(network: nn.Module) -> dict[str, Any]:
-    return {
-        name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-        for name, value in network.state_dict().items()
+def piece_of(tensor: Any, copy: bool = False) -> Piece:
+    """This rank's. Unless it is a `copy`, writing to it changes the tensor."""
+    offset, values = [0] * tensor.ndim, tensor.detach()
+    if hasattr(tensor, "placements"):
+        mesh, values = tensor.device_mesh, values.to_local()
+        for axis, placement in enumerate(tensor.placements):
+            if placement.is_shard():  # As torch.chunk cuts.
+                length = -(-tensor.shape[placement.dim] // mesh.size(axis))
+                offset[placement.dim] = length * mesh.get_local_rank(axis)
+    return {"offset": offset, "values": values.to("cpu", copy=True) if copy else values}
+
+
+def fill(target: Piece, source: Piece) -> None:
+    into, origin = target["values"], source["values"]
+    for axis, (ours, theirs) in enumerate(zip(target["offset"], source["offset"], strict=True)):
+        start = max(ours, theirs)
+        length = min(ours + into.shape[axis], theirs + origin.shape[axis]) - start
+        if length <= 0:
+            return
+        into = into.narrow(axis, start - ours, length)
+        origin = origin.narrow(axis, start - theirs, length)
+    into.copy_(origin)
+
+
+def save_weights(network: nn.Module, copy: bool = False) -> dict[str, Any]:
+    extra = {
+        name: module.get_extra_state()
+        for name, module in network.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
     }
+    return {
+        "parameters": {name: piece_of(each, copy) for name, each in network.named_parameters()},
+        "buffers": {n: b.to("cpu", copy=True) if copy else b for n, b in network.named_buffers()},
+        "extra": deepcopy(extra),
+    }
+
+
+def restore_weights(network: nn.Module, saved: dict[str, Any], device: torch.device) -> None:
+    """As far as this part has them."""
+    for name, parameter in network.named_parameters():
+        if name in saved["parameters"]:
+            fill(piece_of(parameter), saved["parameters"][name])
+    for name, extra in saved["extra"].items():
+        network.get_submodule(name).set_extra_state(extra)
+    restore_buffers(network, saved["buffers"], device)
 
 
 def save_settings(network: nn.Module) -> dict[str, Any]:
@@ -61,14 +108,53 @@ def restore_buffers(network: nn.Module, saved: dict[str, Tensor], device: torch.
             buffer.copy_(value)
 
 
-def restore_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any], settings: bool) -> None:
-    """With or without the `settings` of its groups, such as the learning rate."""
-    groups = list(optimizer.param_groups)
-    optimizer.load_state_dict(saved)
-    # Loading makes new dicts, but a scheduler or a callback may hold the old ones.
-    for held, loaded in zip(groups, optimizer.param_groups, strict=True):
-        held.update(loaded if settings else {})
-    optimizer.param_groups[:] = groups
+def save_moments(network: nn.Module, optimizer: optim.Optimizer) -> dict[str, dict[str, Any]]:
+    """By parameter: pieces for the state that has its shape, and the rest as it is."""
+    return {
+        name: {
+            key: piece_of(value)
+            if _is_like(value, parameter) and key != "step"
+            else {"as is": value}
+            for key, value in optimizer.state[parameter].items()
+        }
+        for name, parameter in network.named_parameters()
+        if parameter in optimizer.state
+    }
+
+
+def _is_like(value: Any, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape == parameter.shape and not value.is_sparse
+
+
+def restore_moments(
+    network: nn.Module, optimizer: optim.Optimizer, saved: dict[str, dict[str, Any]]
+) -> None:
+    """As far as this part has them, and this optimizer has their parameters."""
+    groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
+    for name, parameter in network.named_parameters():
+        if (group := groups.get(id(parameter))) is None or name not in saved:
+            continue
+        own = optimizer.state[parameter]
+        for key, entry in saved[name].items():
+            if "offset" in entry:
+                if key not in own:
+                    own[key] = torch.zeros_like(parameter, dtype=entry["values"].dtype)
+                fill(piece_of(own[key]), entry)
+                continue
+            own[key] = value = entry["as is"]
+            # As torch has it, counters stay on the CPU unless a kernel reads them.
+            if isinstance(value, Tensor) and (
+                value.ndim or group.get("fused") or group.get("capturable")
+            ):
+                own[key] = value.to(parameter.device)
+
+
+def save_groups(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    """Their settings, such as the learning rate, but not how this strategy runs the update."""
+    skipped = ("params", "param_names", "fused", "foreach", "capturable")
+    return [
+        {k: v for k, v in group.items() if k not in skipped} for group in optimizer.param_groups
+    ]
 
 
 def save_random(device: torch.device) -> dict[str, Tensor]:

@@ -1,35 +1,26 @@
 """One optimizer step: the backward pass, the sum over ranks, and the update."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
-import torch
-from torch import Tensor, nn, optim
+from torch import Tensor
 
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.framework import Course
 from spark_dl_ml._data.feed import Batch
-from spark_dl_ml._torch.buffers import single_row
-from spark_dl_ml._torch.gradients import GradientSum
-from spark_dl_ml._torch.group import Group
-from spark_dl_ml._torch.optimizers import takes_sparse_gradients
+from spark_dl_ml._torch.buffers import leaving_no_trace, single_row
 from spark_dl_ml._torch.scores import Outcome, Scores
+from spark_dl_ml._torch.trainee import Trainee
 
 
 class Step:
     """It holds for as long as the same parameters are trainable."""
 
-    def __init__(
-        self,
-        network: nn.Module,
-        optimizer: optim.Optimizer,
-        scaler: torch.GradScaler,
-        scores: Scores,
-        group: Group,
-        recipe: Recipe,
-    ) -> None:
-        self._network, self._optimizer, self._scaler = network, optimizer, scaler
-        self._scores, self._group, self._recipe = scores, group, recipe
-        self._parameters = list(network.parameters())
-        self._gradients = GradientSum(network, group, takes_sparse_gradients(optimizer))
+    def __init__(self, trainee: Trainee, scores: Scores, course: Course) -> None:
+        self._network, self._optimizer = trainee.network, trainee.optimizer
+        self._scaler, self._strategy = trainee.scaler, trainee.strategy
+        self._scores, self._recipe, self._example = scores, course.recipe, course.example
+        self._group = trainee.strategy.replicas
+        self._parameters = list(trainee.network.parameters())
+        self._gradients = trainee.strategy.gradients(trainee.optimizer)
 
     def __call__(self, batch: Batch) -> None:
         masses = self._scores.masses(batch)
@@ -39,20 +30,36 @@ class Step:
         self._update()
         self._forget_gradients()
 
+    def validate(self, batch: Batch) -> None:
+        parts, stand_ins = self._split(batch)
+        outcomes = list(map(self._scores.evaluate, parts + stand_ins))
+        self._scores.record(batch, outcomes[: len(parts)], self._scores.masses(batch))
+
+    def _split(self, batch: Batch) -> tuple[list[Batch], list[Batch]]:
+        """Micro-batches, and rows that count for nothing but keep this rank with the others."""
+        parts = batch.split(self._recipe.accumulation_steps)
+        most = min(self._recipe.accumulation_steps, -(-batch.total_rows // self._group.world))
+        return parts, [self._example] * (most - len(parts) if self._strategy.in_unison else 0)
+
     def _backward(
         self, batch: Batch, overall: Tensor | None, overlap: bool = True
     ) -> list[Outcome]:
-        outcomes, parts = [], batch.split(self._recipe.accumulation_steps)
-        for part in parts:
-            with single_row(self._network) if part.rows == 1 else nullcontext():
+        outcomes, (parts, stand_ins) = [], self._split(batch)
+        for index, part in enumerate(parts + stand_ins):
+            counts = index < len(parts)
+            with ExitStack() as stack:  # Around the backward pass too, which may recompute.
+                stack.enter_context(single_row(self._network) if part.rows == 1 else nullcontext())
+                stack.enter_context(nullcontext() if counts else leaving_no_trace(self._network))
                 outcome = self._scores.evaluate(part)
-            loss = self._scores.loss(outcome, batch.total_rows, overall)
-            if loss.requires_grad:
-                last = overlap and part is parts[-1]
-                with self._gradients.overlapping() if last else nullcontext():
+                loss = self._scores.loss(outcome, batch.total_rows, overall)
+                if (factor := self._strategy.loss_factor * counts) != 1:
+                    loss = loss * factor
+                if loss.requires_grad:
+                    if overlap and index == len(parts) - 1:
+                        stack.enter_context(self._gradients.overlapping())
                     self._scaler.scale(loss).backward()
             outcomes.append(outcome.detach())
-        return outcomes
+        return outcomes[: len(parts)]
 
     def _update(self) -> None:
         groups = self._optimizer.param_groups

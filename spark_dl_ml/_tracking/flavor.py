@@ -22,6 +22,7 @@ from spark_dl_ml._tracking.serving import column_type
 
 _PACKAGE = Path(__file__).parent.parent
 _ALWAYS = ("cloudpickle", "numpy", "pandas", "psutil", "pyarrow")
+_BY_HELPER = {"DecodeImages": "PIL", "Tokenize": "tokenizers"}
 _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
 
 
@@ -56,7 +57,8 @@ def _requirements(member: Member) -> list[str]:
         code.append(vars(preprocess.function)["content"])
     named = {word for content in code for word in _words(content)}
     modules |= {word.partition(".")[0] for word in named if word in sys.modules}
-    modules |= {"PIL"} if "DecodeImages" in named else set()
+    modules |= {module for helper, module in _BY_HELPER.items() if helper in named}
+    modules |= {"onnx", "onnxruntime", "onnxscript"} if member.precision == "int8" else set()
     installed = packages_distributions()
     names = {name for module in modules - {_PACKAGE.name} for name in installed.get(module, ())}
     return sorted(f"{name}=={version(name).partition('+')[0]}" for name in names)

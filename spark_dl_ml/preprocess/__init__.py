@@ -6,5 +6,6 @@ it can be part of a function of yours.
 
 from spark_dl_ml.preprocess._images import DecodeImages
 from spark_dl_ml.preprocess._sequences import PadSequences
+from spark_dl_ml.preprocess._text import Tokenize
 
-__all__ = ["DecodeImages", "PadSequences"]
+__all__ = ["DecodeImages", "PadSequences", "Tokenize"]

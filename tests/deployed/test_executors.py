@@ -11,7 +11,7 @@ from spark_dl_ml import ConfigError, run
 from spark_dl_ml._cluster import jobs, versions
 from spark_dl_ml._cluster.launch import task_resources
 from tests.deployed.sessions import session
-from tests.frames import values
+from tests.frames import assert_same_weights, blobs, values
 
 SMALL = {"spark.executor.memory": "600m"}
 
@@ -78,6 +78,16 @@ class TestWholeGpusOnlyForTraining:
         net = estimator(device="auto", numWorkers=2, callbacks=[kit.after_epoch(training)])
         rows = df.selectExpr("array(label, 1, 2, 3) features", "label")
         assert net.fit(rows.mapInArrow(etl, rows.schema)).history[0]["rows"] == 60
+
+    @pytest.mark.one_framework
+    def test_two_replicas_of_a_split_network_train_as_one_process(self, df, kit, estimator):
+        split = {"tensorParallel": {"0": "colwise", "2": "rowwise"}, "tensorParallelSize": 2}
+        net = estimator(numWorkers=4, optimizer="sgd", learningRate=0.5, epochs=2, **split)
+        model = net.setParams(batchSize=59, shuffle=False, maxGradNorm=0.3).fit(df)
+        plain = kit.train_plainly(
+            kit.mlp(4, 8, 3), *blobs(), rate=0.5, epochs=2, batch=59, clip=0.3
+        )
+        assert_same_weights(kit.weights(model.getModel()), plain)
 
 
 class TestFractionsOfGpus:

@@ -1,0 +1,60 @@
+"""The Params that spread a network over workers, and the combinations that cannot work."""
+
+from dataclasses import dataclass, field
+from math import gcd
+
+from spark_dl_ml._errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    strategy: str = "ddp"
+    cpu_offload: bool = False
+    activation_checkpointing: bool = False
+    tensor_plan: dict[str, str] = field(default_factory=dict)
+    tensor_size: int | None = None
+    compression: str | None = None
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.strategy == "fsdp" or bool(self.tensor_plan)
+
+    def tensor_ranks(self, workers: int) -> int:
+        """Those that share a replica. A restart may leave too few for `tensor_size`."""
+        return gcd(self.tensor_size or workers, workers) if self.tensor_plan else 1
+
+    def replicas(self, workers: int) -> int:
+        """Each has rows of its own, and consecutive ranks."""
+        return workers // self.tensor_ranks(workers)
+
+    def check(self, workers: int, precision: str, compile: str) -> None:
+        split = "tensorParallel" if self.tensor_plan else "strategy 'fsdp'"
+        rules = {
+            "cpuOffload needs strategy='fsdp'. Set that too.": (
+                self.cpu_offload and self.strategy != "fsdp"
+            ),
+            "tensorParallelSize is set, but tensorParallel is not. Name the layers to split.": (
+                self.tensor_size and not self.tensor_plan
+            ),
+            f"tensorParallelSize is {self.tensor_size}, which does not divide numWorkers, "
+            f"{workers}. Change one of them.": workers % (self.tensor_size or 1),
+            f"tensorParallel cannot be combined with strategy {self.strategy!r}. Use 'ddp'.": (
+                self.tensor_plan and self.strategy != "ddp"
+            ),
+            f"gradientCompression cannot be combined with {split}. Unset it.": (
+                self.compression and self.splits_weights
+            ),
+            f"precision 'fp16' cannot be combined with {split}. Use 'bf16'.": (
+                precision == "fp16" and self.splits_weights
+            ),
+            "precision 'fp16' cannot be combined with gradientCompression 'powersgd', which would "
+            "remember an overflow. Use 'bf16'.": (
+                precision == "fp16" and self.compression == "powersgd"
+            ),
+            f"compile {compile!r} cannot be combined with strategy, tensorParallel, "
+            "activationCheckpointing or gradientCompression. Use 'auto'.": (
+                compile not in ("auto", "off") and self != Parallelism()
+            ),
+        }
+        for problem in filter(rules.get, rules):
+            raise ConfigError(problem)

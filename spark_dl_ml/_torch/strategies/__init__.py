@@ -1,0 +1,12 @@
+"""The ways to spread training over ranks: a module for each, on torch's own implementation."""
+
+from importlib import import_module
+
+from spark_dl_ml._core.parallelism import Parallelism
+from spark_dl_ml._torch.strategies.replicated import Replicated
+
+
+def choose(parallelism: Parallelism) -> type[Replicated]:
+    """Only the chosen one is imported, since that takes seconds."""
+    name = "tensor" if parallelism.tensor_plan else parallelism.strategy
+    return Replicated if name == "ddp" else import_module(f"{__name__}.{name}").STRATEGY

@@ -1,0 +1,64 @@
+"""FSDP2: each rank holds a slice of every parameter, and gathers one block at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn, optim
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch.gradients import Gradients
+from spark_dl_ml._torch.group import Group
+from spark_dl_ml._torch.strategies.blocks import blocks, stacks
+from spark_dl_ml._torch.strategies.split import Split, SplitGradients
+
+_LARGE_LAYER = 1 << 22
+
+
+class Fsdp(Split):
+    param = "strategy 'fsdp'"
+
+    @classmethod
+    def check(cls, network: nn.Module, recipe: Recipe) -> None:
+        super().check(network, recipe)
+        for name, parameter in network.named_parameters():
+            if not parameter.ndim:
+                raise ConfigError(f"{cls.param} cannot split {name!r}. Give it the shape (1,).")
+        if len(types := {str(p.dtype) for p in network.parameters() if p.requires_grad}) > 1:
+            raise ConfigError(f"{cls.param} needs weights of one type, not {sorted(types)}.")
+
+    def _place(self) -> None:
+        mesh, self.loss_factor = self._mesh(self._group.world), self._group.world  # It averages.
+        offloads = self._recipe.parallelism.cpu_offload
+        policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
+        for parameter in self._network.parameters():
+            parameter.data = parameter.data.contiguous()
+        # Each call takes only its own block to the device, so the whole never has to fit there.
+        for unit in [*_units(self._network), self._network]:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
+
+    def gradients(self, optimizer: optim.Optimizer) -> Gradients:
+        # The backward pass has summed them already.
+        return SplitGradients(self._network.parameters(), self._group, Group(self._group.device))
+
+
+def _units(network: nn.Module) -> Iterator[nn.Module]:
+    """Blocks, and large layers outside them, unless they share a parameter with another place."""
+
+    def count(module: nn.Module) -> Counter[int]:
+        return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+
+    found = [block for stack in stacks(network) for block in blocks(stack)]
+    # Attention uses its Linear without calling it.
+    hosts = [*found, *(m for m in network.modules() if isinstance(m, nn.MultiheadAttention))]
+    covered = {id(module) for host in hosts for module in host.modules()} | {id(network)}
+    for module in network.modules():
+        is_large = isinstance(module, nn.Linear) and module.weight.numel() >= _LARGE_LAYER
+        if is_large and id(module) not in covered:
+            found.append(module)
+    uses = count(network)
+    return (unit for unit in found if all(uses[key] == n for key, n in count(unit).items()))
+
+
+STRATEGY = Fsdp

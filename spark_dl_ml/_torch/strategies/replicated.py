@@ -1,0 +1,51 @@
+"""Every rank has the whole network and its optimizer. The other strategies extend this one."""
+
+from torch import nn, optim
+
+from spark_dl_ml._core.framework import Files
+from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._torch import packing
+from spark_dl_ml._torch.gradients import Gradients, GradientSum, sparse_parameters
+from spark_dl_ml._torch.group import Group
+from spark_dl_ml._torch.optimizers import takes_sparse_gradients
+from spark_dl_ml._torch.strategies.compression import Compression
+
+
+class Replicated:
+    is_sharded = False
+    in_unison = False
+    """Whether the network itself talks to other ranks, so that all must call it equally often."""
+    loss_factor = 1
+
+    def __init__(self, network: nn.Module, group: Group, recipe: Recipe) -> None:
+        """Takes the network to its device, in place."""
+        self._network, self._group, self._recipe = network, group, recipe
+        self.replicas = group
+        """This rank, and one from each other replica."""
+        kind = recipe.parallelism.compression
+        self.compression = Compression(kind, group) if kind and group.world > 1 else None
+        self._place()
+
+    @classmethod
+    def check(cls, network: nn.Module, recipe: Recipe) -> None:
+        """On the driver."""
+
+    def _place(self) -> None:
+        self._network.to(self._group.device)
+
+    def make_optimizer(self) -> optim.Optimizer:
+        return self._recipe.optimizer.build(self._network)
+
+    def stateful(self, optimizer: optim.Optimizer) -> optim.Optimizer:
+        """The one that holds this rank's moments."""
+        return optimizer
+
+    def gradients(self, optimizer: optim.Optimizer) -> Gradients:
+        """For as long as the same parameters are trainable."""
+        keeps_sparse = takes_sparse_gradients(self.stateful(optimizer))
+        sparse = sparse_parameters(self._network) if keeps_sparse else ()
+        return GradientSum(self._network.parameters(), self._group, sparse, self.compression)
+
+    def pack(self, code: bytes) -> Files:
+        """All ranks call this. `code` is that of the network as it was given."""
+        return packing.pack(self._network, {}) if self._group.rank == 0 else {}

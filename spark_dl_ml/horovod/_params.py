@@ -1,0 +1,172 @@
+"""Horovod's Params, under its names and with its accessors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from spark_dl_ml._ml import converters as to
+from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
+from spark_dl_ml.horovod._places import SparkBackend, Store
+
+_PREPROCESS = "Use the preprocess Param of spark_dl_ml's own estimators."
+
+
+class Ignored(Setting[Any]):
+    def __init__(self, default: Any = None) -> None:
+        super().__init__(
+            "It tuned Horovod's reader or transport, and does nothing.", to.anything, default
+        )
+
+
+def refused(replacement: str) -> Setting[Any]:
+    def refuse(value: Any) -> None:
+        raise TypeError(f"It is not supported. {replacement}")
+
+    return Setting(f"Not supported. {replacement}", refuse)
+
+
+def row_shape(value: Any) -> list[int]:
+    shape = to.list_of(to.whole(-1), empty=True)(value)
+    to.shape(without_batch_axis(shape))
+    return shape
+
+
+def without_batch_axis(shape: list[int]) -> list[int]:
+    return shape[1:] if shape[:1] == [-1] else shape
+
+
+def _instance_of(cls: type) -> Callable[[Any], Any]:
+    def convert(value: Any) -> Any:
+        if type(value) is not cls:
+            raise TypeError(f"Expected a spark_dl_ml.horovod.{cls.__name__}, and no subclass.")
+        return value
+
+    return convert
+
+
+def _validation(value: Any) -> str | float:
+    return value if isinstance(value, str) else to.number(0, 1, closed=True)(value)
+
+
+class EstimatorParams(HasSettings):
+    num_proc = Setting("Workers. If unset, spark.default.parallelism.", to.whole(1))
+    getNumProc, setNumProc = accessors(num_proc)
+    backend = Setting("A SparkBackend, instead of num_proc.", _instance_of(SparkBackend))
+    getBackend, setBackend = accessors(backend)
+    store = Setting("A Store, for staged rows and checkpoints.", _instance_of(Store))
+    getStore, setStore = accessors(store)
+    model = Setting("The network: an instance.", to.anything)
+    getModel, setModel = accessors(model)
+    optimizer = Setting("Its learning rate is multiplied by the number of workers.", to.anything)
+    getOptimizer, setOptimizer = accessors(optimizer)
+    loss = Setting("One, or a list with one for each label.", to.anything)
+    getLoss, setLoss = accessors(loss)
+    loss_weights = Setting(
+        "The weight of each label's loss.", to.list_of(to.number(0, closed=True))
+    )
+    getLossWeights, setLossWeights = accessors(loss_weights)
+    metrics = Setting("Torch: lists of f(output, label). Keras: metrics.", to.anything)
+    getMetrics, setMetrics = accessors(metrics)
+    callbacks = Setting("Keras callbacks, or spark_dl_ml.Callbacks for Torch.", to.anything)
+    getCallbacks, setCallbacks = accessors(callbacks)
+    feature_cols = Setting("A column for each of the model's arguments.", to.list_of(to.text))
+    getFeatureCols, setFeatureCols = accessors(feature_cols)
+    label_cols = Setting("A column for each of the model's outputs.", to.list_of(to.text))
+    getLabelCols, setLabelCols = accessors(label_cols)
+    label_shapes = Setting("Each label's shape, with a leading -1.", to.list_of(row_shape))
+    getLabelShapes, setLabelShapes = accessors(label_shapes)
+    sample_weight_col = Setting("How much each row counts in the loss.", to.text)
+    getSampleWeightCol, setSampleWeightCol = accessors(sample_weight_col)
+    validation = Setting(
+        "The fraction of rows to hold out, or a column that marks them.", _validation
+    )
+    getValidation, setValidation = accessors(validation)
+    batch_size = Setting("Rows in one worker's batch.", to.whole(1), 32)
+    getBatchSize, setBatchSize = accessors(batch_size)
+    epochs = Setting("Passes over the rows, beyond those of a run that is resumed.", to.whole(1), 1)
+    getEpochs, setEpochs = accessors(epochs)
+    backward_passes_per_step = Setting("Batches in one optimizer step.", to.whole(1), 1)
+    getBackwardPassesPerStep, setBackwardPassesPerStep = accessors(backward_passes_per_step)
+    shuffle = Setting("Whether each epoch has a new order of rows.", to.flag, True)
+    getShuffle, setShuffle = accessors(shuffle)
+    random_seed = Setting("0 if unset.", to.whole(0))
+    getRandomSeed, setRandomSeed = accessors(random_seed)
+    run_id = Setting("Names the run's folder in store. A run that is there is resumed.", to.text)
+    getRunId, setRunId = accessors(run_id)
+    use_gpu = Setting("Whether to use a GPU where there is one.", to.flag, True)
+    getUseGpu, setUseGpu = accessors(use_gpu)
+    verbose = Setting("From 0 to 2.", to.verbosity, 1)
+    getVerbose, setVerbose = accessors(verbose)
+
+    val_batch_size = Ignored()
+    getValBatchSize, setValBatchSize = accessors(val_batch_size)
+    shuffle_buffer_size = Ignored()
+    getShufflingBufferSize, setShufflingBufferSize = accessors(shuffle_buffer_size)
+    partitions_per_process = Ignored(10)
+    getPartitionsPerProcess, setPartitionsPerProcess = accessors(partitions_per_process)
+    train_reader_num_workers = Ignored(2)
+    getTrainReaderNumWorker, setTrainReaderNumWorker = accessors(train_reader_num_workers)
+    val_reader_num_workers = Ignored(2)
+    getValReaderNumWorker, setValReaderNumWorker = accessors(val_reader_num_workers)
+    reader_pool_type = Ignored("thread")
+    getReaderPoolType, setReaderPoolType = accessors(reader_pool_type)
+    inmemory_cache_all = Ignored(False)
+    getInMemoryCacheAll, setInMemoryCacheAll = accessors(inmemory_cache_all)
+    compress_sparse_cols = Ignored(False)
+    getCompressSparseCols, setCompressSparseCols = accessors(compress_sparse_cols)
+    data_module = Ignored()
+    getDataModule, setDataModule = accessors(data_module)
+    continuous_cols = Ignored()
+    getContinuousCols, setContinuousCols = accessors(continuous_cols)
+    categorical_cols = Ignored()
+    getCategoricalCols, setCategoricalCols = accessors(categorical_cols)
+    gradient_compression = Ignored()
+    getGradientCompression, setGradientCompression = accessors(gradient_compression)
+    mp_start_method = Ignored()
+    getMpStartMethod, setMpStartMethod = accessors(mp_start_method)
+
+    train_steps_per_epoch = refused("Every epoch takes all rows: fit on df.sample or df.limit.")
+    getTrainStepsPerEpoch, setTrainStepsPerEpoch = accessors(train_steps_per_epoch)
+    validation_steps_per_epoch = refused("All held-out rows count: lower validation.")
+    getValidationStepsPerEpoch, setValidationStepsPerEpoch = accessors(validation_steps_per_epoch)
+    transformation_fn = refused(_PREPROCESS)
+    getTransformationFn, setTransformationFn = accessors(transformation_fn)
+    transformation_edit_fields = refused(_PREPROCESS)
+    getTransformationEditFields, setTransformationEditFields = accessors(transformation_edit_fields)
+    transformation_removed_fields = refused(_PREPROCESS)
+    getTransformationRemovedFields, setTransformationRemovedFields = accessors(
+        transformation_removed_fields
+    )
+
+
+class TorchParams(HasSettings):
+    """Of the estimator and the model."""
+
+    input_shapes = Setting("Each input's shape, with a leading -1.", to.list_of(row_shape))
+    getInputShapes, setInputShapes = accessors(input_shapes)
+    loss_constructors = refused("Build the losses, and pass them as loss.")
+    getLossConstructors, setLossConstructors = accessors(loss_constructors)
+
+
+class KerasParams(HasSettings):
+    """Of the estimator and the model."""
+
+    custom_objects = Setting("Classes and functions by name.", to.keywords, {})
+    getCustomObjects, setCustomObjects = accessors(custom_objects)
+
+
+class ModelParams(HasSettings):
+    history = Setting("The figures of each epoch.", to.anything)
+    getHistory, setHistory = accessors(history)
+    feature_columns = Setting("A column for each of the model's arguments.", to.list_of(to.text))
+    getFeatureColumns, setFeatureColumns = accessors(feature_columns)
+    label_columns = Setting("The labels, whose types the outputs take.", to.list_of(to.text))
+    getLabelColumns, setLabelColumns = accessors(label_columns)
+    setLabelColoumns = setLabelColumns  # Horovod's spelling.
+    run_id = Setting("The run that made this model.", to.text)
+    getRunId, setRunId = accessors(run_id)
+    outputCols = Setting("If unset, <label>__output for each label.", to.list_of(to.text))
+    setOutputCols = accessors(outputCols)[1]
+
+    def getOutputCols(self) -> list[str]:
+        usual = [f"{label}__output" for label in self.getLabelColumns() or ()]
+        return self.getOrDefault(self.outputCols) or usual
