@@ -12,6 +12,9 @@ USUAL = [
     "first_fit",
     "scaling",
     "tuning",
+    "checkpoints",
+    "sharding",
+    "int8",
     "gpu",
 ]
 

@@ -32,9 +32,9 @@ def timed(action: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - started, result
 
 
-def peak_megabytes() -> float:
-    """The most memory that this process has held."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+def peak_megabytes(pid: str = "self") -> float:
+    """The most memory that a process has held."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def reset_peak() -> None:

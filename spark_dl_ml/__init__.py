@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from spark_dl_ml._errors import ConfigError, DataError, TrainingError
 from spark_dl_ml._torch.callback import Callback
+from spark_dl_ml._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
     from spark_dl_ml._tuning.ensemble import EnsembleModel
     from spark_dl_ml._tuning.search import HalvingSearch, HalvingSearchModel
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Callback",

@@ -8,8 +8,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from spark_dl_ml import __version__
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._version import __version__
 
 _OTHER_NAMES = {"tensorflow": ("tensorflow-cpu",)}
 

@@ -30,7 +30,7 @@ class Callback:
     __module__ = "spark_dl_ml"
 
     def onTrainBegin(self, state: TrainingState) -> None:
-        """Called before the first epoch, and again when a search continues a paused trial."""
+        """Called before the first epoch, and again before training goes on from a checkpoint."""
 
     def onEpochEnd(self, state: TrainingState) -> None:
         """Called after validation, when `state.history[-1]` is this epoch's."""
