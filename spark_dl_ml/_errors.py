@@ -43,6 +43,10 @@ class WorkerLost(TrainingError):
     """A worker crashed, froze or was cut off, so another attempt may succeed."""
 
 
+class Stranded(WorkerLost):
+    """The slots went away before any rank started, so this was no attempt."""
+
+
 class InvalidRows(DataError):
     """Raised within `preprocess`. `invalid` says of each row in the batch whether it is meant."""
 
@@ -53,6 +57,10 @@ class InvalidRows(DataError):
 
 class PeerLost(RuntimeError):
     """Another rank stopped answering. That rank's own error is the one to show."""
+
+
+class Crashed(PeerLost):
+    """This rank's own process ended."""
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ from typing import IO, Any, TypeVar
 
 from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._cluster.rank import Rank, nothing
-from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._errors import Crashed
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def in_child(
             while (reply := ours.recv())[0] == "message":
                 receive(reply[1])
         except (EOFError, OSError):
-            raise PeerLost(
+            raise Crashed(
                 f"The framework's process ended with status {process.wait()}: it crashed or ran "
                 "out of memory. The executor's log says more."
             ) from None

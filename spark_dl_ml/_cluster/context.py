@@ -120,8 +120,8 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
 
 def inheriting(spark: SparkSession, target: Callable[[], None]) -> Callable[[], None]:
     """For a new thread, whose jobs are to have this one's group, tags and scheduler pool."""
-    if is_classic(spark) and __version__.startswith("3."):
-        return inheritable_thread_target(target)
+    if __version__.startswith("3."):
+        return inheritable_thread_target(target) if is_classic(spark) else target
     return inheritable_thread_target(spark)(target)
 
 

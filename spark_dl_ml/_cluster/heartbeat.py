@@ -27,12 +27,13 @@ def every_second(action: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def beating(send: Callable[[Message], object], partition: int) -> Iterator[None]:
+def beating(send: Callable[[Message], object], partition: int, attempt: int) -> Iterator[None]:
+    beat = {"heartbeat": partition, "attempt": attempt, "last": False}
     try:
-        with every_second(lambda: send({"heartbeat": partition, "last": False})):
+        with every_second(lambda: send(beat)):
             yield
     finally:
-        send({"heartbeat": partition, "last": True})
+        send(beat | {"last": True})
 
 
 class Monitor:
@@ -41,6 +42,15 @@ class Monitor:
     def __init__(self, timeout: float) -> None:
         self._timeout, self._looked = timeout, time.monotonic()
         self._heard: dict[int, float] = {}
+        self._attempts: dict[int, int] = {}
+
+    @property
+    def has_heard_any(self) -> bool:
+        return bool(self._attempts)
+
+    def is_a_retry(self, message: Message) -> bool:
+        first = self._attempts.setdefault(message["heartbeat"], message["attempt"])
+        return message["attempt"] != first
 
     def receive(self, message: Message) -> None:
         if message["last"]:

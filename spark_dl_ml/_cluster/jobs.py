@@ -12,7 +12,7 @@ import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -22,9 +22,19 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
 from spark_dl_ml._cluster import channel, context, heartbeat, memory, versions
-from spark_dl_ml._errors import ConfigError, DataError, PeerLost, TrainingError, WorkerLost
+from spark_dl_ml._errors import (
+    ConfigError,
+    Crashed,
+    DataError,
+    PeerLost,
+    Stranded,
+    TrainingError,
+    WorkerLost,
+)
 
 T = TypeVar("T")
+
+CRASHED = "A worker crashed or ran out of memory. The executors' logs say more."
 
 # After a failure, the other tasks get this long to end by themselves before they are killed.
 _GRACE_SECONDS = 1.5
@@ -65,7 +75,9 @@ class _Failure:
         for ours in (ConfigError, DataError):
             if self.kind == ours.__name__:
                 return ours(self.message)
-        if self.kind == PeerLost.__name__:
+        if self.kind == Stranded.__name__:
+            return Stranded(self.message)
+        if self.kind in (PeerLost.__name__, Crashed.__name__):
             return WorkerLost(self.message, self.partition, self.traceback)
         summary = f"Rank {self.partition} failed. {self.kind}: {self.message}"
         if self.kind == TrainingError.__name__:
@@ -139,18 +151,22 @@ class _Overseer:
 
     def receive(self, message: channel.Message) -> None:
         if "heartbeat" in message:
+            if self._monitor.is_a_retry(message):  # It would start from a stale checkpoint.
+                self._fail(_Failure(Crashed.__name__, CRASHED, partition=message["heartbeat"]), 0)
             self._monitor.receive(message)
         elif "failure" in message:
             self._fail(_Failure(**message["failure"]), _GRACE_SECONDS)
         else:
-            self._receive(message)
+            with suppress(Exception):  # Heartbeats must get through even if nothing can be shown.
+                self._receive(message)
 
     def look(self) -> None:
         if (silent := self._monitor.silent_task()) is not None:
             problem = f"Rank {silent} was silent for {self._watch.timeout:g} seconds."
             self._fail(_Failure(PeerLost.__name__, problem, partition=silent), 0)
         elif reason := self._watch.reason_to_stop():
-            self._fail(_Failure(PeerLost.__name__, reason), 0)
+            kind = PeerLost if self._monitor.has_heard_any else Stranded
+            self._fail(_Failure(kind.__name__, reason), 0)
         if time.monotonic() >= self._deadline:
             self._cancel()
 
@@ -174,7 +190,9 @@ def _run_task(
     partition = task_context.partitionId()
     with closing(channel.Sender(address)) as sender, ExitStack() as stack:
         if watched:
-            stack.enter_context(heartbeat.beating(sender.send, partition))
+            stack.enter_context(
+                heartbeat.beating(sender.send, partition, task_context.taskAttemptId())
+            )
         try:
             result = work(Task(batches, partition, sender.send))
         except final as error:

@@ -25,8 +25,6 @@ from spark_dl_ml._errors import (
 
 T = TypeVar("T")
 
-_CRASHED = "A worker crashed or ran out of memory. The executors' logs say more."
-
 
 def launch(
     spark: SparkSession,
@@ -76,7 +74,7 @@ def _explain(text: str) -> Exception:
         return DataError(ours[1])
     if "Traceback (most recent call last)" in text:
         return TrainingError("A task failed before its rank started.", traceback=text[:4000])
-    return WorkerLost(f"Spark ended the training stage. {_CRASHED}", traceback=text[:2000])
+    return WorkerLost(f"Spark ended the training stage. {jobs.CRASHED}", traceback=text[:2000])
 
 
 def task_resources(local: bool) -> Resources:
@@ -102,7 +100,7 @@ def _start_rank(
     attempt = TaskContext.get()
     assert attempt is not None
     if attempt.attemptNumber():  # Spark retries a lone task, but restarts are for `maxRestarts`.
-        raise PeerLost(_CRASHED)
+        raise PeerLost(jobs.CRASHED)
     rank = partial(
         Rank,
         index=task.partition,

@@ -59,16 +59,22 @@ class Checkpoints:
     """What decides which rows come in which step. Only with the same can an epoch be continued."""
 
     def latest(self) -> Checkpoint | None:
-        for checkpoint, header in self._whole():
-            self._check(header)
-            if not checkpoint.step or header["layout"] == self.layout:
+        for checkpoint in self._complete():
+            headers = [self._header(name, verify=True) for name in checkpoint.names]
+            if not all(headers):
+                warnings.warn(f"Ignored {checkpoint.names[0]}, which is damaged.", stacklevel=2)
+                continue
+            self._check(headers[0])
+            if not checkpoint.step or headers[0]["layout"] == self.layout:
                 return checkpoint
         return None
 
-    def refuse_another_fits(self) -> None:
-        """By what is known of `identity` so far."""
-        for _, header in self._whole(quietly=True):
-            return self._check(header)
+    def peek(self) -> dict[str, Any] | None:
+        """The newest one's layout. Refuses another fit's, by what is known of `identity` so far."""
+        for header in filter(None, (self._header(each.names[0]) for each in self._complete())):
+            self._check(header)
+            return header["layout"]
+        return None
 
     def write(self, checkpoint: Checkpoint, part: int, dump: Callable[[Any], None]) -> None:
         header = {"formatVersion": FORMAT_VERSION, "identity": self.identity, "layout": self.layout}
@@ -86,27 +92,24 @@ class Checkpoints:
             yield stream
 
     def prune(self, newest: Checkpoint, before: Checkpoint | None) -> None:
-        """Keeps these two, and one from between epochs, which any number of workers can use."""
+        """Keeps these two, and the starts of their epochs, which any number of workers can use."""
+        between_epochs = [(each.epoch, 0) for each in (newest, before) if each and each.step]
 
         def is_spare(found: Checkpoint | None) -> bool:
             if found is None or found in (newest, before) or found.position > newest.position:
                 return False
-            return not newest.step or found.position != (newest.epoch, 0)
+            return found.position not in between_epochs
 
         self.store.discard(name for name in self.store.names() if is_spare(Checkpoint.of(name)))
 
-    def _whole(self, quietly: bool = False) -> Iterator[tuple[Checkpoint, dict[str, Any]]]:
-        """With their headers, the newest first."""
+    def _complete(self) -> list[Checkpoint]:
+        """The newest first."""
         finished = (name for name in self.store.names() if not name.endswith(UNFINISHED))
         found = Counter(filter(None, map(Checkpoint.of, finished)))
-        for checkpoint in sorted((c for c in found if found[c] == c.parts), reverse=True):
-            headers = [self._verified_header(name) for name in checkpoint.names]
-            if all(headers):
-                yield checkpoint, headers[0]
-            elif not quietly:
-                warnings.warn(f"Ignored {checkpoint.names[0]}, which is damaged.", stacklevel=2)
+        return sorted((each for each in found if found[each] == each.parts), reverse=True)
 
-    def _verified_header(self, name: str) -> dict[str, Any]:
+    def _header(self, name: str, verify: bool = False) -> dict[str, Any]:
+        """Empty if the file is damaged."""
         with self.store.open(name) as stream:
             try:
                 header = _read_header(stream)
@@ -117,6 +120,8 @@ class Checkpoints:
                     f"{name} has format version {header['formatVersion']}, but this release reads "
                     f"up to version {FORMAT_VERSION}. Upgrade spark_dl_ml."
                 )
+            if not verify:
+                return header
             end, checksum = stream.size() - _CHECKSUM_BYTES, 0
             stream.seek(0)
             for start in range(0, end, _BLOCK_BYTES):

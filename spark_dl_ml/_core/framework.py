@@ -47,6 +47,8 @@ class DeclaredInput:
     shape: Shape | None = None
     dtype: str | None = None
     name: str | None = None
+    open_axes: tuple[int, ...] = (0,)
+    """Those of a batch that may have any length."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,9 +232,9 @@ class Framework(ABC):
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
 
-    def loss_family(self, loss: Any) -> str:
-        """As `Objective.family`, as far as it is known before there is a network."""
-        return "unknown"
+    def objective_of(self, loss: Any) -> Objective:
+        """As far as it is known before there is a network."""
+        return Objective(name="", family="unknown")
 
     @abstractmethod
     def objectives(

@@ -170,13 +170,15 @@ class Rehearsal:
         for label, loss, count in zip(
             self.selection.labels, self.recipe.losses, counts, strict=True
         ):
-            family, shape = self.builder.framework.loss_family(loss), shapes[label.key]
+            objective, shape = self.builder.framework.objective_of(loss), shapes[label.key]
+            family: str = objective.family
             if family == "unknown":
                 family = {"classification": "classes", "multilabel": "binary"}.get(
                     self.task, "values"
                 )
             outputs = {"outputs": count if family == "classes" else prod(shape), "kind": family}
-            labels.append(summary.describe([label], shape, shapes, manifest.moments) | outputs)
+            described = summary.describe([label], shape, shapes, manifest.moments)
+            labels.append(described | outputs | {"link": objective.link})
         pairs = zip(features.entries, features.input_shapes(shapes), strict=True)
         inputs = [summary.describe(*pair, shapes, manifest.moments) for pair in pairs]
         return {"inputs": inputs, "labels": labels}

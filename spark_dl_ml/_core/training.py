@@ -82,7 +82,7 @@ def train_rank_apart(job: Job, fetch: Callable[[], Files], rank: Rank) -> tuple[
     """Where the driver's store is out of reach. Files are fetched from it, and returned for it."""
     with temporary_store(None) as store:
         store.write(fetch())
-        delivery.receive(rank.inbox, store)
+        delivery.receive(rank.inbox if job.read is None else (), store)
         if job.checkpoints.store == job.store:
             job = replace(job, checkpoints=replace(job.checkpoints, store=store))
         given = set(store.names())
@@ -114,7 +114,10 @@ def _join_and_train(job: Job, rank: Rank) -> Outcome | None:
 def _train(job: Job, rank: Rank, course: Course, learner: Learner) -> Outcome | None:
     recipe = course.recipe
     keeper = _Keeper(job, load_framework(job.framework, job.variant), rank, learner)
-    standing = keeper.begin(recipe.memory_limit or rank.resources.default_memory_limit())
+    limit = recipe.memory_limit or rank.resources.default_memory_limit()
+    if recipe.parallelism.tensor_plan:  # A replica's ranks must take their rows in one order.
+        limit = int(learner.from_first_rank(float(limit)))
+    standing = keeper.begin(limit)
     pause = min(job.pause_after or recipe.epochs, recipe.epochs)
 
     def has_ended() -> bool:

@@ -4,9 +4,8 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._core.framework import DeclaredInput
 from spark_dl_ml._core.onnx import quietly
-from spark_dl_ml._data.columns import Inputs, Shape
+from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, require, summarize
 from spark_dl_ml._keras import forward
 
@@ -25,9 +24,12 @@ def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
 
     named = inputs if isinstance(inputs, dict) else {f"input_{i}": x for i, x in enumerate(inputs)}
     declared = forward.declared_inputs(network, len(named))
-    signature = [
-        tf.TensorSpec(_open_axes(x.shape, declared), x.dtype, name) for name, x in named.items()
-    ]
+    by_name = {each.name: each for each in declared}
+    signature = []
+    for (name, array), in_order in zip(named.items(), declared, strict=True):
+        axes = (0, *by_name.get(name, in_order).open_axes)
+        shape = [None if axis in axes else size for axis, size in enumerate(array.shape)]
+        signature.append(tf.TensorSpec(shape, array.dtype, name))
 
     @tf.function(autograph=False)
     def function(*tensors: Any) -> dict[str, Any]:
@@ -39,9 +41,3 @@ def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
             tf2onnx.convert.from_function(function, signature, output_path=path)
     except Exception as error:
         raise ConfigError(f"The model cannot be exported to ONNX. {summarize(error)}") from error
-
-
-def _open_axes(shape: Shape, declared: list[DeclaredInput]) -> list[int | None]:
-    """The rows can vary, and so can their length unless an `Input` fixes that."""
-    is_fixed = any(each.shape == shape[1:] or each.dtype is None for each in declared)
-    return [None, *shape[1:]] if is_fixed else [None, None, *shape[2:]][: len(shape)]

@@ -41,6 +41,7 @@ def _inputs(network: keras.Model) -> list[DeclaredInput]:
             shape=None if None in tensor.shape[1:] else tuple(tensor.shape[1:]),
             dtype=tensor.dtype,
             name=key if isinstance(key, str) else tensor.name,
+            open_axes=tuple(axis for axis, size in enumerate(tensor.shape) if size is None),
         )
         if isinstance(tensor, keras.KerasTensor)
         else DeclaredInput(name=key if isinstance(key, str) else None)

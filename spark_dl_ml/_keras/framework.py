@@ -68,12 +68,20 @@ class Keras(Framework):
 
     def outline(self, network: keras.Model) -> list[str]:
         """Without names, which Keras numbers through the whole process."""
-        layers = [
-            f"{type(each).__name__} {getattr(getattr(each, 'activation', None), '__name__', '')}"
-            for each in internals.all_layers(network)
+
+        def name(value: Any) -> str:
+            is_plain = value is None or isinstance(value, str | float)
+            return str(value) if is_plain else getattr(value, "__name__", type(value).__name__)
+
+        parts = [
+            value
+            for layer in internals.all_layers(network)
+            for value in (layer, getattr(layer, "activation", None), getattr(layer, "rate", None))
         ]
-        optimizers = [type(each).__name__ for each in internals.all_optimizers(network)]
-        return layers + optimizers + [f"{list(each.shape)}" for each in network.weights]
+        for optimizer in internals.all_optimizers(network):
+            parts += [optimizer, internals.learning_rate(optimizer)]
+        parts += keras.tree.flatten(internals.compile_arguments(network).get("loss"))
+        return [*map(name, parts), *(f"{list(each.shape)}" for each in network.weights)]
 
     def write_state(self, state: Any, stream: Any) -> None:
         pickle.dump(state, stream, protocol=5)

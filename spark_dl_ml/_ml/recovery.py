@@ -3,7 +3,8 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,15 @@ from spark_dl_ml._ml.persistence import is_json
 # A checkpoint would overrule a change to one of these, or make no sense after it.
 _DEFINING = (
     *("modelParams", "loss", "lossWeights", "optimizer", "optimizerParams", "learningRate"),
-    *("lrScheduler", "lrSchedulerParams", "metrics", "batchSize", "seed", "precision"),
+    *(
+        "lrScheduler",
+        "lrSchedulerParams",
+        "metrics",
+        "batchSize",
+        "seed",
+        "precision",
+        "maxGradNorm",
+    ),
     *("preprocess", "validationFraction", "earlyStoppingMetric", "earlyStoppingPatience"),
 )
 
@@ -48,7 +57,7 @@ class Recovery:
         if self.folder:
             store = Store(self.folder, "checkpointPath").claim()
             if self.point is None:
-                Checkpoints(store=store, identity=self.params).refuse_another_fits()
+                Checkpoints(store=store, identity=self.params).peek()
 
     def checkpoints(self, trial: Store, outline: list[str], manifest: Manifest) -> Checkpoints:
         if self.folder is None:
@@ -63,20 +72,40 @@ class Recovery:
             store = store.child(f"trial-{_fingerprint([identity, self.point])}").claim()
         groups = [[group.rows for group in side] for side in (manifest.train, manifest.validation)]
         order = _fingerprint([groups, manifest.digest.order])
-        return Checkpoints(store=store, identity=identity, layout=self.layout | {"order": order})
+        own = Checkpoints(store=store, identity=identity, layout=self.layout | {"order": order})
+        earlier = own.peek()
+        if earlier and earlier["order"] != order and self.params["validationFraction"]:
+            warnings.warn(
+                "The rows are in another order or other partitions than in the checkpoint, so "
+                "validationFraction now holds out rows that were trained on. Use "
+                "validationIndicatorCol to keep them apart.",
+                stacklevel=2,
+            )
+        return own
 
 
 def describe_map(extra: Mapping[Param, Any]) -> list[Any]:
     """An object cannot be recognized in another process, so its point shares with none."""
-    return [[p.name, value if is_json(value) else uuid.uuid4().hex] for p, value in extra.items()]
+    return [
+        [param.name, _describe(value, lambda _: uuid.uuid4().hex)] for param, value in extra.items()
+    ]
 
 
-def _describe(value: Any) -> Any:
+def _by_name(value: Any) -> Any:
+    """With an optimizer's learning rates."""
+    name = getattr(value, "__name__", type(value).__name__)
+    rates = [float(group["lr"]) for group in getattr(value, "param_groups", ())]
+    if hasattr(value, "apply_gradients") and not isinstance(value, type):
+        rates = [value.get_config().get("learning_rate")]
+    return [name, *filter(is_json, rates)] if rates else name
+
+
+def _describe(value: Any, other: Callable[[Any], Any] = _by_name) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _describe(each) for key, each in value.items()}
+        return {str(key): _describe(each, other) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_describe, value))
-    return value if is_json(value) else getattr(value, "__name__", type(value).__name__)
+        return [_describe(each, other) for each in value]
+    return value if is_json(value) else other(value)
 
 
 def _fingerprint(value: Any) -> str:

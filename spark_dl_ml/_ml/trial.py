@@ -19,7 +19,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.training import Job, Outcome, train_rank, train_rank_apart
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.manifest import count_rows
-from spark_dl_ml._errors import ConfigError, TrainingError, WorkerLost
+from spark_dl_ml._errors import ConfigError, Stranded, TrainingError, WorkerLost
 from spark_dl_ml._tracking.log import Log
 
 
@@ -105,10 +105,13 @@ class Trial:
             try:
                 return self._launch(self._job_from_checkpoint(until), receive)
             except WorkerLost as lost:
-                if restarts == self.restarts:
-                    problem = f"{lost.args[0]} Gave up after {restarts} restarts (maxRestarts)."
+                restarts += not isinstance(lost, Stranded)
+                if restarts > self.restarts:
+                    problem = (
+                        f"{lost.args[0]} Gave up after {self.restarts} restarts (maxRestarts)."
+                    )
                     raise TrainingError(problem, lost.rank, lost.traceback) from lost.__cause__
-                self.placement, restarts = self.placement.on_what_remains(self.spark), restarts + 1
+                self.placement = self.placement.on_what_remains(self.spark)
                 warnings.warn(
                     f"Training restarts on {self.workers} worker(s). {lost.args[0][:300]}",
                     stacklevel=2,
@@ -122,6 +125,12 @@ class Trial:
             raise ConfigError(
                 f"epochs is {self.epochs}, but checkpointPath holds a checkpoint from after "
                 f"{resume.epoch} epochs. Raise epochs, or choose another folder."
+            )
+        if resume and resume.epoch == self.epochs and self.job.checkpoints_for == "new drivers":
+            warnings.warn(
+                f"checkpointPath holds all {self.epochs} epochs already, so this fit trains none "
+                "and returns those weights.",
+                stacklevel=2,
             )
         attempt = uuid.uuid4().hex[:12]
         return replace(

@@ -71,8 +71,8 @@ class Torch(Framework):
     def export_onnx(self, network: nn.Module, inputs: Inputs, path: str) -> None:
         exporting.export_onnx(network, inputs, path)
 
-    def loss_family(self, loss: Any) -> str:
-        return Loss(loss).objective.family
+    def objective_of(self, loss: Any) -> Objective:
+        return Loss(loss).objective
 
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         for index, loss in enumerate(recipe.losses):

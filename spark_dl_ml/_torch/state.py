@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn, optim
+from torch.nn.modules.dropout import _DropoutNd
 
 Piece = dict[str, Any]
 
@@ -25,7 +26,10 @@ def read(stream: Any) -> Any:
 
 
 def outline(network: nn.Module) -> list[str]:
-    layers = [f"{name} {type(module).__name__}" for name, module in network.named_modules()]
+    layers = [
+        f"{name} {type(module).__name__} {module.p if isinstance(module, _DropoutNd) else ''}"
+        for name, module in network.named_modules()
+    ]
     return layers + [f"{name} {list(each.shape)}" for name, each in network.named_parameters()]
 
 

@@ -19,6 +19,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._ml import converters as to
 from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.parquet import ParquetSource
 from spark_dl_ml._ml.persistence import Contents, HoldsObjects
 from spark_dl_ml._ml.settings import Setting, accessors
@@ -103,7 +104,18 @@ class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Gene
             predictionCol=f"output_{uuid.uuid4().hex}",
             **where | backend._params | self._framework_params(workers),
         )
-        fitted = ours._fit_source(source)
+        try:
+            fitted = ours._fit_source(source)
+            if len(fitted.history) == done:
+                raise ConfigError("A callback has ended that run.")
+        except ConfigError as error:
+            if not done:
+                raise
+            raise ConfigError(
+                f"run_id {run_id!r} resumes only with its own rows, batch_size and num_proc. "
+                f"Otherwise start a new run, from the earlier model's getModel(). {error}"
+            ) from error
+        self._unscale(fitted, workers)
         labels = [head.label for head in fitted._heads if head.label]
         model = self._model(fitted.history[done:], labels)._resetUid(self.uid)
         model._adopt(fitted, self.getFeatureCols(), self.getLabelCols(), source.schema)
@@ -143,6 +155,9 @@ class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Gene
 
     def _framework_params(self, workers: int) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _unscale(self, fitted: NetworkModel, workers: int) -> None:
+        """Put the learning rate back, if the network carries its optimizer."""
 
     def _model(self, history: list[Record], labels: list[str]) -> M:
         raise NotImplementedError
@@ -210,6 +225,7 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.KerasParams):
 
     checkpoint_callback = Setting("A BestModelCheckpoint, or a ModelCheckpoint.", to.anything)
     getCheckpointCallback, setCheckpointCallback = accessors(checkpoint_callback)
+    label_shapes = _params.refused("Labels get the shape of their output. Reshape in the loss.")
     backend_env = _params.Ignored()
     getBackendEnv, setBackendEnv = accessors(backend_env)
 
@@ -228,9 +244,16 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.KerasParams):
             **conventions.callbacks(self.getCallbacks() or [], self.getCheckpointCallback()),
         }
 
+    def _unscale(self, fitted: NetworkModel, workers: int) -> None:
+        if workers > 1:
+            network = fitted.getModel()
+            optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
+            optimizer.learning_rate = float(optimizer.learning_rate) / workers
+            with keras_stages.knowing(self.getCustomObjects()):
+                fitted._packed = fitted._pack(network)
+
     def _model(self, history: list[Record], labels: list[str]) -> KerasModel:
-        names = figures(history[0]) if history else {}
-        by_name = {name: [each.get(name) for each in history] for name in names}
+        by_name = {name: [each.get(name) for each in history] for name in figures(history[0])}
         return KerasModel(history=by_name, custom_objects=self.getCustomObjects())
 
     def _contents(self) -> Contents:

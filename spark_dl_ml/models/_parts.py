@@ -12,6 +12,10 @@ from spark_dl_ml._errors import ConfigError
 Summary = dict[str, Any]
 
 _MOST_IDS = 50_000_000
+_LINKS: dict[str, Any] = {
+    "log_probabilities": lambda logits: logits.log_softmax(1),
+    "probabilities": torch.sigmoid,
+}
 
 
 class Sized(nn.Module):
@@ -25,6 +29,7 @@ class Sized(nn.Module):
     def __init__(self, summary: Summary) -> None:
         super().__init__()
         self.widths = [label["outputs"] for label in summary["labels"]]
+        self.links = [label["link"] for label in summary["labels"]]
         means, stds = list[float](), list[float]()
         for label in summary["labels"]:
             scaled = label["kind"] == "values"
@@ -39,8 +44,9 @@ class Sized(nn.Module):
         return (side_by_side(inputs, self.center.dtype) - self.center) / self.spread
 
     def _by_label(self, output: Tensor) -> Tensor | tuple[Tensor, ...]:
-        output = output * self.label_spread + self.label_center
-        return output if len(self.widths) == 1 else tuple(output.split(self.widths, 1))
+        heads = (output * self.label_spread + self.label_center).split(self.widths, 1)
+        linked = [_LINKS.get(k, Tensor.clone)(h) for k, h in zip(self.links, heads, strict=True)]
+        return linked[0] if len(linked) == 1 else tuple(linked)
 
 
 def joined(summary: Summary, name: str) -> list[Any]:

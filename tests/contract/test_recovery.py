@@ -102,7 +102,8 @@ def test_a_new_fit_trains_further_and_falls_back_from_a_torn_checkpoint(
     with pytest.warns(UserWarning, match="epoch-3.*damaged"):
         assert_same_fit(kit, stateful.setEpochs(5).fit(df), whole)
     assert diary.read() == [3, 4, 5]
-    assert_same_fit(kit, stateful.fit(df), whole)
+    with pytest.warns(UserWarning, match="all 5 epochs already"):
+        assert_same_fit(kit, stateful.fit(df), whole)
     assert diary.read() == []
 
 
@@ -118,13 +119,15 @@ def test_a_schedule_is_laid_out_anew_for_more_epochs(df, kit, estimator, tmp_pat
 
 
 def test_another_fits_checkpoint_is_refused_and_kept(spark, df, kit, estimator, tmp_path):
-    usual = {"checkpointPath": tmp_path, "epochs": 2}
+    usual = {"checkpointPath": tmp_path, "epochs": 2, "validationFraction": 0.2}
+    usual["model"] = kit.mlp(4, 8, 3, dropout=0.5)
     estimator(**usual).fit(df)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     x, y = blobs()
     x[7, 2] += 1e-3
     for params, rows, words in [
         ({"model": kit.mlp(4, 9, 3)}, df, "another fit: its network"),
+        ({"model": kit.mlp(4, 8, 3, dropout=0.1)}, df, "its network"),
         ({"learningRate": 0.5}, df, "its learningRate is None, and this one's is 0.5"),
         ({}, frame(spark, features=x, label=y), "its data is 60 rows"),
         ({"epochs": 1}, df, "epochs is 1.*after 2 epochs"),
@@ -133,8 +136,10 @@ def test_another_fits_checkpoint_is_refused_and_kept(spark, df, kit, estimator, 
             estimator(**usual | params).fit(rows)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
     # Neither other initial weights nor another order of the rows make it another fit.
-    again = estimator(model=kit.mlp(4, 8, 3, seed=5), **usual).fit(df.orderBy("label"))
-    assert len(again.history) == 2
+    again = estimator(**usual | {"model": kit.mlp(4, 8, 3, dropout=0.5, seed=5)})
+    with pytest.warns(UserWarning, match="validationFraction now holds out|epochs already") as said:
+        assert len(again.fit(df.orderBy("label")).history) == 2
+    assert any("validationFraction now" in str(each.message) for each in said)
 
 
 @pytest.mark.one_framework

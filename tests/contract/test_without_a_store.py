@@ -66,6 +66,13 @@ def test_a_restart_goes_on_only_from_a_checkpoint_path(
     assert diary.read() == epochs
 
 
+def test_parquet_is_read_where_it_is(df, kit, estimator, apart, tmp_path):
+    df.write.parquet(str(tmp_path / "rows"))
+    shared = estimator().fitOnParquet(tmp_path / "rows")
+    apart()
+    assert_same_fit(kit, estimator().fitOnParquet(tmp_path / "rows"), shared)
+
+
 def test_a_paused_trial_goes_on(df, kit, estimator, apart):
     net = estimator(epochs=3, batchSize=16, validationFraction=0.2)
     whole = net.fit(df, {net.learningRate: 0.1})

@@ -48,6 +48,7 @@ def test_its_conventions_hold(rows, tmp_path):
     options = {"sample_weight": train[2], "validation_data": held_out, "shuffle": False}
     expected = plain.fit(*train[:2], 12, 2, verbose=0, **options).history
     assert_same_weights(kit.weights(model.getModel()), kit.weights(plain))
+    assert float(model.getModel().optimizer.learning_rate) == 0.25
     assert model.getHistory() == {k: pytest.approx(v, abs=1e-5) for k, v in expected.items()}
     wrapped = hvd.KerasModel(model=plain, feature_columns=["features"], label_columns=["y"])
     for each, column in ((model, "chances"), (wrapped, "y__output")):

@@ -110,6 +110,8 @@ def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):
     assert_same_weights(kit.weights(second.getModel()), kit.weights(whole.getModel()), 0)
     assert [each["epoch"] for each in second.getHistory()] == [0, 1]
     assert estimator.fit(rows, {estimator.batch_size: 4}).getRunId() != first.getRunId()
+    with pytest.raises(ConfigError, match="run_id .* its own rows.*getModel"):
+        estimator.fit(rows.limit(20))
 
 
 def test_an_estimator_is_saved_and_fits_on_parquet(rows, tmp_path):

@@ -88,13 +88,18 @@ def test_texts_are_embedded_in_floats_and_in_int8(spark, tokenizer, tokens):
 
 
 def test_columns_go_to_the_keywords_of_their_name(spark):
-    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9, pad_token_id=0)
+    config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=1, vocab_size=9, pad_token_id=0)
     network = transformers.GPT2ForSequenceClassification(config).eval()
     columns = {"attention_mask": [[0, 1, 1], [1, 1, 1]], "input_ids": [[3, 4, 5], [6, 7, 8]]}
     model = TorchModel(model=network, featuresCols=list(columns))
     expected = network(**{name: torch.tensor(each) for name, each in columns.items()}).logits
-    scored = model.transform(frame(spark, **columns))
+    rows = frame(spark, label=[0, 1], **columns)
+    scored = model.transform(rows)
     np.testing.assert_allclose(values(scored, "prediction"), expected.detach(), atol=1e-5)
+
+    net = TorchEstimator(model=network, featuresCols=list(columns), loss="cross_entropy", verbose=0)
+    plain, recomputed = (net.setActivationCheckpointing(on).fit(rows) for on in (False, True))
+    assert_same_weights(weights(recomputed.getModel()), weights(plain.getModel()))
 
 
 def test_resnet_scores_image_bytes(spark):

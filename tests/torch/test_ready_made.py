@@ -92,5 +92,7 @@ def test_a_builder_is_told_of_the_training_rows_alone(spark):
     assert [told["inputs"][0][name] for name in ("mean", "std", "max")] == [[2, 5], [1, 0], [3, 5]]
     assert [told["labels"][0][name] for name in ("outputs", "kind", "std")] == [1, "values", [10]]
     assert model.getModel().embeddings[0].num_embeddings == 6
+    scored = net.setParams(loss="nll").fit(rows.withColumn("label", rows.id % 2)).transform(rows)
+    np.testing.assert_allclose(values(scored, "probability").sum(axis=1), 1, atol=1e-5)
     with pytest.raises(ConfigError, match="user's id and an item's"):
         net.setModel(NeuralCF).fit(rows)

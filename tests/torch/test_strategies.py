@@ -24,7 +24,8 @@ class Net(nn.Module):
         super().__init__()
         self.words, self.first, self.unused = nn.Embedding(4, 6), nn.Linear(4, 6), nn.Linear(1, 1)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 6)) for _ in range(2)
+            nn.Sequential(nn.Linear(6, 10), nn.ELU(inplace=True), nn.Linear(10, 6))
+            for _ in range(2)
         )
         self.blocks[0][2].requires_grad_(False)
         self.last = nn.Linear(6, 3)

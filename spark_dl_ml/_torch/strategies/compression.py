@@ -1,10 +1,12 @@
 """Sends buckets of gradients through torch's DDP communication hooks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
-from torch import Tensor
+from torch import Tensor, cuda
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from spark_dl_ml._torch.gradients import Bucket
@@ -34,7 +36,9 @@ class Compression:
                 for name in _MEMORY:  # A callback has frozen or thawed layers.
                     getattr(self._power, name).clear()
             # Its rounds start each other, so two buckets at once would mix up their order.
-            with self._group.waiting():
+            # On a machine with a GPU, it would try to wait for the CPU as if that were one.
+            on_cpu = nullcontext() if self._group.on_gpu else patch.object(cuda, "synchronize")
+            with self._group.waiting(), on_cpu:
                 powerSGD_hook.powerSGD_hook(self._power, view).wait()
             return lambda: None
         future = _HALVING[self._kind](self._group.handle, view)

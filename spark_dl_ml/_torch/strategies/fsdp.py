@@ -11,7 +11,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.strategies.blocks import blocks, stacks
-from spark_dl_ml._torch.strategies.split import Split, SplitGradients
+from spark_dl_ml._torch.strategies.split import Split, SplitGradients, own_output
 
 _LARGE_LAYER = 1 << 22
 
@@ -25,6 +25,8 @@ class Fsdp(Split):
         for name, parameter in network.named_parameters():
             if not parameter.ndim:
                 raise ConfigError(f"{cls.param} cannot split {name!r}. Give it the shape (1,).")
+        if getattr(getattr(network, "config", None), "layerdrop", 0):
+            raise ConfigError(f"{cls.param} needs all ranks to run all layers. Set layerdrop to 0.")
         if len(types := {str(p.dtype) for p in network.parameters() if p.requires_grad}) > 1:
             raise ConfigError(f"{cls.param} needs weights of one type, not {sorted(types)}.")
 
@@ -34,8 +36,12 @@ class Fsdp(Split):
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
         for parameter in self._network.parameters():
             parameter.data = parameter.data.contiguous()
+        for module in self._network.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN would keep a copy that is never updated.
+                vars(module)["flatten_parameters"] = lambda: None
         # Each call takes only its own block to the device, so the whole never has to fit there.
         for unit in [*_units(self._network), self._network]:
+            unit.register_forward_hook(own_output)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:

@@ -38,8 +38,15 @@ def recompute(network: nn.Module) -> Callable[[], None]:
     before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
+    # A Hugging Face decoder would add each token to its cache twice.
+    configs = (getattr(module, "config", None) for module in network.modules())
+    caching: list[Any] = [each for each in configs if getattr(each, "use_cache", False)]
+    for config in caching:
+        config.use_cache = False
 
     def undo() -> None:
+        for config in caching:
+            config.use_cache = True
         for module, own in before.items():
             del vars(module)["forward"]
             vars(module).update({"forward": own} if own else {})

@@ -55,6 +55,11 @@ class Split(Replicated):
         return packing.pack(network, {})
 
 
+def own_output(module: nn.Module, inputs: object, output: object) -> object:
+    """A forward hook. An in-place operation on a view would cut the backward pass's messages."""
+    return output.clone() if isinstance(output, Tensor) and output._is_view() else output
+
+
 class SplitGradients:
     """`parts` are the ranks among which a tensor is split, and `replicas` those that repeat it."""
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._torch.gradients import Gradients
-from spark_dl_ml._torch.strategies.split import Split, SplitGradients
+from spark_dl_ml._torch.strategies.split import Split, SplitGradients, own_output
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
@@ -54,6 +54,7 @@ class TensorParallel(Split):
             layer = self._network.get_submodule(name)
             frozen = [key for key, each in layer.named_parameters() if not each.requires_grad]
             parallelize_module(layer, mesh["parts"], whole)
+            layer.register_forward_hook(own_output)
             for key in frozen:
                 layer.get_parameter(key).requires_grad_(False)
         super()._place()
