@@ -65,14 +65,19 @@ def what_pages_take_for_granted(spark, tmp_path, monkeypatch):
     x, y = blobs()
     others = dict.fromkeys(("user", "item"), y.astype(int)) | {"age": y, "price": y}
     df = frame(spark, features=x, label=y, text=["a good day"] * 60, **others).coalesce(1)
-    df.write.parquet("events")
+    df.write.parquet(str(tmp_path / "events"))
     (tmp_path / "pictures").mkdir()
     Image.new("RGB", (9, 9)).save("pictures/black.png")
     net = spark_dl_ml.TorchEstimator(model=Net, loss="cross_entropy", epochs=2, verbose=0)
     yield {name: getattr(spark_dl_ml, name) for name in spark_dl_ml.__all__} | {
         **dict.fromkeys(("df", "train", "test"), df),
         **{"spark": spark, "Net": Net, "net": net, "model": net.fit(df), "mlflow": mlflow},
-        **{"path": "saved", "folder": str(tmp_path / "pictures"), "key": "k", "secret": "s"},
+        **{
+            "path": str(tmp_path / "saved"),
+            "folder": str(tmp_path / "pictures"),
+            "key": "k",
+            "secret": "s",
+        },
         **{"Pipeline": Pipeline, "CrossValidator": tuning.CrossValidator},
         "assembler": feature.VectorAssembler(inputCols=["age"], outputCol="assembled"),
         "scaler": feature.StandardScaler(inputCol="assembled", outputCol="scaled"),

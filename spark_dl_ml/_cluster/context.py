@@ -109,7 +109,10 @@ def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
         add, remove, cancel = context.addJobTag, context.removeJobTag, context.cancelJobsWithTag
 
     def cancel_jobs() -> None:
-        cancel(tag)
+        try:
+            cancel(tag)
+        except Exception:  # Just after Ctrl-C, Py4J may close the next connection too.
+            cancel(tag)
 
     add(tag)
     try:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from spark_dl_ml._cluster.channel import Message
 
@@ -13,9 +13,11 @@ _SECONDS = 1.0
 @contextmanager
 def every_second(action: Callable[[], object]) -> Iterator[None]:
     def repeat() -> None:
-        action()
-        while not done.wait(_SECONDS):
-            action()
+        pause = 0.0
+        while not done.wait(pause):
+            with suppress(Exception):  # The next call may well succeed.
+                action()
+            pause = _SECONDS
 
     done, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
     thread.start()

@@ -122,6 +122,8 @@ def run(
                 results = _join(frame.mapInArrow(task, _RESULTS, barrier, **options).collect())
         except BaseException as error:
             cancel()  # After Ctrl-C the job is still running.
+            if isinstance(error, Exception) and _follows_ctrl_c(error):
+                raise KeyboardInterrupt from None
             failures += _Failure.quoted_in(error)
             if not (failures and isinstance(error, Exception)):
                 if explained := versions.explain(error):
@@ -133,6 +135,14 @@ def run(
         first = min(failures, key=lambda failure: (failure.kind == PeerLost.__name__, failure.time))
         raise first.error()
     return results
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    """Py4J may turn it into an error of its own, and PySpark's handler may break in mid-read."""
+    if error is None:
+        return False
+    is_it = isinstance(error, KeyboardInterrupt) or "reentrant call inside" in str(error)
+    return is_it or _follows_ctrl_c(error.__context__)
 
 
 class _Overseer:

@@ -72,8 +72,8 @@ def _explain(text: str) -> Exception:
         )
     if ours := re.search(r"spark_dl_ml\.DataError: (.*)", text):
         return DataError(ours[1])
-    if "Traceback (most recent call last)" in text:
-        return TrainingError("A task failed before its rank started.", traceback=text[:4000])
+    if "Job aborted" not in text or "Traceback (most recent call last)" in text:
+        return TrainingError("Spark could not run the training stage.", traceback=text[:4000])
     return WorkerLost(f"Spark ended the training stage. {jobs.CRASHED}", traceback=text[:2000])
 
 

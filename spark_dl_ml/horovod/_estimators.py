@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession, functions
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.checkpoints import Checkpoints
 from spark_dl_ml._core.framework import Record, load_framework
@@ -27,6 +27,7 @@ from spark_dl_ml._ml.sources import Source
 from spark_dl_ml._ml.staging import FrameSource
 from spark_dl_ml._torch import stages as torch_stages
 from spark_dl_ml.horovod import _params
+from spark_dl_ml.horovod._keywords import KerasKeywords, TorchKeywords
 from spark_dl_ml.horovod._models import HorovodModel, KerasModel, TorchModel
 from spark_dl_ml.horovod._places import SparkBackend
 
@@ -36,10 +37,6 @@ M = TypeVar("M", bound=HorovodModel)
 class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Generic[M]):
     _ours: ClassVar[type[NetworkEstimator]]
     _is_copy = False
-
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._set(**params)
 
     def setParams(self, **params: Any) -> Self:
         """Set several Params by name."""
@@ -172,6 +169,10 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.TorchParams):
     train_minibatch_fn = _params.refused("Write the loop yourself, and give it to spark_dl_ml.run.")
     getTrainMinibatchFn, setTrainMinibatchFn = accessors(train_minibatch_fn)
 
+    def __init__(self, **params: Unpack[TorchKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("torch")
         from spark_dl_ml.horovod import _torch_conventions as conventions
@@ -228,6 +229,10 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.KerasParams):
     label_shapes = _params.refused("Labels get the shape of their output. Reshape in the loss.")
     backend_env = _params.Ignored()
     getBackendEnv, setBackendEnv = accessors(backend_env)
+
+    def __init__(self, **params: Unpack[KerasKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
 
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("keras")

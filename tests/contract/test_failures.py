@@ -128,7 +128,7 @@ def wait_until_gone(pid_files):
     return [process for process in processes if process.is_running()]
 
 
-@pytest.mark.parametrize("fault", ["ctrl_c", "peer_is_stuck", "crash"])
+@pytest.mark.parametrize("fault", ["ctrl_c", "ctrl_c_in_a_script", "peer_is_stuck", "crash"])
 def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path, fault):
     driver, pids, store = os.getpid(), tmp_path / "pids", tmp_path / "store"
     pids.mkdir()
@@ -140,15 +140,16 @@ def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path,
         if rank == 1 and fault == "peer_is_stuck":
             raise KeyError("boom")
         if rank == 1:
-            os.kill(*((driver, signal.SIGINT) if fault == "ctrl_c" else (os.getpid(), 9)))
+            os.kill(*((driver, signal.SIGINT) if "ctrl_c" in fault else (os.getpid(), 9)))
         time.sleep(500)
 
     net = estimator(numWorkers=2, storePath=store, maxRestarts=0)
     net.setCallbacks([kit.after_epoch(misbehave)])
-    # A notebook's handler, which unlike PySpark's own cancels nothing.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    handler = signal.getsignal(signal.SIGINT)
+    if fault == "ctrl_c":  # A notebook's handler, which unlike PySpark's own cancels nothing.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt if fault == "ctrl_c" else TrainingError):
+        with pytest.raises(KeyboardInterrupt if "ctrl_c" in fault else TrainingError):
             net.fit(df)
     finally:
         signal.signal(signal.SIGINT, handler)

@@ -1,6 +1,7 @@
 """Programs as they were written for Horovod, against what its conventions give in plain torch."""
 
 import copy
+import typing
 
 import numpy as np
 import pytest
@@ -100,6 +101,12 @@ def test_its_conventions_hold(rows, tmp_path):
     np.testing.assert_allclose(values(scored, "y__output"), classes, atol=1e-5)
     renamed = model.setOutputCols(["a.b", "c"]).transform(rows)
     np.testing.assert_allclose(values(renamed, "c"), amount[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("cls", [hvd.TorchEstimator, hvd.KerasEstimator])
+def test_every_param_is_a_typed_keyword(cls):
+    (keywords,) = typing.get_args(cls.__init__.__annotations__["params"])
+    assert set(keywords.__annotations__) == {param.name for param in cls().params}
 
 
 def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):

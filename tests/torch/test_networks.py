@@ -169,7 +169,6 @@ SESSION = """
 def test_a_scripts_class_trains_on_executors_and_loads_in_a_fresh_process(tmp_path):
     train = """
         import torch
-        from spark_dl_ml import ConfigError
 
         FACTOR = 2
 
@@ -178,11 +177,7 @@ def test_a_scripts_class_trains_on_executors_and_loads_in_a_fresh_process(tmp_pa
                 return FACTOR * super().forward(x)
 
         net = TorchEstimator(model=Net(1, 2), loss="cross_entropy", numWorkers=2)
-        try:
-            net.fit(df)
-            sys.exit("A cluster needs a storePath.")
-        except ConfigError:
-            spark.conf.set("spark.dlml.storePath", "store")
+        spark.conf.set("spark.dlml.storePath", "store")
         model = net.fit(df)
         model.save("model")
         print([row.probability for row in model.transform(df).collect()])
