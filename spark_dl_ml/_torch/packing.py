@@ -12,9 +12,11 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
+from spark_dl_ml._data.store import temporary_store
 from spark_dl_ml._errors import ConfigError, summarize
 
 WEIGHTS_FILE = "weights.safetensors"
+_LARGE_BYTES = 1 << 26
 
 
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
@@ -22,7 +24,7 @@ def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
     names = {id(tensor): name for name, tensor in tensors.items()}
     files = {pickling.CODE_FILE: _Pickler.dumps((network, extras), "model", names)}
     if network is not None:
-        files[WEIGHTS_FILE] = safetensors.torch.save(_unshared(tensors))
+        files[WEIGHTS_FILE] = _serialize(_unshared(tensors))
     return files
 
 
@@ -72,6 +74,14 @@ def duplicate(network: nn.Module) -> nn.Module:
         memo[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)  # type: ignore[call-arg]
     with pickling.sending("model"):
         return copy.deepcopy(network, memo).cpu()
+
+
+def _serialize(tensors: dict[str, torch.Tensor]) -> bytes:
+    if sum(each.nbytes for each in tensors.values()) < _LARGE_BYTES:
+        return safetensors.torch.save(tensors)
+    with temporary_store(None) as store:  # In memory, safetensors would make a second copy.
+        safetensors.torch.save_file(tensors, f"{store.location.path}/{WEIGHTS_FILE}")
+        return store.get({WEIGHTS_FILE: WEIGHTS_FILE})[WEIGHTS_FILE]
 
 
 def _named_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
