@@ -39,7 +39,7 @@ INSTALLED = $(or $(TMPDIR),/tmp)/spark-dl-ml-installed-$(shell id -u)
 test-wheel: installed
 	$(RUN) INSTALLED=$(INSTALLED) pytest tests/deployed/test_installed.py
 
-# `FROM=git+file://$$PWD` installs from that URL instead.
+# `FROM=git+file://localhost$PWD` installs from that URL instead.
 installed: $(VENV)/.installed
 	scripts/install-clean $(VENV)/bin/python $(INSTALLED) $(FROM)
 

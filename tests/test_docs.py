@@ -89,7 +89,7 @@ def what_pages_take_for_granted(spark, tmp_path, monkeypatch):
     spark.conf.unset("spark.dlml.gpuFastPaths")
 
 
-@pytest.mark.parametrize("page", filter(code_blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(code_blocks, PAGES)), ids=lambda page: page.stem)
 def test_a_pages_code_runs(what_pages_take_for_granted, page):
     names = what_pages_take_for_granted | {"__name__": "a_page"}
     for block in code_blocks(page):

@@ -100,6 +100,10 @@ def direction(metric: keras.Metric) -> str | None:
     return getattr(metric, "_direction", None)
 
 
+def wrapper_arguments(metric: keras.metrics.MeanMetricWrapper) -> dict[str, Any]:
+    return {"fn": metric._fn, "name": metric.name, "dtype": metric.dtype, **metric._fn_kwargs}
+
+
 def learning_rate(optimizer: keras.Optimizer) -> Any:
     """A number, or the schedule itself."""
     rate = optimizer._learning_rate

@@ -149,6 +149,8 @@ class Pickler(pickling.Pickler):
             return ("model", *_save(value))
         if isinstance(value, keras.Optimizer):
             return ("optimizer", vars(OptimizerSpec.of(value)))
+        if type(value) is keras.metrics.MeanMetricWrapper:
+            return None  # From a config, a name that is also its function's becomes that function.
         if isinstance(value, keras.Metric) and _describes_itself(value):
             serialize = partial(keras.saving.serialize_keras_object, value)
             return ("config", *custom_objects.describe(value, serialize))
@@ -157,6 +159,8 @@ class Pickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if name := _public_names().get(id(value)):
             return resolve_name, (name,)
+        if type(value) is keras.metrics.MeanMetricWrapper:
+            return partial(type(value), **internals.wrapper_arguments(value)), ()
         if isinstance(value, keras.Metric):
             metric: Any = type(value)
             return partial(metric, **_constructor_arguments(value)), ()

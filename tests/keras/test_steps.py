@@ -213,7 +213,11 @@ def test_every_named_metric_equals_scikit_learns(df):
     assert record["accuracy"] == pytest.approx(metrics.accuracy_score(Y == 2, logit > 0))
     assert record["f1"] == pytest.approx(metrics.f1_score(Y == 2, logit > 0), abs=1e-5)
 
-    (record,) = fit(df, mlp(4, 1), loss="mse", metrics=["rmse", "r2"], **params).history
+    def squared(label, output):
+        return keras.ops.square(label - output)
+
+    (record,) = fit(df, mlp(4, 1), loss="mse", metrics=["rmse", "r2", squared], **params).history
+    assert record["squared"] == pytest.approx(record["rmse"] ** 2, rel=1e-4)
     assert record["rmse"] == pytest.approx(metrics.root_mean_squared_error(Y, logit))
     assert record["r2"] == pytest.approx(metrics.r2_score(Y, logit), abs=1e-4)
 
