@@ -8,11 +8,13 @@ import json
 import math
 import pickle
 import re
+import signal
+import threading
 import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -107,7 +109,7 @@ def run(
 ) -> list[T]:
     """Each partition's result, in order. Errors other than `final` are left to Spark to retry."""
     spark, results = frame.sparkSession, list[Any]()
-    with context.cancellable(spark) as cancel:
+    with _plain_ctrl_c(), context.cancellable(spark) as cancel:
         overseer = _Overseer(watch, receive, cancel)
         failures = overseer.failures
         try:
@@ -137,12 +139,26 @@ def run(
     return results
 
 
+@contextmanager
+def _plain_ctrl_c() -> Iterator[None]:
+    """PySpark's handler calls the JVM in the midst of a read, and Py4J then loses the interrupt."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_sparks = str(getattr(handler, "__module__", "")).startswith("pyspark")
+    if not is_sparks or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def _follows_ctrl_c(error: BaseException | None) -> bool:
-    """Py4J may turn it into an error of its own, and PySpark's handler may break in mid-read."""
-    if error is None:
-        return False
-    is_it = isinstance(error, KeyboardInterrupt) or "reentrant call inside" in str(error)
-    return is_it or _follows_ctrl_c(error.__context__)
+    """Py4J may raise an error of its own while it cleans up after it."""
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _follows_ctrl_c(error.__context__)
+    )
 
 
 class _Overseer:

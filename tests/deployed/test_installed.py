@@ -15,7 +15,7 @@ INSTALLED = Path(os.environ.get("INSTALLED", "unset"))
 @pytest.mark.parametrize(("extra", "absent"), [("torch", "keras"), ("keras", "torch")])
 def test_the_readmes_example_runs_with_one_extra(tmp_path, extra, absent):
     first, keras = code_blocks(ROOT / "README.md")
-    rows = "\n".join(line for line in first.splitlines() if "torch" not in line.lower())
+    rows = "\n".join(line for line in first.splitlines() if "spark_dl_ml" not in line)
     code = first if extra == "torch" else f"{rows.partition('model =')[0]}\n{keras}"
     checks = f"""
 import importlib.util, spark_dl_ml, spark_dl_ml.horovod
