@@ -160,7 +160,8 @@ class Pickler(pickling.Pickler):
         if name := _public_names().get(id(value)):
             return resolve_name, (name,)
         if type(value) is keras.metrics.MeanMetricWrapper:
-            return partial(type(value), **internals.wrapper_arguments(value)), ()
+            arguments = internals.wrapper_arguments(value)
+            return partial(keras.metrics.MeanMetricWrapper, **arguments), ()
         if isinstance(value, keras.Metric):
             metric: Any = type(value)
             return partial(metric, **_constructor_arguments(value)), ()
