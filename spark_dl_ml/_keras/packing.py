@@ -160,8 +160,8 @@ class Pickler(pickling.Pickler):
         if name := _public_names().get(id(value)):
             return resolve_name, (name,)
         if type(value) is keras.metrics.MeanMetricWrapper:
-            arguments = internals.wrapper_arguments(value)
-            return partial(keras.metrics.MeanMetricWrapper, **arguments), ()
+            wrapper: Any = type(value)
+            return partial(wrapper, **internals.wrapper_arguments(value)), ()
         if isinstance(value, keras.Metric):
             metric: Any = type(value)
             return partial(metric, **_constructor_arguments(value)), ()
