@@ -1,7 +1,10 @@
-PYTHON ?= python3
+export PYTHON ?= python3
 VENV ?= .venv
 EXTRAS = torch,connect,huggingface,images,mlflow,onnx,test,dev
 CONSTRAINTS = constraints.txt
+
+# uv leaves it to Python to compile what is imported, and every worker would do so again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The last stack on which Petastorm reads, in an environment of its own.
 ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=petastorm,torch,keras,images,test
@@ -9,30 +12,48 @@ ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=pet
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
-.PHONY: demo test test-keras test-keras-on-torch test-spark35 test-cluster chaos
-.PHONY: test-wheel installed spark35 lint bench bench-petastorm docs
+# A lane is the tests with some markers, which pyproject.toml explains. ALL=1 adds the slow ones.
+lane = pytest -m "($(1))$(if $(ALL),, and not slow)"
+USUAL = not gpu$(if $(ALL),, and not spark35_only)
+LANES = test test-keras test-simulated-gpu test-cluster test-wheel test-keras-on-torch test-spark35
 
-demo: $(VENV)/.installed
-	$(RUN) python examples/digits.py
+.PHONY: $(LANES) lanes test-all test-gpu chaos
+.PHONY: demo example lane installed spark35 lint bench bench-petastorm docs
+
+demo:
+	$(MAKE) --no-print-directory example VENV=$(VENV)-demo EXTRAS=demo
+
+example: $(VENV)/.installed
+	$(RUN) python examples/digits.py $(DEVICE)
 
 # PyTorch, and all that the frameworks share.
 test: $(VENV)/.installed
-	$(RUN) pytest -k "not keras" $(TESTS)
+	$(RUN) $(call lane,$(USUAL) and not keras) $(TESTS)
 
 test-keras: $(VENV)/.installed
-	$(RUN) pytest -k keras $(TESTS)
+	$(RUN) $(call lane,$(USUAL) and keras) $(TESTS)
 
-# These leave out what neither Keras's backend nor Spark's version can change.
 test-keras-on-torch: $(VENV)/.installed
-	$(RUN) KERAS_BACKEND=torch pytest -k "keras and not docs" --ignore tests/horovod \
-		--ignore tests/tracking --ignore tests/contract/test_parquet.py $(TESTS)
+	$(RUN) KERAS_BACKEND=torch $(call lane,$(USUAL) and keras$(if $(ALL),, and any_backend)) $(TESTS)
 
 test-spark35:
-	$(MAKE) test $(ON_SPARK35) \
-		TESTS="--ignore tests/torch --ignore tests/keras --ignore tests/test_docs.py \
-		--ignore tests/contract/test_pace.py --ignore tests/contract/test_recovery.py \
-		--ignore tests/horovod/test_keras.py --ignore tests/cluster/test_run.py \
-		-k 'not keras or test_petastorm.py or format_version' $(TESTS)"
+	$(MAKE) lane $(ON_SPARK35) \
+		MARKERS="spark35_only or not keras and $(if $(ALL),not gpu,any_spark)"
+
+lane: $(VENV)/.installed
+	$(RUN) $(call lane,$(MARKERS)) $(TESTS)
+
+test-simulated-gpu: $(VENV)/.installed
+	$(RUN) python -m tests.simulated_gpu $(call lane,gpu) $(TESTS)
+
+# PARTS="main w" picks some. SIMULATED=1 shows that it runs, on a machine without a GPU.
+test-gpu: $(VENV)/.installed
+	$(RUN) $(if $(SIMULATED),python -m tests.simulated_gpu) python -m tests.gpu $(PARTS)
+
+lanes: $(LANES)
+
+test-all:
+	$(MAKE) --keep-going lanes ALL=1
 
 # The wheel, alone with each framework in an environment outside the checkout.
 INSTALLED = $(or $(TMPDIR),/tmp)/spark-dl-ml-installed-$(shell id -u)
@@ -49,10 +70,10 @@ spark35:
 # Separate executors, Spark Connect, and separate hosts in network namespaces, which need root.
 ON_HOSTS = python -m tests.deployed.hosts
 test-cluster: $(VENV)/.installed
-	$(RUN) pytest tests/deployed/test_executors.py
-	$(RUN) pytest tests/deployed/test_connect.py
-	$(RUN) $(ON_HOSTS) pytest tests/deployed/test_hosts.py
-	$(RUN) $(ON_HOSTS) pytest tests/deployed/test_chaos.py
+	$(RUN) $(call lane,not gpu) tests/deployed/test_executors.py
+	$(RUN) $(call lane,not gpu) tests/deployed/test_connect.py
+	$(RUN) $(ON_HOSTS) $(call lane,not gpu) tests/deployed/test_hosts.py
+	$(RUN) $(ON_HOSTS) $(call lane,not gpu) tests/deployed/test_chaos.py
 
 chaos: $(VENV)/.installed
 	$(RUN) CHAOS_FAULTS=20 $(ON_HOSTS) pytest -v -rP --show-capture=stdout tests/deployed/test_chaos.py
@@ -74,6 +95,5 @@ docs: $(VENV)/.installed
 	$(VENV)/bin/python scripts/param_reference.py > docs/params.md
 
 $(VENV)/.installed: setup.cfg $(CONSTRAINTS)
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"
+	scripts/install $(VENV) --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"
 	touch $@

@@ -10,14 +10,13 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 
 FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+MISSING = "Install Debian's dataset-fashion-mnist, or set FASHION_MNIST to its folder."
 
 
 def dataframe(spark: SparkSession, folder: str, split: str, sort: bool = False) -> DataFrame:
     """`split` is "train" or "t10k"."""
     if not FOLDER.exists():
-        raise SystemExit(
-            "Install Debian's dataset-fashion-mnist, or set FASHION_MNIST to its folder."
-        )
+        raise SystemExit(MISSING)
 
     def read(name: str, header: int) -> np.ndarray:
         content = gzip.decompress((FOLDER / f"{split}-{name}-ubyte.gz").read_bytes())

@@ -1,8 +1,13 @@
-"""Training on one GPU: W, ResNet-18 streamed from Parquet, and Fashion-MNIST's time to accuracy."""
+"""Training on one GPU: `python -m benchmarks.gpu [PART...] [--tiny]`.
+
+`--tiny` takes so few rows that it shows only that a part runs.
+"""
 
 import statistics
+import sys
 import tempfile
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,19 +17,23 @@ import torch
 from pyspark.sql import SparkSession, functions
 from torch import nn
 
-from benchmarks import fashion, hand_built, networks, torch_speed, workload
+from benchmarks import fashion, hand_built, networks, sharding, torch_speed, workload
 from benchmarks.harness import report, session, timed
-from spark_dl_ml import Callback, TorchEstimator
+from spark_dl_ml import Callback, TorchEstimator, TrainingError
 
 DEVICE = "cuda"
-IMAGES, IMAGE_SHAPE, IMAGE_BATCH = 100_000, (3, 64, 64), 512
+TINY = "--tiny" in sys.argv
+ROWS = 4000 if TINY else workload.ROWS
+IMAGE_SHAPE = (3, 64, 64)
+IMAGES, IMAGE_BATCH = (8, 4) if TINY else (100_000, 512)
 PUBLISHED_ACCURACY = 0.916
+GPU_BYTES = 2 << 30
 
 estimator = partial(TorchEstimator, loss="cross_entropy", device=DEVICE, verbose=0)
 
 
 def small_network(spark: SparkSession, folder: str) -> None:
-    rows = workload.dataframe(spark, f"{folder}/w")
+    rows = workload.dataframe(spark, f"{folder}/w", ROWS)
     network, epochs, batch = torch_speed.network, workload.EPOCHS, workload.BATCH_SIZE
     net = estimator(model=network, epochs=epochs, batchSize=batch)
     settings = {"network": network, "epochs": epochs, "batch_size": batch, "device": DEVICE}
@@ -32,8 +41,8 @@ def small_network(spark: SparkSession, folder: str) -> None:
         ours, model = timed(lambda: net.fit(rows))
         theirs, result = timed(lambda: hand_built.fit(rows, workers=1, **settings))
     epoch, their_epoch = model.history[-1]["seconds"], result["seconds"][-1]
-    report(f"W, compile={model.history[-1]['compile']}", workload.ROWS / epoch, "rows/s")
-    report("W, a DataLoader loop", workload.ROWS / their_epoch, "rows/s")
+    report(f"W, compile={model.history[-1]['compile']}", ROWS / epoch, "rows/s")
+    report("W, a DataLoader loop", ROWS / their_epoch, "rows/s")
     report("  ours / theirs", their_epoch / epoch, "x", "at least 25")
     report("W, second fit", ours, "s")
     report("W, second fit, hand-built", theirs, "s")
@@ -59,7 +68,7 @@ def bare_step_rate() -> float:
     return steps * IMAGE_BATCH / statistics.median(timed(epoch)[0] for _ in range(3))
 
 
-def streamed_images(folder: str) -> None:
+def streamed_images(spark: SparkSession, folder: str) -> None:
     random, size = np.random.default_rng(0), int(np.prod(IMAGE_SHAPE))
     pixels = random.integers(-128, 128, IMAGES * size, dtype=np.int8)
     images = pa.FixedSizeListArray.from_arrays(pixels, size)
@@ -74,7 +83,9 @@ def streamed_images(folder: str) -> None:
 
 
 def time_to_accuracy(spark: SparkSession, folder: str) -> None:
-    goal = PUBLISHED_ACCURACY
+    if not fashion.FOLDER.exists():
+        return print(f"Skipped. {fashion.MISSING}")
+    goal = 0.2 if TINY else PUBLISHED_ACCURACY
 
     class StopAtGoal(Callback):
         def onEpochEnd(self, state: Any) -> None:
@@ -82,6 +93,8 @@ def time_to_accuracy(spark: SparkSession, folder: str) -> None:
                 state.stop()
 
     train, test = (fashion.dataframe(spark, folder, split) for split in ("train", "t10k"))
+    if TINY:
+        train, test = train.limit(512), test.limit(256)
     both = train.withColumn("test", functions.lit(0)).union(
         test.withColumn("test", functions.lit(1))
     )
@@ -95,17 +108,41 @@ def time_to_accuracy(spark: SparkSession, folder: str) -> None:
     report("  hand-built / ours", theirs / ours, "x", f"at least 3, with both at {goal}")
 
 
-def main(folder: str) -> None:
-    spark = session({"spark.dlml.gpuFastPaths": True})
-    small_network(spark, folder)
-    streamed_images(folder)
-    time_to_accuracy(spark, folder)
+class Cap(Callback):
+    def onTrainBegin(self, state: Any) -> None:
+        torch.cuda.set_per_process_memory_fraction(GPU_BYTES / torch.cuda.mem_get_info()[1])
 
+
+def offloading(spark: SparkSession, folder: str) -> None:
+    rows = spark.range(0, 32, 1, 1).selectExpr("id / 32 features", "id % 2 label")
+    net = estimator(model=sharding.network, epochs=2, batchSize=16, callbacks=[Cap()])
+    depths, width = ((2,), 8) if TINY else ((2, 4, 6, 8, 16, 32), 4096)
+
+    def most_layers() -> int:
+        for fitted, layers in pairwise((0, *depths)):
+            try:
+                net.setModelParams({"layers": layers, "width": width}).fit(rows)
+            except TrainingError as error:
+                if "out of memory" not in str(error):
+                    raise
+                return fitted
+        return depths[-1]
+
+    report("Layers that train in 2 GiB of a GPU", plain := most_layers())
+    net.setParams(strategy="fsdp", cpuOffload=True)
+    report("  with cpuOffload, of at most 32 tried", most_layers(), "", f"at least {4 * plain}")
+
+
+PARTS = {
+    "w": small_network,
+    "resnet": streamed_images,
+    "fashion": time_to_accuracy,
+    "offload": offloading,  # Last, since its cap stays on the warm process.
+}
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
-        print("Skipped: there is no GPU.")
-    else:
-        print(torch.cuda.get_device_name())
-        with tempfile.TemporaryDirectory() as temporary:
-            main(temporary)
+        sys.exit(print("Skipped: there is no GPU."))
+    with tempfile.TemporaryDirectory() as temporary:
+        for name in [each for each in sys.argv[1:] if each != "--tiny"] or PARTS:
+            PARTS[name](session({"spark.dlml.gpuFastPaths": True}), temporary)

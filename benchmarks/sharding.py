@@ -1,4 +1,4 @@
-"""Peak memory per rank for 201 million parameters with Adam, and the gain from `cpuOffload`."""
+"""Peak memory per rank for 201 million parameters with Adam."""
 
 import os
 import tempfile
@@ -7,19 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from pyspark.sql import DataFrame
 from torch import nn
 
 from benchmarks.harness import peak_megabytes, report, session
-from spark_dl_ml import Callback, TorchEstimator, TrainingError
-
-GPU_BYTES = 2 << 30
+from spark_dl_ml import Callback, TorchEstimator
 
 
-def network(layers: int = 12) -> nn.Module:
-    blocks = [nn.Sequential(nn.Linear(4096, 4096), nn.ReLU()) for _ in range(layers)]
-    return nn.Sequential(nn.Linear(1, 4096), *blocks, nn.Linear(4096, 2))
+def network(layers: int = 12, width: int = 4096) -> nn.Module:
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(layers)]
+    return nn.Sequential(nn.Linear(1, width), *blocks, nn.Linear(width, 2))
 
 
 class Announce(Callback):
@@ -54,20 +51,6 @@ def peak_per_rank(net: TorchEstimator, rows: DataFrame) -> float:
     return max(sum(v for name, v in peaks.items() if name[0] == rank) for rank in "01")
 
 
-class Cap(Callback):
-    def onTrainBegin(self, state: Any) -> None:
-        torch.cuda.set_per_process_memory_fraction(GPU_BYTES / torch.cuda.mem_get_info()[1])
-
-
-def most_layers(net: TorchEstimator, rows: DataFrame) -> int:
-    fitted = 0
-    with suppress(TrainingError):
-        for layers in (2, 4, 6, 8, 16, 32):
-            net.setModelParams({"layers": layers}).fit(rows)
-            fitted = layers
-    return fitted
-
-
 def main() -> None:
     spark = session({"spark.python.worker.reuse": False})
     rows = spark.range(0, 32, 1, 1).selectExpr("id / 32 features", "id % 2 label")
@@ -77,13 +60,6 @@ def main() -> None:
     for name, peak in peaks.items():
         report(f"Peak memory of a rank under {name}", peak, "MiB")
     report("fsdp / ddp", peaks["fsdp"] / peaks["ddp"], "x", "at most 0.65")
-    if not torch.cuda.is_available():
-        return print("There is no GPU to measure cpuOffload on.")
-    net.setParams(numWorkers=1, device="cuda", callbacks=[Cap()], maxRestarts=0)
-    plain = most_layers(net.setStrategy("ddp"), rows)
-    offloaded = most_layers(net.setParams(strategy="fsdp", cpuOffload=True), rows)
-    report("Layers that train in 2 GiB of a GPU", plain)
-    report("  with cpuOffload, of at most 32 tried", offloaded, "", f"at least {4 * plain}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
-"""Tunes a network on scikit-learn's digits with two workers, then saves, reloads and scores it."""
+"""Tunes a network on scikit-learn's digits with two workers, then saves, reloads and scores it.
 
+An argument names the device: `python examples/digits.py cuda`.
+"""
+
+import sys
 import tempfile
 
 from pyspark.ml import Pipeline
@@ -41,6 +45,7 @@ net = TorchEstimator(
     epochs=15,
     batchSize=64,
     numWorkers=2,
+    device=sys.argv[1] if sys.argv[1:] else "auto",
 )
 assembler = VectorAssembler(inputCols=digits.feature_names, outputCol="pixels")
 scaler = MaxAbsScaler(inputCol="pixels", outputCol="features")

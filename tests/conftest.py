@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from spark_dl_ml._cluster import gpus
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._ml import staging
+from tests import simulated_gpu, tables
 from tests.frames import blobs, frame
 
 ROOT = Path(__file__).parent.parent
@@ -29,19 +31,43 @@ FRAMEWORKS = [name for name in ("torch", "keras") if find_spec(name)]
 def pytest_generate_tests(metafunc):
     if "kit" not in metafunc.fixturenames:
         return
+
+    def case(kit, *more):
+        return pytest.param(kit, *more, marks=[pytest.mark.keras] * (kit == "keras"))
+
     kits = FRAMEWORKS[: 1 if metafunc.definition.get_closest_marker("one_framework") else None]
     if "either_udf" in metafunc.fixturenames:  # A framework cannot tell the two kinds apart.
-        pairs = [*((kit, "arrow_udf") for kit in kits), (kits[0], "pandas_udf")]
-        metafunc.parametrize(("kit", "either_udf"), pairs, indirect=True)
+        # Spark 3.5 has only pandas UDFs, so its lane is the one for them.
+        cases = [case(kit, "arrow_udf") for kit in kits]
+        cases.append(pytest.param(kits[0], "pandas_udf", marks=[pytest.mark.spark35_only]))
+        metafunc.parametrize(("kit", "either_udf"), cases, indirect=True)
     else:
-        metafunc.parametrize("kit", kits, indirect=True)
+        metafunc.parametrize("kit", list(map(case, kits)), indirect=True)
+
+
+def framework_of(item):
+    return "keras" if item.get_closest_marker("keras") else "torch"
+
+
+def pytest_collection_finish(session):
+    os.environ["TESTED_FRAMEWORKS"] = " ".join({framework_of(item) for item in session.items})
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        framework = "keras" if "keras" in item.nodeid else "torch"
-        if not load_framework(framework).gpu_count():
-            pytest.skip(f"{framework} finds no GPU")
+    if marker := item.get_closest_marker("gpu"):
+        if not load_framework(framework_of(item)).gpu_count():
+            pytest.skip(f"{framework_of(item)} finds no GPU")
+        if len(gpus.visible()) < marker.kwargs.get("count", 1):
+            pytest.skip(f"needs {marker.kwargs['count']} GPUs")
+        if marker.kwargs.get("real") and simulated_gpu.IS_ON:
+            pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tables_stand_for_frames():
+    with pytest.MonkeyPatch.context() as patch:
+        tables.install(patch)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -69,10 +95,10 @@ def kit(request):
 
 
 @pytest.fixture
-def gpu_fast_paths(spark):
-    spark.conf.set("spark.dlml.gpuFastPaths", "true")
-    yield
-    spark.conf.unset("spark.dlml.gpuFastPaths")
+def conf(monkeypatch):
+    """Spark's settings, as a fit on a `Table` sees them."""
+    monkeypatch.setattr(tables.NO_SPARK, "conf", {})
+    return tables.NO_SPARK.conf
 
 
 @pytest.fixture
@@ -94,6 +120,13 @@ def estimator(kit):
 def df(spark):
     x, y = blobs()
     return frame(spark, features=x, label=y).cache()
+
+
+@pytest.fixture(scope="session")
+def rows():
+    """The rows of `df`, for a test that needs no Spark."""
+    x, y = blobs()
+    return tables.table(features=x, label=y)
 
 
 @pytest.fixture

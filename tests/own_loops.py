@@ -34,8 +34,11 @@ def ddp(steps):
         optimizer.zero_grad()
         (network(torch.tensor(X[mine])) - torch.tensor(Y[mine])).square().mean().backward()
         optimizer.step()
+    weights = network.module.weight.detach().numpy().ravel()
+    # If DDP outlives the group, it destroys that while it holds the GIL, and may deadlock.
+    del network
     distributed.destroy_process_group()
-    return network.module.weight.detach().numpy().ravel()
+    return weights
 
 
 def lightning(steps):

@@ -3,13 +3,10 @@
 Tests kill many workers. Those that run a script or a notebook use the stock daemon.
 """
 
-from contextlib import suppress
 from importlib import import_module
 
 from pyspark import daemon
 
 if __name__ == "__main__":
-    for module in ("keras", "torch._dynamo", "torchmetrics", "pyspark.ml"):
-        with suppress(ImportError):
-            import_module(module)
+    import_module("tests.preloaded")
     daemon.manager()

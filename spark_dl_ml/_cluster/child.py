@@ -1,87 +1,85 @@
-"""Calls a function in a fresh Python process, for a framework that can be set up only once in each.
+"""Calls a function in a fresh Python process, which ends with the task, even one that is killed.
 
-The child ends when its parent does, even if that is killed. `multiprocessing` would leave a helper
-process behind, and would import the Spark worker's main module again.
+`multiprocessing` would leave a helper process behind, and would import the Spark worker's main
+module again.
 """
 
-import ctypes
 import os
-import pickle
-import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import partial
-from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, TypeVar
 
-from spark_dl_ml._cluster.channel import Message
-from spark_dl_ml._cluster.rank import Rank, nothing
+from spark_dl_ml._cluster import server
+from spark_dl_ml._cluster.calls import Connection, Remote
 from spark_dl_ml._errors import Crashed
 
 T = TypeVar("T")
 
-_SET_PARENT_DEATH_SIGNAL = 1  # From Linux's prctl.h.
 _EXIT_SECONDS = 10
 _LONGEST_LINE = 4000
 
-_parent: Connection
 
-
-class ChildTraceback(Exception):
-    """Stands as the cause of an error from the child, to show where that was raised."""
+def start(
+    call: str, given: socket.socket, environment: Mapping[str, str], **options: Any
+) -> subprocess.Popen[Any]:
+    """Starts Python with this call of a function in `server`, which names the `given` socket."""
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", f"import {server.__name__} as server; server.{call}"],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[given.fileno()],
+        # With addPyFile's paths.
+        env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+        **options,
+    )
 
 
 @contextmanager
 def in_child(
     function: Callable[..., T],
-    receive: Callable[[Message], object] = nothing,
-    descriptors: Sequence[int] = (),
+    *,
+    environment: Mapping[str, str],
+    callback: Callable[[Any], Any],
+    listener: socket.socket | None = None,
+    timeout: float | None = None,
     show: Callable[[str], None] | None = None,
 ) -> Iterator[Callable[..., T]]:
     """Yields a stand-in for `function`, which keeps its state in the child between calls.
 
-    `show` is for the user's own program: it gets each line of output, and the child gets time to
-    exit as a program does.
+    The child is taken for frozen after `timeout` seconds of silence. `show` is for the user's own
+    program: it gets each line of output, and the child gets time to exit as a program does.
     """
-    ours, theirs = Pipe()
+    ours, theirs = socket.socketpair()
     with theirs:
-        code = f"import {__name__} as child; child.serve({theirs.fileno()})"
-        process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if show else None,
-            stderr=subprocess.STDOUT if show else None,
-            errors="replace",
-            pass_fds=[theirs.fileno(), *descriptors],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # With addPyFile's paths.
-        )
-    relay = threading.Thread(target=_relay, args=(process.stdout, show), daemon=True)
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+        process = start(f"serve_parent({theirs.fileno()})", theirs, environment, **output)
+    assertions: list[str] = []
+    relay = threading.Thread(target=_relay, args=(process.stdout, show, assertions), daemon=True)
     relay.start()
+    ours.settimeout(timeout)
+    remote = Remote(Connection(ours), callback)
 
-    def call(*arguments: Any) -> T:
+    def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            ours.send(arguments)
-            while (reply := ours.recv())[0] == "message":
-                receive(reply[1])
-        except (EOFError, OSError):
-            raise Crashed(
-                f"The framework's process ended with status {process.wait()}: it crashed or ran "
-                "out of memory. The executor's log says more."
-            ) from None
-        if reply[0] == "error":
-            # A namesake: the class itself may need a framework that this process has not imported.
-            raise type(reply[1], (Exception,), {})(reply[2]) from ChildTraceback(reply[3])
-        return reply[1]
+            return action(*arguments)
+        except TimeoutError:
+            raise Crashed(f"The framework's process was silent for {timeout:g} seconds.") from None
+        except OSError:
+            status = process.wait()
+            relay.join(1)
+        if assertions:  # NCCL's watchdog may abort the process before Python hears of the error.
+            raise RuntimeError(assertions[0])
+        raise Crashed(
+            f"The framework's process ended with status {status}: it crashed or ran out of "
+            "memory. The executor's log says more."
+        )
 
     try:
-        ours.send_bytes(pickle.dumps(function))
-        yield call
+        guarded(remote.open, function, listener)
+        yield lambda *arguments: guarded(remote, *arguments)
         ours.close()
         with suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_SECONDS if show else 0)
@@ -89,61 +87,16 @@ def in_child(
         ours.close()
         process.kill()
         process.wait()
-        assert process.stdin is not None
-        process.stdin.close()
         relay.join(1)  # A process that the child started may keep the pipe open.
 
 
-def _relay(output: IO[str] | None, show: Callable[[str], None] | None) -> None:
-    if output and show:
-        with output:
-            while line := output.readline(_LONGEST_LINE):
+def _relay(output: IO[str], show: Callable[[str], None] | None, assertions: list[str]) -> None:
+    """Passes the child's output on, and keeps the first line that tells of a device-side assert."""
+    with output:
+        while line := output.readline(_LONGEST_LINE):
+            if not assertions and "device-side assert triggered" in line:
+                assertions.append(line.strip())
+            if show:
                 show(line.rstrip("\n"))
-
-
-def as_rank_in_child(
-    main: Callable[[Rank], T], rank: Rank, show: Callable[[str], None] | None = None
-) -> T:
-    descriptors = [rank.listener.fileno()] if rank.listener else []
-    portable = replace(rank, send=_tell_parent, inbox=(), listener=None, wait_for_all=nothing)
-    with in_child(partial(_as_rank, main, portable), rank.send, descriptors, show) as call:
-        if rank.listener:
-            rank.listener.close()  # The child alone holds the port now.
-        result = call(*descriptors)
-        if show:  # The others' programs may still need a server that this one runs.
-            rank.wait_for_all()
-        return result
-
-
-def _as_rank(main: Callable[[Rank], T], rank: Rank, descriptor: int | None = None) -> T:
-    return main(
-        rank if descriptor is None else replace(rank, listener=socket.socket(fileno=descriptor))
-    )
-
-
-def _tell_parent(message: Message) -> None:
-    _parent.send(("message", message))
-
-
-def serve(descriptor: int) -> None:
-    """The child's main function."""
-    global _parent
-    _parent = Connection(descriptor)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    if sys.platform == "linux":  # This ends even a child that is frozen.
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    function = _parent.recv()
-    while True:
-        try:
-            arguments = _parent.recv()
-        except EOFError:
-            return
-        try:
-            _parent.send(("result", function(*arguments)))
-        except Exception as error:
-            _parent.send(("error", type(error).__name__, str(error), traceback.format_exc()))
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Nothing is ever written, so this returns when the parent's end closes.
-    os._exit(1)
+            else:
+                sys.stderr.write(line)

@@ -18,6 +18,8 @@ from pyspark.errors import PySparkException
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
+from spark_dl_ml._errors import ConfigError
+
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.
 _BROADCAST_BYTES = 1 << 25
 
@@ -41,6 +43,14 @@ def setting(spark: SparkSession, name: str) -> str | None:
 
 def is_on(spark: SparkSession, name: str) -> bool:
     return str(setting(spark, name)).lower() == "true"
+
+
+def seconds(spark: SparkSession, name: str, default: float) -> float:
+    given = setting(spark, name) or default
+    with suppress(ValueError):
+        if float(given) >= 0:
+            return float(given)
+    raise ConfigError(f"{name} is {given!r}, but takes a number of seconds, such as {default:g}.")
 
 
 def is_local(spark: SparkSession) -> bool:

@@ -1,19 +1,23 @@
 """Starts one rank in each task of a barrier stage, and tells each where the others are."""
 
+import json
+import os
 import re
 import secrets
 import socket
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from pyspark import BarrierTaskContext, TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_dl_ml._cluster import context, jobs, network
+from spark_dl_ml._cluster import context, gpus, jobs, network
 from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._cluster.rank import Rank, Resources
+from spark_dl_ml._cluster.rank import IDLE_SECONDS, Rank, Resources
 from spark_dl_ml._errors import (
     Cancelled,
     ConfigError,
@@ -39,27 +43,41 @@ def launch(
     """
     workers = placement.workers
     driver = None if context.is_local(spark) else context.setting(spark, "spark.driver.host") or ""
+    secret = secrets.token_hex(16)
 
     def stranded() -> str | None:
         """Spark would wait for ever for slots that went away after it accepted the job."""
         slots = placement.slots(spark) if workers > 1 else None
         return "An executor was lost." if slots is not None and slots < workers else None
 
+    warned: set[str] = set()
+
+    def handle(message: Message) -> None:
+        if "warning" not in message:
+            receive(message)
+        elif message["warning"] not in warned:
+            warnings.warn(message["warning"], stacklevel=2)
+            warned.add(message["warning"])
+
     try:
-        return jobs.run(
+        results = jobs.run(
             # `range` has a task for every partition, even on Spark 3.5.
             spark.range(0, workers, 1, workers) if inbox is None else inbox,
-            partial(_start_rank, main, placement, driver, secrets.token_hex(16)),
+            partial(_start_rank, main, placement, resources_of(spark), driver, secret),
             final=(Exception,),
             barrier=workers > 1,
             profile=placement.profile(spark),
             watch=jobs.Watch(timeout=placement.timeout, reason_to_stop=stranded),
-            receive=receive,
+            receive=handle,
         )
     except (ConfigError, DataError, TrainingError):
         raise
     except Exception as error:
         raise _explain(str(error)) from error
+    for _, warnings_of_rank in results:  # The driver may have been out of the ranks' reach.
+        for message in warnings_of_rank:
+            handle(message)
+    return [result for result, _ in results]
 
 
 def _explain(text: str) -> Exception:
@@ -77,59 +95,90 @@ def _explain(text: str) -> Exception:
     return WorkerLost(f"Spark ended the training stage. {jobs.CRASHED}", traceback=text[:2000])
 
 
-def task_resources(local: bool) -> Resources:
+def resources_of(spark: SparkSession) -> Callable[[], Resources]:
+    """On the driver. Returns what tells a task of its resources."""
+    idle_seconds = context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS)
+    return partial(task_resources, context.is_local(spark), idle_seconds)
+
+
+def task_resources(local: bool, idle_seconds: float = IDLE_SECONDS) -> Resources:
     """What Spark gave to the task that calls this."""
     task = TaskContext.get()
     assert task is not None
-    gpus = task.resources().get("gpu")
+    assigned = task.resources().get("gpu")
     return Resources(
         cores=max(1, int(task.cpus())),
-        gpu_address=gpus.addresses[0] if gpus and gpus.addresses else None,
+        gpu_address=assigned.addresses[0] if assigned and assigned.addresses else None,
         local=local,
+        owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
+        idle_seconds=idle_seconds,
     )
 
 
 def _start_rank(
     main: Callable[[Rank], T],
     placement: Placement,
+    resources: Callable[[], Resources],
     driver: str | None,
     secret: str,
     task: jobs.Task,
-) -> T:
-    """`driver` is its host, or None in local mode."""
+) -> tuple[T, list[Message]]:
+    """The result and the warnings. `driver` is its host, or None in local mode."""
     attempt = TaskContext.get()
     assert attempt is not None
     if attempt.attemptNumber():  # Spark retries a lone task, but restarts are for `maxRestarts`.
         raise PeerLost(jobs.CRASHED)
-    rank = partial(
-        Rank,
+    warned: list[Message] = []
+
+    def send(message: Message) -> object:
+        if "warning" in message:
+            warned.append(message)
+        return task.send(message)
+
+    rank = Rank(
         index=task.partition,
         world=placement.workers,
-        resources=task_resources(local=driver is None),
-        turn=attempt.taskAttemptId(),
+        resources=resources(),
         timeout=placement.timeout,
         secret=secret,
         chosen_interface=placement.interface,
-        send=task.send,
+        send=send,
         inbox=task.batches,
     )
-    if placement.workers == 1:
-        return main(rank())
+    usable = rank.resources.usable_gpus(placement.device)
+    if rank.world == 1:
+        with gpus.take_slot(usable) as slot:
+            return main(replace(rank, slot=slot, own_gpus=slot.gpu is not None)), warned
     barrier = BarrierTaskContext.get()
-    # The port stays bound from now on, so nothing can take it before the framework does.
-    with socket.create_server((_own_address(barrier, placement, driver), 0)) as listener:
-        try:
-            everyone = barrier.allGather("{}:{}".format(*listener.getsockname()))
-        except Exception as error:
-            raise PeerLost(f"The ranks did not all start. {error}") from error
-        addresses = tuple((host, int(port)) for host, port in (a.split(":") for a in everyone))
-        return main(rank(addresses=addresses, listener=listener, wait_for_all=barrier.barrier))
+    hosts = [each.address.rsplit(":", 1)[0] for each in barrier.getTaskInfos()]
+    host = hosts[rank.index]
+    with (
+        gpus.take_slot(usable, hosts[: rank.index].count(host), hosts.count(host)) as slot,
+        # The port stays bound from now on, so nothing can take it before the framework does.
+        socket.create_server((_own_address(host, placement, driver), 0)) as listener,
+    ):
+        return main(_meet(replace(rank, slot=slot, listener=listener), barrier)), warned
 
 
-def _own_address(barrier: BarrierTaskContext, placement: Placement, driver: str | None) -> str:
+def _meet(rank: Rank, barrier: BarrierTaskContext) -> Rank:
+    """Exchanges addresses and GPUs with the other ranks."""
+    assert rank.listener is not None
+    own = [*rank.listener.getsockname(), rank.slot.gpu and gpus.identity(rank.slot.gpu)]
+    try:
+        everyone = list(map(json.loads, barrier.allGather(json.dumps(own))))
+    except Exception as error:
+        raise PeerLost(f"The ranks did not all start. {error}") from error
+    return replace(
+        rank,
+        addresses=tuple((host, port) for host, port, _ in everyone),
+        own_gpus=len({gpu for _, _, gpu in everyone if gpu}) == rank.world,
+        wait_for_all=barrier.barrier,
+    )
+
+
+def _own_address(executor: str, placement: Placement, driver: str | None) -> str:
     if placement.interface:
         return network.address_of(placement.interface)
     if driver is None:
         return network.LOOPBACK
-    executor = barrier.getTaskInfos()[barrier.partitionId()].address.rsplit(":", 1)[0]
     return network.choose_address(executor, driver)

@@ -30,6 +30,11 @@ def address_of(interface: str) -> str:
     return by_name[interface]
 
 
+def interface_settings(interface: str) -> dict[str, str]:
+    """Environment variables. Without the "=", NCCL would take "eth1" to mean "eth10" too."""
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+
+
 def choose_address(executor: str, driver: str) -> str:
     """From what Spark calls this machine and the driver's: addresses, or names."""
     own = own_addresses()

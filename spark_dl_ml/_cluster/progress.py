@@ -1,12 +1,51 @@
-"""Shows training on the driver. Plain text, which a terminal and a notebook both redraw."""
+"""Shows training on the driver: as a bar in a terminal or notebook, and as lines in a log."""
 
 import sys
+import time
+from typing import Any
 
 from tqdm import tqdm
 
 from spark_dl_ml._cluster.channel import Message
 
 _FORMAT = "{desc} {percentage:3.0f}%|{bar:10}|{postfix}"
+_PLAIN_FORMAT = "{desc} {percentage:3.0f}%{postfix}"
+_LINE_SECONDS = 30
+
+
+def make_bar(plain_format: str, **options: Any) -> tqdm:
+    """On standard error. Where that cannot be redrawn, it writes lines of `plain_format`."""
+    in_notebook = hasattr(sys.stderr, "parent_header")  # Jupyter's stream, and those built on it.
+    if in_notebook or sys.stderr.isatty():
+        return tqdm(**options)
+    return _Lines(**options | {"bar_format": plain_format})
+
+
+class _Lines(tqdm):
+    """Writes a line now and then, and one at the end."""
+
+    def __init__(self, **options: Any) -> None:
+        self._written_at, self._written = time.monotonic(), ""
+        super().__init__(position=0, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None and time.monotonic() - self._written_at >= _LINE_SECONDS:
+            self._write()
+        return False
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+    def close(self) -> None:
+        if not self.disable and self.n:
+            self._write()
+        self.leave = False  # Otherwise tqdm ends a bar's line.
+        super().close()
+
+    def _write(self) -> None:
+        if str(self) != self._written:
+            self._written_at, self._written = time.monotonic(), str(self)
+            print(self._written, file=self.fp, flush=True)
 
 
 class Progress:
@@ -16,7 +55,8 @@ class Progress:
         self._verbose, self._epochs, self._rows = verbose, epochs, rows
         self._lines = 0
         self._hint: str | None = None
-        self._bar = tqdm(
+        self._bar = make_bar(
+            _PLAIN_FORMAT,
             desc=f"epoch 1/{epochs}",
             total=epochs * rows,
             bar_format=_FORMAT,

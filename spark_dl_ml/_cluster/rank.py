@@ -10,11 +10,13 @@ from typing import Any
 
 import psutil
 
-from spark_dl_ml._cluster import network
+from spark_dl_ml._cluster import gpus, network
 from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._errors import ConfigError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+IDLE_SECONDS = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,31 +26,23 @@ class Resources:
     cores: int
     gpu_address: str | None
     local: bool
+    owner: int = field(default_factory=os.getpid)
+    """The id of a process. Tasks with the same one share their warm processes."""
+    idle_seconds: float = IDLE_SECONDS
+    """How long a warm process waits for the next task."""
 
-    def choose_gpu(self, device: str, count_gpus: Callable[[], int], turn: int) -> int | None:
-        """The index among the visible GPUs, or None for the CPU. Tasks share them by `turn`."""
+    def usable_gpus(self, device: str) -> list[str]:
+        """Those that this task may choose from. With none it runs on the CPU."""
         if device == "cpu" or (device == "auto" and not (self.local or self.gpu_address)):
-            return None
-        count = count_gpus()
-        if count == 0:
-            if device == "cuda":
-                raise ConfigError(
-                    "device is 'cuda', but the framework finds no GPU. Use device='auto' or 'cpu', "
-                    "or run on GPU machines with a CUDA build of the framework."
-                )
-            return None
-        if self.gpu_address is None:
-            return turn % count
-        # A discovery script gives the machine's own numbers, or positions among the visible GPUs.
-        address, visible = self.gpu_address, visible_gpus() or []
-        if address in visible:
-            return visible.index(address)
-        if not address.isdigit() or int(address) >= count:
+            return []
+        if self.gpu_address is not None:
+            return [gpus.from_address(self.gpu_address)]
+        if not (names := gpus.visible()) and device == "cuda":
             raise ConfigError(
-                f"Spark assigned GPU {address!r}, but this executor sees {visible or count} GPUs. "
-                "Make the GPU discovery script agree with CUDA_VISIBLE_DEVICES."
+                f"device is 'cuda', but {socket.gethostname()} has no GPU in CUDA_VISIBLE_DEVICES "
+                "or, where that is unset, in nvidia-smi. Use 'auto' or 'cpu', or GPU machines."
             )
-        return int(address)
+        return names
 
     def default_memory_limit(self) -> int:
         """A quarter of this task's part of the memory: Spark and the model need the rest."""
@@ -57,14 +51,6 @@ class Resources:
             with suppress(OSError, ValueError):
                 memory = min(memory, int(Path(path).read_text()) // 2)
         return memory // 4
-
-
-def visible_gpus() -> list[str] | None:
-    """None if all are."""
-    given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if given is None:
-        return None
-    return [each for each in given.replace(" ", "").split(",") if each not in ("", "-1")]
 
 
 def nothing(*_: object) -> None:
@@ -76,8 +62,9 @@ class Rank:
     index: int
     world: int
     resources: Resources
-    turn: int
-    """Tasks that start one after another have consecutive turns, even those of different fits."""
+    slot: gpus.Slot = field(default_factory=gpus.Slot)
+    own_gpus: bool = False
+    """Whether every rank has a GPU that no other has, as NCCL requires."""
     timeout: float
     """The longest wait for a silent peer."""
     secret: str = field(repr=False)
@@ -92,14 +79,15 @@ class Rank:
     """Bound to this rank's entry in `addresses`."""
     wait_for_all: Callable[[], None] = nothing
 
-    def choose_gpu(self, device: str, count_gpus: Callable[[], int]) -> int | None:
-        return self.resources.choose_gpu(device, count_gpus, self.turn)
+    def warn(self, text: str) -> None:
+        """Has the driver raise a warning."""
+        self.send({"warning": text})
 
     def network_settings(self) -> dict[str, str]:
         """Environment variables. The cluster's own interface gives way only to a chosen one."""
         interface = network.own_addresses()[self.addresses[self.index][0]]
-        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-        settings = {n: interface for n in names if self.chosen_interface or n not in os.environ}
+        wanted = network.interface_settings(interface).items()
+        settings = {n: value for n, value in wanted if self.chosen_interface or n not in os.environ}
         # gRPC would otherwise reach for the other ranks through the machine's web proxy.
         return settings | {"no_grpc_proxy": ",".join(host for host, _ in self.addresses)}
 

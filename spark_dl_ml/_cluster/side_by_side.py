@@ -12,9 +12,9 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from pyspark.sql import SparkSession
-from tqdm import tqdm
 
 from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.progress import make_bar
 
 T = TypeVar("T")
 
@@ -77,7 +77,8 @@ class _Pool(Generic[T]):
         self._error: BaseException | None = None
         self._cancels: list[Callable[[], None]] = []
         self._changed, self._ended = threading.Condition(), threading.Event()
-        self._bar = tqdm(desc=title, total=len(works), disable=not title, unit="trial")
+        options = {"desc": title, "total": len(works), "disable": not title, "unit": "trial"}
+        self._bar = make_bar("{desc}: {n}/{total} in {elapsed}", **options)
         for _ in range(threads):
             threading.Thread(target=context.inheriting(spark, self._serve), daemon=True).start()
         if not threads:

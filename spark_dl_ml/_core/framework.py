@@ -152,6 +152,11 @@ class Framework(ABC):
     pickler: type[Pickler] = Pickler
     unpickler: type[Unpickler] = Unpickler
 
+    @property
+    def engine(self) -> str:
+        """The package that computes, and so needs a CUDA build."""
+        return self.variant or self.name
+
     # Networks
 
     @abstractmethod
@@ -199,13 +204,17 @@ class Framework(ABC):
     @abstractmethod
     def gpu_count(self) -> int: ...
 
+    def hoards_gpu_memory(self) -> bool:
+        """Whether this process has taken all of a GPU's memory, to use or not."""
+        return False
+
     @abstractmethod
     def probe(self, network: Any, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
         """Run a trial batch. For each output: its whole shape, and its link if that is evident."""
 
     @abstractmethod
-    def claim(self, gpu: int | None, cores: int) -> bool:
-        """Use these from now on. False if this process can no longer get at that GPU."""
+    def claim(self, gpu: int | None, cores: int) -> None:
+        """Use these from now on."""
 
     @abstractmethod
     def load(self, files: Files, gpu: int | None) -> Any:
@@ -220,11 +229,11 @@ class Framework(ABC):
         """Inputs are named by keyword or as `input_0`, and outputs as `output_<key>`."""
 
     @abstractmethod
-    def accelerator(self, gpu: int) -> Accelerator | None:
-        """None if the framework takes care of moving batches by itself."""
+    def is_out_of_memory(self, error: Exception) -> bool: ...
 
     @abstractmethod
-    def is_out_of_memory(self, error: Exception) -> bool: ...
+    def explain(self, error: Exception) -> str | None:
+        """The cause and the remedy, for an error that only a GPU gives."""
 
     # Training
 
@@ -251,7 +260,7 @@ class Framework(ABC):
 
     @abstractmethod
     def join(
-        self, rank: Rank, device: str
+        self, rank: Rank, gpu: int | None
     ) -> AbstractContextManager[Callable[[Files, Course], Learner]]:
         """Take this rank's device and connect to the others. Yields what makes the learner."""
 

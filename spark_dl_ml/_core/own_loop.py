@@ -3,9 +3,7 @@
 import json
 import os
 import socket
-import subprocess
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -14,8 +12,8 @@ from typing import Any
 import cloudpickle
 
 from spark_dl_ml._cluster import network
-from spark_dl_ml._cluster.child import as_rank_in_child
-from spark_dl_ml._cluster.rank import Rank, visible_gpus
+from spark_dl_ml._cluster.isolation import run_in_a_fresh_process
+from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._core.pickling import Unpickler
 from spark_dl_ml._errors import ConfigError, summarize
 
@@ -29,7 +27,6 @@ class Program:
     call: bytes = field(repr=False)
     """A pickled function of no arguments. It is opened only once the environment is set."""
     framework: str
-    device: str
 
 
 def run_rank(program: Program, rank: Rank) -> tuple[bytes, list[str]]:
@@ -41,18 +38,14 @@ def run_rank(program: Program, rank: Rank) -> tuple[bytes, list[str]]:
         if not rank.send({"output": line}):
             unsent.append(line)
 
-    return as_rank_in_child(partial(_call, program), rank, show), list(unsent)
+    return run_in_a_fresh_process(partial(_call, program), rank, show), list(unsent)
 
 
 def _call(program: Program, rank: Rank) -> bytes:
     if rank.listener is None:  # The same function is to work on one worker.
         listener = socket.create_server((network.LOOPBACK, 0))
         rank = replace(rank, listener=listener, addresses=(listener.getsockname(),))
-    gpus = _list_gpus()
-    gpu = rank.choose_gpu(program.device, gpus.__len__)
-    os.environ.update(
-        rank.network_settings(), CUDA_VISIBLE_DEVICES="" if gpu is None else gpus[gpu]
-    )
+    os.environ.update(rank.network_settings())
     os.environ.setdefault("OMP_NUM_THREADS", str(rank.resources.cores))
     {"torch": _as_torchrun, "tensorflow": _with_tf_config}[program.framework](rank)
     result = Unpickler.loads(program.call)()
@@ -62,16 +55,6 @@ def _call(program: Program, rank: Rank) -> bytes:
         raise ConfigError(
             f"What fn returned cannot be sent to the driver. {summarize(error)}"
         ) from None
-
-
-def _list_gpus() -> list[str]:
-    """Without a framework, which once it has looked would ignore a change of the visible ones."""
-    if (visible := visible_gpus()) is not None:
-        return visible
-    with suppress(OSError, subprocess.CalledProcessError):
-        command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.check_output(command, text=True).split()
-    return []
 
 
 def _as_torchrun(rank: Rank) -> None:

@@ -5,6 +5,11 @@ from math import gcd
 
 from spark_dl_ml._errors import ConfigError
 
+SPLIT_NEEDS_OWN_GPUS = (
+    "strategy 'fsdp' and tensorParallel need a GPU for each worker, but some would share one, and "
+    "NCCL refuses that. Lower numWorkers to the number of GPUs, or set device to 'cpu'."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:

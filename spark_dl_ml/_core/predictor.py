@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.heads import Head, Role
-from spark_dl_ml._core.runner import Member, Run, open_runner
+from spark_dl_ml._core.networks import Member
+from spark_dl_ml._core.runner import Run, open_runner
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import ConfigError

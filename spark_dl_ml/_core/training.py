@@ -1,13 +1,12 @@
 """What each rank does, from reading its shard to handing back the weights."""
 
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from spark_dl_ml._cluster.child import as_rank_in_child
+from spark_dl_ml._cluster import gpus, isolation
 from spark_dl_ml._cluster.memory import reusing_memory
 from spark_dl_ml._cluster.rank import Rank, nothing
 from spark_dl_ml._core.checkpoints import Checkpoint, Checkpoints
@@ -21,12 +20,13 @@ from spark_dl_ml._core.framework import (
     Saved,
     load_framework,
 )
+from spark_dl_ml._core.parallelism import SPLIT_NEEDS_OWN_GPUS
 from spark_dl_ml._data import delivery
 from spark_dl_ml._data.batches import Reader, Shard
 from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
 from spark_dl_ml._data.store import Store, temporary_store
-from spark_dl_ml._errors import TrainingError
+from spark_dl_ml._errors import ConfigError, TrainingError
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,13 @@ class Job:
 
 def train_rank(job: Job, rank: Rank) -> Outcome | None:
     """Rank 0 returns the result."""
-    if job.splits_weights or (
-        job.sets_up_once
-        and (rank.world > 1 or load_framework(job.framework, job.variant).gpu_count())
-    ):
-        return as_rank_in_child(partial(_join_and_train, job), rank)
-    return _join_and_train(job, rank)
+    main, on_gpu = partial(_join_and_train, job), rank.slot.gpu is not None
+    # NCCL reads its settings once, and torch does not support a second group after it. TensorFlow
+    # keeps its first peers and all its GPU memory.
+    uses_up_process = (on_gpu or rank.world > 1) if job.sets_up_once else on_gpu and rank.world > 1
+    if uses_up_process or job.splits_weights:
+        return isolation.run_in_a_fresh_process(main, rank)
+    return isolation.run_reusing_a_process(main, rank, (job.framework, job.variant))
 
 
 def train_rank_apart(job: Job, fetch: Callable[[], Files], rank: Rank) -> tuple[Any, Files]:
@@ -92,23 +93,42 @@ def train_rank_apart(job: Job, fetch: Callable[[], Files], rank: Rank) -> tuple[
 
 def _join_and_train(job: Job, rank: Rank) -> Outcome | None:
     framework = load_framework(job.framework, job.variant)
+    gpu = _confirm_gpu(job, framework, rank)
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
-        with framework.join(rank, job.device) as make_learner:
+        with framework.join(rank, gpu) as make_learner:
             job.store.check_reachable()
             job.checkpoints.store.check_reachable()
             course: Course = framework.unpickler.loads(job.course)
-            return _train(job, rank, course, make_learner(job.store.get(job.network), course))
+            outcome = _train(job, rank, course, make_learner(job.store.get(job.network), course))
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # They hold the network.
         if framework.is_out_of_memory(error):
             raise TrainingError(
                 f"Rank {rank.index} ran out of memory on its device. Lower batchSize, or keep it "
                 "and raise accumulationSteps. precision='bf16' also saves memory."
             ) from error
+        if advice := framework.explain(error):
+            raise TrainingError(f"Rank {rank.index} failed. {advice}") from error
         raise
-    finally:
-        framework.release()
+    # Not after an error: this waits for the GPU, which may never answer, and the process ends.
+    framework.release()
+    return outcome
+
+
+def _confirm_gpu(job: Job, framework: Framework, rank: Rank) -> int | None:
+    """The GPU's index in this process, which sees no other, or None for the CPU."""
+    if rank.slot.gpu is None:
+        return None
+    if not gpus.confirm(framework.gpu_count() > 0, job.device, framework.engine, rank.warn):
+        return None
+    if not rank.own_gpus:
+        if job.splits_weights:
+            raise ConfigError(SPLIT_NEEDS_OWN_GPUS)
+        rank.warn(
+            f"numWorkers is {rank.world}, but some of them share a GPU, so gradients are summed "
+            "through the CPU and not by NCCL. A worker for each GPU is usually faster."
+        )
+    return 0
 
 
 def _train(job: Job, rank: Rank, course: Course, learner: Learner) -> Outcome | None:

@@ -50,7 +50,7 @@ class Backend(ABC):
     def gpu_count(self) -> int: ...
 
     @abstractmethod
-    def claim(self, gpu: int | None, cores: int | None) -> bool:
+    def claim(self, gpu: int | None, cores: int | None) -> None:
         """As `Framework.claim`. The driver leaves `cores` open."""
 
     @abstractmethod
@@ -93,6 +93,16 @@ class Backend(ABC):
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
+    def explain(self, error: Exception) -> str | None:
+        return None
+
+    def hoards_gpu_memory(self) -> bool:
+        return False
+
+    def reduce_on_cpu(self, value: object) -> Any:
+        """How to pickle a tensor that would otherwise need its GPU to load. Else None."""
+        return None
+
     @abstractmethod
     def dense(self, gradient: Any) -> Any: ...
 
@@ -101,7 +111,7 @@ class Backend(ABC):
         """Whether tensors have no values yet."""
 
     @abstractmethod
-    def connect(self, rank: Rank, device: str) -> AbstractContextManager[Peers]: ...
+    def connect(self, rank: Rank, gpu: int | None) -> AbstractContextManager[Peers]: ...
 
     @abstractmethod
     def release(self) -> None: ...

@@ -87,7 +87,7 @@ def compile_for(network: keras.Model, course: Course) -> Compiled:
     chosen = outputs.losses(recipe)
     spec = optimizers.describe_optimizer(recipe, before.get("optimizer"))
     # The model keeps this, which has nothing of ours in it, for `save` and `getModel`.
-    plain = before | {"optimizer": spec.build()}
+    plain = {"jit_compile": False} | before | {"optimizer": spec.build()}
     if chosen[0] is not None:
         plain["loss"] = outputs.arrange(chosen)
         plain["loss_weights"] = outputs.arrange(outputs.loss_weights(recipe))

@@ -39,9 +39,8 @@ class Execution:
         return self._plain(*arguments)
 
 
-def wants_xla(network: keras.Model, recipe: Recipe, peers: Peers) -> bool:
+def wants_xla(network: keras.Model, asked: bool, recipe: Recipe, peers: Peers) -> bool:
     """XLA cannot hold the all-reduce, so it is for a single worker."""
-    asked = internals.compile_arguments(network).get("jit_compile") is True
     return (
         recipe.compile == "auto"
         and peers.world == 1

@@ -50,7 +50,8 @@ class Keras(Framework):
     predictor = staticmethod(forward.predictor)
     gpu_count = staticmethod(backend().gpu_count)
     claim = staticmethod(backend().claim)
-    accelerator = staticmethod(backend().accelerator)
+    hoards_gpu_memory = staticmethod(backend().hoards_gpu_memory)
+    explain = staticmethod(backend().explain)
     is_out_of_memory = staticmethod(backend().is_out_of_memory)
     release = staticmethod(backend().release)
 
@@ -138,6 +139,6 @@ class Keras(Framework):
         return rehearsal.rehearse(network, course, batch)
 
     @contextmanager
-    def join(self, rank: Rank, device: str) -> Iterator[Callable[[Files, Course], Learner]]:
-        with backend().connect(rank, device) as peers:
+    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, Course], Learner]]:
+        with backend().connect(rank, gpu) as peers:
             yield partial(KerasLearner, peers)

@@ -42,6 +42,12 @@ def compile_arguments(network: keras.Layer) -> dict[str, Any]:
     return dict(network._compile_config.config) if compiled else {}
 
 
+def asks_for_xla(network: keras.Model) -> bool:
+    """Where TensorFlow lists a GPU, `compile` turns its default into True, which is no request."""
+    is_on = compile_arguments(network).get("jit_compile") is True
+    return is_on and not network._resolve_auto_jit_compile()
+
+
 def compile_unseen(network: keras.Model, **arguments: Any) -> None:
     """Compile anew, while `save` goes on describing the way it was compiled before."""
     described = network._compile_config

@@ -21,12 +21,18 @@ from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.gradients import GradientMean
 from spark_dl_ml._keras.scores import Scores
 
+_XLA_HINT = (
+    "The model has jit_compile=True, which Keras sets by itself on a machine with a GPU, so XLA "
+    "stayed off. On one worker, the Spark setting spark.dlml.gpuFastPaths turns it on."
+)
+
 
 class KerasLearner(Learner):
     def __init__(self, peers: Peers, files: Files, course: Course, eager: bool = False) -> None:
         network, _ = packing.unpack(files)
         assert network is not None
-        self._network, self._objects = network, packing.shipped_objects(files)
+        notes = packing.notes_of(files)
+        self._network, self._objects = network, notes["objects"]
         self._peers, self._course, self._recipe = peers, course, course.recipe
         self._widen = precision.narrow(network, course.recipe.precision)
         with custom_objects.scope(self._objects):
@@ -35,7 +41,9 @@ class KerasLearner(Learner):
         whole = peers.world == 1 and self._recipe.accumulation_steps == 1
         self._gradients = None if whole else GradientMean(network, peers)
         eager = eager or network.run_eagerly
-        xla = execution.wants_xla(network, self._recipe, peers)
+        xla = execution.wants_xla(network, notes["xla"], self._recipe, peers)
+        if notes["compile"].get("jit_compile") and not notes["xla"] and not xla:
+            self.hint = _XLA_HINT
         self._train_step = execution.Execution(self._train_on, eager=eager, xla=xla)
         self._train_steps = execution.Execution(self._train_on_group, eager=eager, xla=xla)
         self._groups_steps = (

@@ -32,7 +32,7 @@ class OnTensorFlow(Backend):
     def gpu_count(self) -> int:
         return len(tf.config.list_physical_devices("GPU"))
 
-    def claim(self, gpu: int | None, cores: int | None) -> bool:
+    def claim(self, gpu: int | None, cores: int | None) -> None:
         wanted = [] if gpu is None else [tf.config.list_physical_devices("GPU")[gpu]]
         with suppress(RuntimeError):  # None of this can be changed after the first op.
             tf.config.set_visible_devices(wanted, "GPU")
@@ -41,7 +41,16 @@ class OnTensorFlow(Backend):
             if cores:
                 tf.config.threading.set_intra_op_parallelism_threads(cores)
                 tf.config.threading.set_inter_op_parallelism_threads(cores)
-        return gpu is None or tf.config.get_visible_devices("GPU") == wanted
+
+    def hoards_gpu_memory(self) -> bool:
+        grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
+        if grows or not context.context()._initialized:
+            return False
+        return any(
+            not tf.config.experimental.get_memory_growth(device)
+            and not tf.config.get_logical_device_configuration(device)
+            for device in tf.config.get_visible_devices("GPU")
+        )
 
     def device_name(self, gpu: int | None) -> str:
         return "cpu:0" if gpu is None else "gpu:0"  # No other is visible.
@@ -94,8 +103,7 @@ class OnTensorFlow(Backend):
         return not tf.executing_eagerly()
 
     @contextmanager
-    def connect(self, rank: Rank, device: str) -> Iterator[Peers]:
-        gpu = rank.choose_gpu(device, self.gpu_count)
+    def connect(self, rank: Rank, gpu: int | None) -> Iterator[Peers]:
         self.claim(gpu, rank.resources.cores)
         if rank.listener is None:
             with keras.device(self.device_name(gpu)):
@@ -104,7 +112,7 @@ class OnTensorFlow(Backend):
         try:
             with patient_threads():
                 _start_server(rank, rank.listener)
-                reduce = _AllReduce(rank, "ring" if gpu is None else _gpu_method(rank))
+                reduce = _AllReduce(rank, "nccl" if gpu is not None and rank.own_gpus else "ring")
             with keras.device(self.device_name(gpu)):
                 yield Peers(rank.index, rank.world, reduce, reduce.seconds, gpu)
         except _LOST as error:
@@ -145,13 +153,6 @@ def _keep_to_loopback(port: int) -> None:
             if each.status == psutil.CONN_LISTEN and each.laddr.port == port:
                 with socket.socket(fileno=os.dup(each.fd)) as listening:
                     listening.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-
-
-def _gpu_method(rank: Rank) -> str:
-    """NCCL needs every rank to have a GPU of its own."""
-    resources = rank.resources
-    own = resources.gpu_address or (resources.local and rank.world <= BACKEND.gpu_count())
-    return "nccl" if own else "ring"
 
 
 class _AllReduce:

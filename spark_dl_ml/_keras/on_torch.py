@@ -10,7 +10,7 @@ import torch
 
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._keras.backend import Backend, Peers
-from spark_dl_ml._torch import group, process, state, transfer
+from spark_dl_ml._torch import device_errors, group, packing, process, state, transfer
 
 
 class OnTorch(Backend):
@@ -23,6 +23,8 @@ class OnTorch(Backend):
     seeded = staticmethod(process.seeded)
     accelerator = staticmethod(transfer.accelerator)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
+    explain = staticmethod(device_errors.explain)
+    reduce_on_cpu = staticmethod(packing.reduce_on_cpu)
     release = staticmethod(process.release)
 
     def device_name(self, gpu: int | None) -> str:
@@ -62,14 +64,12 @@ class OnTorch(Backend):
         return False
 
     @contextmanager
-    def connect(self, rank: Rank, device: str) -> Iterator[Peers]:
+    def connect(self, rank: Rank, gpu: int | None) -> Iterator[Peers]:
         with (
-            group.connect(rank, device) as ranks,
-            keras.device(self.device_name(ranks.device.index)),
+            group.connect(rank, gpu) as ranks,
+            keras.device(self.device_name(gpu)),
         ):
-            yield Peers(
-                ranks.rank, ranks.world, ranks.sum, ranks.stopwatch.read, ranks.device.index
-            )
+            yield Peers(ranks.rank, ranks.world, ranks.sum, ranks.stopwatch.read, gpu)
 
 
 BACKEND = OnTorch()

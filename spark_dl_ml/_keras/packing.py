@@ -18,6 +18,7 @@ from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._keras import custom_objects, internals, subclasses
+from spark_dl_ml._keras.backend import backend
 from spark_dl_ml._keras.optimizers import OptimizerSpec
 
 MODEL_FILE = "model.keras"
@@ -40,8 +41,9 @@ def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
     return notes and _load(files[MODEL_FILE], notes), extras
 
 
-def shipped_objects(files: Files) -> dict[str, Any]:
-    return Unpickler.loads(files[pickling.CODE_FILE])[0]["objects"]
+def notes_of(files: Files) -> dict[str, Any]:
+    """What `_save` noted beside the archive."""
+    return Unpickler.loads(files[pickling.CODE_FILE])[0]
 
 
 def restore(network: keras.Model, files: Files) -> None:
@@ -80,6 +82,7 @@ def _save(network: keras.Model) -> tuple[bytes, dict[str, Any]]:
         "objects": objects,
         # Compiled on one backend, an archive does not open on another.
         "compile": internals.compile_arguments(network),
+        "xla": internals.asks_for_xla(network),
         # A subclass's constructor makes its layers anew: under the global policy, and trainable.
         "policy": network.dtype_policy.name,
         "frozen": [not layer.trainable for layer in internals.all_layers(network)],
@@ -171,7 +174,7 @@ class Pickler(pickling.Pickler):
             return object.__new__, (type(value),), vars(value)
         if isinstance(value, keras.callbacks.Callback):  # It may remember an earlier fit's model.
             return object.__new__, (type(value),), vars(value) | {"_model": None}
-        return super().reducer_override(value)
+        return backend().reduce_on_cpu(value) or super().reducer_override(value)
 
 
 class Unpickler(pickling.Unpickler):

@@ -16,11 +16,10 @@ from typing_extensions import Self
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.progress import Progress
-from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._cluster.side_by_side import side_by_side
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
-from spark_dl_ml._core.framework import Framework, load_framework
+from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._core.rehearsal import Rehearsal
@@ -28,6 +27,7 @@ from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml import converters
+from spark_dl_ml._ml.devices import check_device
 from spark_dl_ml._ml.fitting import Fit
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.outputs import output_columns
@@ -138,7 +138,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             interface=self.getNetworkInterface(),
             timeout=self.getTimeout(),
         )
-        _check_device(source.spark, framework, recipe)
+        check_device(context.shares_machine(source.spark), framework, recipe)
         workspace.check(source.spark, placement, framework.packages)
 
         fit = Fit(
@@ -245,9 +245,3 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
     def _store(self, spark: SparkSession) -> Location | None:
         path = self.getStorePath() or context.setting(spark, "spark.dlml.storePath")
         return Location.of(path, self.getStorageOptions()) if path else None
-
-
-def _check_device(spark: SparkSession, framework: Framework, recipe: Recipe) -> None:
-    if recipe.device == "cpu" or context.shares_machine(spark):
-        here = Resources(cores=1, gpu_address=None, local=True)
-        recipe.check_device(here.choose_gpu(recipe.device, framework.gpu_count, 0) is not None)

@@ -127,7 +127,7 @@ class Fit:
             network=store.put("initial", framework.pack(plan.network, {})),
             checkpoints=recovery.checkpoints(store, outline, rows.manifest),
             checkpoints_for="new drivers" if recovery.folder else purpose,
-            checkpoint_seconds=float(context.setting(spark, _CHECKPOINT_SETTING) or 180),
+            checkpoint_seconds=context.seconds(spark, _CHECKPOINT_SETTING, 180),
         )
         columns = self.rehearsal.features.columns
         describe = partial(

@@ -17,12 +17,13 @@ from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
 from spark_dl_ml._core.heads import Head, check_alike
 from spark_dl_ml._core.inputs import made_up_sample, match_inputs, trial_sample
+from spark_dl_ml._core.networks import Member
 from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpickler
 from spark_dl_ml._core.recipe import check_precision
-from spark_dl_ml._core.runner import Member
 from spark_dl_ml._data.columns import Column, Shapes, check_size
 from spark_dl_ml._errors import ConfigError, DataError, require
 from spark_dl_ml._ml import exporting, udf
+from spark_dl_ml._ml.devices import warn_of_hoarding
 from spark_dl_ml._ml.keywords import ModelKeywords
 from spark_dl_ml._ml.outputs import plan_scoring
 from spark_dl_ml._ml.params import ModelParams, OutputParams
@@ -268,6 +269,9 @@ def score_with(
         )
         for index, model in enumerate(models)
     ]
+    for member in members:
+        if member.device != "cpu" and context.shares_machine(spark):
+            warn_of_hoarding(load_framework(member.framework))
     check_alike([member.heads for member in members])
     scoring = plan_scoring(members, params)
     schema.check_free(output.name for output in scoring.outputs)

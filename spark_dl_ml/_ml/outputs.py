@@ -9,8 +9,8 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import functions, types
 
 from spark_dl_ml._core.heads import Head, prefix
+from spark_dl_ml._core.networks import Member
 from spark_dl_ml._core.predictor import OutputColumn, Scoring
-from spark_dl_ml._core.runner import Member
 from spark_dl_ml._ml.params import OutputParams
 
 

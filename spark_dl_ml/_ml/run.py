@@ -46,7 +46,7 @@ def run(
         timeout=Params.timeout.checked(timeout),
     )
     call = Pickler.dumps(partial(fn, *args, **kwargs or {}), "fn or one of its arguments")
-    main = partial(run_rank, Program(call=call, framework=framework, device=device))
+    main = partial(run_rank, Program(call=call, framework=framework))
     spark = SparkSession.active()
     placement.check(spark, (framework,))
     try:

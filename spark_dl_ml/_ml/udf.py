@@ -1,21 +1,21 @@
 """The predictor as a Spark UDF: an Arrow one where Spark has them, and else a pandas one."""
 
-import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark import __version__
+from pyspark import TaskContext, __version__
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from pyspark.util import VersionUtils
 
-from spark_dl_ml._cluster import context, memory, versions
-from spark_dl_ml._cluster.launch import task_resources
+from spark_dl_ml._cluster import memory, versions
+from spark_dl_ml._cluster.launch import resources_of
+from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.predictor import Scoring, open_predictor
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._ml import pandas_arguments
@@ -55,7 +55,7 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
         digest = functions.hash(functions.size(value) if first.kind == "array" else value)
         dataset = dataset.select("*", digest.alias(helper))
         arguments["unused"] = functions.greatest(helper, helper)
-    start = partial(_start, versions.SameRelease(), scoring, context.is_local(dataset.sparkSession))
+    start = partial(_start, versions.SameRelease(), scoring, resources_of(dataset.sparkSession))
     if HAS_ARROW_UDF:
         udf = _arrow_udf(start, list(arguments), result)
     else:
@@ -67,10 +67,11 @@ def _call(dataset: DataFrame, scoring: Scoring, result: types.StructType, name: 
     return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
 
 
-def _start(_: versions.SameRelease, scoring: Scoring, local: bool) -> Any:
+def _start(_: versions.SameRelease, scoring: Scoring, resources: Callable[[], Resources]) -> Any:
     memory.freeze_imports()
-    # A worker keeps to one GPU, whichever partitions it gets, since it caches the network there.
-    return open_predictor(scoring, task_resources(local), turn=os.getpid())
+    task = TaskContext.get()
+    assert task is not None
+    return open_predictor(scoring, resources(), turn=task.taskAttemptId())
 
 
 def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:

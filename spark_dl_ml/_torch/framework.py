@@ -19,7 +19,15 @@ from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import exporting, forward, packing, process, state, strategies, transfer
+from spark_dl_ml._torch import (
+    device_errors,
+    exporting,
+    forward,
+    packing,
+    process,
+    state,
+    strategies,
+)
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import Group, connect
 from spark_dl_ml._torch.learner import TorchLearner
@@ -34,6 +42,7 @@ class Torch(Framework):
     name = "torch"
     precisions = (*Framework.precisions, "int8")
     packages = ("torch", "safetensors")
+    pickler = packing.Pickler
 
     copy = staticmethod(packing.duplicate)
     pack = staticmethod(packing.pack)
@@ -45,7 +54,7 @@ class Torch(Framework):
     takes_by_name = staticmethod(forward.takes_by_name)
     seeded = staticmethod(process.seeded)
     claim = staticmethod(process.claim)
-    accelerator = staticmethod(transfer.accelerator)
+    explain = staticmethod(device_errors.explain)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
     outline = staticmethod(state.outline)
@@ -59,9 +68,13 @@ class Torch(Framework):
         return torch.cuda.device_count()
 
     def load(self, files: Files, gpu: int | None) -> nn.Module:
-        network, _ = packing.unpack(files)
+        device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        network, _ = packing.unpack(files, device)
         assert network is not None
-        return network if gpu is None else network.cuda(gpu)
+        if gpu is not None and not [*network.parameters(), *network.buffers()]:
+            # Inputs go where the network's first tensor is.
+            network.register_buffer("_on_device", torch.empty(0), persistent=False)
+        return network.to(device)
 
     def predictor(self, network: nn.Module, precision: str) -> Predict:
         if precision == "int8":
@@ -84,6 +97,11 @@ class Torch(Framework):
                 raise ConfigError(
                     f"callbacks takes instances of spark_dl_ml.Callback, not {callback!r}."
                 )
+        if torch.cuda.is_initialized():  # They may hold tensors on the driver's GPU.
+            cpu = torch.device("cpu")
+            losses = packing.copy_to(cpu, recipe.losses, "loss")
+            metrics = packing.copy_to(cpu, recipe.metrics, "metrics")
+            recipe = replace(recipe, losses=losses, metrics=metrics)
         return replace(recipe, optimizer=describe_optimizer(recipe, model))
 
     def objectives(
@@ -106,6 +124,6 @@ class Torch(Framework):
         return scores.directions
 
     @contextmanager
-    def join(self, rank: Rank, device: str) -> Iterator[Callable[[Files, Course], Learner]]:
-        with connect(rank, device) as group:
+    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, Course], Learner]]:
+        with connect(rank, gpu) as group:
             yield partial(TorchLearner, group)

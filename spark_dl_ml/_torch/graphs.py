@@ -83,6 +83,11 @@ def _side_stream(gpu: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu)
 
 
+def outdated_by_seeding(network: torch.nn.Module) -> bool:
+    """cuDNN keeps a recurrent layer's dropout state in memory that a new seed replaces."""
+    return any(isinstance(each, torch.nn.RNNBase) and each.dropout for each in network.modules())
+
+
 def has_room() -> bool:
     """A graph keeps a step's memory to itself, so eager steps and validation need as much again."""
     return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]

@@ -18,9 +18,12 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from spark_dl_ml._cluster import network
 from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._torch import process
 from spark_dl_ml._torch.stopwatch import Stopwatch
 
 T = TypeVar("T")
+
+_WITH_NCCL = "cpu:gloo,cuda:nccl"
 
 
 @dataclass(frozen=True)
@@ -91,21 +94,36 @@ class Group:
 
 
 @contextmanager
-def connect(rank: Rank, device_param: str) -> Iterator[Group]:
-    torch.set_num_threads(rank.resources.cores)
-    gpu = rank.choose_gpu(device_param, torch.cuda.device_count)
+def connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
+    process.claim(gpu, rank.resources.cores)
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    if gpu is not None:
-        torch.cuda.set_device(device)
     if rank.listener is None:
         yield Group(device)
         return
+    # Groups that a strategy makes later read the same settings.
+    with _environment(rank.network_settings()):
+        group = _join(rank, device)
+        try:
+            yield group
+        except BaseException as error:
+            # On a GPU this would wait for collectives that never finish. That process ends anyway.
+            if not group.on_gpu:
+                distributed.destroy_process_group()
+            if _is_lost_peer(error):
+                raise _blame(error) from error
+            raise
+        distributed.destroy_process_group()
 
-    with _talking(), patient_threads(), _environment(rank.network_settings()):
+
+def _join(rank: Rank, device: torch.device) -> Group:
+    with _talking(), patient_threads():
         # Under a secret prefix, a stranger who reaches the port cannot pose as a rank.
         store = distributed.PrefixStore(rank.secret, open_store(rank))
+        # One executor may have a CPU build of torch.
+        store.set(f"device/{rank.index}", device.type)
+        devices = {store.get(f"device/{each}") for each in range(rank.world)}
         distributed.init_process_group(
-            _choose_backend(store, rank, gpu),
+            _WITH_NCCL if rank.own_gpus and devices == {b"cuda"} else "gloo",
             store=distributed.PrefixStore("group", store),
             rank=rank.index,
             world_size=rank.world,
@@ -113,22 +131,14 @@ def connect(rank: Rank, device_param: str) -> Iterator[Group]:
         )
         group = Group(device, rank.index, rank.world, timeout=rank.timeout)
         group.sum(torch.zeros(1, device=device))  # NCCL connects only on first use.
-    try:
-        yield group
-    except RuntimeError as error:
-        if _is_lost_peer(error) and not isinstance(error, PeerLost):
-            raise PeerLost(f"Lost contact with another rank. {error}") from error
-        raise
-    finally:
-        distributed.destroy_process_group()
+    return group
 
 
 def connect_to_itself(device: torch.device) -> None:
     """For a lone rank that uses torch's distributed tensors, in a process of its own."""
-    loopback = network.own_addresses()[network.LOOPBACK]
-    with _environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}):
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    os.environ.update(network.interface_settings(network.own_addresses()[network.LOOPBACK]))
+    backend = _WITH_NCCL if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
 
 
 def open_store(rank: Rank) -> distributed.Store:
@@ -145,14 +155,6 @@ def open_store(rank: Rank) -> distributed.Store:
     )
 
 
-def _choose_backend(store: distributed.Store, rank: Rank, gpu: int | None) -> str:
-    """NCCL needs every rank to have a GPU of its own."""
-    mine = "" if gpu is None else str(torch.cuda.get_device_properties(gpu).uuid)
-    store.set(f"gpu/{rank.index}", mine)
-    gpus = {store.get(f"gpu/{each}") for each in range(rank.world)} - {b""}
-    return "cpu:gloo,cuda:nccl" if len(gpus) == rank.world else "gloo"
-
-
 @contextmanager
 def _environment(settings: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in settings if name in os.environ}
@@ -165,18 +167,23 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _is_lost_peer(error: Exception) -> bool:
+def _is_lost_peer(error: BaseException) -> bool:
     """For collectives that torch starts by itself, in the midst of the user's code."""
     return isinstance(error, distributed.DistError) or (
-        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+        type(error) is RuntimeError and "gloo/transport" in str(error)
     )
+
+
+def _blame(error: BaseException) -> Exception:
+    """A kernel's error shows at a later call, which may well be a collective."""
+    return process.device_error() or PeerLost(f"Lost contact with another rank. {error}")
 
 
 @contextmanager
 def _talking() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, PeerLost):
         raise
     except RuntimeError as error:
-        raise PeerLost(f"Lost contact with another rank. {error}") from error
+        raise _blame(error) from error

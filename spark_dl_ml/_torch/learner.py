@@ -84,7 +84,12 @@ class TorchLearner(Learner):
         self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
     ) -> dict[str, float]:
         self._begin_epoch(epoch)
-        if self._step is None or self._recipe.callbacks:  # They may have changed the network.
+        # Callbacks may have changed the network.
+        if (
+            self._step is None
+            or self._recipe.callbacks
+            or graphs.outdated_by_seeding(self._network)
+        ):
             self._step = None  # Its memory is free for the new one.
             self._step = self._make_step()
         watches = self._picks_graphs and type(self._step) is Step and not self.hint

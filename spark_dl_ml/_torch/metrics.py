@@ -10,6 +10,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import NAMES, classifies
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.group import Group
 
 _CLASSIFICATION = {
@@ -47,6 +48,9 @@ class Metric:
         else:
             self.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(given).__name__).lower()
             self._metric = given.clone()
+            for each in self._metric.modules():
+                if hasattr(each, "_device"):  # It may be a GPU that only the driver has.
+                    each._device = torch.device("cpu")
             self._metric.reset()
         self._metric.sync_on_compute = self._metric._to_sync = False
         self.greater_is_better = bool(self._metric.higher_is_better)
@@ -54,6 +58,8 @@ class Metric:
         self._binary = type(self._metric).__name__.startswith("Binary")
 
     def to(self, device: torch.device) -> "Metric":
+        if device.type != "cpu":
+            self._metric = packing.copy_to(device, self._metric, "metrics")
         self._metric.to(device)
         return self
 

@@ -2,7 +2,10 @@
 
 import copy
 import json
-from typing import IO, Any
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any, TypeVar, cast
 
 import safetensors.torch
 import torch
@@ -15,6 +18,8 @@ from spark_dl_ml._core.framework import Files
 from spark_dl_ml._data.store import temporary_store
 from spark_dl_ml._errors import ConfigError, summarize
 
+T = TypeVar("T")
+
 WEIGHTS_FILE = "weights.safetensors"
 _LARGE_BYTES = 1 << 26
 
@@ -22,19 +27,27 @@ _LARGE_BYTES = 1 << 26
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
     tensors = {} if network is None else _named_tensors(network)
     names = {id(tensor): name for name, tensor in tensors.items()}
-    files = {pickling.CODE_FILE: _Pickler.dumps((network, extras), "model", names)}
+    files = {pickling.CODE_FILE: Pickler.dumps((network, extras), "model", names)}
     if network is not None:
         files[WEIGHTS_FILE] = _serialize(_unshared(tensors))
     return files
 
 
-def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
+def unpack(
+    files: Files, device: torch.device | None = None
+) -> tuple[nn.Module | None, dict[str, Any]]:
+    """Tensors that `Module.to` would miss, in closures and plain attributes, go to `device`."""
     weights = safetensors.torch.load(files[WEIGHTS_FILE]) if WEIGHTS_FILE in files else {}
-    return assemble(files[pickling.CODE_FILE], weights)
+    return _Unpickler.loads(files[pickling.CODE_FILE], weights, device)
 
 
 def assemble(code: bytes, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
     return _Unpickler.loads(code, weights)
+
+
+def copy_to(device: torch.device, value: T, what: str) -> T:
+    """A copy of a loss or a metric, with every tensor that travels with it on that device."""
+    return _Unpickler.loads(Pickler.dumps(value, what), {}, device)
 
 
 def restore(network: nn.Module, files: Files) -> None:
@@ -62,6 +75,8 @@ def restore(network: nn.Module, files: Files) -> None:
 
 
 def duplicate(network: nn.Module) -> nn.Module:
+    if torch.cuda.is_initialized():  # Its closures and plain attributes may be on a GPU too.
+        return cast(nn.Module, unpack(pack(network, {}))[0]).cpu()
     # Tensors that hooks compute from the weights, as weight_norm's do, refuse to be deep-copied.
     memo = {
         id(value): value.detach().clone()
@@ -102,10 +117,19 @@ def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return result
 
 
-class _Pickler(pickling.Pickler):
-    def __init__(self, file: IO[bytes], names: dict[int, str]) -> None:
+def reduce_on_cpu(value: object) -> Any:
+    """How to pickle a tensor that is on a GPU so that it loads without one. Else None."""
+    if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or is_lazy(value):
+        return None  # A parameter is pickled as its data, which comes by here.
+    return None if value.is_cpu else value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+class Pickler(pickling.Pickler):
+    """Tensors travel on the CPU. Those in `names` are left to the file of weights."""
+
+    def __init__(self, file: IO[bytes], names: dict[int, str] | None = None) -> None:
         super().__init__(file)
-        self._names = names
+        self._names = names or {}
 
     def persistent_id(self, value: object) -> str | None:
         if not isinstance(value, torch.Tensor) or id(value) not in self._names:
@@ -118,15 +142,36 @@ class _Pickler(pickling.Pickler):
         if isinstance(value, nn.Module) and is_parametrized(value):
             # Torch refuses these as their class is made at run time, which cloudpickle handles.
             return object.__new__, (type(value),), vars(value)
-        if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_cpu:
-            return value.detach().cpu().__reduce_ex__(self.proto)
-        return super().reducer_override(value)
+        return reduce_on_cpu(value) or super().reducer_override(value)
 
 
 class _Unpickler(pickling.Unpickler):
-    def __init__(self, file: IO[bytes], weights: dict[str, torch.Tensor]) -> None:
+    def __init__(
+        self, file: IO[bytes], weights: dict[str, torch.Tensor], device: torch.device | None = None
+    ) -> None:
         super().__init__(file)
-        self._weights = weights
+        self._weights, self._device = weights, device
+        self._loose: list[torch.Tensor] = []
+
+    def load(self) -> Any:
+        loaded = super().load()
+        # Only now, since an object such as a Generator needs its state on the CPU to be restored.
+        for tensor in self._loose:
+            if tensor.ndim:  # torch takes a scalar from any device.
+                tensor.data = tensor.data.to(self._device)
+        self._loose.clear()
+        return loaded
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        moves = self._device is not None and self._device.type != "cpu"
+        if moves and module == "torch._utils" and name.startswith("_rebuild_"):
+            return partial(self._rebuild, found)
+        return found
+
+    def _rebuild(self, rebuild: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+        self._loose.append(rebuild(*arguments))
+        return self._loose[-1]
 
     def persistent_load(self, reference: str) -> torch.Tensor:
         name, is_parameter, requires_grad = json.loads(reference)

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 import torch
 
 
-def claim(gpu: int | None, cores: int | None) -> bool:
+def claim(gpu: int | None, cores: int | None) -> None:
     if cores:
         torch.set_num_threads(cores)
-    return True
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
 
 
 @contextmanager
@@ -22,6 +23,16 @@ def seeded(seed: int) -> Iterator[None]:
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError)
+
+
+def device_error() -> RuntimeError | None:
+    """The error that has broken this process's CUDA context, if any has. This does not wait."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().query()
+    except RuntimeError as error:
+        return error
+    return None
 
 
 def release() -> None:

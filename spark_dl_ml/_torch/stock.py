@@ -4,6 +4,8 @@ from torch import nn
 from torch.nn.modules import module as module_internals
 from torch.nn.modules.batchnorm import _NormBase
 
+_STOCK_MODULES = ("torch.nn.modules.", "spark_dl_ml.models")
+
 
 def is_stock(network: nn.Module) -> bool:
     hooked = any(
@@ -17,7 +19,7 @@ def is_stock(network: nn.Module) -> bool:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    if not type(module).__module__.startswith("torch.nn.modules.") or _reads_the_device(module):
+    if not type(module).__module__.startswith(_STOCK_MODULES) or _reads_the_device(module):
         return False
     for name, value in vars(module).items():
         if name.endswith("_hooks") and "ward_" in name and value:

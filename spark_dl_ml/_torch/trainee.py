@@ -16,7 +16,7 @@ from spark_dl_ml._torch.strategies import recomputing
 
 class Trainee:
     def __init__(self, group: Group, files: Files, course: Course) -> None:
-        network, self._code = packing.unpack(files)[0], files[CODE_FILE]
+        network, self._code = packing.unpack(files, group.device)[0], files[CODE_FILE]
         assert network is not None
         files.clear()  # The caller's reference would keep a second copy of the weights.
         self._group, self._recipe = group, course.recipe

@@ -14,8 +14,8 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import Array, Object, Property
 
+from spark_dl_ml._core.networks import Member
 from spark_dl_ml._core.predictor import OutputColumn, Scoring
-from spark_dl_ml._core.runner import Member
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._tracking import portable
 from spark_dl_ml._tracking.serving import column_type

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.networks import Member
 from spark_dl_ml._core.pickling import PREPROCESS_FILE, Shipped
 from spark_dl_ml._core.predictor import OutputColumn, Scoring
-from spark_dl_ml._core.runner import Member
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import DataError

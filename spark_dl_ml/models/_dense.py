@@ -1,6 +1,7 @@
 """Networks for rows of numbers and categories."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -67,5 +68,7 @@ class TabularNet(parts.Sized):
             zip(self.embeddings, self.ids, strict=True),
         )
         embedded = [parts.look_up(layer, ids[:, place]) for layer, place in pairs]
-        numbers = self._standardized(inputs)[:, self.numbers]
-        return self._by_label(self.layers(torch.cat([numbers, *embedded], 1)))
+        # Slices, since a list as an index is copied from the CPU, which a CUDA graph cannot do.
+        flat, edges = self._standardized(inputs), pairwise([-1, *self.ids, len(self.center)])
+        numbers = [flat[:, before + 1 : after] for before, after in edges]
+        return self._by_label(self.layers(torch.cat([*numbers, *embedded], 1)))

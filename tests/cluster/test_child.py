@@ -1,55 +1,55 @@
 import os
-from functools import partial
+import signal
 
-import pyarrow as pa
+import numpy as np
+import psutil
 import pytest
 
 from spark_dl_ml._cluster.child import in_child
-from spark_dl_ml._cluster.rank import Resources
-from spark_dl_ml._core.features import Features
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.runner import Member, open_runner
-from spark_dl_ml._data.columns import Column
-from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._errors import Crashed
 
 
-def test_a_child_keeps_its_state_survives_an_error_and_ends_with_the_block():
-    with in_child([os.getpid, os.getpid].pop) as pop:
-        assert [pop(), pop()] == [os.getpid] * 2
-        with pytest.raises(Exception, match="empty list") as caught:
-            pop()
-    assert type(caught.value).__name__ == "IndexError"
-    with in_child(os.getpid) as getpid:
+def child(function, **options):
+    return in_child(function, **{"environment": {}, "callback": print} | options)
+
+
+def test_a_child_keeps_its_state_and_ends_with_the_block():
+    with child([np.arange(1 << 20), os.getpid].pop) as pop:
+        assert pop() is os.getpid
+        assert (pop() == np.arange(1 << 20)).all()
+    with child(os.getpid) as getpid:
         pid = getpid()
-    assert not os.path.exists(f"/proc/{pid}")
+    assert not psutil.pid_exists(pid)
 
 
-def test_a_child_that_dies_is_reported():
-    with in_child(os._exit) as end, pytest.raises(PeerLost, match="status 3"):
+def test_a_child_has_its_own_environment():
+    with child(os.getenv, environment={"CUDA_VISIBLE_DEVICES": "7"}) as getenv:
+        assert getenv("CUDA_VISIBLE_DEVICES") == "7"
+
+
+def test_an_error_keeps_its_name_and_ends_the_child():
+    with child([1].pop) as pop:
+        with pytest.raises(Exception, match="out of range") as caught:
+            pop(5)
+        assert type(caught.value).__name__ == "IndexError"
+        with pytest.raises(Crashed):
+            pop()
+
+
+def test_a_child_that_dies_or_freezes_is_reported():
+    with child(os._exit) as end, pytest.raises(Crashed, match="status 3"):
         end(3)
+    with child(signal.raise_signal, timeout=5) as send, pytest.raises(Crashed, match="silent"):
+        send(signal.SIGSTOP)
 
 
-def test_a_worker_that_is_tied_to_another_device_scores_in_a_child(kit, monkeypatch):
-    framework = load_framework(kit.NAME)
-    member = Member(
-        framework=framework.name,
-        variant=framework.variant,
-        network_id=f"tied-{kit.NAME}",
-        fetch=partial(framework.pack, kit.scale(1), {}),
-        features=Features(
-            ((Column(name="x", key="x", kind="scalar", dtype="float32"),),), None, None
-        ),
-        heads=(Head(key="0", shape=(1,), task="regression"),),
-        batch_size=None,
-        drops_invalid=False,
-        device="cpu",
-        precision="fp32",
-        gpu_fast_paths=False,
-    )
-    monkeypatch.setattr(framework, "claim", lambda gpu, cores: False)
-    monkeypatch.setattr(framework, "load", lambda *_: pytest.fail("It was loaded here."))
-    with open_runner(member, Resources(cores=1, gpu_address=None, local=True), 0) as predict:
-        for rows in ([1.0, 2.0], [3.0]):
-            (output,) = predict(pa.RecordBatch.from_pydict({"x": rows})).outputs.values()
-            assert output.ravel().tolist() == rows
+def abort_as_nccls_watchdog():
+    os.write(2, b"  what():  watchdog: CUDA error: device-side assert triggered\n")
+    os._exit(134)
+
+
+def test_an_assert_that_aborts_the_process_is_no_crash_to_be_retried():
+    with child(abort_as_nccls_watchdog) as call, pytest.raises(RuntimeError) as caught:
+        call()
+    assert type(caught.value) is RuntimeError
+    assert "device-side assert" in str(caught.value)

@@ -65,9 +65,8 @@ def test_a_first_layer_of_the_wrong_width_fails_before_staging(sized, kit, estim
 
 
 @pytest.mark.usefixtures("no_staging")
-def test_cuda_without_a_gpu_fails_before_staging(df, estimator):
-    if os.path.exists("/dev/nvidiactl"):
-        pytest.skip("this machine has a GPU")
+def test_cuda_without_a_gpu_fails_before_staging(df, estimator, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(ConfigError, match="no GPU"):
         estimator(device="cuda").fit(df)
 

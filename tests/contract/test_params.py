@@ -1,5 +1,7 @@
 import inspect
 import json
+import re
+import sys
 import typing
 
 import numpy as np
@@ -90,15 +92,30 @@ def test_a_grid_of_numpy_values_is_json(kit):
     assert json.dumps([list(point.values()) for point in grid.build()]) == "[[1, 0.5], [2, 0.5]]"
 
 
-def test_progress_shows_epoch_loss_rate_and_time_left(df, estimator, capsys):
+@pytest.mark.one_framework
+def test_progress_shows_epoch_loss_rate_and_time_left(df, estimator, capsys, monkeypatch):
     estimator(epochs=2, verbose=0).fit(df)
     assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     history = estimator(epochs=2, verbose=2).fit(df).history
     shown = capsys.readouterr().err
     assert "epoch 1/2  50%" in shown
     assert f"epoch 1: loss {history[0]['loss']:.4g}" in shown
     last = shown.split("\r")[-1]
     assert all(word in last for word in ("epoch 2/2 100%", "00:00 left", "loss", "rows/s"))
+
+
+@pytest.mark.one_framework
+@pytest.mark.parametrize(("seconds", "epochs"), [(3600, [3]), (0, [1, 2, 3])])
+def test_progress_in_a_log_is_a_plain_line_now_and_then(
+    rows, estimator, capsys, monkeypatch, seconds, epochs
+):
+    monkeypatch.setattr("spark_dl_ml._cluster.progress._LINE_SECONDS", seconds)
+    estimator(epochs=3).fit(rows)
+    lines = capsys.readouterr().err.removesuffix("\n").split("\n")
+    assert all(re.fullmatch(r"epoch \d/3 +\d+%[ -~]*", line) for line in lines)
+    assert sorted({int(line[6]) for line in lines}) == epochs
+    assert re.fullmatch(r"epoch 3/3 100%, 00:00 left, loss [\d.]+, [\d,]+ rows/s", lines[-1])
 
 
 def test_importing_loads_no_framework_and_workers_need_no_pyspark(kit, tmp_path):

@@ -11,7 +11,11 @@ from spark_dl_ml import ConfigError, DataError
 from tests import petastorm_data
 from tests.frames import assert_same_weights, blobs, frame
 
-needs_petastorm = pytest.mark.skipif(not find_spec("petastorm"), reason="see `make test-spark35`")
+
+def needs_petastorm(test):
+    skip = pytest.mark.skipif(not find_spec("petastorm"), reason="see `make test-spark35`")
+    return pytest.mark.spark35_only(skip(test))
+
 
 SETTING = "petastorm.spark.converter.parentCacheDirUrl"
 

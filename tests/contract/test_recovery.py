@@ -56,12 +56,12 @@ def test_a_killed_rank_costs_no_more_than_the_steps_since_the_checkpoint(
     assert len(stagings) == 2  # One for each fit.
 
 
-def test_a_lone_worker_restarts_from_the_last_epoch(df, kit, stateful, tmp_path):
+def test_a_lone_worker_restarts_from_the_last_epoch(rows, kit, stateful, tmp_path):
     # No epoch improves on the first, whose weights must outlast the restart.
     stateful.setParams(metrics=[kit.constant_metric()], earlyStoppingMetric="constant")
-    whole, diary = stateful.fit(df), Diary(tmp_path, at=3)
+    whole, diary = stateful.fit(rows), Diary(tmp_path, at=3)
     with pytest.warns(UserWarning, match="restarts on 1 worker"):
-        assert_same_fit(kit, stateful.setCallbacks([kit.after_epoch(diary)]).fit(df), whole)
+        assert_same_fit(kit, stateful.setCallbacks([kit.after_epoch(diary)]).fit(rows), whole)
     assert diary.read() == [1, 2, 3, 4]
 
 
@@ -91,30 +91,32 @@ def test_only_a_lost_worker_is_retried_and_only_so_often(
 
 
 def test_a_new_fit_trains_further_and_falls_back_from_a_torn_checkpoint(
-    df, kit, stateful, tmp_path
+    rows, kit, stateful, tmp_path
 ):
     folder, diary = tmp_path / "check points", Diary(tmp_path)
-    whole = stateful.setParams(lrScheduler=None, epochs=5).fit(df)
-    stateful.setParams(checkpointPath=folder, callbacks=[kit.after_epoch(diary)], epochs=3).fit(df)
+    whole = stateful.setParams(lrScheduler=None, epochs=5).fit(rows)
+    stateful.setParams(checkpointPath=folder, callbacks=[kit.after_epoch(diary)], epochs=3).fit(
+        rows
+    )
     assert diary.read() == [1, 2, 3]
     _, newest = sorted(folder.glob("*.checkpoint"))
     newest.write_bytes(newest.read_bytes()[:-100])
     with pytest.warns(UserWarning, match="epoch-3.*damaged"):
-        assert_same_fit(kit, stateful.setEpochs(5).fit(df), whole)
+        assert_same_fit(kit, stateful.setEpochs(5).fit(rows), whole)
     assert diary.read() == [3, 4, 5]
     with pytest.warns(UserWarning, match="all 5 epochs already"):
-        assert_same_fit(kit, stateful.fit(df), whole)
+        assert_same_fit(kit, stateful.fit(rows), whole)
     assert diary.read() == []
 
 
-def test_a_schedule_is_laid_out_anew_for_more_epochs(df, kit, estimator, tmp_path):
+def test_a_schedule_is_laid_out_anew_for_more_epochs(rows, kit, estimator, tmp_path):
     def note(rate, **_):
         (tmp_path / "rate").write_text(str(rate))
         return True
 
     net = estimator(lrScheduler="cosine", learningRate=0.1, checkpointPath=tmp_path / "c")
-    net.setEpochs(1).fit(df)
-    net.setParams(epochs=4, callbacks=[kit.after_epoch(note)]).fit(df)
+    net.setEpochs(1).fit(rows)
+    net.setParams(epochs=4, callbacks=[kit.after_epoch(note)]).fit(rows)
     assert float((tmp_path / "rate").read_text()) == pytest.approx(0.05)
 
 

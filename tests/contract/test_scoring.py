@@ -36,13 +36,13 @@ def test_classification_works_with_stock_stages(spark, kit, estimator):
     assert accuracy > 0.9
 
 
-def test_a_builder_is_sized_from_the_data_without_metadata(df, kit, estimator):
+def test_a_builder_is_sized_from_the_data_without_metadata(rows, kit, estimator):
     def build(input_shapes, num_classes, hidden):
         return kit.mlp(input_shapes[0][0], hidden, num_classes)
 
     model = estimator(
         model=build, modelParams={"hidden": 5}, featuresCols=["features", "label"]
-    ).fit(df)
+    ).fit(rows)
     assert [array.size for array in kit.weights(model.getModel())] == [25, 5, 15, 3]
 
 
@@ -158,8 +158,8 @@ def test_a_wrapped_network_with_named_heads(df, kit):
 
 
 @pytest.mark.parametrize("last", [None, "softmax"])
-def test_softmax_is_applied_once_to_a_wrapped_network(df, kit, last):
-    scored = kit.Model(model=kit.mlp(4, 3, last=last), task="classification").transform(df)
+def test_softmax_is_applied_once_to_a_wrapped_network(rows, kit, last):
+    scored = kit.Model(model=kit.mlp(4, 3, last=last), task="classification").transform(rows)
     expected = softmax(kit.predict(kit.mlp(4, 3), X))
     np.testing.assert_allclose(values(scored, "probability"), expected, atol=1e-6)
 

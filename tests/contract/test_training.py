@@ -7,6 +7,7 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss
 
 from spark_dl_ml import TrainingError
 from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.tables import table
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -35,11 +36,11 @@ def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimato
 
 
 @pytest.mark.parametrize(("workers", "limit"), [(1, "1k"), (2, None)])
-def test_unshuffled_minibatches_equal_plain_training(spark, kit, estimator, workers, limit):
+def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, limit):
     x, y = blobs(43)  # The last batch has one row, so one of two ranks has none.
-    df = frame(spark, [5, 0, 37, 1], features=x, label=y)
+    rows = table([5, 0, 37, 1], features=x, label=y)
     params = {"optimizer": "sgd", "learningRate": 0.1, "epochs": 2, "batchSize": 7}
-    model = estimator(shuffle=False, numWorkers=workers, memoryLimit=limit, **params).fit(df)
+    model = estimator(shuffle=False, numWorkers=workers, memoryLimit=limit, **params).fit(rows)
     expected = kit.train_plainly(kit.mlp(4, 8, 3), x, y, rate=0.1, epochs=2, batch=7)
     assert_same_weights(kit.weights(model.getModel()), expected)
 
@@ -57,10 +58,10 @@ def test_three_rows_after_a_union_and_coalesce_with_one_held_out(spark, kit, est
     assert model.history[0]["val_accuracy"] == (probability.argmax() == 2)
 
 
-def test_losses_and_metrics_cover_all_workers_rows(spark, kit, estimator):
+def test_losses_and_metrics_cover_all_workers_rows(kit, estimator):
     x, y = blobs(91)
     held, weight = np.arange(91) % 4 == 0, np.linspace(1, 2, 91)
-    df = frame(spark, features=x, label=y, held=held, w=weight)
+    rows = table(features=x, label=y, held=held, w=weight)
     (record,) = (
         estimator(
             learningRate=0.0,
@@ -70,36 +71,34 @@ def test_losses_and_metrics_cover_all_workers_rows(spark, kit, estimator):
             weightCol="w",
             metrics=["accuracy", "f1"],
         )
-        .fit(df)
+        .fit(rows)
         .history
     )
     probability = softmax(kit.predict(kit.mlp(4, 8, 3), x).astype(float))
     losses, predicted = -np.log(probability[np.arange(91), y.astype(int)]), probability.argmax(1)
     assert losses.mean() == pytest.approx(log_loss(y, probability))
-    for name, rows in (("", ~held), ("val_", held)):
+    for name, part in (("", ~held), ("val_", held)):
         assert record[f"{name}loss"] == pytest.approx(
-            kit.mean_of_weighted(losses[rows], weight[rows]), abs=1e-5
+            kit.mean_of_weighted(losses[part], weight[part]), abs=1e-5
         )
-        assert record[f"{name}accuracy"] == pytest.approx(accuracy_score(y[rows], predicted[rows]))
-        f1 = f1_score(y[rows], predicted[rows], average="macro")
+        assert record[f"{name}accuracy"] == pytest.approx(accuracy_score(y[part], predicted[part]))
+        f1 = f1_score(y[part], predicted[part], average="macro")
         assert record[f"{name}f1"] == pytest.approx(f1, abs=1e-5)
 
 
-def test_a_label_is_aligned_with_a_column_of_outputs(spark, kit, estimator):
+def test_a_label_is_aligned_with_a_column_of_outputs(kit, estimator):
     x = np.linspace(-1, 1, 50)
     params = {"optimizer": "sgd", "learningRate": 0.5, "epochs": 30, "metrics": ["mae"]}
-    model = estimator("mse", model=kit.mlp(1, 1), **params).fit(
-        frame(spark, features=x, label=3 * x)
-    )
+    model = estimator("mse", model=kit.mlp(1, 1), **params).fit(table(features=x, label=3 * x))
     assert kit.weights(model.getModel())[0].item() == pytest.approx(3, abs=0.01)
     assert model.history[-1]["mae"] < 0.01
 
 
-def test_weights_move_the_prediction(spark, kit, estimator):
-    df = frame(spark, features=[1.0, 1.0], label=[0.0, 1.0], w=[9, 1])
+def test_weights_move_the_prediction(kit, estimator):
+    rows = table(features=[1.0, 1.0], label=[0.0, 1.0], w=[9, 1])
     params = {"optimizer": "sgd", "learningRate": 0.04, "epochs": 60, "weightCol": "w"}
-    model = estimator("mse", model=kit.mlp(1, 1), **params).fit(df)
-    np.testing.assert_allclose(values(model.transform(df), "prediction"), 0.1, atol=1e-3)
+    model = estimator("mse", model=kit.mlp(1, 1), **params).fit(rows)
+    np.testing.assert_allclose(values(model.transform(rows), "prediction"), 0.1, atol=1e-3)
 
 
 def test_the_seed_decides_the_weights(df, kit, estimator):
@@ -117,7 +116,7 @@ def test_the_seed_decides_the_weights(df, kit, estimator):
     assert not np.allclose(fit(2)[0], first[0], atol=0.01)
 
 
-def test_rows_sorted_by_label_train_as_well_with_batch_norm(spark, kit, estimator):
+def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     x, y = blobs(2049, classes=2)  # The last batch has one row.
     order = np.argsort(y, kind="stable")
     x_test, y_test = blobs(2000, classes=2, seed=1)
@@ -130,7 +129,7 @@ def test_rows_sorted_by_label_train_as_well_with_batch_norm(spark, kit, estimato
             epochs=4,
             learningRate=0.01,
             memoryLimit=limit,
-        ).fit(frame(spark, features=x[rows], label=y[rows]))
+        ).fit(table(features=x[rows], label=y[rows]))
         return (kit.predict(model.getModel(), x_test).argmax(1) == y_test).mean()
 
     shuffled = accuracy(np.random.default_rng(0).permutation(2049), None)
@@ -140,28 +139,28 @@ def test_rows_sorted_by_label_train_as_well_with_batch_norm(spark, kit, estimato
 
 
 @pytest.mark.parametrize(("metric", "best"), [("val_loss", np.argmin), ("val_accuracy", np.argmax)])
-def test_early_stopping_returns_the_best_epoch(spark, kit, estimator, metric, best):
+def test_early_stopping_returns_the_best_epoch(kit, estimator, metric, best):
     x, y = blobs(90)
     held = np.arange(90) >= 60
     y[held] = (y[held] + 1) % 3  # The more is learnt, the worse these are predicted.
-    df = frame(spark, features=x, label=y, held=held)
+    rows = table(features=x, label=y, held=held)
     net = estimator(
         epochs=40, learningRate=0.05, validationIndicatorCol="held", metrics=["accuracy"]
     )
-    stopped = net.fit(df, {net.earlyStoppingPatience: 3, net.earlyStoppingMetric: metric})
+    stopped = net.fit(rows, {net.earlyStoppingPatience: 3, net.earlyStoppingMetric: metric})
     best_epoch = best([record[metric] for record in stopped.history]) + 1
     assert len(stopped.history) == best_epoch + 3 < 40
-    short = net.fit(df, {net.epochs: best_epoch})
+    short = net.fit(rows, {net.epochs: best_epoch})
     assert_same_weights(kit.weights(stopped.getModel()), kit.weights(short.getModel()), 0)
 
 
-def test_a_callback_on_one_rank_stops_all(df, kit, estimator):
+def test_a_callback_on_one_rank_stops_all(rows, kit, estimator):
     stop = kit.after_epoch(lambda rank, epoch, rate: rank == 1 and epoch == 2)
-    assert len(estimator(epochs=9, numWorkers=2, callbacks=[stop]).fit(df).history) == 2
+    assert len(estimator(epochs=9, numWorkers=2, callbacks=[stop]).fit(rows).history) == 2
 
 
 @pytest.mark.parametrize("scheduler", ["cosine", "one_cycle", "plateau"])
-def test_schedulers_set_the_learning_rate(df, kit, estimator, tmp_path, scheduler):
+def test_schedulers_set_the_learning_rate(rows, kit, estimator, tmp_path, scheduler):
     def note(rank, epoch, rate):
         (tmp_path / str(epoch)).write_text(str(rate))
 
@@ -172,7 +171,7 @@ def test_schedulers_set_the_learning_rate(df, kit, estimator, tmp_path, schedule
         lrScheduler=scheduler,
         lrSchedulerParams=kit.ALWAYS_ON_A_PLATEAU if scheduler == "plateau" else {},
         callbacks=[kit.after_epoch(note)],
-    ).fit(df)
+    ).fit(rows)
     rates = [float((tmp_path / str(epoch)).read_text()) for epoch in range(1, 5)]
     if scheduler == "cosine":
         expected = [0.005 * (1 + np.cos(np.pi * epoch / 4)) for epoch in range(1, 5)]
@@ -185,12 +184,12 @@ def test_schedulers_set_the_learning_rate(df, kit, estimator, tmp_path, schedule
         assert rates[-1] == pytest.approx(rates[-2] / 2) == pytest.approx(rates[-3] / 4)
 
 
-def test_a_loss_that_stops_being_finite_names_the_epoch_and_step(spark, kit, estimator):
+def test_a_loss_that_stops_being_finite_names_the_epoch_and_step(kit, estimator):
     label = np.zeros(80)
     label[71] = 1e30  # Its square is too large for float32.
-    df = frame(spark, features=np.ones(80), label=label)
+    rows = table(features=np.ones(80), label=label)
     with pytest.raises(TrainingError, match="epoch 1, step 36.*learningRate"):
-        estimator("mse", model=kit.mlp(1, 1), batchSize=2, shuffle=False, numWorkers=2).fit(df)
+        estimator("mse", model=kit.mlp(1, 1), batchSize=2, shuffle=False, numWorkers=2).fit(rows)
 
 
 def test_a_fit_sees_the_table_as_it_is_now(spark, estimator, df, tmp_path):

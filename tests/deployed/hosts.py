@@ -74,7 +74,7 @@ class Hosts:
         stray = []
         for process in self.processes(*WORKERS):
             with suppress(psutil.Error):
-                ours = "janitor" in (words := process.cmdline()) or "child.serve" in str(words)
+                ours = "janitor" in (words := process.cmdline()) or "server.serve" in str(words)
                 ports = {each.laddr.ip for each in process.net_connections("tcp")}
                 talks = process.name() != "java" and any(ip.startswith("10.") for ip in ports)
                 if ours or talks or process.status() == psutil.STATUS_STOPPED:

@@ -67,17 +67,18 @@ class TestWholeGpusOnlyForTraining:
             run(visible, numWorkers=3)
 
     @pytest.mark.one_framework
-    def test_staging_holds_no_gpu_and_training_does(self, df, kit, estimator):
+    def test_staging_holds_no_gpu_and_training_does_and_warns_of_a_cpu_build(self, df, kit, estimator):
         def etl(batches):
             assert not TaskContext.get().resources()
             yield from batches
 
         def training(**_):
-            assert task_resources(local=False).gpu_address in ("5", "7")
+            assert os.environ["CUDA_VISIBLE_DEVICES"] in ("5", "7")
 
         net = estimator(device="auto", numWorkers=2, callbacks=[kit.after_epoch(training)])
         rows = df.selectExpr("array(label, 1, 2, 3) features", "label")
-        assert net.fit(rows.mapInArrow(etl, rows.schema)).history[0]["rows"] == 60
+        with pytest.warns(UserWarning, match="has a GPU, but.*runs on the CPU.*pip install torch"):
+            assert net.fit(rows.mapInArrow(etl, rows.schema)).history[0]["rows"] == 60
 
     @pytest.mark.one_framework
     def test_two_replicas_of_a_split_network_train_as_one_process(self, df, kit, estimator):
@@ -100,12 +101,12 @@ class TestFractionsOfGpus:
     @pytest.mark.one_framework
     def test_scoring_tasks_share_them_and_ranks_do_not(self, spark, kit):
         def which_gpu(columns):
-            gpu = task_resources(local=False).choose_gpu("auto", lambda: 3, turn=0)
-            return columns["id"][:, None] * 0.0 + gpu
+            (gpu,) = task_resources(local=False).usable_gpus("auto")
+            return columns["id"][:, None] * 0.0 + int(gpu)
 
-        model = kit.Model(model=kit.scale(1), featuresCol="id", preprocess=which_gpu)
+        model = kit.Model(model=kit.scale(1), featuresCol="id", preprocess=which_gpu, device="cpu")
         scored = model.transform(spark.range(0, 4, 1, 4))
-        assert sorted(values(scored, "prediction").ravel()) == [0, 0, 2, 2]
+        assert sorted(values(scored, "prediction").ravel()) == [5, 5, 7, 7]
         assert sorted(run(visible, numWorkers=2, framework="tensorflow")) == [
             ("5", "2"),
             ("7", "2"),

@@ -6,6 +6,8 @@ import pytest
 import spark_dl_ml.horovod as hvd
 from tests.frames import assert_same_weights, blobs, frame, values
 
+pytestmark = pytest.mark.keras
+
 keras = pytest.importorskip("keras")
 kit = pytest.importorskip("tests.kits.keras_kit")
 

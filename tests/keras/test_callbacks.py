@@ -8,11 +8,14 @@ import pytest
 from keras import callbacks
 
 from spark_dl_ml import HalvingSearch, KerasEstimator
-from tests.frames import assert_same_weights, blobs, frame
+from tests.frames import assert_same_weights, blobs
 from tests.kits.keras_kit import LOSSES, mlp, weights
+from tests.tables import table
+
+pytestmark = [pytest.mark.keras, pytest.mark.any_backend]
 
 
-def test_callbacks_act_as_in_plain_fit_and_write_once(spark, tmp_path):
+def test_callbacks_act_as_in_plain_fit_and_write_once(tmp_path):
     x, y = blobs(90)
     held = np.arange(90) >= 60
     y[held] = (y[held] + 1) % 3  # The more is learnt, the worse these are predicted.
@@ -39,7 +42,7 @@ def test_callbacks_act_as_in_plain_fit_and_write_once(spark, tmp_path):
         epochs=30,
         numWorkers=2,
         verbose=0,
-    ).fit(frame(spark, features=x, label=y, held=held))
+    ).fit(table(features=x, label=y, held=held))
 
     validation = {"validation_data": (x[held], y[held]), "callbacks": deciders(), "verbose": 0}
     plain = network.fit(x[~held], y[~held], 60, 30, **validation).history
@@ -59,7 +62,7 @@ def test_callbacks_act_as_in_plain_fit_and_write_once(spark, tmp_path):
     assert len(list(tmp_path.glob("board/*/events*"))) == 2 * on_tensorflow  # Train and validation.
 
 
-def test_one_rank_stops_all_within_an_epoch_and_may_predict_alone(spark):
+def test_one_rank_stops_all_within_an_epoch_and_may_predict_alone():
     x, y = blobs()
 
     class Stop(callbacks.Callback):
@@ -69,7 +72,7 @@ def test_one_rank_stops_all_within_an_epoch_and_may_predict_alone(spark):
                 self.model.stop_training = logs["loss"] > 0
 
     net = KerasEstimator(model=mlp(4, 3), loss=LOSSES["classes"], batchSize=10, verbose=0)
-    model = net.setNumWorkers(2).setCallbacks([Stop()]).fit(frame(spark, features=x, label=y))
+    model = net.setNumWorkers(2).setCallbacks([Stop()]).fit(table(features=x, label=y))
     assert [each["rows"] for each in model.history] == [30]
 
 

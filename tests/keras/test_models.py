@@ -8,23 +8,26 @@ from keras import layers, ops
 from spark_dl_ml import ConfigError, DataError, KerasEstimator, KerasModel
 from tests.frames import assert_same_weights, blobs, frame, run_script, values
 from tests.kits.keras_kit import mlp, predict, weights
+from tests.tables import table
+
+pytestmark = [pytest.mark.keras, pytest.mark.any_backend]
 
 X, Y = blobs(12)
 
 
-def fit(df, network, **params):
+def fit(rows, network, **params):
     return KerasEstimator(model=network, **{"loss": "mse", "epochs": 1, "verbose": 0} | params).fit(
-        df
+        rows
     )
 
 
 @pytest.fixture(scope="module")
-def df(spark):
-    return frame(spark, features=X, a=X[:, 0], b=X[:, 1], label=Y).cache()
+def rows():
+    return table(features=X, a=X[:, 0], b=X[:, 1], label=Y)
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
-def test_columns_go_to_the_inputs_of_their_name(df, as_dict):
+def test_columns_go_to_the_inputs_of_their_name(rows, as_dict):
     b, rest, a = keras.Input((1,), name="b"), keras.Input((4,)), keras.Input((), name="a")
     joined = layers.Concatenate()([b, rest, layers.Reshape((1,))(a)])
     inputs = {"b": b, "rest": rest, "a": a} if as_dict else [b, rest, a]
@@ -32,10 +35,10 @@ def test_columns_go_to_the_inputs_of_their_name(df, as_dict):
     kernel, bias = weights(network)
     expected = (np.c_[X[:, 1], X, X[:, 0]] @ kernel + bias)[:, 0]
     columns = ["features", "a", "b"]
-    model = fit(df, network, featuresCols=columns, learningRate=0.0)
+    model = fit(rows, network, featuresCols=columns, learningRate=0.0)
     assert model.history[0]["loss"] == pytest.approx(((expected - Y) ** 2).mean(), rel=1e-5)
     for each in (model, KerasModel(model=network, featuresCols=columns, task="regression")):
-        np.testing.assert_allclose(values(each.transform(df), "prediction"), expected, atol=1e-5)
+        np.testing.assert_allclose(values(each.transform(rows), "prediction"), expected, atol=1e-5)
 
 
 class Pair(keras.Model):
@@ -57,18 +60,18 @@ class Single(keras.Model):
         return self.out(self.first(x))
 
 
-def test_a_subclass_gets_its_inputs_apart_or_joined(df):
+def test_a_subclass_gets_its_inputs_apart_or_joined(rows):
     apart = fit(
-        df, Pair, modelParams={"width": 3}, featuresCols=["a", "features"], weightCol="label"
+        rows, Pair, modelParams={"width": 3}, featuresCols=["a", "features"], weightCol="label"
     )
     expected = predict(apart.getModel(), X[:, :1], X)
-    np.testing.assert_allclose(values(apart.transform(df), "prediction"), expected, atol=1e-5)
-    joined = fit(df, Single(), featuresCols=["a", "b"])
+    np.testing.assert_allclose(values(apart.transform(rows), "prediction"), expected, atol=1e-5)
+    joined = fit(rows, Single(), featuresCols=["a", "b"])
     expected = predict(joined.getModel(), X[:, :2])[:, 0]
-    np.testing.assert_allclose(values(joined.transform(df), "prediction"), expected, atol=1e-5)
+    np.testing.assert_allclose(values(joined.transform(rows), "prediction"), expected, atol=1e-5)
 
 
-def test_a_subclass_keeps_its_arguments_or_is_refused(df):
+def test_a_subclass_keeps_its_arguments_or_is_refused(rows):
     class Net(keras.Model):
         def __init__(self, widths=(2,), rate=0.1, **kwargs):
             super().__init__(**kwargs)
@@ -78,25 +81,25 @@ def test_a_subclass_keeps_its_arguments_or_is_refused(df):
         def call(self, x):
             return self.stack(self.drop(x))
 
-    assert fit(df, lambda: Net(rate=0.5)).getModel().drop.rate == 0.5
+    assert fit(rows, lambda: Net(rate=0.5)).getModel().drop.rate == 0.5
     network = Net([3, 5])
     network.compile("sgd", "mse")
     network.fit(X, Y, verbose=0)
     assert_same_weights(weights(KerasModel(model=network).getModel()), weights(network), 0)
     with pytest.raises(ConfigError, match="copy of this Net has other settings"):
-        fit(df, Net(rate=0.5))
+        fit(rows, Net(rate=0.5))
 
 
-def test_a_layer_that_was_frozen_in_a_subclass_stays_frozen(df):
+def test_a_layer_that_was_frozen_in_a_subclass_stays_frozen(rows):
     network = Single()
     network(X)
     network.first.trainable = False
-    trained = weights(fit(df, network).getModel())
+    trained = weights(fit(rows, network).getModel())
     assert_same_weights(trained[:2], weights(network)[:2], 0)
     assert not np.allclose(trained[2], weights(network)[2])
 
 
-def test_lambdas_and_namesakes_each_keep_their_own_variables(df):
+def test_lambdas_and_namesakes_each_keep_their_own_variables(rows):
     def scaling(factor):
         def scale(x):
             return x * factor
@@ -109,12 +112,12 @@ def test_lambdas_and_namesakes_each_keep_their_own_variables(df):
     shifts = [layers.Lambda(lambda x, by=by: x + by * X[0]) for by in (1, 2)]
     stack = [layers.Activation(f) for f in (scaling(2), "relu", scaling(-3), relu, lambda x: -x)]
     network = keras.Sequential([keras.Input((4,)), *shifts, *stack])
-    scored = KerasModel(model=network).transform(df)
+    scored = KerasModel(model=network).transform(rows)
     np.testing.assert_allclose(values(scored, "prediction"), predict(network, X), atol=1e-5)
     assert [shifts[0].function.__name__, stack[2].activation.__name__] == ["<lambda>", "scale"]
 
 
-def test_what_is_used_by_name_alone_comes_from_custom_objects(df):
+def test_what_is_used_by_name_alone_comes_from_custom_objects(rows):
     class ByName(layers.Layer):
         def __init__(self, **kwargs):
             super().__init__(**kwargs)
@@ -128,15 +131,15 @@ def test_what_is_used_by_name_alone_comes_from_custom_objects(df):
 
     objects = {"tripled": lambda x: 3 * x, "far": lambda y, p: ops.abs(y - p)[:, 0]}
     with pytest.raises(ConfigError, match="ByName"):
-        fit(df, build)
-    model = fit(df, build, customObjects=objects, loss="far", task="regression")
+        fit(rows, build)
+    model = fit(rows, build, customObjects=objects, loss="far", task="regression")
     kernel, bias = weights(model.getModel())
     np.testing.assert_allclose(
-        values(model.transform(df), "prediction"), 3 * X @ kernel[:, 0] + bias, atol=1e-5
+        values(model.transform(rows), "prediction"), 3 * X @ kernel[:, 0] + bias, atol=1e-5
     )
 
 
-def test_a_layer_without_a_config_is_explained(df):
+def test_a_layer_without_a_config_is_explained(rows):
     class Opaque(layers.Layer):
         def __init__(self, table):
             super().__init__()
@@ -145,7 +148,7 @@ def test_a_layer_without_a_config_is_explained(df):
             return x
 
     with pytest.raises(ConfigError, match="(?s)needs get_config.*Opaque"):
-        fit(df, keras.Sequential([Opaque(object()), layers.Dense(1)]))
+        fit(rows, keras.Sequential([Opaque(object()), layers.Dense(1)]))
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow has strings")
@@ -262,7 +265,7 @@ def test_a_scripts_code_runs_on_one_backend_alone_and_loads_on_the_other(
     assert (record["loss"], record["above"]) == pytest.approx((3 * record["gap"], 0.25))
 
 
-def test_another_backend_is_refused(df, monkeypatch):
+def test_another_backend_is_refused(rows, monkeypatch):
     from spark_dl_ml._keras import loading
 
     with pytest.raises(ConfigError, match="driver runs Keras on jax.*executorEnv"):

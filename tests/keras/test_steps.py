@@ -8,16 +8,19 @@ from sklearn import metrics
 
 from spark_dl_ml import ConfigError, KerasEstimator, KerasModel, TrainingError
 from spark_dl_ml._core.meter import BOOKKEEPING
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.frames import assert_same_weights, blobs, softmax, values
 from tests.kits.keras_kit import LOSSES, mlp, predict, two_heads, weights, with_memory_for
+from tests.tables import table
+
+pytestmark = [pytest.mark.keras, pytest.mark.any_backend]
 
 X, Y = blobs(41)
 W = np.linspace(0.1, 3, 41)
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 
 
-def fit(df, network, **params):
-    return KerasEstimator(model=network, **{"epochs": 3, "verbose": 0} | params).fit(df)
+def fit(rows, network, **params):
+    return KerasEstimator(model=network, **{"epochs": 3, "verbose": 0} | params).fit(rows)
 
 
 def assert_same_history(model, plain, names):
@@ -26,12 +29,12 @@ def assert_same_history(model, plain, names):
 
 
 @pytest.fixture(scope="module")
-def df(spark):
-    return frame(spark, [40, 0, 1], features=X, label=Y, w=W, size=X[:, 0], held=Y == 2).cache()
+def rows():
+    return table([40, 0, 1], features=X, label=Y, w=W, size=X[:, 0])
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_compiled_model_with_regularizers_and_clipping_equals_plain_fit(df, workers):
+def test_a_compiled_model_with_regularizers_and_clipping_equals_plain_fit(rows, workers):
     keras.utils.set_random_seed(0)
     hidden = layers.Dense(8, "tanh", kernel_regularizer="l2", activity_regularizer="l1")
     network = keras.Sequential([keras.Input((4,)), hidden, layers.Dense(3, "softmax")])
@@ -40,13 +43,13 @@ def test_a_compiled_model_with_regularizers_and_clipping_equals_plain_fit(df, wo
     network.compile(
         optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"], weighted_metrics=["acc"]
     )
-    model = fit(df, network, weightCol="w", numWorkers=workers)
+    model = fit(rows, network, weightCol="w", numWorkers=workers)
     plain = network.fit(X, Y, 41, 3, sample_weight=W, verbose=0).history
     assert_same_weights(weights(model.getModel()), weights(network))
     assert_same_history(model, plain, ["loss", "accuracy", "acc"])
 
 
-def test_masked_sequences_count_by_position_across_workers(spark):
+def test_masked_sequences_count_by_position_across_workers():
     random = np.random.default_rng(0)
     tokens = random.integers(1, 9, (7, 6)) * (np.arange(6) < np.array([[6, 1, 5, 2, 6, 1, 3]]).T)
     tags = np.where(tokens == 4, -1, tokens % 3)
@@ -57,8 +60,8 @@ def test_masked_sequences_count_by_position_across_workers(spark):
     network.compile(keras.optimizers.SGD(0.5), loss)
     counted = (tokens > 0) & (tags >= 0)
     accuracy = (predict(network, tokens).argmax(2) == tags)[counted].mean()
-    df = frame(spark, features=tokens, label=tags)
-    model = fit(df, network, numWorkers=2, accumulationSteps=2, metrics=["accuracy"])
+    rows = table(features=tokens, label=tags)
+    model = fit(rows, network, numWorkers=2, accumulationSteps=2, metrics=["accuracy"])
     network.fit(tokens, tags, 7, 3, verbose=0)
     assert_same_weights(weights(model.getModel()), weights(network))
     assert model.history[0]["accuracy"] == pytest.approx(accuracy)
@@ -96,24 +99,24 @@ class OwnStep(keras.Model):
         return {"loss": loss, "error": self.error.result()}
 
 
-def test_fp16_is_refused_for_a_train_step_that_does_not_scale_its_loss(df):
+def test_fp16_is_refused_for_a_train_step_that_does_not_scale_its_loss(rows):
     with pytest.raises(ConfigError, match="does not scale its loss.*scale_loss"):
-        fit(df, OwnStep, labelCol="size", task="regression", precision="fp16")
+        fit(rows, OwnStep, labelCol="size", task="regression", precision="fp16")
 
 
-def test_a_custom_train_step_with_two_optimizers_equals_plain_fit(df):
+def test_a_custom_train_step_with_two_optimizers_equals_plain_fit(rows):
     keras.utils.set_random_seed(0)
     network = OwnStep()
     network(X)
     network.compile(keras.optimizers.SGD(0.1))
-    model = fit(df, network, labelCol="size", numWorkers=2, task="regression")
+    model = fit(rows, network, labelCol="size", numWorkers=2, task="regression")
     assert model.history[0]["loss"] == pytest.approx(((predict(network, X) - X[:, :1]) ** 2).mean())
     plain = network.fit(X, X[:, :1], 41, 3, verbose=0).history
     assert_same_weights(weights(model.getModel()), weights(network))
     assert_same_history(model, plain, ["error"])
 
 
-def test_workers_end_with_the_same_batch_norm_statistics_and_seeds_of_their_own(df, tmp_path):
+def test_workers_end_with_the_same_batch_norm_statistics_and_seeds_of_their_own(rows, tmp_path):
     class Note(keras.callbacks.Callback):
         def on_train_end(self, logs=None):
             mask = ops.convert_to_numpy(self.model.layers[3](ops.ones((1, 64)), training=True))
@@ -122,7 +125,7 @@ def test_workers_end_with_the_same_batch_norm_statistics_and_seeds_of_their_own(
     network = mlp(4, 8, 3, batch_norm=True, dropout=0.5)
     params = {"loss": LOSSES["classes"], "batchSize": 40, "learningRate": 0.0, "epochs": 1}
     trained = weights(
-        fit(df, network, numWorkers=2, shuffle=False, callbacks=[Note()], **params).getModel()
+        fit(rows, network, numWorkers=2, shuffle=False, callbacks=[Note()], **params).getModel()
     )
     (mask, *first), (other, *second) = (np.load(tmp_path / f"{r}.npz").values() for r in range(2))
     assert_same_weights(first, trained, 0)
@@ -134,17 +137,17 @@ def test_workers_end_with_the_same_batch_norm_statistics_and_seeds_of_their_own(
     np.testing.assert_allclose(trained[4], np.average(means, 0, [21, 20]), atol=1e-5)
 
 
-def test_ranks_that_drift_apart_are_noticed(df):
+def test_ranks_that_drift_apart_are_noticed(rows):
     class Drift(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             self.model.optimizer.learning_rate = 0.1 + self.params["rank"]
 
     with pytest.raises(TrainingError, match="workers disagree on.*kernel"):
-        fit(df, mlp(4, 3), loss=LOSSES["classes"], callbacks=[Drift()], numWorkers=2)
+        fit(rows, mlp(4, 3), loss=LOSSES["classes"], callbacks=[Drift()], numWorkers=2)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
-def test_a_dtype_policy_is_kept_and_trains_as_in_plain_fit(df, policy):
+def test_a_dtype_policy_is_kept_and_trains_as_in_plain_fit(rows, policy):
     class Net(keras.Model):
         def __init__(self, **kwargs):
             super().__init__(**kwargs)
@@ -161,17 +164,17 @@ def test_a_dtype_policy_is_kept_and_trains_as_in_plain_fit(df, policy):
         keras.config.set_dtype_policy("float32")
     network(X)
     network.compile(keras.optimizers.SGD(0.5), LOSSES["classes"])
-    model = fit(df, network, accumulationSteps=2)
+    model = fit(rows, network, accumulationSteps=2)
     assert keras.config.dtype_policy().name == "float32"
     assert model.getModel().hidden.dtype_policy.name == policy
-    assert model.transform(df).where("prediction = label").count() > 30
+    assert (values(model.transform(rows), "prediction") == Y).sum() > 30
     network.fit(X, Y, 41, 3, verbose=0)
     assert_same_weights(
         weights(model.getModel()), weights(network), 0.02 if "16" in policy else 1e-6
     )
 
 
-def test_named_outputs_take_their_compiled_losses_and_their_labels_by_name(df):
+def test_named_outputs_take_their_compiled_losses_and_their_labels_by_name(rows):
     keras.utils.set_random_seed(0)
     x = keras.Input((4,))
     outputs = [layers.Dense(1, name="size")(x), layers.Dense(3, name="label")(x)]
@@ -182,16 +185,16 @@ def test_named_outputs_take_their_compiled_losses_and_their_labels_by_name(df):
         {"label": 2.0, "size": 0.5},
         metrics={"size": ["mae"]},
     )
-    model = fit(df, network, labelCols=["label", "size"], batchSize=16, shuffle=False)
+    model = fit(rows, network, labelCols=["label", "size"], batchSize=16, shuffle=False)
     plain = network.fit(X, [X[:, :1], Y], 16, 3, shuffle=False, verbose=0).history
     assert_same_weights(weights(model.getModel()), weights(network))
     assert_same_history(model, plain, ["loss", "size_mae"])
     assert set(model.history[0]) == {*BOOKKEEPING, *plain}
     with pytest.raises(ConfigError, match="covers output 'size', which has no label"):
-        fit(df, network)
+        fit(rows, network)
 
 
-def test_every_named_metric_equals_scikit_learns(df):
+def test_every_named_metric_equals_scikit_learns(rows):
     names = [
         "precision",
         "recall",
@@ -199,14 +202,14 @@ def test_every_named_metric_equals_scikit_learns(df):
         keras.metrics.SparseTopKCategoricalAccuracy(2, name="top"),
     ]
     params = {"learningRate": 0.0, "batchSize": 9, "epochs": 1}
-    (record,) = fit(df, mlp(4, 3), loss=LOSSES["classes"], metrics=names, **params).history
+    (record,) = fit(rows, mlp(4, 3), loss=LOSSES["classes"], metrics=names, **params).history
     p = softmax(predict(mlp(4, 3), X))
     expected = metrics.precision_recall_fscore_support(Y, p.argmax(1), average="macro")[:2]
     assert (record["precision"], record["recall"]) == pytest.approx(expected, abs=1e-5)
     assert record["auc"] == pytest.approx(metrics.roc_auc_score(Y, p, multi_class="ovr"), abs=0.005)
     assert record["top"] == pytest.approx(metrics.top_k_accuracy_score(Y, p))
 
-    binary, logit = df.selectExpr("features", "held label"), predict(mlp(4, 1), X)[:, 0]
+    binary, logit = table(features=X, label=Y == 2), predict(mlp(4, 1), X)[:, 0]
     (record,) = fit(
         binary, mlp(4, 1), loss=LOSSES["binary"], metrics=["accuracy", "f1"], **params
     ).history
@@ -216,7 +219,7 @@ def test_every_named_metric_equals_scikit_learns(df):
     def squared(label, output):
         return keras.ops.square(label - output)
 
-    (record,) = fit(df, mlp(4, 1), loss="mse", metrics=["rmse", "r2", squared], **params).history
+    (record,) = fit(rows, mlp(4, 1), loss="mse", metrics=["rmse", "r2", squared], **params).history
     assert record["squared"] == pytest.approx(record["rmse"] ** 2, rel=1e-4)
     assert record["rmse"] == pytest.approx(metrics.root_mean_squared_error(Y, logit))
     assert record["r2"] == pytest.approx(metrics.r2_score(Y, logit), abs=1e-4)
@@ -259,18 +262,18 @@ def synchronized():
         ),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(df, network, params, words):
+def test_what_cannot_be_honoured_is_refused_by_name(rows, network, params, words):
     with pytest.raises(ConfigError, match=words):
-        fit(df, network, **{"loss": LOSSES["classes"]} | params)
+        fit(rows, network, **{"loss": LOSSES["classes"]} | params)
 
 
 @pytest.mark.parametrize("jit", [False, True] if ON_TENSORFLOW else [False])
-def test_many_small_steps_equal_plain_fit(spark, jit):
+def test_many_small_steps_equal_plain_fit(jit):
     x, y = blobs(523)
     network = mlp(4, 8, 3)
     network.compile("sgd", LOSSES["classes"], metrics=["accuracy"], jit_compile=jit)
-    df = frame(spark, features=x, label=y, w=np.linspace(1, 2, 523))
-    model = fit(df, network, batchSize=2, epochs=2, shuffle=False, weightCol="w")
+    rows = table(features=x, label=y, w=np.linspace(1, 2, 523))
+    model = fit(rows, network, batchSize=2, epochs=2, shuffle=False, weightCol="w")
     plain = network.fit(x, y, 2, 2, 0, shuffle=False, sample_weight=np.linspace(1, 2, 523)).history
     assert_same_weights(weights(model.getModel()), weights(network))
     assert_same_history(model, plain, ["loss", "accuracy"])
@@ -278,24 +281,24 @@ def test_many_small_steps_equal_plain_fit(spark, jit):
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="XLA is TensorFlow's")
-def test_what_xla_cannot_run_is_run_without_it(df):
+def test_what_xla_cannot_run_is_run_without_it(rows):
     network = with_memory_for(rows=100)
     network.compile("sgd", LOSSES["classes"], jit_compile=True)
-    model = fit(df, network, epochs=1)
+    model = fit(rows, network, epochs=1)
     network.compile("sgd", LOSSES["classes"], jit_compile=False)
     network.fit(X, Y, 41, verbose=0)
     assert_same_weights(weights(model.getModel()), weights(network))
     assert model.history[0]["compile"] == "off"
 
 
-def test_torchs_compilers_are_refused(df):
+def test_torchs_compilers_are_refused(rows):
     with pytest.raises(ConfigError, match="'inductor', which is for TorchEstimator"):
-        fit(df, mlp(4, 3), loss="mse", compile="inductor")
+        fit(rows, mlp(4, 3), loss="mse", compile="inductor")
 
 
-def test_half_precision_keeps_ids_in_floats_exact(spark):
+def test_half_precision_keeps_ids_in_floats_exact():
     stages = [layers.Reshape((1,)), layers.Embedding(2000, 8), layers.Flatten(), layers.Dense(8)]
     network = keras.Sequential([keras.Input((1,)), *stages, layers.ReLU(), layers.Dense(1)])
     ids = np.arange(1001, 1011, dtype=np.float32)[:, None]
-    scored = KerasModel(model=network, precision="bf16").transform(frame(spark, features=ids))
+    scored = KerasModel(model=network, precision="bf16").transform(table(features=ids))
     np.testing.assert_allclose(values(scored, "prediction"), predict(network, ids), atol=1e-3)

@@ -173,3 +173,14 @@ class _Cramped(layers.Layer):
 
 def with_memory_for(rows):
     return keras.Sequential([keras.Input((4,)), _Cramped(rows), layers.Dense(3)])
+
+
+def class_weighted(by_class):
+    """A loss with a tensor in its closure."""
+    by_class = ops.convert_to_tensor(by_class, "float32")
+
+    def loss(label, output):
+        entropy = losses.sparse_categorical_crossentropy(label, output, from_logits=True)
+        return entropy * ops.take(by_class, ops.cast(ops.reshape(label, [-1]), "int32"))
+
+    return loss

@@ -202,3 +202,19 @@ def with_memory_for(rows):
     network = _Cramped(4, 3)
     network.rows = rows
     return network
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def class_weighted(by_class):
+    """A loss with a tensor in its closure."""
+    by_class = torch.tensor(by_class)
+
+    def loss(output, label):
+        label = label.long().flatten()
+        return nn.functional.cross_entropy(output, label, by_class, reduction="none")
+
+    return loss

@@ -12,55 +12,58 @@ from torch import nn
 from spark_dl_ml import Callback, ConfigError, TorchEstimator, TorchModel
 from tests.frames import assert_same_weights, blobs, frame, run_script, values
 from tests.kits.torch_kit import mlp, predict, weights
+from tests.tables import table
 
 X, Y = blobs(33)
 
 
-def fit(df, network, loss="cross_entropy", **params):
-    return TorchEstimator(model=network, loss=loss, **{"epochs": 1, "verbose": 0} | params).fit(df)
+def fit(rows, network, loss="cross_entropy", **params):
+    return TorchEstimator(model=network, loss=loss, **{"epochs": 1, "verbose": 0} | params).fit(
+        rows
+    )
 
 
-def test_lazy_layers_are_sized_under_the_seed(spark):
-    df, lazy = (
-        frame(spark, features=X, label=Y),
+def test_lazy_layers_are_sized_under_the_seed():
+    rows, lazy = (
+        table(features=X, label=Y),
         nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(3)),
     )
     state = torch.get_rng_state()
-    first, second = fit(df, lazy), fit(df, lazy)
+    first, second = fit(rows, lazy), fit(rows, lazy)
     assert_same_weights(weights(first.getModel()), weights(second.getModel()), 0)
     assert lazy[1].has_uninitialized_params()
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("built", [True, False])
-def test_a_double_network_gets_exact_doubles(spark, built):
+def test_a_double_network_gets_exact_doubles(built):
     def build(input_shapes=None):
         layer = nn.Linear(1, 1, bias=False).double()
         nn.init.ones_(layer.weight)
         return layer
 
     x = 1 + np.arange(4.0)[:, None] * 1e-12
-    df = frame(spark, features=x, label=np.ones(4))
-    model = fit(df, build() if built else build, "l1", learningRate=0)
+    rows = table(features=x, label=np.ones(4))
+    model = fit(rows, build() if built else build, "l1", learningRate=0)
     assert model.history[0]["loss"] == pytest.approx(1.5e-12, rel=1e-3, abs=0)
-    np.testing.assert_array_equal(values(model.transform(df), "prediction"), x[:, 0])
+    np.testing.assert_array_equal(values(model.transform(rows), "prediction"), x[:, 0])
 
 
-def test_integer_columns_become_floats_for_a_linear_layer(spark):
-    df = frame(spark, a=np.arange(6), b=np.arange(6), label=np.arange(6) % 3)
-    assert fit(df, mlp(2, 3), featuresCols=["a", "b"]).getInputTypes() == ["float32"]
-    scored = TorchModel(model=mlp(2, 3), featuresCols=["a", "b"]).transform(df)
+def test_integer_columns_become_floats_for_a_linear_layer():
+    rows = table(a=np.arange(6), b=np.arange(6), label=np.arange(6) % 3)
+    assert fit(rows, mlp(2, 3), featuresCols=["a", "b"]).getInputTypes() == ["float32"]
+    scored = TorchModel(model=mlp(2, 3), featuresCols=["a", "b"]).transform(rows)
     expected = predict(mlp(2, 3), np.float32(np.c_[:6, :6]))
     np.testing.assert_allclose(values(scored, "prediction"), expected, atol=1e-6)
 
 
-def test_input_types_turn_indexed_doubles_into_ids(spark):
-    df = frame(spark, features=Y, label=Y)
+def test_input_types_turn_indexed_doubles_into_ids():
+    rows = table(features=Y, label=Y)
     network = nn.Sequential(nn.Embedding(3, 3), nn.Flatten())
     with pytest.raises(ConfigError, match="as float32.*inputTypes"):
-        fit(df, network)
-    model = fit(df, network, inputTypes=["int64"], epochs=20, learningRate=0.3)
-    np.testing.assert_array_equal(values(model.transform(df), "prediction"), Y)
+        fit(rows, network)
+    model = fit(rows, network, inputTypes=["int64"], epochs=20, learningRate=0.3)
+    np.testing.assert_array_equal(values(model.transform(rows), "prediction"), Y)
 
 
 class Picky(nn.Linear):
@@ -69,13 +72,13 @@ class Picky(nn.Linear):
         return super().forward(x.mul_(2)).squeeze()
 
 
-def test_a_network_may_reject_ones_overwrite_its_input_and_squeeze(spark):
-    df = frame(spark, features=X, label=Y)
+def test_a_network_may_reject_ones_overwrite_its_input_and_squeeze():
+    rows = table(features=X, label=Y)
     params = {"batchSize": 8, "shuffle": False, "learningRate": 0, "epochs": 2}
-    model = fit(df, Picky(4, 1), "mse", inputShapes=[[4]], inferenceBatchSize=1, **params)
+    model = fit(rows, Picky(4, 1), "mse", inputShapes=[[4]], inferenceBatchSize=1, **params)
     assert model.history[0]["loss"] == model.history[1]["loss"]
     expected = predict(model.getModel(), X.copy())
-    np.testing.assert_allclose(values(model.transform(df), "prediction"), expected, atol=1e-5)
+    np.testing.assert_allclose(values(model.transform(rows), "prediction"), expected, atol=1e-5)
 
 
 class Recurrent(nn.Module):

@@ -15,14 +15,15 @@ from spark_dl_ml import Callback, ConfigError, HalvingSearch, TorchEstimator
 from spark_dl_ml._torch.group import Group
 from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits.torch_kit import mlp, predict, two_heads, weights
+from tests.tables import table
 
 X, Y = blobs(31)
 
 
-def fit(df, network, loss, **params):
+def fit(rows, network, loss, **params):
     usual = {"numWorkers": 2, "epochs": 3, "optimizer": "sgd", "learningRate": 0.1}
     return TorchEstimator(model=network, loss=loss, verbose=0, device="cpu", **usual | params).fit(
-        df
+        rows
     )
 
 
@@ -50,8 +51,8 @@ def plain(network, loss, x, y, make=None, batch=None, clip=None):
     ],
     ids=["class_weights", "ignore_index", "sum", "other_stock_loss", "function"],
 )
-def test_classification_losses(spark, loss):
-    model = fit(frame(spark, features=X, label=Y), mlp(4, 3), loss, accumulationSteps=2)
+def test_classification_losses(loss):
+    model = fit(table(features=X, label=Y), mlp(4, 3), loss, accumulationSteps=2)
     assert_same_weights(weights(model.getModel()), plain(mlp(4, 3), loss, X, Y.astype(np.int64)))
 
 
@@ -64,17 +65,17 @@ def test_classification_losses(spark, loss):
         (lambda output, label: (output - label) ** 2, F.mse_loss),
     ],
 )
-def test_regression_losses(spark, loss, function):
-    model = fit(frame(spark, features=X, label=Y), mlp(4, 1), loss, numWorkers=1)
+def test_regression_losses(loss, function):
+    model = fit(table(features=X, label=Y), mlp(4, 1), loss, numWorkers=1)
     expected = plain(mlp(4, 1), function, X, np.float32(Y[:, None]))
     assert_same_weights(weights(model.getModel()), expected)
 
 
-def test_two_labels_each_have_their_own_denominator(spark):
+def test_two_labels_each_have_their_own_denominator():
     label = np.where(np.arange(31) < 9, -100, Y)
-    df = frame(spark, features=X, kind=label, size=X[:, 0])
+    rows = table(features=X, kind=label, size=X[:, 0])
     params = {"labelCols": ["kind", "size"], "lossWeights": [2, 0.5]}
-    model = fit(df, two_heads(), ["cross_entropy", "mse"], **params)
+    model = fit(rows, two_heads(), ["cross_entropy", "mse"], **params)
 
     def loss(outputs, y):
         entropy = F.cross_entropy(outputs[0], y[:, 0].long())
@@ -84,27 +85,25 @@ def test_two_labels_each_have_their_own_denominator(spark):
     assert_same_weights(weights(model.getModel()), expected)
 
 
-def test_a_label_for_each_position(spark):
+def test_a_label_for_each_position():
     network = nn.Sequential(mlp(4, 6), nn.Unflatten(1, (3, 2)))
     labels = np.c_[Y, np.where(Y == 0, -100, 2 - Y)].astype(np.int64)
-    model = fit(
-        frame(spark, features=X, label=labels), network, "cross_entropy", metrics=["accuracy"]
-    )
+    model = fit(table(features=X, label=labels), network, "cross_entropy", metrics=["accuracy"])
     assert model.getTask() == "raw"
     assert_same_weights(weights(model.getModel()), plain(network, F.cross_entropy, X, labels))
 
 
-def test_log_probabilities_are_not_softmaxed_again(spark):
-    df = frame(spark, features=X, label=Y)
-    model = fit(df, nn.Sequential(mlp(4, 3), nn.LogSoftmax(1)), "nll", numWorkers=1)
+def test_log_probabilities_are_not_softmaxed_again():
+    rows = table(features=X, label=Y)
+    model = fit(rows, nn.Sequential(mlp(4, 3), nn.LogSoftmax(1)), "nll", numWorkers=1)
     expected = np.exp(predict(model.getModel(), X))
-    np.testing.assert_allclose(values(model.transform(df), "probability"), expected, atol=1e-6)
+    np.testing.assert_allclose(values(model.transform(rows), "probability"), expected, atol=1e-6)
 
 
-def test_a_batch_mean_is_refused_beside_weights(spark):
+def test_a_batch_mean_is_refused_beside_weights():
     with pytest.raises(ConfigError, match="weightCol needs a loss for each row"):
         fit(
-            frame(spark, features=X, label=Y),
+            table(features=X, label=Y),
             mlp(4, 1),
             lambda o, y: (o - y).mean(),
             weightCol="label",
@@ -127,11 +126,11 @@ class Awkward(nn.Module):
         return output + self.rare(x) * rare[:, None] if rare.any() else output
 
 
-def test_frozen_tied_and_unused_parameters(spark):
+def test_frozen_tied_and_unused_parameters():
     assert 0 < (X[:, 0] > 3.5).sum() < 5
     params = {"optimizer": "adamw", "optimizerParams": {"weight_decay": 0.5}, "learningRate": 0.01}
-    df = frame(spark, features=X, label=Y)
-    trained = fit(df, Awkward(), "cross_entropy", batchSize=4, shuffle=False, **params).getModel()
+    rows = table(features=X, label=Y)
+    trained = fit(rows, Awkward(), "cross_entropy", batchSize=4, shuffle=False, **params).getModel()
 
     def adamw(network):
         return torch.optim.AdamW(network.parameters(), lr=0.01, weight_decay=0.5)
@@ -145,15 +144,15 @@ def test_frozen_tied_and_unused_parameters(spark):
 @pytest.mark.parametrize(
     ("optimizer", "clip"), [("SparseAdam", None), ("SGD", 0.1), ("Adam", None)]
 )
-def test_sparse_embeddings(spark, optimizer, clip):
+def test_sparse_embeddings(optimizer, clip):
     def embedding(sparse):
         torch.manual_seed(0)
         return nn.Embedding(20, 3, sparse=sparse)
 
     ids = np.arange(31) % 13
     params = {"batchSize": 6, "shuffle": False, "inputShapes": [[]], "maxGradNorm": clip}
-    df = frame(spark, features=ids, label=Y)
-    model = fit(df, embedding(True), "cross_entropy", optimizer=optimizer, **params)
+    rows = table(features=ids, label=Y)
+    model = fit(rows, embedding(True), "cross_entropy", optimizer=optimizer, **params)
 
     def make(network):
         return getattr(torch.optim, optimizer)(network.parameters(), lr=0.1)
@@ -182,22 +181,24 @@ def test_an_optimizer_instance_keeps_its_groups_through_saving(spark, tmp_path):
     assert not optimizer.state
 
 
-def test_a_scheduler_function_is_stepped_after_each_step(spark):
+def test_a_scheduler_function_is_stepped_after_each_step():
     params = {"lrScheduler": torch.optim.lr_scheduler.StepLR, "batchSize": 16, "shuffle": False}
-    df = frame(spark, features=X, label=Y)
+    rows = table(features=X, label=Y)
     model = fit(
-        df, mlp(4, 3), "cross_entropy", lrSchedulerParams={"step_size": 1, "gamma": 0}, **params
+        rows, mlp(4, 3), "cross_entropy", lrSchedulerParams={"step_size": 1, "gamma": 0}, **params
     )
-    one_step = fit(df.limit(16), mlp(4, 3), "cross_entropy", epochs=1, numWorkers=1)
+    one_step = fit(
+        table(features=X[:16], label=Y[:16]), mlp(4, 3), "cross_entropy", epochs=1, numWorkers=1
+    )
     assert_same_weights(weights(model.getModel()), weights(one_step.getModel()))
 
 
-def test_metrics_with_every_kind_of_state_match_scikit_learn(spark):
+def test_metrics_with_every_kind_of_state_match_scikit_learn():
     x, y = blobs(41, classes=2)
-    df = frame(spark, features=x, label=y, held=np.arange(41) == 0)
+    rows = table(features=x, label=y, held=np.arange(41) == 0)
     names = ["auc", "precision", "recall", torchmetrics.classification.BinaryAveragePrecision()]
     params = {"learningRate": 0, "epochs": 1, "batchSize": 9, "validationIndicatorCol": "held"}
-    (record,) = fit(df, mlp(4, 2, seed=3), "cross_entropy", metrics=names, **params).history
+    (record,) = fit(rows, mlp(4, 2, seed=3), "cross_entropy", metrics=names, **params).history
     p, y = softmax(predict(mlp(4, 2, seed=3), x))[1:, 1], y[1:]
     assert record["auc"] == pytest.approx(metrics.roc_auc_score(y, p))
     assert record["precision"] == pytest.approx(metrics.precision_score(y, p > 0.5))
@@ -208,7 +209,7 @@ def test_metrics_with_every_kind_of_state_match_scikit_learn(spark):
 
     names = ["rmse", "r2", "mse", torchmetrics.PearsonCorrCoef()]
     (record,) = fit(
-        df.where("not held"), mlp(4, 1), "mse", metrics=names, learningRate=0, epochs=1
+        table(features=x[1:], label=y), mlp(4, 1), "mse", metrics=names, learningRate=0, epochs=1
     ).history
     output = predict(mlp(4, 1), x)[1:, 0]
     assert record["rmse"] ** 2 == pytest.approx(record["mse"]) == pytest.approx(record["loss"])
@@ -257,10 +258,10 @@ class CountEarlySums(Callback):
     [(lambda: mlp(4, 8, 3), 1, False), (Wide, 3, True), (lambda: Wide(True), 3, False)],
     ids=["small", "large", "reentrant"],
 )
-def test_large_gradients_are_summed_during_the_last_backward_pass(spark, make, buckets, overlaps):
-    df, network = frame(spark, features=X, label=Y), make()
+def test_large_gradients_are_summed_during_the_last_backward_pass(make, buckets, overlaps):
+    rows, network = table(features=X, label=Y), make()
     params = {"batchSize": 15, "shuffle": False, "accumulationSteps": 2}
-    model = fit(df, network, "cross_entropy", callbacks=[CountEarlySums()], **params)
+    model = fit(rows, network, "cross_entropy", callbacks=[CountEarlySums()], **params)
     expected = plain(network, F.cross_entropy, X, Y.astype(np.int64), batch=15)
     assert_same_weights(weights(model.getModel()), expected)
     assert model.history[-1]["sums"] == 3 * 3 * buckets

@@ -9,8 +9,9 @@ from spark_dl_ml import Callback, ConfigError, TorchEstimator
 from spark_dl_ml._torch import state
 from spark_dl_ml._torch.strategies import recomputing
 from tests.faults import Diary, assert_same_fit
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.frames import assert_same_weights, blobs, softmax, values
 from tests.kits import torch_kit as kit
+from tests.tables import table
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training restarts")
 
@@ -53,19 +54,17 @@ class Holds(Callback):
 
 
 @pytest.fixture(scope="module")
-def rows(spark):
+def rows():
     """41 to train on, so that the last batch leaves a rank without rows; and 3 held out."""
     x, y = blobs(44)
-    return frame(spark, [43, 1], features=x, label=y, w=1.0 + y, held=np.arange(44) > 40).cache()
+    return table([43, 1], features=x, label=y, w=1.0 + y, held=np.arange(44) > 40)
 
 
 def demanding(**params):
     usual = {"batchSize": 20, "accumulationSteps": 3, "shuffle": False, "epochs": 4}
     usual |= {"optimizer": "adamw", "learningRate": 0.03, "lrScheduler": "one_cycle"}
     usual |= {"weightCol": "w", "maxGradNorm": 0.5, "validationIndicatorCol": "held"}
-    # No epoch improves on the first, so its weights come back after the third.
-    usual |= {"metrics": ["accuracy", kit.constant_metric()], "earlyStoppingMetric": "constant"}
-    usual |= {"earlyStoppingPatience": 2, "numWorkers": 2, "device": "cpu", "verbose": 0}
+    usual |= {"metrics": ["accuracy"], "numWorkers": 2, "device": "cpu", "verbose": 0}
     return TorchEstimator(model=Net, loss="cross_entropy", **usual | params)
 
 
@@ -94,7 +93,7 @@ def assert_as_ddp(model, ddp):
 def test_it_gives_ddps_weights_even_across_a_restart(rows, ddp, tmp_path, params, shares):
     diary = Diary(tmp_path, at=3)
     model = demanding(callbacks=[Holds(tmp_path), kit.after_epoch(diary)], **params).fit(rows)
-    assert diary.read() == [1, 2, 3]
+    assert diary.read() == [1, 2, 3, 4]
     assert_as_ddp(model, ddp)
 
     network = model.getModel()
@@ -122,20 +121,35 @@ def test_a_sharded_checkpoint_resumes_on_another_worker_count_and_strategy(rows,
     with pytest.raises(RuntimeError, match="Gave up"):
         fit(3, strategy="fsdp", cpuOffload=True, numWorkers=1)
     assert_as_ddp(fit(None, strategy="zero1"), ddp)
-    assert Diary(tmp_path).read() == [1, 2, 3]
+    assert Diary(tmp_path).read() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "params", [{"strategy": "zero1"}, {"strategy": "fsdp"}, {"tensorParallel": SPLIT}], ids=str
+)
+def test_the_best_epochs_weights_outlast_a_restart(rows, tmp_path, params):
+    # No epoch improves on the first, so its weights come back after the third.
+    net = demanding(metrics=[kit.constant_metric()], earlyStoppingMetric="constant", **params)
+    net.setParams(earlyStoppingPatience=2, callbacks=[kit.after_epoch(Diary(tmp_path, at=3))])
+    model = net.fit(rows)
+    first = demanding(callbacks=[kit.after_epoch(lambda **_: True)]).fit(rows)
+    assert (len(model.history), (tmp_path / "victim").exists()) == (3, True)
+    assert_same_weights(kit.weights(model.getModel()), kit.weights(first.getModel()), 1e-4)
 
 
 @pytest.mark.parametrize(("kind", "error"), [("fp16", 1e-3), ("bf16", 1e-2), ("powersgd", 0.2)])
-def test_compressed_gradients_are_close_and_restart_exactly(df, tmp_path, kind, error):
+def test_compressed_gradients_are_close_and_restart_exactly(tmp_path, kind, error):
+    x, y = blobs()
+    rows = table(features=x, label=y)
     net = TorchEstimator(model=kit.mlp(4, 32, 32, 3), loss="cross_entropy", optimizer="sgd")
     net.setParams(learningRate=0.1, batchSize=10, epochs=4, numWorkers=2, maxGradNorm=1, verbose=0)
-    exact, compressed = net.fit(df), net.setGradientCompression(kind).fit(df)
+    exact, compressed = net.fit(rows), net.setGradientCompression(kind).fit(rows)
     pairs = zip(kit.weights(exact.getModel()), kit.weights(compressed.getModel()), strict=True)
     assert 1e-6 < max(np.abs(left - right).max() for left, right in pairs) < error
     assert compressed.history[-1]["loss"] == pytest.approx(exact.history[-1]["loss"], rel=0.1)
     if kind == "powersgd":
         net.setCallbacks([kit.after_epoch(Diary(tmp_path, at=4))])
-        assert_same_fit(kit, net.fit(df), compressed)
+        assert_same_fit(kit, net.fit(rows), compressed)
 
 
 def test_recomputing_keeps_less_and_counts_a_batch_once():
@@ -163,11 +177,11 @@ def test_pieces_of_any_cut_fill_any_other():
     assert torch.equal(target["values"], whole[:, 4:])
 
 
-def test_a_frozen_normalization_stays_as_it_is(df):
+def test_a_frozen_normalization_stays_as_it_is(rows):
     network = kit.mlp(4, 8, 3, batch_norm=True)
     network[:2].requires_grad_(False)
-    net = TorchEstimator(model=network, loss="cross_entropy", numWorkers=2, verbose=0)
-    assert_same_weights(kit.weights(net.fit(df).getModel()[:2]), kit.weights(network[:2]), 0)
+    net = TorchEstimator(model=network, loss="cross_entropy", numWorkers=2, verbose=0, device="cpu")
+    assert_same_weights(kit.weights(net.fit(rows).getModel()[:2]), kit.weights(network[:2]), 0)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +208,7 @@ def test_what_cannot_work_is_refused_before_staging(rows, stagings, params, word
     assert not stagings
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(real=True)
 @pytest.mark.parametrize("params", [{"cpuOffload": False}, {"cpuOffload": True}])
 def test_fsdp_on_a_gpu_gives_ddps_weights(rows, ddp, params):
     assert_as_ddp(demanding(strategy="fsdp", device="cuda", numWorkers=1, **params).fit(rows), ddp)

@@ -1,0 +1,18 @@
+"""Makes the slow imports once, in a process from which workers are then forked."""
+
+import gc
+import os
+from importlib import import_module
+
+_BY_FRAMEWORK = {
+    "torch": ("torch._dynamo", "torchmetrics", "spark_dl_ml._torch.framework"),
+    "keras": ("keras",),
+}
+
+# `conftest.py` names those that the chosen tests use. A machine with GPUs runs them elsewhere.
+for framework in os.environ.get("TESTED_FRAMEWORKS", "").split():
+    for module in _BY_FRAMEWORK[framework]:
+        import_module(module)
+for module in ("pytest", "spark_dl_ml._ml.estimator"):
+    import_module(module)
+gc.freeze()

@@ -1,0 +1,24 @@
+"""Python runs this as it starts. It simulates CUDA as soon as torch has been imported."""
+
+import sys
+from importlib.machinery import PathFinder
+
+
+class AfterTorch:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name != "torch" or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_simulate(module):
+            execute(module)
+            from tests.simulated_gpu import runtime
+
+            runtime.install()
+
+        spec.loader.exec_module = execute_and_simulate
+        return spec
+
+
+sys.meta_path.insert(0, AfterTorch)
