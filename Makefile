@@ -58,7 +58,7 @@ test-all:
 # The wheel, alone with each framework in an environment outside the checkout.
 INSTALLED = $(or $(TMPDIR),/tmp)/spark-dl-ml-installed-$(shell id -u)
 test-wheel: installed
-	$(RUN) INSTALLED=$(INSTALLED) pytest tests/deployed/test_installed.py
+	$(RUN) INSTALLED=$(INSTALLED) $(call lane,not gpu) tests/deployed/test_installed.py
 
 # `FROM=git+file://localhost$PWD` installs from that URL instead.
 installed: $(VENV)/.installed

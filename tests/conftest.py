@@ -10,7 +10,8 @@ from hypothesis import settings
 from spark_dl_ml._cluster import gpus
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._ml import staging
-from tests import simulated_gpu, tables
+from tests import processes, simulated_gpu, tables, warm_daemon
+from tests.deployed.hosts import QUICK_JAVA
 from tests.frames import blobs, frame
 
 ROOT = Path(__file__).parent.parent
@@ -51,6 +52,8 @@ def framework_of(item):
 
 def pytest_collection_finish(session):
     os.environ["TESTED_FRAMEWORKS"] = " ".join({framework_of(item) for item in session.items})
+    if any("rows" in item.fixturenames for item in session.items):
+        processes.start_importing()
 
 
 def pytest_runtest_setup(item):
@@ -76,12 +79,12 @@ def spark(tmp_path_factory):
 
     session = (
         SparkSession.builder.master("local[2,2]")  # Two slots, and a second attempt for a task.
-        .config("spark.python.daemon.module", "tests.warm_daemon")
+        .config(map=warm_daemon.SETTINGS)
         .config("spark.ui.enabled", False)
         .config("spark.ui.showConsoleProgress", False)
         .config("spark.sql.shuffle.partitions", 2)
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
-        .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")  # Jobs here are tiny.
+        .config("spark.driver.extraJavaOptions", QUICK_JAVA)
         .getOrCreate()
     )
     yield session

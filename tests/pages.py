@@ -7,3 +7,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def code_blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def accuracy_in(text):
+    return float(re.search(r"Test accuracy: ([\d.]+)", text)[1])

@@ -4,15 +4,19 @@ import gc
 import os
 from importlib import import_module
 
+from spark_dl_ml._cluster import gpus
+
 _BY_FRAMEWORK = {
     "torch": ("torch._dynamo", "torchmetrics", "spark_dl_ml._torch.framework"),
     "keras": ("keras",),
 }
 
+gc.disable()
 # `conftest.py` names those that the chosen tests use. A machine with GPUs runs them elsewhere.
-for framework in os.environ.get("TESTED_FRAMEWORKS", "").split():
+for framework in [] if gpus.visible() else os.environ.get("TESTED_FRAMEWORKS", "").split():
     for module in _BY_FRAMEWORK[framework]:
         import_module(module)
 for module in ("pytest", "spark_dl_ml._ml.estimator"):
     import_module(module)
 gc.freeze()
+gc.enable()

@@ -6,6 +6,7 @@ import socket
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -17,6 +18,11 @@ from spark_dl_ml._errors import PeerLost, WorkerLost
 # Forked from a server that has made the imports, a rank starts in a tenth of a second.
 _FORKING = multiprocessing.get_context("forkserver")
 _FORKING.set_forkserver_preload(["tests.preloaded"])
+
+
+def start_importing():
+    """The server does so beside the first tests."""
+    forkserver.ensure_running()
 
 
 def launch(placement, main, receive):

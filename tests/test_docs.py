@@ -8,11 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.frames import blobs, frame, run_script
-from tests.pages import PAGES, ROOT, code_blocks
-
-
-def accuracy_in(text):
-    return float(re.search(r"Test accuracy: ([\d.]+)", text)[1])
+from tests.pages import PAGES, ROOT, accuracy_in, code_blocks
 
 
 @pytest.mark.parametrize(
@@ -35,11 +31,6 @@ def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs, least)
     shown = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
     assert re.search("rows/s|trial/s|s/trial", shown)
     assert accuracy_in(shown) > least
-
-
-def test_the_demo_learns(tmp_path):
-    pytest.importorskip("torch")
-    assert accuracy_in(run_script(tmp_path, (ROOT / "examples" / "digits.py").read_text())) > 0.93
 
 
 def test_the_param_reference_is_up_to_date(tmp_path):

@@ -28,7 +28,7 @@ def explain(error: Exception) -> str | None:
     frames = [pair for pair in traceback.walk_tb(cause.__traceback__) if _is_the_users(pair[0])]
     if not frames:
         return None
-    frame, line = frames[-1]
+    frame, line = next((pair for pair in frames[::-1] if any(_cpu_tensors(pair[0]))), frames[-1])
     names = " or ".join(map(repr, _cpu_tensors(frame))) or "A tensor"
     return (
         f"{names} in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line}) "

@@ -13,13 +13,15 @@ from tests.frames import assert_same_weights
 pytestmark = pytest.mark.usefixtures("spark")
 
 
-@pytest.mark.parametrize("loop", ["ddp", pytest.param("lightning", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["ddp", "lightning"])
 def test_a_torch_loop_takes_the_steps_of_one_process(loop):
     pytest.importorskip({"ddp": "torch"}.get(loop, loop))
     results = run(getattr(own_loops, loop), kwargs={"steps": 3}, numWorkers=2, device="cpu")
     assert_same_weights(results, [own_loops.by_hand(steps=3)] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.keras
 def test_a_multi_worker_strategy_of_tensorflow_takes_the_steps_of_one_process():
     pytest.importorskip("tensorflow")

@@ -111,7 +111,7 @@ def test_progress_in_a_log_is_a_plain_line_now_and_then(
     rows, estimator, capsys, monkeypatch, seconds, epochs
 ):
     monkeypatch.setattr("spark_dl_ml._cluster.progress._LINE_SECONDS", seconds)
-    estimator(epochs=3).fit(rows)
+    estimator(epochs=3, verbose=1).fit(rows)
     lines = capsys.readouterr().err.removesuffix("\n").split("\n")
     assert all(re.fullmatch(r"epoch \d/3 +\d+%[ -~]*", line) for line in lines)
     assert sorted({int(line[6]) for line in lines}) == epochs

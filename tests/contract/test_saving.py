@@ -44,7 +44,9 @@ def test_an_estimator_comes_back_with_its_objects(df, kit, estimator, tmp_path):
     assert_same_weights(kit.weights(second.getModel()), kit.weights(first.getModel()), 0)
 
 
-@pytest.mark.parametrize("kind", ["CrossValidator", "TrainValidationSplit"])
+@pytest.mark.parametrize(
+    "kind", ["CrossValidator", pytest.param("TrainValidationSplit", marks=pytest.mark.slow)]
+)
 def test_a_tuned_pipeline_saves_and_loads(df, kit, estimator, tmp_path, kind):
     def build(input_shapes, num_classes, hidden):
         return kit.mlp(input_shapes[0][0], hidden, num_classes, seed=None)

@@ -67,7 +67,9 @@ class TestWholeGpusOnlyForTraining:
             run(visible, numWorkers=3)
 
     @pytest.mark.one_framework
-    def test_staging_holds_no_gpu_and_training_does_and_warns_of_a_cpu_build(self, df, kit, estimator):
+    def test_staging_holds_no_gpu_and_training_does_and_warns_of_a_cpu_build(
+        self, df, kit, estimator
+    ):
         def etl(batches):
             assert not TaskContext.get().resources()
             yield from batches

@@ -7,12 +7,28 @@ from pathlib import Path
 
 import pytest
 
-from tests.pages import ROOT, code_blocks
+from tests.pages import ROOT, accuracy_in, code_blocks
 
 INSTALLED = Path(os.environ.get("INSTALLED", "unset"))
 
 
-@pytest.mark.parametrize(("extra", "absent"), [("torch", "keras"), ("keras", "torch")])
+def output_of(extra, script, folder):
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYSPARK_PYTHON")}
+    environment["PATH"] = f"{INSTALLED / extra / 'bin'}:{os.defpath}"
+    done = subprocess.run(["python", script], cwd=folder, env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr[-4000:].decode()
+    assert b"\r" not in done.stderr or extra != "demo"  # The README leaves Spark's own bar on.
+    return done.stdout.decode()
+
+
+def test_the_demo_learns_with_its_own_extra(tmp_path):
+    assert accuracy_in(output_of("demo", ROOT / "examples" / "digits.py", tmp_path)) > 0.93
+
+
+@pytest.mark.parametrize(
+    ("extra", "absent"),
+    [pytest.param("torch", "keras", marks=pytest.mark.slow), ("keras", "torch")],
+)
 def test_the_readmes_example_runs_with_one_extra(tmp_path, extra, absent):
     first, keras = code_blocks(ROOT / "README.md")
     rows = "\n".join(line for line in first.splitlines() if "spark_dl_ml" not in line)
@@ -21,16 +37,10 @@ def test_the_readmes_example_runs_with_one_extra(tmp_path, extra, absent):
 import importlib.util, spark_dl_ml, spark_dl_ml.horovod
 assert not importlib.util.find_spec({absent!r})
 assert spark_dl_ml.__file__.startswith({str(INSTALLED)!r})
-print("accuracy", model.transform(df).where("prediction = label").count() / df.count())
+print("Test accuracy:", model.transform(df).where("prediction = label").count() / df.count())
 """
     (tmp_path / "example.py").write_text(code + checks)
-    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYSPARK_PYTHON")}
-    environment["PATH"] = f"{INSTALLED / extra / 'bin'}:{os.defpath}"
-    done = subprocess.run(
-        ["python", "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert float(done.stdout.split("accuracy")[-1]) > 0.9
+    assert accuracy_in(output_of(extra, "example.py", tmp_path)) > 0.9
 
 
 def test_a_type_checker_knows_the_keywords_getters_and_setters(tmp_path):

@@ -1,8 +1,7 @@
 import pytest
 
 from tests.frames import run_script
-from tests.pages import ROOT
-from tests.test_docs import accuracy_in
+from tests.pages import ROOT, accuracy_in
 
 
 @pytest.mark.gpu

@@ -242,6 +242,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_code_runs_on_one_backend_alone_and_loads_on_the_other(
     spark, tmp_path, monkeypatch
 ):

@@ -38,6 +38,7 @@ def test_ranks_listen_on_loopback_in_processes_that_end_with_the_fit(spark, tmp_
     assert [psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir()] == [False, False]
 
 
+@pytest.mark.slow
 def test_fits_alternate_with_torch_in_the_same_workers(spark):
     pytest.importorskip("torch")
     from tests.kits import torch_kit

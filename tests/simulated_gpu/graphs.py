@@ -7,7 +7,9 @@ same memory with the same constants, and runs none of the Python that called the
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tests.simulated_gpu.tensors import Context, tensors_in
 
@@ -26,14 +28,16 @@ class Graph(TorchDispatchMode):
     def _record(self, func, args, kwargs):
         if func.name() in _READS:
             raise RuntimeError("operation not permitted when stream is capturing")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
         for each in func._schema.arguments:
             if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_"):
                 written = tensors_in((named | kwargs).get(each.name))
-                self.overwritten += [(tensor, tensor.clone()) for tensor in written]
+                self.overwritten += [(tensor.detach(), tensor.clone()) for tensor in written]
         result = func(*args, **kwargs)
-        if func.namespace == "aten" and not func.is_view:
-            self.calls.append((func, args, kwargs, result))
+        if func.namespace == "aten":  # With the shapes that the tensors have now.
+            self.calls.append(tree_map_only(Tensor, Tensor.detach, (func, args, kwargs, result)))
         return result
 
     def replay(self):

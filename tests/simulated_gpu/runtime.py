@@ -44,6 +44,11 @@ class Stream(Event):
         return Event()
 
 
+class Generator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
 def install():
     _simulate_cuda()
     _simulate_nccl()
@@ -96,6 +101,7 @@ def _simulate_cuda():
         is_current_stream_capturing=lambda: Context.is_capturing,
         get_sync_debug_mode=lambda: 0,
         set_sync_debug_mode=doing_nothing(),
+        set_per_process_memory_fraction=doing_nothing(),
         memory_allocated=allocated,
         memory_reserved=allocated,
         mem_get_info=lambda device=None: (_MEMORY_BYTES - allocated(), _MEMORY_BYTES),
@@ -105,6 +111,8 @@ def _simulate_cuda():
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
     )
+    torch.Generator = Generator
+    torch.Tensor.record_stream = doing_nothing()
     torch._C._cuda_clearCublasWorkspaces = doing_nothing()
     torch.backends.cudnn.is_acceptable = lambda tensor: False
 

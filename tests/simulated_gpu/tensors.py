@@ -166,8 +166,6 @@ def _on_the_gpu(func, name, args, kwargs, on_cpu):
     """A call with a tensor on the GPU among its arguments."""
     if name in ("numpy", "__array__") and not kwargs.get("force"):
         raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
-    if name == "record_stream":
-        return None
     if name in _READS:
         Context.wait()
     if name == "copy_":

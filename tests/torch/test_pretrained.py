@@ -49,6 +49,7 @@ def test_tokenize_equals_the_tokenizer_and_leaves_it_alone(tokenizer):
         Tokenize(object())
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_plain_torchs_steps_and_spares_what_is_frozen(spark, tokens, tmp_path):
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     network = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, **still)

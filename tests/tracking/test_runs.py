@@ -107,6 +107,7 @@ def test_a_silent_server_costs_a_warning(df, estimator, run, monkeypatch):
             assert len(estimator(epochs=2).fit(df).history) == 2
 
 
+@pytest.mark.slow
 def test_autologging_works_beside_it_and_sees_no_secret(kit, run, tmp_path):
     code = f"""
         import warnings
