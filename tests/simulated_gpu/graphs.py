@@ -4,6 +4,7 @@ A capture changes no tensor, and may read no value. A replay repeats the capture
 same memory with the same constants, and runs none of the Python that called them.
 """
 
+import threading
 from contextlib import contextmanager
 
 import torch
@@ -50,13 +51,13 @@ class Graph(TorchDispatchMode):
 
 @contextmanager
 def capturing(graph, **_):
-    """As `torch.cuda.graph`."""
-    Context.is_capturing = True
+    """As `torch.cuda.graph` with `capture_error_mode="thread_local"`."""
+    Context.capturing_thread = threading.current_thread()
     try:
         with torch.random.fork_rng(devices=[]), graph:
             yield
     finally:
-        Context.is_capturing = False
+        Context.capturing_thread = None
         with torch._C.DisableTorchFunction():
             for tensor, before in reversed(graph.overwritten):
                 tensor.data.copy_(before)

@@ -98,7 +98,7 @@ def _simulate_cuda():
         synchronize=lambda device=None: Context.open() or Context.wait(),
         CUDAGraph=graphs.Graph,
         graph=graphs.capturing,
-        is_current_stream_capturing=lambda: Context.is_capturing,
+        is_current_stream_capturing=Context.is_capturing,
         get_sync_debug_mode=lambda: 0,
         set_sync_debug_mode=doing_nothing(),
         set_per_process_memory_fraction=doing_nothing(),

@@ -4,12 +4,14 @@ The mark is on the storage, so views, `.data` and parameters share it as they wo
 """
 
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -30,7 +32,8 @@ class Allocation:
 class Context:
     """What CUDA keeps for a process."""
 
-    is_open = is_broken = is_capturing = False
+    is_open = is_broken = False
+    capturing_thread = None
     allocations: ClassVar = weakref.WeakSet()
 
     @classmethod
@@ -38,6 +41,10 @@ class Context:
         if not device_count():
             raise RuntimeError("No CUDA GPUs are available")
         cls.is_open = True
+
+    @classmethod
+    def is_capturing(cls):
+        return cls.capturing_thread is threading.current_thread()
 
     @classmethod
     def check(cls):
@@ -48,7 +55,7 @@ class Context:
     def wait(cls):
         """What every call does that needs the GPU to have finished."""
         cls.check()
-        if cls.is_capturing:
+        if cls.is_capturing():
             raise RuntimeError("operation not permitted when stream is capturing")
 
 
@@ -63,6 +70,8 @@ def tensors_in(nest):
 
 def _memory_of(tensor):
     with torch._C.DisableTorchFunction():
+        while _functorch.is_functorch_wrapped_tensor(tensor):  # Within `vmap`.
+            tensor = _functorch.get_unwrapped(tensor)
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return None
         return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
@@ -98,7 +107,7 @@ def _refuse_mixing(name):
 
 
 def _copy_from_cpu():
-    if Context.is_capturing:
+    if Context.is_capturing():
         raise RuntimeError("Cannot copy from unpinned memory when stream is capturing")
 
 

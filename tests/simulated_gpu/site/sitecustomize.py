@@ -22,3 +22,4 @@ class AfterTorch:
 
 
 sys.meta_path.insert(0, AfterTorch)
+sys.modules["tensorflow"] = None  # It is not simulated, so it counts as not installed.
