@@ -13,32 +13,41 @@ ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=pet
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
 # A lane is the tests with some markers, which pyproject.toml explains. ALL=1 adds the slow ones.
-lane = pytest -m "($(1))$(if $(ALL),, and not slow)"
-USUAL = not gpu$(if $(ALL),, and not spark35_only)
-LANES = test test-keras test-simulated-gpu test-cluster test-wheel test-keras-on-torch test-spark35
+lane = pytest -m "($(1))$(if $(ALL),, and not slow)$(if $(ONLY), and $(ONLY))"
+USUAL = not gpu and not docs$(if $(ALL),, and not spark35_only)
+LOCAL_LANES = test test-keras test-simulated-gpu test-keras-on-torch test-spark35
+SPARK_LANES = test-docs test-cluster test-wheel
 
-.PHONY: $(LANES) lanes test-all test-gpu chaos
+# Spark leaves a second core idle, so tests that need no Spark run beside those that do.
+in_halves = scripts/with-java scripts/beside \
+	"$(MAKE) -k $(1) ONLY=spark" "$(MAKE) -k $(2) ONLY='not spark'"
+halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@,$@))
+
+MAKEFLAGS += --no-print-directory
+.PHONY: $(LOCAL_LANES) $(SPARK_LANES) check test-all test-gpu chaos
 .PHONY: demo example lane installed spark35 lint bench bench-petastorm docs
 
 demo:
-	$(MAKE) --no-print-directory example VENV=$(VENV)-demo EXTRAS=demo
+	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo
 
 example: $(VENV)/.installed
 	$(RUN) python examples/digits.py $(DEVICE)
 
 # PyTorch, and all that the frameworks share.
 test: $(VENV)/.installed
-	$(RUN) $(call lane,$(USUAL) and not keras) $(TESTS)
+	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras) $(TESTS))
 
 test-keras: $(VENV)/.installed
-	$(RUN) $(call lane,$(USUAL) and keras) $(TESTS)
+	$(call halved,$(RUN) $(call lane,$(USUAL) and keras) $(TESTS))
 
 test-keras-on-torch: $(VENV)/.installed
-	$(RUN) KERAS_BACKEND=torch $(call lane,$(USUAL) and keras$(if $(ALL),, and any_backend)) $(TESTS)
+	$(RUN) KERAS_BACKEND=torch $(call lane,$(USUAL) and keras and any_backend) $(TESTS)
+
+test-docs: $(VENV)/.installed
+	$(RUN) $(call lane,docs) $(TESTS)
 
 test-spark35:
-	$(MAKE) lane $(ON_SPARK35) \
-		MARKERS="spark35_only or not keras and $(if $(ALL),not gpu,any_spark)"
+	$(MAKE) lane $(ON_SPARK35) MARKERS="spark35_only or any_spark and not keras"
 
 lane: $(VENV)/.installed
 	$(RUN) $(call lane,$(MARKERS)) $(TESTS)
@@ -50,15 +59,17 @@ test-simulated-gpu: $(VENV)/.installed
 test-gpu: $(VENV)/.installed
 	$(RUN) $(if $(SIMULATED),python -m tests.simulated_gpu) python -m tests.gpu $(PARTS)
 
-lanes: $(LANES)
+# The half without Spark is the shorter, so it also lints and installs.
+check: $(VENV)/.installed
+	$(call in_halves,-o installed $(LOCAL_LANES) $(SPARK_LANES),spark35 installed lint $(LOCAL_LANES))
 
 test-all:
-	$(MAKE) --keep-going lanes ALL=1
+	$(MAKE) check ALL=1
 
 # The wheel, alone with each framework in an environment outside the checkout.
 INSTALLED = $(or $(TMPDIR),/tmp)/spark-dl-ml-installed-$(shell id -u)
 test-wheel: installed
-	$(RUN) INSTALLED=$(INSTALLED) $(call lane,not gpu) tests/deployed/test_installed.py
+	$(RUN) INSTALLED=$(INSTALLED) $(call lane,spark) tests/deployed/test_installed.py
 
 # `FROM=git+file://localhost$PWD` installs from that URL instead.
 installed: $(VENV)/.installed
@@ -70,10 +81,10 @@ spark35:
 # Separate executors, Spark Connect, and separate hosts in network namespaces, which need root.
 ON_HOSTS = python -m tests.deployed.hosts
 test-cluster: $(VENV)/.installed
-	$(RUN) $(call lane,not gpu) tests/deployed/test_executors.py
-	$(RUN) $(call lane,not gpu) tests/deployed/test_connect.py
-	$(RUN) $(ON_HOSTS) $(call lane,not gpu) tests/deployed/test_hosts.py
-	$(RUN) $(ON_HOSTS) $(call lane,not gpu) tests/deployed/test_chaos.py
+	$(RUN) $(call lane,spark) tests/deployed/test_executors.py
+	$(RUN) $(call lane,spark) tests/deployed/test_connect.py
+	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_hosts.py
+	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_chaos.py
 
 chaos: $(VENV)/.installed
 	$(RUN) CHAOS_FAULTS=20 $(ON_HOSTS) pytest -v -rP --show-capture=stdout tests/deployed/test_chaos.py

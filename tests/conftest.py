@@ -46,6 +46,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kit", list(map(case, kits)), indirect=True)
 
 
+def pytest_itemcollected(item):
+    if "spark" in item.fixturenames:
+        item.add_marker("spark")
+
+
 def framework_of(item):
     return "keras" if item.get_closest_marker("keras") else "torch"
 

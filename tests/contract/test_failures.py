@@ -105,6 +105,7 @@ def test_binary_labels_outside_0_to_1_are_refused(spark, kit, estimator):
         estimator("binary", model=kit.mlp(1, 1)).fit(frame(spark, features=[1, 2], label=[-1, 1]))
 
 
+@pytest.mark.any_spark
 def test_an_error_on_rank_1_reaches_the_driver_and_the_next_fit_works(df, kit, estimator, tmp_path):
     def explode(rank, epoch, rate):
         if rank == 1:
@@ -169,6 +170,7 @@ def test_a_module_that_workers_lack_is_named(df, kit, estimator, tmp_path, monke
     assert len(str(caught.value)) < 400
 
 
+@pytest.mark.any_spark
 def test_a_retried_staging_task_adds_no_rows_and_rows_are_read_once(
     spark, kit, estimator, tmp_path
 ):

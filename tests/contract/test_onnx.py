@@ -12,6 +12,7 @@ def run(path, **inputs):
     return onnxruntime.InferenceSession(path).run(None, inputs)
 
 
+@pytest.mark.any_backend
 def test_a_saved_fit_is_exported(df, kit, estimator, tmp_path):
     estimator(model=kit.mlp(4, 8, 3, batch_norm=True, dropout=0.5)).fit(df).save(tmp_path / "model")
     model, x = kit.Model.load(tmp_path / "model"), blobs()[0]

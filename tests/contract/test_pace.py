@@ -11,6 +11,7 @@ from tests.frames import assert_same_weights, blobs, values, wait_for
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("precision", "workers"), [("bf16", 1), ("fp16", 2)])
 def test_half_precision_is_close_to_full(rows, kit, estimator, precision, workers, device):
@@ -42,6 +43,7 @@ def test_half_precision_is_refused_for_doubles(rows, kit, estimator):
         kit.Model(model=kit.in_float64(), precision="bf16").transform(rows)
 
 
+@pytest.mark.any_backend
 def test_scoring_halves_a_batch_that_does_not_fit(rows, kit):
     network = kit.with_memory_for(rows=6)
     scored = kit.Model(model=network, inferenceBatchSize=50).transform(rows)
@@ -49,6 +51,7 @@ def test_scoring_halves_a_batch_that_does_not_fit(rows, kit):
     np.testing.assert_allclose(values(scored, "prediction"), expected, atol=1e-6)
 
 
+@pytest.mark.any_backend
 def test_training_says_how_to_need_less_memory(rows, kit, estimator):
     net = estimator(model=kit.with_memory_for(rows=6), batchSize=30)
     with pytest.raises(TrainingError, match="out of memory.*batchSize.*accumulationSteps"):

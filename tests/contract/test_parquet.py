@@ -24,6 +24,7 @@ PETASTORM = Path(__file__).parent.parent / "fixtures" / "petastorm_dataset"
 X, Y = blobs()
 
 
+@pytest.mark.any_spark
 def test_partitioned_vectors_with_invalid_rows_equal_plain_training(
     spark, kit, estimator, tmp_path
 ):

@@ -41,6 +41,8 @@ def after_every_step(spark):
     spark.conf.unset("spark.dlml.checkpointSeconds")
 
 
+@pytest.mark.any_backend
+@pytest.mark.any_spark
 @pytest.mark.usefixtures("after_every_step")
 def test_a_killed_rank_costs_no_more_than_the_steps_since_the_checkpoint(
     df, kit, stateful, stagings, tmp_path
@@ -56,6 +58,7 @@ def test_a_killed_rank_costs_no_more_than_the_steps_since_the_checkpoint(
     assert len(stagings) == 2  # One for each fit.
 
 
+@pytest.mark.any_backend
 def test_a_lone_worker_restarts_from_the_last_epoch(rows, kit, stateful, tmp_path):
     # No epoch improves on the first, whose weights must outlast the restart.
     stateful.setParams(metrics=[kit.constant_metric()], earlyStoppingMetric="constant")
@@ -164,6 +167,8 @@ def test_points_of_a_grid_and_folds_have_checkpoints_of_their_own(df, kit, estim
     assert diary.read() == [1, 1]
 
 
+@pytest.mark.any_backend
+@pytest.mark.any_spark
 def test_checkpoint_format_version_1_is_continued(spark, kit, tmp_path):
     """The fixture is never made again: it stands for the checkpoints that users hold."""
     x, y = blobs(12)

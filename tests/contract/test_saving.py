@@ -19,6 +19,8 @@ def edit_metadata(path, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+@pytest.mark.any_backend
+@pytest.mark.any_spark
 def test_a_model_comes_back_whole_from_any_path(df, kit, estimator, tmp_path):
     model = estimator(predictionCol="guess", metrics=["accuracy"]).fit(df)
     model.save(f"file:{tmp_path}/naïve model [1]")
@@ -33,6 +35,7 @@ def test_a_model_comes_back_whole_from_any_path(df, kit, estimator, tmp_path):
         assert not any(unwanted in path.read_bytes() for path in files)
 
 
+@pytest.mark.any_backend
 def test_an_estimator_comes_back_with_its_objects(df, kit, estimator, tmp_path):
     stop = kit.after_epoch(lambda epoch, **_: epoch == 2)
     net = estimator(epochs=5, callbacks=[stop], featuresCols=[["features"]], memoryLimit="1g")
@@ -83,6 +86,7 @@ def test_a_tuned_pipeline_saves_and_loads(df, kit, estimator, tmp_path, kind):
     )
 
 
+@pytest.mark.any_spark
 def test_saving_over_a_model_needs_overwrite_and_a_failure_keeps_it(
     spark, kit, estimator, tmp_path
 ):
@@ -133,6 +137,8 @@ def test_under_another_python_weights_go_into_a_given_network(kit, tmp_path):
     assert not np.allclose(kit.weights(given)[0], kit.weights(saved)[0])
 
 
+@pytest.mark.any_backend
+@pytest.mark.any_spark
 def test_format_version_1_loads(spark, kit):
     """The fixture is never made again: it stands for the models that users have saved."""
     model = kit.Model.load(FIXTURES / f"{kit.NAME}_model_v1")

@@ -12,6 +12,7 @@ from tests.frames import blobs, frame, softmax, values
 X, Y = blobs()
 
 
+@pytest.mark.any_spark
 def test_classification_works_with_stock_stages(spark, kit, estimator):
     def build(input_shapes, num_classes):
         assert (input_shapes, num_classes) == ([[4]], 3)
@@ -182,6 +183,7 @@ def test_two_models_in_one_query_and_a_refit_keep_their_own_weights(df, kit, est
         )
 
 
+@pytest.mark.any_spark
 def test_transform_runs_no_job_and_checks_what_it_can(spark, df, kit, estimator):
     model = estimator().fit(df)
     spark.sparkContext.setJobGroup(model.uid, "")
@@ -200,6 +202,7 @@ def test_transform_runs_no_job_and_checks_what_it_can(spark, df, kit, estimator)
         kit.Model().transform(df)
 
 
+@pytest.mark.any_spark
 @pytest.mark.usefixtures("either_udf")
 @pytest.mark.parametrize(("column", "width"), [("features", 4), ("label", 1)])
 def test_parquet_with_a_vector_column_is_scored(spark, df, kit, tmp_path, column, width):
@@ -209,6 +212,7 @@ def test_parquet_with_a_vector_column_is_scored(spark, df, kit, tmp_path, column
     assert scored.collect() == model.transform(df.coalesce(1)).collect()
 
 
+@pytest.mark.any_spark
 @pytest.mark.one_framework
 def test_parquet_without_a_vector_column_gets_vectors(spark, kit, tmp_path):
     x, network = blobs()[0], kit.mlp(4, 3)
@@ -217,6 +221,7 @@ def test_parquet_without_a_vector_column_gets_vectors(spark, kit, tmp_path):
     np.testing.assert_allclose(values(scored, "rawPrediction"), kit.predict(network, x), atol=1e-5)
 
 
+@pytest.mark.any_spark
 def test_a_stream_is_scored_across_a_restart(spark, df, kit, tmp_path):
     source, sink, saved = (str(tmp_path / name) for name in ("in", "out", "model"))
     kit.Model(model=kit.mlp(4, 3), handleInvalid="skip").save(saved)

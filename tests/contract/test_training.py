@@ -10,6 +10,8 @@ from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.tables import table
 
 
+@pytest.mark.any_backend
+@pytest.mark.any_spark
 @pytest.mark.parametrize("workers", [1, 2])
 def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimator, workers):
     x, y = blobs(101)
@@ -35,6 +37,7 @@ def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimato
     ]
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(("workers", "limit"), [(1, "1k"), (2, None)])
 def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, limit):
     x, y = blobs(43)  # The last batch has one row, so one of two ranks has none.
@@ -45,6 +48,7 @@ def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, li
     assert_same_weights(kit.weights(model.getModel()), expected)
 
 
+@pytest.mark.any_spark
 def test_three_rows_after_a_union_and_coalesce_with_one_held_out(spark, kit, estimator):
     x, y = blobs(3)
     df = frame(spark, features=x, label=y, held=[False, False, True])
@@ -58,6 +62,7 @@ def test_three_rows_after_a_union_and_coalesce_with_one_held_out(spark, kit, est
     assert model.history[0]["val_accuracy"] == (probability.argmax() == 2)
 
 
+@pytest.mark.any_backend
 def test_losses_and_metrics_cover_all_workers_rows(kit, estimator):
     x, y = blobs(91)
     held, weight = np.arange(91) % 4 == 0, np.linspace(1, 2, 91)
@@ -101,6 +106,7 @@ def test_weights_move_the_prediction(kit, estimator):
     np.testing.assert_allclose(values(model.transform(rows), "prediction"), 0.1, atol=1e-3)
 
 
+@pytest.mark.any_backend
 def test_the_seed_decides_the_weights(df, kit, estimator):
     def build():
         return kit.mlp(4, 8, 3, dropout=0.3, seed=None)
@@ -138,6 +144,7 @@ def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     assert accuracy(order, "8k") > shuffled - 0.01
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize(("metric", "best"), [("val_loss", np.argmin), ("val_accuracy", np.argmax)])
 def test_early_stopping_returns_the_best_epoch(kit, estimator, metric, best):
     x, y = blobs(90)
@@ -184,6 +191,7 @@ def test_schedulers_set_the_learning_rate(rows, kit, estimator, tmp_path, schedu
         assert rates[-1] == pytest.approx(rates[-2] / 2) == pytest.approx(rates[-3] / 4)
 
 
+@pytest.mark.any_backend
 def test_a_loss_that_stops_being_finite_names_the_epoch_and_step(kit, estimator):
     label = np.zeros(80)
     label[71] = 1e30  # Its square is too large for float32.

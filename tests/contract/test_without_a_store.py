@@ -25,7 +25,10 @@ def apart(monkeypatch, spark, df):
     assert cached() == before
 
 
-@pytest.mark.parametrize("params", [{"validationFraction": 0.3}, {"shuffle": False}])
+@pytest.mark.parametrize(
+    "params",
+    [{"validationFraction": 0.3}, pytest.param({"shuffle": False}, marks=pytest.mark.slow)],
+)
 def test_the_weights_are_those_of_a_fit_with_a_store(
     spark, kit, estimator, apart, stagings, params
 ):
@@ -38,6 +41,7 @@ def test_the_weights_are_those_of_a_fit_with_a_store(
     assert len(stagings) == 1
 
 
+@pytest.mark.any_spark
 def test_sorted_rows_and_a_rank_without_any(spark, kit, estimator, apart):
     apart()
     net = estimator("mse", model=kit.mlp(1, 1), numWorkers=2, batchSize=20_000)

@@ -45,6 +45,7 @@ def convert(batch, column, cut):
     return valid, to_arrays(table, [column], filled[0].shapes)["x"]
 
 
+@pytest.mark.any_spark
 @given(st.data(), st.sampled_from(list(LEAVES)), st.lists(st.integers(1, 3), max_size=3))
 def test_scalars_and_nested_arrays_match_a_naive_conversion(data, dtype, shape):
     arrow_type, cells = LEAVES[dtype]

@@ -1,4 +1,4 @@
-"""Seeded faults on separate hosts. `make chaos` sets CHAOS_FAULTS to 20."""
+"""Seeded faults on separate hosts: one in CI, and more in `make test-all` and `make chaos`."""
 
 import json
 import os
@@ -15,11 +15,16 @@ from tests.deployed.chaos_driver import EPOCHS, STEPS
 from tests.deployed.hosts import WORKERS
 from tests.frames import wait_for
 
+pytestmark = pytest.mark.spark
+
 KINDS = (
     *("kill_driver", "torn_checkpoint", "ctrl_c", "freeze_rank"),
     *("kill_rank", "kill_executor", "cut_link", "freeze_executor"),
 )
-FAULTS = [(seed, KINDS[seed % len(KINDS)]) for seed in range(int(os.getenv("CHAOS_FAULTS", "3")))]
+FAULTS = [
+    pytest.param(seed, KINDS[seed % len(KINDS)], marks=[pytest.mark.slow] * (seed > 0))
+    for seed in range(int(os.getenv("CHAOS_FAULTS", "3")))
+]
 HANG_SECONDS = 300
 
 

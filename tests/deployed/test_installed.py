@@ -9,6 +9,8 @@ import pytest
 
 from tests.pages import ROOT, accuracy_in, code_blocks
 
+pytestmark = pytest.mark.spark
+
 INSTALLED = Path(os.environ.get("INSTALLED", "unset"))
 
 

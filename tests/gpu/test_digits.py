@@ -4,6 +4,7 @@ from tests.frames import run_script
 from tests.pages import ROOT, accuracy_in
 
 
+@pytest.mark.spark
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_demos_cross_validated_pipeline_learns_on_gpus(tmp_path):

@@ -7,5 +7,5 @@ TensorFlow.
 
 import os
 
-GPUS = ("GPU-simulated-0", "GPU-simulated-1")
-IS_ON = "SIMULATED_GPU" in os.environ
+IS_ON = "SIMULATED_GPUS" in os.environ
+GPUS = os.environ.get("SIMULATED_GPUS", "").split()

@@ -169,6 +169,7 @@ SESSION = """
 """
 
 
+@pytest.mark.spark
 @pytest.mark.slow
 def test_a_scripts_class_trains_on_executors_and_loads_in_a_fresh_process(tmp_path):
     train = """

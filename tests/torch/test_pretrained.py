@@ -11,6 +11,7 @@ from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import DecodeImages, Tokenize
 from tests.frames import assert_same_weights, frame, softmax, values
 from tests.kits.torch_kit import weights
+from tests.tables import table
 
 transformers = pytest.importorskip("transformers")
 
@@ -75,26 +76,26 @@ def test_fine_tuning_takes_plain_torchs_steps_and_spares_what_is_frozen(spark, t
     assert b"transformers." not in (tmp_path / "model" / "preprocess.pkl").read_bytes()
 
 
-def test_texts_are_embedded_in_floats_and_in_int8(spark, tokenizer, tokens):
+def test_texts_are_embedded_in_floats_and_in_int8(tokenizer, tokens):
     encoder = transformers.AutoModel.from_pretrained(MINILM)
     states, lengths = encoder(**tokens).last_hidden_state.detach(), tokens["attention_mask"].sum(1)
     means = torch.stack([row[:length].mean(0) for row, length in zip(states, lengths, strict=True)])
     expected = (means / means.norm(dim=1, keepdim=True)).numpy()
     model = TorchModel(model=TextEmbedder(encoder), preprocess=Tokenize(tokenizer))
-    rows = frame(spark, features=TEXTS).coalesce(1)
+    rows = table([5], features=TEXTS)
     np.testing.assert_allclose(values(model.transform(rows), "prediction"), expected, atol=1e-4)
     model.setParams(precision="int8", inferenceBatchSize=2)
     cosines = (values(model.transform(rows), "prediction") * expected).sum(1)
     assert 0.98 < cosines.min() < 0.99999
 
 
-def test_columns_go_to_the_keywords_of_their_name(spark):
+def test_columns_go_to_the_keywords_of_their_name():
     config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=1, vocab_size=9, pad_token_id=0)
     network = transformers.GPT2ForSequenceClassification(config).eval()
     columns = {"attention_mask": [[0, 1, 1], [1, 1, 1]], "input_ids": [[3, 4, 5], [6, 7, 8]]}
     model = TorchModel(model=network, featuresCols=list(columns))
     expected = network(**{name: torch.tensor(each) for name, each in columns.items()}).logits
-    rows = frame(spark, label=[0, 1], **columns)
+    rows = table(label=[0, 1], **columns)
     scored = model.transform(rows)
     np.testing.assert_allclose(values(scored, "prediction"), expected.detach(), atol=1e-5)
 
@@ -103,7 +104,7 @@ def test_columns_go_to_the_keywords_of_their_name(spark):
     assert_same_weights(weights(recomputed.getModel()), weights(plain.getModel()))
 
 
-def test_resnet_scores_image_bytes(spark):
+def test_resnet_scores_image_bytes():
     from PIL import Image
     from sklearn.datasets import load_sample_images
 
@@ -116,7 +117,7 @@ def test_resnet_scores_image_bytes(spark):
     model = TorchModel(
         model=network, preprocess=DecodeImages(224, mean, std), task="classification"
     )
-    scored = model.transform(frame(spark, features=[each.getvalue() for each in files]).coalesce(1))
+    scored = model.transform(table([2], features=[each.getvalue() for each in files]))
 
     pixels = np.stack([each.resize((224, 224), Image.Resampling.BILINEAR) for each in photos])
     inputs = torch.tensor((pixels / 255 - mean) / std).float().permute(0, 3, 1, 2)

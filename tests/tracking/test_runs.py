@@ -71,7 +71,7 @@ def test_a_copy_does_not_log_into_a_run_that_has_ended(df, estimator, run):
     assert not children(run)
 
 
-@pytest.mark.parametrize("piped", [False, True])
+@pytest.mark.parametrize("piped", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_folds_are_children_from_cross_validators_threads(df, estimator, run, piped):
     net = estimator()
     CrossValidator(
@@ -107,6 +107,7 @@ def test_a_silent_server_costs_a_warning(df, estimator, run, monkeypatch):
             assert len(estimator(epochs=2).fit(df).history) == 2
 
 
+@pytest.mark.spark
 @pytest.mark.slow
 def test_autologging_works_beside_it_and_sees_no_secret(kit, run, tmp_path):
     code = f"""

@@ -22,6 +22,7 @@ def test_trials_share_their_staging_and_equal_single_fits(df, kit, estimator, st
     assert net.fit(df, []) == []
 
 
+@pytest.mark.any_spark
 @pytest.mark.one_framework
 def test_trials_run_at_the_same_time(df, kit, estimator, tmp_path):
     def meet(mine):

@@ -51,6 +51,7 @@ def test_failures_are_recorded_and_the_direction_follows_the_metric(df, estimato
         search.setEstimatorParamMaps(maps[:1]).fit(df)
 
 
+@pytest.mark.any_spark
 @pytest.mark.one_framework
 def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_path):
     def stall(**_):
