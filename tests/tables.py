@@ -37,6 +37,7 @@ class NoSpark:
 
 
 NO_SPARK = NoSpark()
+HERE = Resources(cores=0, gpu_address=None, local=True)
 
 
 @dataclass(eq=False)
@@ -95,8 +96,7 @@ class _TableSource(Source):
 
 
 def _score(rows, scoring):
-    here = Resources(cores=0, gpu_address=None, local=True)
-    with open_predictor(scoring, here, turn=0) as predict:
+    with open_predictor(scoring, HERE, turn=0) as predict:
         results = [predict(batch) for batch in rows.select(scoring.columns) if len(batch)]
     valid, *outputs = map(pa.concat_arrays, zip(*results, strict=True))
     assert all(valid.to_pylist()), "Spark handles invalid rows, so test those on a DataFrame."

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import pyspark
 from pyspark import __version__, inheritable_thread_target
 from pyspark.accumulators import AccumulatorParam
 from pyspark.errors import PySparkException
@@ -33,6 +34,15 @@ def _context(spark: SparkSession) -> Any:
 
 def is_classic(spark: SparkSession) -> bool:
     return _context(spark) is not None
+
+
+def files_for_another_process() -> Callable[[], None]:
+    """In a task. Returns what makes `SparkFiles.get` work in the process that calls it."""
+    return partial(_set_files_root, pyspark.SparkFiles.getRootDirectory())
+
+
+def _set_files_root(root: str) -> None:
+    pyspark.SparkFiles._root_directory, pyspark.SparkFiles._is_running_on_worker = root, True
 
 
 def setting(spark: SparkSession, name: str) -> str | None:

@@ -18,6 +18,7 @@ from shutil import which
 from spark_dl_ml._errors import ConfigError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+_LIST_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,11 @@ def _installed() -> tuple[str, ...]:
     if not which("nvidia-smi"):
         return ()
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    listed = subprocess.run(command, capture_output=True, text=True)
-    return tuple(listed.stdout.split()) if listed.returncode == 0 else ()
+    try:
+        listed = subprocess.run(command, capture_output=True, check=True, timeout=_LIST_SECONDS)
+    except subprocess.SubprocessError:  # Machines without a GPU often have the program too.
+        return ()
+    return tuple(listed.stdout.decode().split())
 
 
 def identity(gpu: str) -> str:

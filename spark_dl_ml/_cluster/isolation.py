@@ -71,4 +71,5 @@ def _portable(main: Callable[[Rank], T], rank: Rank) -> Callable[[], T]:
 
 def _as_rank(main: Callable[[Rank], T], rank: Rank) -> T:
     task = server.caller()
+    rank.resources.adopt_files()
     return main(replace(rank, send=task.tell, listener=task.listener))

@@ -112,6 +112,7 @@ def task_resources(local: bool, idle_seconds: float = IDLE_SECONDS) -> Resources
         local=local,
         owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
         idle_seconds=idle_seconds,
+        adopt_files=context.files_for_another_process(),
     )
 
 

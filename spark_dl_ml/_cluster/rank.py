@@ -19,6 +19,10 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 IDLE_SECONDS = 60.0
 
 
+def nothing(*_: object) -> None:
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Resources:
     """What Spark gave to one task."""
@@ -30,6 +34,8 @@ class Resources:
     """The id of a process. Tasks with the same one share their warm processes."""
     idle_seconds: float = IDLE_SECONDS
     """How long a warm process waits for the next task."""
+    adopt_files: Callable[[], None] = nothing
+    """Makes the files of `addFile` available in another process that works for the task."""
 
     def usable_gpus(self, device: str) -> list[str]:
         """Those that this task may choose from. With none it runs on the CPU."""
@@ -51,10 +57,6 @@ class Resources:
             with suppress(OSError, ValueError):
                 memory = min(memory, int(Path(path).read_text()) // 2)
         return memory // 4
-
-
-def nothing(*_: object) -> None:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,7 @@ class Caller:
         return self._connection.receive()[0]
 
     def _open(self, paths: list[str], function: bytes) -> int:
-        sys.path += [path for path in paths if path not in sys.path]
+        sys.path[:] = dict.fromkeys([*paths, *sys.path])
         self._function = pickle.loads(function)
         return os.getpid()
 
@@ -72,7 +72,7 @@ class Caller:
             with suppress(queue.Empty):
                 return self._reply(outcome.get(timeout=_PULSE_SECONDS))
             if _current is self and self._connection.has_hung_up():
-                _exit()
+                end(1)
             with suppress(OSError):
                 self._connection.send("pulse")
 
@@ -98,7 +98,7 @@ class Caller:
     def _fail(self, error: Exception) -> NoReturn:
         with suppress(OSError):
             self._connection.send("error", type(error).__name__, str(error), traceback.format_exc())
-        _exit()
+        end(1)
 
     def _close(self) -> None:
         self._function = None
@@ -150,7 +150,7 @@ def serve_all(descriptor: int, idle_seconds: float) -> None:
             call()
             del call  # It holds a batch.
             busy = time.monotonic()
-    _exit(0)
+    end()
 
 
 def _accept_all(listener: socket.socket) -> None:
@@ -166,6 +166,6 @@ def _accept(listener: socket.socket) -> None:
         connected.close()
 
 
-def _exit(status: int = 1) -> NoReturn:
+def end(status: int = 0) -> NoReturn:
     """Python's own way out runs destructors, and NCCL's waits for the other ranks."""
     os._exit(status)

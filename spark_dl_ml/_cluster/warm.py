@@ -43,12 +43,12 @@ def in_warm_process(
 
     A `repeatable` call is made again in a new process, if the old one ends without an answer.
     """
-    owner = psutil.Process(resources.owner)
-    key = repr((os.geteuid(), owner.pid, owner.create_time(), purpose, gpu))
+    owner, idle_seconds = psutil.Process(resources.owner), resources.idle_seconds
+    key = repr((os.geteuid(), owner.pid, owner.create_time(), purpose, gpu, idle_seconds))
     name = f"\0spark-dl-ml-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
 
     def connect() -> Remote:
-        connected = _connect(name, gpu, resources.idle_seconds)
+        connected = _connect(name, gpu, idle_seconds)
         connected.settimeout(timeout)
         return Remote(Connection(connected), callback)
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from spark_dl_ml._cluster import memory, server
+from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Files, Framework, Predict, load_framework
 from spark_dl_ml._core.heads import Head
@@ -37,6 +39,10 @@ class Member:
     precision: str
     gpu_fast_paths: bool
 
+    @property
+    def engine(self) -> str:
+        return self.variant or self.framework
+
 
 @dataclass(frozen=True)
 class _Loaded:
@@ -46,13 +52,15 @@ class _Loaded:
 
 
 _cache: OrderedDict[tuple[str, int | None, str], _Loaded] = OrderedDict()
+# A network that has left the cache is not loaded again while a task still uses it.
+_alive: WeakValueDictionary[tuple[str, int | None, str], _Loaded] = WeakValueDictionary()
 
 
 class Network:
     """Calling it calls the named method, so that one stand-in serves for all in another process."""
 
-    def __init__(self, member: Member, gpu: int | None, cores: int) -> None:
-        self._member, self._gpu, self._cores = member, gpu, cores
+    def __init__(self, member: Member, gpu: int | None, resources: Resources | None) -> None:
+        self._member, self._gpu, self._resources = member, gpu, resources
         self._most_rows: int | None = None
 
     def __call__(self, method: str, *arguments: Any) -> Any:
@@ -103,15 +111,20 @@ class Network:
 
     @cached_property
     def _loaded(self) -> _Loaded:
-        self._framework.claim(self._gpu, self._cores)
+        if self._resources:
+            self._resources.adopt_files()
+        # Outside Spark, the framework keeps the threads that this process gave it.
+        self._framework.claim(self._gpu, self._resources.cores if self._resources else None)
         if self._gpu is not None:
-            server.when_idle(_cache.clear, self._framework.release)
+            # TensorFlow gives its memory back only when its process ends.
+            release = server.end if self._framework.sets_up_once else self._framework.release
+            server.when_idle(_cache.clear, release)
         return _load(self._framework, self._member, self._gpu)
 
 
 def _load(framework: Framework, member: Member, gpu: int | None) -> _Loaded:
     key = (member.network_id, gpu, member.precision)
-    if key not in _cache:
+    if (loaded := _alive.get(key)) is None:
         files = member.fetch()
         size = sum(map(len, files.values()))
         while _cache and (
@@ -121,9 +134,11 @@ def _load(framework: Framework, member: Member, gpu: int | None) -> _Loaded:
             _cache.popitem(last=False)
             memory.thaw()
         network = framework.load(files, gpu)
-        _cache[key] = _Loaded(network, framework.predictor(network, member.precision), size)
-    _cache.move_to_end(key)
-    return _cache[key]
+        loaded = _Loaded(network, framework.predictor(network, member.precision), size)
+        _cache[key] = _alive[key] = loaded
+    elif key in _cache:
+        _cache.move_to_end(key)
+    return loaded
 
 
 def _only_head(heads: Sequence[Head], task: str) -> Head:

@@ -91,6 +91,11 @@ def holds_code(content: bytes) -> bool:
     return b"CodeType" in content
 
 
+def is_defined_here(cls: type) -> bool:
+    """Whether a class is this process's own, and not one that came by value in a pickle."""
+    return getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+
+
 def _import(module: str) -> Any:
     try:
         __import__(module)
@@ -106,5 +111,4 @@ def _import(module: str) -> Any:
 def _fill_class(fill: Any, cls: type, state: Any) -> type:
     # In the process that defined a class, cloudpickle hands back that very class and then replaces
     # its methods with copies that no longer see the notebook's variables. Leave it alone.
-    original = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None)
-    return cls if original is cls else fill(cls, state)
+    return cls if is_defined_here(cls) else fill(cls, state)

@@ -45,7 +45,7 @@ class Scoring:
 
 @contextmanager
 def open_predictor(
-    scoring: Scoring, resources: Resources, turn: int
+    scoring: Scoring, resources: Resources | None, turn: int
 ) -> Iterator[Callable[[pa.RecordBatch], list[pa.Array]]]:
     """It gives which rows are valid, then an array for each output, with a filler in other rows.
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._cluster import gpus, server
-from spark_dl_ml._cluster.rank import Resources
+from spark_dl_ml._cluster.rank import Resources, nothing
 from spark_dl_ml._cluster.warm import in_warm_process
-from spark_dl_ml._core.framework import Files
+from spark_dl_ml._core.framework import Files, load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import trial_sample
 from spark_dl_ml._core.networks import Member, Network
@@ -38,25 +38,39 @@ class Run:
 
 @contextmanager
 def open_runner(
-    member: Member, resources: Resources, turn: int
+    member: Member, resources: Resources | None, turn: int
 ) -> Iterator[Callable[[pa.RecordBatch], Run]]:
-    """Tasks that Spark gave no GPU take the machine's by `turn`."""
+    """`resources` is None outside Spark. With no GPU assigned, one is taken by `turn`."""
+    if resources is None:
+        gpu = _gpu_of_this_process(member, turn)
+        yield _Runner(member, Network(member, gpu, None), gpu is not None and member.gpu_fast_paths)
+        return
     with ExitStack() as stack:
         if usable := resources.usable_gpus(member.device):
             # One process for each GPU holds the one CUDA context, and one copy of the weights.
             process = in_warm_process(
-                Network(replace(member, fetch=_fetch_from_task), 0, resources.cores),
+                Network(replace(member, fetch=_fetch_from_task), 0, resources),
                 purpose=("scoring", member.framework, member.variant),
                 gpu=usable[turn % len(usable)],
                 resources=resources,
                 callback=lambda _: member.fetch(),
                 repeatable=True,
             )
-            network, engine = stack.enter_context(process), member.variant or member.framework
-            if gpus.confirm(network("finds_gpu"), member.device, engine, warnings.warn):
+            network = stack.enter_context(process)
+            if gpus.confirm(network("finds_gpu"), member.device, member.engine, warnings.warn):
+                if member.variant and member.features.preprocess:
+                    # It runs here, where a Keras op must find its backend and take no GPU.
+                    load_framework(member.framework, member.variant).claim(None, resources.cores)
                 yield _Runner(member, network, overlaps=member.gpu_fast_paths)
                 return
-    yield _Runner(member, Network(member, None, resources.cores), overlaps=False)
+    yield _Runner(member, Network(member, None, resources), overlaps=False)
+
+
+def _gpu_of_this_process(member: Member, turn: int) -> int | None:
+    if member.device == "cpu":
+        return None
+    count = load_framework(member.framework, member.variant).gpu_count()
+    return turn % count if gpus.confirm(count > 0, member.device, member.engine, nothing) else None
 
 
 def _fetch_from_task() -> Files:

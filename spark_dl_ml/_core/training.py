@@ -101,6 +101,7 @@ def _join_and_train(job: Job, rank: Rank) -> Outcome | None:
             job.checkpoints.store.check_reachable()
             course: Course = framework.unpickler.loads(job.course)
             outcome = _train(job, rank, course, make_learner(job.store.get(job.network), course))
+            del course  # A callback may hold the network.
     except Exception as error:
         if framework.is_out_of_memory(error):
             raise TrainingError(

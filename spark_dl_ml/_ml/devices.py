@@ -21,7 +21,7 @@ def check_device(shares_machine: bool, framework: Framework, recipe: Recipe) -> 
     if found and not listed:
         warnings.warn(
             f"{framework.engine} finds a GPU, but nvidia-smi lists none, so this fit runs on the "
-            "CPU. Set CUDA_VISIBLE_DEVICES before Spark starts.",
+            "CPU. On Linux, set CUDA_VISIBLE_DEVICES before Spark starts.",
             stacklevel=2,
         )
     on_gpu = bool(listed) and gpus.confirm(found, recipe.device, framework.engine, nothing)

@@ -20,6 +20,11 @@ def explain(error: Exception) -> str | None:
             "A device-side assert was triggered on the GPU. Usually an id is beyond an embedding, "
             "or a label beyond the classes. With device='cpu' the error names the line."
         )
+    if "busy or unavailable" in str(error):
+        return (
+            "The GPU takes one process at a time, and another has it. If that is a warm one from "
+            "an earlier fit or transform, set spark.dlml.gpuIdleSeconds to 0."
+        )
     cause: BaseException = error
     while "same device" not in str(cause) or cause.__cause__:
         if cause.__cause__ is None:

@@ -23,6 +23,7 @@ from spark_dl_ml._torch import (
     device_errors,
     exporting,
     forward,
+    loose_tensors,
     packing,
     process,
     state,
@@ -69,8 +70,9 @@ class Torch(Framework):
 
     def load(self, files: Files, gpu: int | None) -> nn.Module:
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-        network, _ = packing.unpack(files, device)
+        network, _ = packing.unpack(files)
         assert network is not None
+        loose_tensors.move(network, device)
         if gpu is not None and not [*network.parameters(), *network.buffers()]:
             # Inputs go where the network's first tensor is.
             network.register_buffer("_on_device", torch.empty(0), persistent=False)
@@ -97,11 +99,6 @@ class Torch(Framework):
                 raise ConfigError(
                     f"callbacks takes instances of spark_dl_ml.Callback, not {callback!r}."
                 )
-        if torch.cuda.is_initialized():  # They may hold tensors on the driver's GPU.
-            cpu = torch.device("cpu")
-            losses = packing.copy_to(cpu, recipe.losses, "loss")
-            metrics = packing.copy_to(cpu, recipe.metrics, "metrics")
-            recipe = replace(recipe, losses=losses, metrics=metrics)
         return replace(recipe, optimizer=describe_optimizer(recipe, model))
 
     def objectives(
@@ -110,6 +107,8 @@ class Torch(Framework):
         return [Loss(loss).objective for loss in recipe.losses]
 
     def rehearse(self, network: nn.Module, course: Course, batch: Batch) -> dict[str, bool]:
+        if torch.cuda.is_initialized():  # A loss or a metric may hold tensors on the driver's GPU.
+            course = packing.copy_on_cpu(course, "A Param")
         recipe = course.recipe
         scores = Scores(course, forward.Forward(network), Group(torch.device("cpu")))
         with torch.no_grad():

@@ -10,7 +10,7 @@ from torch.nn import functional
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._torch import packing
+from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.stock import is_stock
 
 _NAMED: dict[str, tuple[type[nn.Module], Any]] = {
@@ -63,8 +63,7 @@ class Loss:
         return self.objective.family != "unknown" and is_stock(self._function)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Loss":
-        if device.type != "cpu":
-            self._function = packing.copy_to(device, self._function, "loss")
+        loose_tensors.move(self._function, device)
         if isinstance(self._function, nn.Module):
             self._function.to(device=device, dtype=dtype if self._reduction else None)
         return self

@@ -10,7 +10,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import NAMES, classifies
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._torch import packing
+from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.group import Group
 
 _CLASSIFICATION = {
@@ -58,8 +58,7 @@ class Metric:
         self._binary = type(self._metric).__name__.startswith("Binary")
 
     def to(self, device: torch.device) -> "Metric":
-        if device.type != "cpu":
-            self._metric = packing.copy_to(device, self._metric, "metrics")
+        loose_tensors.move(self._metric, device)
         self._metric.to(device)
         return self
 

@@ -3,8 +3,6 @@
 import copy
 import json
 import pickle
-from collections.abc import Callable
-from functools import partial
 from typing import IO, Any, TypeVar, cast
 
 import safetensors.torch
@@ -33,21 +31,17 @@ def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
     return files
 
 
-def unpack(
-    files: Files, device: torch.device | None = None
-) -> tuple[nn.Module | None, dict[str, Any]]:
-    """Tensors that `Module.to` would miss, in closures and plain attributes, go to `device`."""
+def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
     weights = safetensors.torch.load(files[WEIGHTS_FILE]) if WEIGHTS_FILE in files else {}
-    return _Unpickler.loads(files[pickling.CODE_FILE], weights, device)
+    return assemble(files[pickling.CODE_FILE], weights)
 
 
 def assemble(code: bytes, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
     return _Unpickler.loads(code, weights)
 
 
-def copy_to(device: torch.device, value: T, what: str) -> T:
-    """A copy of a loss or a metric, with every tensor that travels with it on that device."""
-    return _Unpickler.loads(Pickler.dumps(value, what), {}, device)
+def copy_on_cpu(value: T, what: str) -> T:
+    return _Unpickler.loads(Pickler.dumps(value, what), {})
 
 
 def restore(network: nn.Module, files: Files) -> None:
@@ -146,32 +140,9 @@ class Pickler(pickling.Pickler):
 
 
 class _Unpickler(pickling.Unpickler):
-    def __init__(
-        self, file: IO[bytes], weights: dict[str, torch.Tensor], device: torch.device | None = None
-    ) -> None:
+    def __init__(self, file: IO[bytes], weights: dict[str, torch.Tensor]) -> None:
         super().__init__(file)
-        self._weights, self._device = weights, device
-        self._loose: list[torch.Tensor] = []
-
-    def load(self) -> Any:
-        loaded = super().load()
-        # Only now, since an object such as a Generator needs its state on the CPU to be restored.
-        for tensor in self._loose:
-            if tensor.ndim:  # torch takes a scalar from any device.
-                tensor.data = tensor.data.to(self._device)
-        self._loose.clear()
-        return loaded
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        moves = self._device is not None and self._device.type != "cpu"
-        if moves and module == "torch._utils" and name.startswith("_rebuild_"):
-            return partial(self._rebuild, found)
-        return found
-
-    def _rebuild(self, rebuild: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
-        self._loose.append(rebuild(*arguments))
-        return self._loose[-1]
+        self._weights = weights
 
     def persistent_load(self, reference: str) -> torch.Tensor:
         name, is_parameter, requires_grad = json.loads(reference)

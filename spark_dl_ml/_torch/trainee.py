@@ -8,7 +8,7 @@ import torch
 
 from spark_dl_ml._core.framework import Course, Files, Saved
 from spark_dl_ml._core.pickling import CODE_FILE
-from spark_dl_ml._torch import packing, state, strategies
+from spark_dl_ml._torch import loose_tensors, packing, state, strategies
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.optimizers import make_scheduler
 from spark_dl_ml._torch.strategies import recomputing
@@ -16,8 +16,9 @@ from spark_dl_ml._torch.strategies import recomputing
 
 class Trainee:
     def __init__(self, group: Group, files: Files, course: Course) -> None:
-        network, self._code = packing.unpack(files, group.device)[0], files[CODE_FILE]
+        network, self._code = packing.unpack(files)[0], files[CODE_FILE]
         assert network is not None
+        loose_tensors.move(network, group.device)
         files.clear()  # The caller's reference would keep a second copy of the weights.
         self._group, self._recipe = group, course.recipe
         recipe, parallelism = course.recipe, course.recipe.parallelism

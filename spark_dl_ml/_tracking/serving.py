@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.predictor import open_predictor
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._tracking import portable
@@ -19,9 +18,7 @@ from spark_dl_ml._tracking import portable
 class Served:
     def __init__(self, folder: str) -> None:
         self._scoring, self._open = portable.read(Path(folder)), ExitStack()
-        # With no number of cores, the framework keeps the threads that this process gave it.
-        here = Resources(cores=0, gpu_address=None, local=True)
-        self._predict = self._open.enter_context(open_predictor(self._scoring, here, os.getpid()))
+        self._predict = self._open.enter_context(open_predictor(self._scoring, None, os.getpid()))
         self._lock = threading.Lock()  # A server calls from several threads.
 
     def predict(self, data: pd.DataFrame, params: Any = None) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from pyspark import SparkFiles
 from torch import distributed, nn
 
 from spark_dl_ml import ConfigError, TorchEstimator, TorchModel, TrainingError
@@ -114,6 +115,20 @@ def test_a_fit_and_a_transform_on_the_cpu_touch_no_gpu(df, witness):
     model = estimator(device="cpu", callbacks=[after_epoch(witness)]).fit(df)
     assert list(witness.read().values()) == [{"gpu": "", "context": False, "backend": None}]
     assert len(model.setDevice("cpu").transform(df).collect()) == 60
+
+
+def test_a_file_that_was_added_to_spark_is_found(spark, tmp_path):
+    (tmp_path / "offset.txt").write_text("7")
+    spark.sparkContext.addFile(str(tmp_path / "offset.txt"))
+
+    class Reading(nn.Linear):
+        def forward(self, x):
+            return 0 * super().forward(x) + float(Path(SparkFiles.get("offset.txt")).read_text())
+
+    rows = spark.range(0, 4, 1, 1).selectExpr("id features", "0.0d label")
+    model = estimator(model=Reading(1, 1), loss="mse").fit(rows)
+    assert model.history[0]["loss"] == 49
+    assert (values(model.transform(rows), "prediction") == 7).all()
 
 
 class Watched(nn.Embedding):

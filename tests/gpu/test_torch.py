@@ -1,5 +1,8 @@
 """Torch's networks, losses and metrics on a GPU, wherever they keep their tensors."""
 
+import os
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +12,12 @@ from torch.nn import functional as F
 
 from spark_dl_ml import TorchEstimator, TorchModel, TrainingError
 from spark_dl_ml._core.meter import figures
+from spark_dl_ml._core.predictor import open_predictor
+from spark_dl_ml._ml import udf
 from spark_dl_ml.models import MLP, Forecaster, NeuralCF, TabularNet, TextEmbedder
 from tests.frames import assert_same_weights, blobs, values
-from tests.kits.torch_kit import mlp, predict, weights
-from tests.tables import table
+from tests.kits.torch_kit import after_epoch, mlp, predict, weights
+from tests.tables import HERE, table
 
 pytestmark = pytest.mark.gpu
 
@@ -88,6 +93,20 @@ def test_tensors_in_attributes_closures_losses_and_metrics_follow_the_fit(made_o
     assert network.weight.device.type == loss.weight.device.type == made_on
 
 
+def test_a_callback_steers_a_loss_through_the_state_that_they_share():
+    state = {"scale": torch.ones(3), "offset": 0.0}
+
+    def loss(output, label):
+        return F.cross_entropy(output * state["scale"], label) + state["offset"]
+
+    def steer(**_):
+        state["scale"].zero_()
+        state["offset"] = 5.0
+
+    net = estimator(model=mlp(4, 3), loss=loss, callbacks=[after_epoch(steer)], device="cuda")
+    assert net.fit(ROWS).history[1]["loss"] == pytest.approx(np.log(3) + 5)
+
+
 CLASS_WEIGHTS = torch.tensor([0.2, 1, 5])
 
 
@@ -105,3 +124,36 @@ def test_sparse_gradients_stay_on_the_gpu():
     torch.manual_seed(0)
     network = nn.Embedding(7, 3, sparse=True)
     assert_same_on_both(estimator(model=network, featuresCol="user", inputShapes=[[]]))
+
+
+def test_tasks_share_a_network_that_has_left_the_cache(tmp_path, monkeypatch):
+    """Nine networks are more than the cache holds."""
+
+    class Counted(nn.Linear):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            with (tmp_path / "loads").open("a") as file:
+                file.write(".")
+
+    scorings = []
+    monkeypatch.setattr(udf, "score", lambda _, scoring: scorings.append(scoring))
+    for _ in range(9):
+        TorchModel(model=Counted(4, 3), device="cuda").transform(ROWS)
+    (tmp_path / "loads").write_text("")
+    with ExitStack() as tasks:
+        for scoring in scorings * 2:
+            predict = tasks.enter_context(open_predictor(scoring, HERE, turn=0))
+            predict(ROWS.select(scoring.columns)[0])
+    assert len((tmp_path / "loads").read_text()) == 9
+
+
+def test_outside_spark_a_model_uses_the_gpu_in_the_callers_process(monkeypatch):
+    class Where(nn.Module):
+        def forward(self, x):
+            return x * 0 + os.getpid() * x.is_cuda
+
+    monkeypatch.setattr(udf, "score", lambda _, scoring: scoring)
+    scoring = TorchModel(model=Where()).transform(ROWS)
+    with open_predictor(scoring, None, turn=0) as predict:
+        _, found = predict(ROWS.select(scoring.columns)[0])
+    assert set(found.flatten().to_pylist()) == {os.getpid()}
