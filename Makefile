@@ -61,7 +61,7 @@ test-gpu: $(VENV)/.installed
 
 # The half without Spark is the shorter, so it also lints and installs.
 check: $(VENV)/.installed
-	$(call in_halves,-o installed $(LOCAL_LANES) $(SPARK_LANES),spark35 installed lint $(LOCAL_LANES))
+	$(call in_halves,-o installed $(LOCAL_LANES) $(SPARK_LANES),spark35 installed lint $(LOCAL_LANES) test-wheel)
 
 test-all:
 	$(MAKE) check ALL=1
@@ -69,7 +69,7 @@ test-all:
 # The wheel, alone with each framework in an environment outside the checkout.
 INSTALLED = $(or $(TMPDIR),/tmp)/spark-dl-ml-installed-$(shell id -u)
 test-wheel: installed
-	$(RUN) INSTALLED=$(INSTALLED) $(call lane,spark) tests/deployed/test_installed.py
+	$(RUN) INSTALLED=$(INSTALLED) $(call lane,not gpu) tests/deployed/test_installed.py
 
 # `FROM=git+file://localhost$PWD` installs from that URL instead.
 installed: $(VENV)/.installed

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib import import_module
@@ -22,6 +23,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", MPLBACKEND="agg"
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+gc.set_threshold(50_000)  # Collections take a sixth of the time that a framework's import does.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,6 +52,8 @@ def pytest_generate_tests(metafunc):
 def pytest_itemcollected(item):
     if "spark" in item.fixturenames:
         item.add_marker("spark")
+    if item.get_closest_marker("keras") and item.get_closest_marker("slow_on_keras"):
+        item.add_marker("slow")
 
 
 def framework_of(item):

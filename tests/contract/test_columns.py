@@ -30,6 +30,7 @@ def echo(kit, estimator, df, expected, **params):
     assert scored.drop("prediction").collect() == df.collect()
 
 
+@pytest.mark.slow_on_keras
 def test_dense_and_sparse_vectors_give_the_same_tensors(spark, kit, estimator):
     vectors = [Vectors.dense(1, 0, 3), Vectors.sparse(3, {2: 5}), Vectors.sparse(3, {})]
     echo(kit, estimator, frame(spark, features=vectors), [[1, 0, 3], [0, 0, 5], [0, 0, 0]])
@@ -79,6 +80,7 @@ def test_a_one_hot_label_trains_like_an_index(spark, kit, estimator):
     assert one_hot.history[0]["accuracy"] == by_index.history[0]["accuracy"]
 
 
+@pytest.mark.slow_on_keras
 def test_very_wide_vectors_are_staged_sparse(spark, kit, estimator, tmp_path):
     width = 1_000_000
     vectors = [Vectors.sparse(width, [row, 500_000, width - 1], [1, 2, 3]) for row in range(40)]
@@ -105,6 +107,7 @@ def test_arrays_of_unequal_length_are_named(spark, kit, estimator, partitions, l
         estimator("mse", model=kit.mlp(2, 1), featuresCol="xs").fit(df)
 
 
+@pytest.mark.slow_on_keras
 def test_invalid_rows_follow_handle_invalid(spark, kit, estimator):
     bad = [None, [1.0, None], [np.nan, 1.0], [np.inf, 1.0], [1e300, 1.0]]
     cells = [[1.0, 2.0], *bad, [3.0, 4.0]]

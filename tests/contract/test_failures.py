@@ -128,6 +128,7 @@ def wait_until_gone(pid_files):
     return [process for process in processes if process.is_running()]
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.parametrize("fault", ["ctrl_c", "ctrl_c_in_a_script", "peer_is_stuck", "crash"])
 def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path, fault):
     driver, pids, store = os.getpid(), tmp_path / "pids", tmp_path / "store"
@@ -170,6 +171,7 @@ def test_a_module_that_workers_lack_is_named(df, kit, estimator, tmp_path, monke
     assert len(str(caught.value)) < 400
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_a_retried_staging_task_adds_no_rows_and_rows_are_read_once(
     spark, kit, estimator, tmp_path

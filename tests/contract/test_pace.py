@@ -8,12 +8,17 @@ import pytest
 from spark_dl_ml import ConfigError, TrainingError
 from tests.frames import assert_same_weights, blobs, values, wait_for
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
 
 @pytest.mark.any_backend
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("precision", "workers"), [("bf16", 1), ("fp16", 2)])
+@pytest.mark.parametrize(
+    ("precision", "workers", "device"),
+    [
+        ("bf16", 1, "cpu"),
+        ("fp16", 2, "cpu"),
+        pytest.param("bf16", 1, "cuda", marks=pytest.mark.gpu),
+        pytest.param("fp16", 2, "cuda", marks=[pytest.mark.gpu, pytest.mark.slow]),
+    ],
+)
 def test_half_precision_is_close_to_full(rows, kit, estimator, precision, workers, device):
     x, y = blobs()
     network = kit.mlp(4, 8, 3)

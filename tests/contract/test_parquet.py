@@ -24,6 +24,7 @@ PETASTORM = Path(__file__).parent.parent / "fixtures" / "petastorm_dataset"
 X, Y = blobs()
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_partitioned_vectors_with_invalid_rows_equal_plain_training(
     spark, kit, estimator, tmp_path
@@ -83,6 +84,7 @@ def test_types_that_spark_does_not_write_arrive_whole(kit, estimator, tmp_path):
     assert net.fitOnParquet(tmp_path).history[0]["loss"] == 0
 
 
+@pytest.mark.slow_on_keras
 def test_petastorms_arrays_and_images_are_decoded(kit, estimator):
     names = ["matrix", "packed", "picture", "deep"]
     x = np.float32([np.hstack([row[n].ravel() for n in names]) for row in petastorm_data.rows()])

@@ -70,7 +70,6 @@ def test_each_type_arrives_as_documented(spark, kit, estimator):
     )
 
 
-@pytest.mark.any_backend
 @pytest.mark.parametrize("form", [tuple, dict])
 def test_sequences_of_any_length_train_and_score_after_a_save(
     spark, kit, estimator, tmp_path, form

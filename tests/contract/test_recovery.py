@@ -58,7 +58,6 @@ def test_a_killed_rank_costs_no_more_than_the_steps_since_the_checkpoint(
     assert len(stagings) == 2  # One for each fit.
 
 
-@pytest.mark.any_backend
 def test_a_lone_worker_restarts_from_the_last_epoch(rows, kit, stateful, tmp_path):
     # No epoch improves on the first, whose weights must outlast the restart.
     stateful.setParams(metrics=[kit.constant_metric()], earlyStoppingMetric="constant")
@@ -93,6 +92,7 @@ def test_only_a_lost_worker_is_retried_and_only_so_often(
     assert diary.read() == [1] * attempts
 
 
+@pytest.mark.slow_on_keras
 def test_a_new_fit_trains_further_and_falls_back_from_a_torn_checkpoint(
     rows, kit, stateful, tmp_path
 ):

@@ -47,6 +47,7 @@ def test_an_estimator_comes_back_with_its_objects(df, kit, estimator, tmp_path):
     assert_same_weights(kit.weights(second.getModel()), kit.weights(first.getModel()), 0)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.parametrize(
     "kind", ["CrossValidator", pytest.param("TrainValidationSplit", marks=pytest.mark.slow)]
 )

@@ -12,6 +12,7 @@ from tests.frames import blobs, frame, softmax, values
 X, Y = blobs()
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_classification_works_with_stock_stages(spark, kit, estimator):
     def build(input_shapes, num_classes):
@@ -221,6 +222,7 @@ def test_parquet_without_a_vector_column_gets_vectors(spark, kit, tmp_path):
     np.testing.assert_allclose(values(scored, "rawPrediction"), kit.predict(network, x), atol=1e-5)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_a_stream_is_scored_across_a_restart(spark, df, kit, tmp_path):
     source, sink, saved = (str(tmp_path / name) for name in ("in", "out", "model"))

@@ -37,7 +37,6 @@ def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimato
     ]
 
 
-@pytest.mark.any_backend
 @pytest.mark.parametrize(("workers", "limit"), [(1, "1k"), (2, None)])
 def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, limit):
     x, y = blobs(43)  # The last batch has one row, so one of two ranks has none.
@@ -62,7 +61,6 @@ def test_three_rows_after_a_union_and_coalesce_with_one_held_out(spark, kit, est
     assert model.history[0]["val_accuracy"] == (probability.argmax() == 2)
 
 
-@pytest.mark.any_backend
 def test_losses_and_metrics_cover_all_workers_rows(kit, estimator):
     x, y = blobs(91)
     held, weight = np.arange(91) % 4 == 0, np.linspace(1, 2, 91)
@@ -106,7 +104,7 @@ def test_weights_move_the_prediction(kit, estimator):
     np.testing.assert_allclose(values(model.transform(rows), "prediction"), 0.1, atol=1e-3)
 
 
-@pytest.mark.any_backend
+@pytest.mark.slow_on_keras
 def test_the_seed_decides_the_weights(df, kit, estimator):
     def build():
         return kit.mlp(4, 8, 3, dropout=0.3, seed=None)
@@ -122,6 +120,7 @@ def test_the_seed_decides_the_weights(df, kit, estimator):
     assert not np.allclose(fit(2)[0], first[0], atol=0.01)
 
 
+@pytest.mark.slow_on_keras
 def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     x, y = blobs(2049, classes=2)  # The last batch has one row.
     order = np.argsort(y, kind="stable")
@@ -144,7 +143,6 @@ def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     assert accuracy(order, "8k") > shuffled - 0.01
 
 
-@pytest.mark.any_backend
 @pytest.mark.parametrize(("metric", "best"), [("val_loss", np.argmin), ("val_accuracy", np.argmax)])
 def test_early_stopping_returns_the_best_epoch(kit, estimator, metric, best):
     x, y = blobs(90)
@@ -200,6 +198,7 @@ def test_a_loss_that_stops_being_finite_names_the_epoch_and_step(kit, estimator)
         estimator("mse", model=kit.mlp(1, 1), batchSize=2, shuffle=False, numWorkers=2).fit(rows)
 
 
+@pytest.mark.slow_on_keras
 def test_a_fit_sees_the_table_as_it_is_now(spark, estimator, df, tmp_path):
     net = estimator()
     df.write.option("path", str(tmp_path / "t")).mode("overwrite").saveAsTable("growing")

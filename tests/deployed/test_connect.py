@@ -79,6 +79,7 @@ def test_what_it_saves_loads_in_a_classic_session(spark, kit, tmp_path, monkeypa
     assert_same_weights(kit.weights(loaded), kit.weights(network), 0)
 
 
+@pytest.mark.slow_on_keras
 def test_a_pipeline_is_cross_validated_saved_and_loaded(df, estimator, tmp_path):
     net = estimator(featuresCol="x", epochs=20)
     pipeline = Pipeline(stages=[StandardScaler(inputCol="features", outputCol="x"), net])
@@ -112,6 +113,7 @@ def test_an_error_ends_a_peer_that_is_stuck(df, kit, estimator):
         estimator(numWorkers=2, callbacks=[stuck]).fit(df)
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_a_frozen_rank_is_replaced(check_fit, kit, tmp_path):
     diary = Diary(tmp_path, at=2, signal=signal.SIGSTOP)

@@ -47,6 +47,7 @@ class TestTwoExecutors:
         with session(SMALL | encrypted | {"spark.master": "local-cluster[2,1,1024]"}) as spark:
             yield spark
 
+    @pytest.mark.slow_on_keras
     def test_a_fit_works_and_warns_that_it_is_not_encrypted(self, check_fit):
         with pytest.warns(UserWarning, match="spark.io.encryption.enabled.*without encryption"):
             check_fit()

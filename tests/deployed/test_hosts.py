@@ -59,6 +59,7 @@ def test_run_connects_the_hosts():
     assert_same_weights(results, [own_loops.by_hand(3)] * 2)
 
 
+@pytest.mark.slow_on_keras
 def test_a_killed_executor_is_replaced(check_fit, hosts, kit):
     folder = hosts.shared / f"killed-{kit.NAME}"
     folder.mkdir()
@@ -75,6 +76,7 @@ def test_a_killed_executor_is_replaced(check_fit, hosts, kit):
     assert diary.read() == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_with_a_host_cut_off_the_other_finishes_alone(check_fit, hosts, kit):
     folder = hosts.shared / "cut"

@@ -9,8 +9,6 @@ import pytest
 
 from tests.pages import ROOT, accuracy_in, code_blocks
 
-pytestmark = pytest.mark.spark
-
 INSTALLED = Path(os.environ.get("INSTALLED", "unset"))
 
 
@@ -23,10 +21,12 @@ def output_of(extra, script, folder):
     return done.stdout.decode()
 
 
+@pytest.mark.spark
 def test_the_demo_learns_with_its_own_extra(tmp_path):
     assert accuracy_in(output_of("demo", ROOT / "examples" / "digits.py", tmp_path)) > 0.93
 
 
+@pytest.mark.spark
 @pytest.mark.parametrize(
     ("extra", "absent"),
     [pytest.param("torch", "keras", marks=pytest.mark.slow), ("keras", "torch")],

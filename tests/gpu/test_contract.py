@@ -30,7 +30,7 @@ def doubled(columns):
         (False, {"preprocess": doubled}),
         (True, {}),
         (True, {"memoryLimit": 500}),
-        (True, {"numWorkers": 2}),
+        pytest.param(True, {"numWorkers": 2}, marks=pytest.mark.slow_on_keras),
         pytest.param(False, {"numWorkers": 2}, marks=pytest.mark.slow),
     ],
     ids=["plain", "preprocess", "resident", "streamed", "resident_on_two_ranks", "two_ranks"],

@@ -10,6 +10,7 @@ from spark_dl_ml import ConfigError, TrainingError
 from tests.frames import assert_same_weights, wait_for
 
 
+@pytest.mark.slow_on_keras
 def test_trials_share_their_staging_and_equal_single_fits(df, kit, estimator, stagings, tmp_path):
     net = estimator(model=kit.mlp(4, 8, 3, dropout=0.2), batchSize=16, storePath=tmp_path)
     maps = [{net.learningRate: 0.1}, {net.seed: 1}, {net.validationFraction: 0.3}]

@@ -1,5 +1,6 @@
 """Python runs this as it starts. It simulates CUDA as soon as torch has been imported."""
 
+import gc
 import sys
 from importlib.machinery import PathFinder
 
@@ -21,5 +22,6 @@ class AfterTorch:
         return spec
 
 
+gc.set_threshold(50_000)  # Many processes start here, and this shortens their imports.
 sys.meta_path.insert(0, AfterTorch)
 sys.modules["tensorflow"] = None  # It is not simulated, so it counts as not installed.
