@@ -213,8 +213,8 @@ class Framework(ABC):
         """Run a trial batch. For each output: its whole shape, and its link if that is evident."""
 
     @abstractmethod
-    def claim(self, gpu: int | None, cores: int) -> None:
-        """Use these from now on."""
+    def claim(self, gpu: int | None, cores: int | None) -> None:
+        """Use these from now on. Without `cores`, the threads stay as they are."""
 
     @abstractmethod
     def load(self, files: Files, gpu: int | None) -> Any:

@@ -67,7 +67,7 @@ def test_a_task_that_is_killed_in_a_call_takes_it_along(tmp_path):
     code = f"""
 from pathlib import Path, PosixPath
 from {__name__} import stay, warm
-with warm(stay, {tmp_path!r}, owner={os.getpid()}) as call:
+with warm(stay, {tmp_path!r}, idle=600, owner={os.getpid()}) as call:
     call(Path({str(tmp_path / "called")!r}))
 """
     with subprocess.Popen([sys.executable, "-c", code]) as task:
