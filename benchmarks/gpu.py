@@ -129,6 +129,8 @@ def offloading(spark: SparkSession, folder: str) -> None:
         return depths[-1]
 
     report("Layers that train in 2 GiB of a GPU", plain := most_layers())
+    if TINY:
+        return print("  with cpuOffload: left out, since the simulated GPU has no FSDP")
     net.setParams(strategy="fsdp", cpuOffload=True)
     report("  with cpuOffload, of at most 32 tried", most_layers(), "", f"at least {4 * plain}")
 
