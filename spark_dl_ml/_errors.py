@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+_MOST_LISTED = 60
+
 
 class DataError(ValueError):
     """The DataFrame's columns or values do not suit the model."""
@@ -63,14 +65,25 @@ class Crashed(PeerLost):
     """This rank's own process ended."""
 
 
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The known name of which this one is a misspelling, another casing or a short form."""
+
+    def plain(text: object) -> str:
+        return str(text).lower().replace("_", "")
+
+    given, options = plain(name), {plain(option): option for option in known}
+    longer = [option for option in options if len(given) > 2 and option.startswith(given)]
+    found = get_close_matches(given, options, n=1, cutoff=0.8) or longer * (len(longer) == 1)
+    return options[found[0]] if found else None
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the nearest right one, or else lists them."""
-    by_lower_case = {option.lower(): option for option in known}
-    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1)
-    if nearest:
-        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    options = [repr(option) for option in by_lower_case.values()]
-    return f"Choose from {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}."
+    """A sentence that points from a wrong name to the one that is meant, or else lists them."""
+    options = list(known)
+    if meant := nearest(name, options):
+        return f"Did you mean {meant!r}?"
+    shown = ", ".join(map(repr, options[:_MOST_LISTED]))
+    return f"Choose from {shown}{', ...' if len(options) > _MOST_LISTED else ''}."
 
 
 def require(package: str, feature: str) -> None:

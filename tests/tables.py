@@ -97,7 +97,7 @@ class _TableSource(Source):
 
 def _score(rows, scoring):
     with open_predictor(scoring, HERE, turn=0) as predict:
-        results = [predict(batch) for batch in rows.select(scoring.columns) if len(batch)]
+        results = [each for b in rows.select(scoring.columns) if len(b) for each in predict(b)]
     valid, *outputs = map(pa.concat_arrays, zip(*results, strict=True))
     assert all(valid.to_pylist()), "Spark handles invalid rows, so test those on a DataFrame."
     scored = rows.rows

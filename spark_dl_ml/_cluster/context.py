@@ -19,6 +19,7 @@ from pyspark.errors import PySparkException
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
+from spark_dl_ml._cluster import sweeper
 from spark_dl_ml._errors import ConfigError
 
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.
@@ -191,10 +192,15 @@ def share(spark: SparkSession, files: dict[str, bytes]) -> SharedFiles:
     context = _context(spark)
     if context is None:
         return SharedFiles({name: [content] for name, content in files.items()})
+
+    def broadcast(chunk: bytes) -> Any:
+        sweeper.watch(sent := context.broadcast(chunk), context._jvm)
+        return sent
+
     return SharedFiles(
         {
             name: [
-                context.broadcast(content[start : start + _BROADCAST_BYTES])
+                broadcast(content[start : start + _BROADCAST_BYTES])
                 for start in range(0, len(content), _BROADCAST_BYTES)
             ]
             for name, content in files.items()
@@ -213,6 +219,13 @@ def application(spark: SparkSession) -> object:
     """Changes when what `share` returned is no longer valid."""
     context = _context(spark)
     return None if context is None else context.applicationId
+
+
+def physical_plan(frame: Any) -> str:
+    """What `explain` would print. It runs no job."""
+    if (context := _context(frame.sparkSession)) is None:
+        return frame._explain_string()
+    return context._jvm.PythonSQLUtils.explainString(frame._jdf.queryExecution(), "simple")
 
 
 def hadoop(spark: SparkSession) -> tuple[Any, Any]:

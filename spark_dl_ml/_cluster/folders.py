@@ -9,9 +9,12 @@ import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession, functions
 
@@ -75,23 +78,63 @@ class _ThroughHadoop(Folder):
     def replace_with(
         self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
     ) -> None:
-        """What was here is deleted only once all that replaces it has arrived."""
-        upload = self._new_path(self._root.getParent(), f"upload-{uuid.uuid4().hex}")
+        """What was here is deleted only once all that replaces it is in place.
+
+        A folder that exists is kept, and its entries are swapped: it may be a mount point.
+        """
+        is_folder, token = self._filesystem.isDirectory(self._root), uuid.uuid4().hex
+        parent = self._root if is_folder else self._root.getParent()
+        old = (
+            [name for name in self._names(self._root) if name != "lost+found"] if is_folder else []
+        )
+        upload, aside = (self._new_path(parent, f"{name}-{token}") for name in ("upload", "old"))
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                local = Path(folder, "stage")
-                (local / "metadata").mkdir(parents=True)
-                (local / "metadata" / "part-00000").write_text(f"{metadata}\n")
-                for name, content in files.items():
-                    (local / name).write_bytes(content)
-                self._filesystem.copyFromLocalFile(False, self._new_path(f"file:{local}"), upload)
+            self._upload(metadata, files, upload)
             complete(upload.toString())
-        except BaseException:
+            if is_folder:
+                self._filesystem.mkdirs(aside)
+                # The metadata goes first and comes last, so a half of each never loads.
+                moves = self._moves(old, self._root, aside)[::-1]
+                self._rename_all(moves + self._moves(self._names(upload), upload, self._root))
+            else:
+                self._rename_all([(self._root, aside)] * self.exists() + [(upload, self._root)])
+            self._filesystem.delete(aside, True)
+        except Py4JJavaError as error:
+            raise OSError(f"Cannot save to {self._path}. {error.java_exception}") from None
+        finally:
             self._filesystem.delete(upload, True)
-            raise
-        self._filesystem.delete(self._root, True)
-        if not self._filesystem.rename(upload, self._root):
-            raise OSError(f"Could not rename {upload} to {self._root}.")
+            if self._filesystem.isDirectory(aside) and not self._names(aside):
+                self._filesystem.delete(aside, True)
+
+    def _upload(self, metadata: str, files: Mapping[str, bytes], target: Any) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "stage")
+            (local / "metadata").mkdir(parents=True)
+            (local / "metadata" / "part-00000").write_text(f"{metadata}\n")
+            for name, content in files.items():
+                (local / name).write_bytes(content)
+            self._filesystem.copyFromLocalFile(False, self._new_path(f"file:{local}"), target)
+
+    def _names(self, folder: Any) -> list[str]:
+        return [each.getPath().getName() for each in self._filesystem.listStatus(folder)]
+
+    def _moves(self, names: list[str], source: Any, target: Any) -> list[tuple[Any, Any]]:
+        ordered = sorted(names, key="metadata".__eq__)
+        # With the dot, Hadoop does not take a colon in a name for the end of a scheme.
+        return [
+            (self._new_path(source, f"./{n}"), self._new_path(target, f"./{n}")) for n in ordered
+        ]
+
+    def _rename_all(self, moves: list[tuple[Any, Any]]) -> None:
+        """All, or none. Hadoop tells of most failures by answering false."""
+        with ExitStack() as undo:
+            for source, target in moves:
+                if not self._filesystem.rename(source, target):
+                    raise OSError(
+                        f"Cannot save to {self._path}: {source.toString()} cannot be renamed."
+                    )
+                undo.callback(self._filesystem.rename, target, source)
+            undo.pop_all()
 
     def read(self, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -100,8 +143,7 @@ class _ThroughHadoop(Folder):
             return local.read_bytes()
 
     def read_metadata(self) -> str:
-        listed = self._filesystem.listStatus(self._new_path(f"{self._path}/metadata"))
-        names = [each.getPath().getName() for each in listed]
+        names = self._names(self._new_path(f"{self._path}/metadata"))
         return "".join(self.read(f"metadata/{n}").decode() for n in names if n.startswith("part-"))
 
 

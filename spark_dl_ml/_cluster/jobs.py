@@ -25,6 +25,7 @@ from pyspark.sql import DataFrame
 
 from spark_dl_ml._cluster import channel, context, heartbeat, memory, versions
 from spark_dl_ml._errors import (
+    Cancelled,
     ConfigError,
     Crashed,
     DataError,
@@ -128,6 +129,10 @@ def run(
                 raise KeyboardInterrupt from None
             failures += _Failure.quoted_in(error)
             if not (failures and isinstance(error, Exception)):
+                if re.search(
+                    r"Job \d+ cancelled|SPARK_JOB_CANCELLED|OPERATION_CANCELED", str(error)
+                ):
+                    raise Cancelled("The Spark job was cancelled.") from None
                 if explained := versions.explain(error):
                     raise explained from error
                 raise

@@ -19,7 +19,6 @@ from spark_dl_ml._cluster.channel import Message
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.rank import IDLE_SECONDS, Rank, Resources
 from spark_dl_ml._errors import (
-    Cancelled,
     ConfigError,
     DataError,
     PeerLost,
@@ -81,8 +80,6 @@ def launch(
 
 
 def _explain(text: str) -> Exception:
-    if re.search(r"Job \d+ cancelled|OPERATION_CANCELED", text):
-        return Cancelled("The training stage was cancelled.")
     if "spark.driver.maxResultSize" in text:
         return ConfigError(
             "What the workers return is larger than spark.driver.maxResultSize. Raise that, or for "

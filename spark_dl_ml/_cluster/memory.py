@@ -1,4 +1,4 @@
-"""Spares a worker that holds a framework two costs of managing its memory."""
+"""Steers Python's collector and glibc's allocator in a process that holds a framework."""
 
 import ctypes
 import gc
@@ -6,9 +6,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 # From glibc's malloc.h. Its own tuning of the two thresholds stops at 32 and 64 MiB.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
+_WORTH_A_COLLECTION = 1 << 26
 _MANY_MODULES = 200
 _frozen_modules = 0
 
@@ -35,8 +38,7 @@ def thaw() -> None:
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Otherwise glibc gives activations back to the kernel, and faults them in, at every step."""
-    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if libc is None or not hasattr(libc, "malloc_trim"):
+    if (libc := _glibc()) is None:
         yield
         return
     libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
@@ -46,3 +48,20 @@ def reusing_memory() -> Iterator[None]:
     finally:
         libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def giving_back() -> Iterator[None]:
+    """Frees the networks that a block has dropped. Each is a cycle, and glibc keeps its pages."""
+    process = psutil.Process()
+    before = process.memory_info().rss
+    yield
+    if process.memory_info().rss > before + _WORTH_A_COLLECTION:
+        gc.collect()
+        if libc := _glibc():
+            libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None

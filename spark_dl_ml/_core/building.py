@@ -54,7 +54,7 @@ class Builder:
         arguments = {name: facts[name] for name in self.needs} | self.params
         try:
             with self.seeded():
-                network = self.model(**arguments)
+                network = self.framework.adopt(self.model(**arguments))
         except Exception as error:
             raise ConfigError(
                 f"Calling model with {_brief(arguments)} failed. {summarize(error)}"

@@ -57,6 +57,10 @@ class Checkpoints:
     """What a fit must have in common with a checkpoint to go on from it."""
     layout: dict[str, Any] = field(default_factory=dict)
     """What decides which rows come in which step. Only with the same can an epoch be continued."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the functions and objects that `identity` knows only by name."""
+    attempts: frozenset[str] | None = None
+    """Those whose files this fit may go on from, or delete. None stands for all."""
 
     def latest(self) -> Checkpoint | None:
         for checkpoint in self._complete():
@@ -70,18 +74,26 @@ class Checkpoints:
         return None
 
     def peek(self) -> dict[str, Any] | None:
-        """The newest one's layout. Refuses another fit's, by what is known of `identity` so far."""
+        """The newest one's header. Refuses another fit's, by what is known of `identity` so far."""
         for header in filter(None, (self._header(each.names[0]) for each in self._complete())):
             self._check(header)
-            return header["layout"]
+            return header
         return None
+
+    def attempts_present(self) -> frozenset[str]:
+        return frozenset(each.attempt for each in filter(None, map(self._own, self.store.names())))
 
     def write(self, checkpoint: Checkpoint, part: int, dump: Callable[[Any], None]) -> None:
         header = {"formatVersion": FORMAT_VERSION, "identity": self.identity, "layout": self.layout}
+        header["fingerprints"] = self.fingerprints
         with self.store.create_atomically(checkpoint.names[part]) as stream:
             summing = _Summing(stream)
             summing.write(f"{json.dumps(header)}\n".encode())
-            dump(summing)
+            try:
+                dump(summing)
+            finally:
+                if summing.error:  # torch.save hides it behind an error of its own.
+                    raise summing.error
             stream.write(summing.checksum.to_bytes(_CHECKSUM_BYTES, "big"))
 
     @contextmanager
@@ -100,12 +112,18 @@ class Checkpoints:
                 return False
             return found.position not in between_epochs
 
-        self.store.discard(name for name in self.store.names() if is_spare(Checkpoint.of(name)))
+        self.store.discard(name for name in self.store.names() if is_spare(self._own(name)))
+
+    def _own(self, name: str) -> Checkpoint | None:
+        found = Checkpoint.of(name)
+        return (
+            found if found and (self.attempts is None or found.attempt in self.attempts) else None
+        )
 
     def _complete(self) -> list[Checkpoint]:
         """The newest first."""
         finished = (name for name in self.store.names() if not name.endswith(UNFINISHED))
-        found = Counter(filter(None, map(Checkpoint.of, finished)))
+        found = Counter(filter(None, map(self._own, finished)))
         return sorted((each for each in found if found[each] == each.parts), reverse=True)
 
     def _header(self, name: str, verify: bool = False) -> dict[str, Any]:
@@ -131,11 +149,15 @@ class Checkpoints:
     def _check(self, header: dict[str, Any]) -> None:
         for name, ours in self.identity.items():
             if (theirs := header["identity"].get(name, ours)) != ours:
-                raise ConfigError(
-                    f"checkpointPath {self.store.location.url!r} holds a checkpoint of another "
-                    f"fit: its {name} is {str(theirs)[:200]}, and this one's is {str(ours)[:200]}. "
-                    "Choose another folder, or empty this one to start anew."
+                raise self.of_another_fit(
+                    f"its {name} is {str(theirs)[:200]}, and this one's is {str(ours)[:200]}"
                 )
+
+    def of_another_fit(self, difference: str) -> ConfigError:
+        return ConfigError(
+            f"checkpointPath {self.store.location.url!r} holds a checkpoint of another fit: "
+            f"{difference}. Choose another folder, or empty this one to start anew."
+        )
 
 
 def _read_header(stream: pa.NativeFile) -> dict[str, Any]:
@@ -148,10 +170,15 @@ def _read_header(stream: pa.NativeFile) -> dict[str, Any]:
 class _Summing:
     def __init__(self, stream: pa.NativeFile) -> None:
         self._stream, self.checksum = stream, 0
+        self.error: OSError | None = None
 
     def write(self, content: Any) -> int:
         self.checksum = zlib.crc32(content, self.checksum)
-        return self._stream.write(content)
+        try:
+            return self._stream.write(content)
+        except OSError as error:
+            self.error = error
+            raise
 
     def flush(self) -> None:
         pass

@@ -95,6 +95,11 @@ class Epochs:
         if patience is None:
             return False
         score = record[self.recipe.monitor] * (1 if self.greater_is_better else -1)
+        if math.isnan(score):
+            problem = (
+                f"earlyStoppingMetric {self.recipe.monitor!r} is NaN, which is no improvement."
+            )
+            self.report({"warning": problem})
         if score > standing.best_score:
             standing.best_score, standing.best_epoch = score, record["epoch"]
             self.learner.keep_weights()

@@ -59,11 +59,23 @@ class Course:
     heads: tuple[Head, ...]
     """Those with a label, in the labels' order."""
     rows: int
+    rows_are_known: bool
+    """Before staging, `rows` is made up."""
     validates: bool
     example: Batch
-    """One of the training rows."""
+    """One of the training rows, or as many as the network must get."""
     equal_rows: bool
     """Whether all rows count the same: there are no weights, and no labels that a loss ignores."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a trial step on the driver has shown."""
+
+    directions: dict[str, bool | None]
+    """The names that `Learner.train` will report, and whether greater is better, if they say."""
+    warnings: list[str]
+    """Of what the user passed and training will not use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +174,18 @@ class Framework(ABC):
     @abstractmethod
     def is_network(self, candidate: object) -> bool: ...
 
+    def adopt(self, model: Any) -> Any:
+        """The network within a wrapper that is none itself. Anything else is returned as it is."""
+        return model
+
+    def declared_rows(self, network: Any) -> int | None:
+        """The one batch size that it takes, if it says so."""
+        return None
+
+    @abstractmethod
+    def unused_methods(self, network: Any, trains: bool) -> list[str]:
+        """Those that the user wrote for a loop which `fit`, or else `transform`, does not run."""
+
     @abstractmethod
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Seed the framework's random numbers for a block, and put them back afterwards."""
@@ -187,6 +211,14 @@ class Framework(ABC):
     @abstractmethod
     def outline(self, network: Any) -> list[str]:
         """Its layers and their sizes, in words that are the same in any process."""
+
+    @abstractmethod
+    def settings_of(self, value: object) -> Any:
+        """For a fingerprint: what defines one of this framework's objects. None for any other."""
+
+    def network_settings(self, network: Any, inputs: Inputs) -> Any:
+        """Likewise, and without the state that a call with these inputs changes."""
+        return self.settings_of(network)
 
     @abstractmethod
     def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
@@ -241,9 +273,9 @@ class Framework(ABC):
     def prepare(self, recipe: Recipe, model: Any) -> Recipe:
         """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
 
+    @abstractmethod
     def objective_of(self, loss: Any) -> Objective:
         """As far as it is known before there is a network."""
-        return Objective(name="", family="unknown")
 
     @abstractmethod
     def objectives(
@@ -252,11 +284,8 @@ class Framework(ABC):
         """One for each of the labels' `heads`. `inputs` are a trial batch."""
 
     @abstractmethod
-    def rehearse(self, network: Any, course: Course, batch: Batch) -> dict[str, bool]:
-        """Try the loss, metrics and optimizer, and leave the weights as they are.
-
-        Returns the names that `Learner.train` will report, and for each whether greater is better.
-        """
+    def rehearse(self, network: Any, course: Course, batch: Batch) -> Findings:
+        """Try the loss, metrics and optimizer, and leave the network as it is."""
 
     @abstractmethod
     def join(

@@ -1,6 +1,6 @@
 """A network's outputs: what each means, and which columns it becomes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from math import prod
@@ -66,10 +66,14 @@ class Head:
             return "array<float>"
         return "array<double>" if self.task == "multilabel" else "double"
 
-    def interpret(self, output: np.ndarray, threshold: float) -> dict[Role, np.ndarray]:
-        """From (rows, values) to each role's values. A multilabel prediction is a boolean mask."""
+    def interpret(
+        self, output: np.ndarray, threshold: float, roles: Collection[Role]
+    ) -> dict[Role, np.ndarray]:
+        """From (rows, values) to these roles' values. A multilabel prediction is a mask."""
         if self.task == "raw":
-            return {"prediction": output.astype(np.float32, copy=False)}
+            return {"prediction": output}
+        if self.task == "classification" and self.size > 2 and set(roles) <= {"prediction"}:
+            return {"prediction": output.argmax(axis=1).astype(np.float64)}
         raw = output.astype(np.float64)
         if self.task == "regression":
             return {"prediction": raw if self.size > 1 else raw[:, 0]}
@@ -82,9 +86,21 @@ class Head:
                 probability = np.hstack([1 - probability, probability])
                 raw = probability if self.link == "probabilities" else np.hstack([-raw, raw])
             binary = probability.shape[1] == 2
-            chosen = probability[:, 1] > threshold if binary else probability.argmax(axis=1)
+            chosen = probability[:, 1] > threshold if binary else raw.argmax(axis=1)
             prediction = chosen.astype(np.float64)
         return {"rawPrediction": raw, "probability": probability, "prediction": prediction}
+
+    def undecided(self, output: np.ndarray) -> np.ndarray:
+        """For each row, whether a NaN or a tie between infinities leaves it without a class."""
+        if "probability" not in self.roles or np.isfinite(output).all():
+            return np.zeros(len(output), dtype=bool)
+        best = output.max(axis=1, keepdims=True)
+        tied = np.isinf(best[:, 0]) & ((output == best).sum(axis=1) > 1)
+        return np.isnan(best[:, 0]) | (tied & (self.task == "classification"))
+
+    @property
+    def uses_threshold(self) -> bool:
+        return self.task == "multilabel" or (self.task == "classification" and self.width == 2)
 
 
 def prefix(head: Head, heads: Sequence[Head]) -> str:
@@ -125,12 +141,13 @@ def squeezed(shape: Shape) -> Shape:
 
 
 def _probabilities(raw: np.ndarray, link: Link | None, independent: bool) -> np.ndarray:
-    if link == "probabilities":
-        return raw
+    if link == "probabilities":  # A sigmoid for each class gives values that do not add up to 1.
+        return raw if independent else raw / np.maximum(raw.sum(axis=1, keepdims=True), 1e-300)
     if link == "log_probabilities":
         return np.exp(raw)
     if independent:
         return np.exp(-np.logaddexp(0, -raw))
-    by_class = np.ascontiguousarray(raw.T)  # NumPy is slow to reduce along a short last axis.
+    # NumPy is slow to reduce along a short last axis. The bounds keep an infinite logit the winner.
+    by_class = np.clip(raw.T, -1e300, 1e300, order="C")
     exponentials = np.exp(by_class - by_class.max(axis=0))
     return (exponentials / exponentials.sum(axis=0)).T

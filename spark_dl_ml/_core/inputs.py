@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice, product
 from math import prod
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import (
     Arrays,
     Column,
+    Inputs,
     Shape,
     Shapes,
     TensorSpec,
@@ -24,6 +26,7 @@ from spark_dl_ml._data.columns import (
     describe,
     numpy_type,
 )
+from spark_dl_ml._data.limits import ROW_VALUES
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, summarize
 
@@ -34,11 +37,41 @@ TRIAL_ROWS = 5
 _MOST_TRIALS = 64
 
 
+@dataclass(frozen=True)
+class Match:
+    inputs: tuple[TensorSpec, ...]
+    heads: tuple[Head, ...]
+    rows: int
+    """Those of the trial batch that the network took."""
+
+
 def match_inputs(
-    framework: Framework, network: Any, features: Features, sample: Arrays
-) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
-    """The form in which the network accepts `sample`, and what it returns for it."""
+    framework: Framework,
+    network: Any,
+    features: Features,
+    sample: Arrays,
+    batch_rows: int | None = None,
+) -> Match:
+    """The form in which the network accepts `sample`, and what it returns for it.
+
+    A network that refuses so few rows is tried with `batch_rows`, as it may be made for that many.
+    """
     features, sample = features.preprocessed(sample)
+    try:
+        return _match_any_grouping(framework, network, features, sample)
+    except ConfigError:
+        row_values = sum(map(prod, shapes_of(sample).values()))
+        if batch_rows and batch_rows != TRIAL_ROWS and batch_rows * row_values <= ROW_VALUES:
+            with suppress(ConfigError, DataError):
+                return _match_any_grouping(
+                    framework, network, features, resized(sample, batch_rows)
+                )
+        raise
+
+
+def _match_any_grouping(
+    framework: Framework, network: Any, features: Features, sample: Arrays
+) -> Match:
     counts = framework.input_counts(network)
     fitted = features.fitted_to(framework, network)
     if features.can_join and 1 in counts and len(features.entries) in counts:
@@ -55,9 +88,8 @@ def match_inputs(
     return _match(framework, network, fitted, sample)
 
 
-def _match(
-    framework: Framework, network: Any, features: Features, sample: Arrays
-) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
+def _match(framework: Framework, network: Any, features: Features, sample: Arrays) -> Match:
+    rows = len(next(iter(sample.values())))
     declared = features.declared(framework, network)
     shapes = features.input_shapes(shapes_of(sample), declared)
     types = features.input_types(framework.float_type(network), declared)
@@ -72,32 +104,59 @@ def _match(
     def attempt(specs: tuple[TensorSpec, ...]) -> tuple[tuple[TensorSpec, ...], Any]:
         return specs, framework.probe(network, assemble_inputs(specs, sample))
 
-    def explain(specs: tuple[TensorSpec, ...]) -> str:
+    def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
         given = "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
         return (
-            f"The model failed on a trial batch of {TRIAL_ROWS} rows ({given} per row). Check the "
-            "first layer against the columns, or set inputShapes and inputTypes."
+            f"The model failed on a trial batch of {rows} rows ({given} per row). {error}\nIf "
+            "that is about shapes or types, check the first layer against the columns, or set "
+            "inputShapes and inputTypes. For a network that takes one batch size only, set "
+            "batchSize or inferenceBatchSize to that."
         )
 
     specs, outputs = first_that_works(choices, attempt, explain)
     heads = tuple(
         Head(key=key, shape=shape[1:], link=link)
         for key, (shape, link) in outputs.items()
-        if shape[:1] == (TRIAL_ROWS,) and prod(shape)
+        if shape[:1] == (rows,) and prod(shape)
     )
     if not heads:
         raise ConfigError(
-            f"For a trial batch of {TRIAL_ROWS} rows the model returned shapes "
+            f"For a trial batch of {rows} rows the model returned shapes "
             f"{[list(shape) for shape, _ in outputs.values()]}. It must return a tensor, or a "
             "tuple or dict of tensors, with one row for each row of input."
         )
-    return specs, heads
+    more = (
+        output_shapes(framework, network, assemble_inputs(specs, resized(sample, rows + 2))) or {}
+    )
+    if any(shape[:1] == (rows + 2,) for shape in more.values()):  # It takes other batch sizes.
+        heads = _per_row(heads, rows, more)
+    return Match(specs, heads, rows)
+
+
+def output_shapes(framework: Framework, network: Any, inputs: Inputs) -> dict[str, Shape] | None:
+    """With the batch axis. None if the network refuses these inputs."""
+    with suppress(Exception):
+        return {key: shape for key, (shape, _) in framework.probe(network, inputs).items()}
+    return None
+
+
+def _per_row(heads: tuple[Head, ...], rows: int, more: dict[str, Shape]) -> tuple[Head, ...]:
+    """Without the last outputs, if the shapes for two `more` rows show them not to be by row."""
+    kept = tuple(head for head in heads if more.get(head.key) == (rows + 2, *(head.shape or ())))
+    if not kept or kept != heads[: len(kept)]:
+        odd = next(head for head in heads if head not in kept)
+        raise ConfigError(
+            f"The model's output has shape {[rows, *(odd.shape or ())]} for {rows} rows and "
+            f"{list(more.get(odd.key, ()))} for {rows + 2}, but a row's output must not depend on "
+            "the batch. To compare rows, return their embeddings, and compare them in the loss."
+        )
+    return kept
 
 
 def first_that_works(
     choices: Sequence[Sequence[T]],
     attempt: Callable[[tuple[T, ...]], R],
-    explain: Callable[[tuple[T, ...]], str],
+    explain: Callable[[tuple[T, ...], str], str],
 ) -> R:
     """Try one of each list of `choices`. If no combination works, quote the first and the last."""
     last = tuple(options[-1] for options in choices)
@@ -113,11 +172,20 @@ def first_that_works(
         raise errors[-1]
     first = tuple(options[0] for options in choices)
     quotes = dict.fromkeys(summarize(error) for error in (errors[0], errors[-1]))
-    raise ConfigError(f"{explain(first)} " + " With other types: ".join(quotes)) from errors[0]
+    raise ConfigError(explain(first, " With other types: ".join(quotes))) from errors[0]
 
 
 def shapes_of(sample: Arrays) -> dict[str, Shape]:
     return {key: () if isinstance(rows, list) else rows.shape[1:] for key, rows in sample.items()}
+
+
+def resized(sample: Arrays, rows: int) -> Arrays:
+    """Its rows over and over, until there are so many."""
+    chosen = np.arange(rows) % len(next(iter(sample.values())))
+    return {
+        key: [cells[row] for row in chosen] if isinstance(cells, list) else cells[chosen]
+        for key, cells in sample.items()
+    }
 
 
 def made_up_sample(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarray]:

@@ -1,15 +1,20 @@
 """The metric names that all frameworks know, and which head each entry of `metrics` measures."""
 
-from collections.abc import Collection, Sequence
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, suggest
 
 CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc")
 NAMES = (*CLASSIFICATION, "mae", "mse", "rmse", "r2")
+
+_UPWARD = {*CLASSIFICATION, "acc", "fbeta", "iou", "r2"}
+_DOWNWARD = {"distance", "error", "loss", "mae", "mape", "mse", "rmse"}
 
 
 def classifies(head: Head, objective: Objective) -> bool:
@@ -38,6 +43,32 @@ def unique_name(course: Course, label: int, metric: str, taken: Collection[str])
     """A metric's key in `history`."""
     name = prefix(course.heads[label], course.heads) + metric
     return f"{name}_{len(taken)}" if name in taken else name
+
+
+def direction_by_name(name: str) -> bool | None:
+    """Whether greater is better, where a word in a metric's name says so and none contradicts."""
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    upward, downward = bool(words & _UPWARD), bool(words & _DOWNWARD)
+    return upward if upward != downward else None
+
+
+def greater_is_better(
+    param: str, name: str, directions: Mapping[str, bool | None], given: bool | None
+) -> bool:
+    """For the entry of `history` that `param` names. `given` is the Param `greaterIsBetter`."""
+    if name not in directions:
+        raise ConfigError(
+            f"{param} is {name!r}, which this fit does not compute. {suggest(name, directions)} "
+            "A metric must be listed in metrics."
+        )
+    for answer in (given, directions[name]):
+        if answer is not None:
+            return answer
+    problem = f"{param} is {name!r}, which does not say whether greater is better"
+    if (guess := direction_by_name(name)) is None:
+        raise ConfigError(f"{problem}. Set greaterIsBetter to True or False.")
+    warnings.warn(f"{problem}. By its name, greaterIsBetter is taken as {guess}.", stacklevel=2)
+    return guess
 
 
 def _names(pairs: list[tuple[int, Any]]) -> set[str]:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,8 +15,8 @@ from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Files, Framework, Predict, load_framework
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.inputs import match_inputs
-from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, map_inputs
+from spark_dl_ml._core.inputs import Match, match_inputs, output_shapes, resized
+from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
 from spark_dl_ml._errors import ConfigError
 
 _CACHED_NETWORKS = 8
@@ -45,6 +45,14 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    heads: tuple[Head, ...]
+    per_token: bool = False
+    """Whether an output is as long as `preprocess` makes an input, padding included."""
+
+
+@dataclass(frozen=True)
 class _Loaded:
     network: Any
     predict: Predict
@@ -62,6 +70,7 @@ class Network:
     def __init__(self, member: Member, gpu: int | None, resources: Resources | None) -> None:
         self._member, self._gpu, self._resources = member, gpu, resources
         self._most_rows: int | None = None
+        self._needs_full_batches = False
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         try:
@@ -74,7 +83,7 @@ class Network:
     def finds_gpu(self) -> bool:
         return self._framework.gpu_count() > 0
 
-    def describe(self, sample: Arrays) -> tuple[tuple[TensorSpec, ...], tuple[Head, ...]]:
+    def describe(self, sample: Arrays) -> Signature:
         """Its inputs and heads. A trial batch finds out whatever the driver could not."""
         member, framework, network = self._member, self._framework, self._loaded.network
         features = member.features.fitted_to(framework, network)
@@ -87,23 +96,58 @@ class Network:
             if shape is not None and dtype is not None
         ]
         if len(known) == len(features.entries) and not unprobed and not features.preprocess:
-            return tuple(known), member.heads
-        inputs, heads = match_inputs(framework, network, features, sample)
-        return inputs, (_only_head(heads, member.heads[0].task),) if unprobed else member.heads
+            return Signature(tuple(known), member.heads)
+        features, sample = features.preprocessed(sample)
+        match = match_inputs(framework, network, features, sample, member.batch_size)
+        heads = (_only_head(match.heads, member.heads[0].task),) if unprobed else member.heads
+        is_raw = any(head.task == "raw" for head in heads)
+        return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
 
     def predict(self, inputs: Inputs, rows: int) -> list[tuple[slice, dict[str, np.ndarray]]]:
         """The outputs, in as many parts as the device's memory demands."""
-        predict, parts, start = self._loaded.predict, [], 0
+        parts, start = [], 0
         while start < rows:
             part = slice(start, min(rows, start + (self._most_rows or rows)))
             try:
-                parts.append((part, predict(map_inputs(itemgetter(part), inputs))))
+                some = map_inputs(itemgetter(part), inputs)
+                parts.append((part, self._predict(some, part.stop - start)))
                 start = part.stop
             except Exception as error:
                 if part.stop - start == 1 or not self._framework.is_out_of_memory(error):
                     raise
                 self._most_rows = (part.stop - start) // 2
         return parts
+
+    def _predict(self, inputs: Inputs, rows: int) -> dict[str, np.ndarray]:
+        """A short batch is filled up for a network that takes `inferenceBatchSize` rows only."""
+        predict, full = self._loaded.predict, self._member.batch_size or rows
+        if rows == full or self._most_rows:
+            return predict(inputs)
+        if not self._needs_full_batches:
+            try:
+                outputs = predict(inputs)
+                lengths = {each.shape[:1] for each in outputs.values()}
+                if (rows,) in lengths or (full,) not in lengths:
+                    return outputs
+            except Exception as error:
+                if self._framework.is_out_of_memory(error) or self._framework.explain(error):
+                    raise
+        outputs = predict(map_inputs(itemgetter(np.arange(full) % rows), inputs))
+        self._needs_full_batches = True
+        return {key: each[:rows] for key, each in outputs.items() if each.ndim}
+
+    def _is_per_token(self, match: Match, sample: Arrays) -> bool:
+        """Tries the inputs of each length one step shorter."""
+        inputs = assemble_inputs(match.inputs, resized(sample, match.rows))
+        usual = {head.key: (match.rows, *(head.shape or ())) for head in match.heads}
+        for length in {spec.shape[0] for spec in match.inputs if spec.varies and spec.shape}:
+            other = map_inputs(partial(_with_another_length, length), inputs)
+            if (shapes := output_shapes(self._framework, self._loaded.network, other)) is None:
+                if any(length in shape[1:] for shape in usual.values()):
+                    return True
+            elif not usual.items() <= shapes.items():
+                return True
+        return False
 
     @property
     def _framework(self) -> Framework:
@@ -139,6 +183,11 @@ def _load(framework: Framework, member: Member, gpu: int | None) -> _Loaded:
     elif key in _cache:
         _cache.move_to_end(key)
     return loaded
+
+
+def _with_another_length(length: int, array: np.ndarray) -> np.ndarray:
+    steps = np.arange(length - 1) if length > 1 else [0, 0]
+    return array.take(steps, axis=1) if array.shape[1:2] == (length,) else array
 
 
 def _only_head(heads: Sequence[Head], task: str) -> Head:

@@ -9,6 +9,13 @@ from spark_dl_ml._data.columns import Column, Shape, TensorSpec
 from spark_dl_ml._data.manifest import ValueRange
 from spark_dl_ml._errors import ConfigError, DataError
 
+_IN_WORDS = {
+    None: "plain scores",
+    "logits": "logits",
+    "log_probabilities": "log-probabilities",
+    "probabilities": "probabilities from a sigmoid or softmax",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
@@ -22,9 +29,12 @@ class Objective:
     class_axis: int = -1
     """Within a row."""
     ignored_label: int | None = None
+    link_advice: str = ""
+    """What to use instead, for an output that is not what this loss takes."""
 
     def attach(self, head: Head, label: Column, task: str) -> Head:
         """The head as this loss trains it."""
+        self._check_link(head)
         link = self.link or head.link
         if task == "auto":
             task = self._task(head)
@@ -34,6 +44,19 @@ class Objective:
                 "nor probabilities. Use a classification loss, or task='regression'."
             )
         return replace(head, link=link, task=task, label=label.name, class_names=label.class_names)
+
+    def _check_link(self, head: Head) -> None:
+        # Without a link, an output may yet be probabilities. A second log-softmax changes nothing.
+        fitting = {
+            "logits": (None, "logits", "log_probabilities" if self.family == "classes" else None),
+            "log_probabilities": ("log_probabilities",),
+            "probabilities": (None, "probabilities"),
+        }
+        if self.link and head.link not in fitting[self.link]:
+            raise ConfigError(
+                f"Loss {self.name} takes {_IN_WORDS[self.link]}, but the model returns "
+                f"{_IN_WORDS[head.link]}. {self.link_advice}"
+            )
 
     def _task(self, head: Head) -> str:
         if self.family == "values":
@@ -61,6 +84,7 @@ class Objective:
                 return [spec(tuple(positions), "int64")]
             if self.takes_one_hot and _same(shape, output):
                 return [spec(output, float_type)]
+            self._check_class_axis(label, shape, output)
         elif _same(shape, output):
             whole = [spec(output, "int64")] if self.family == "unknown" else []
             return [spec(output, float_type), *whole]
@@ -74,6 +98,26 @@ class Objective:
             "it. Change the size of the last layer, the loss, or the label's encoding."
         )
 
+    def _check_class_axis(self, label: Column, shape: Shape, output: Shape) -> None:
+        for axis in (0, len(output) - 1) if len(output) > 1 and self.takes_indices else ():
+            if squeezed(shape) == squeezed(output[:axis] + output[axis + 1 :]):
+                raise DataError(
+                    f"The model's output of shape {list(output)} per row has its classes on axis "
+                    f"{axis + 1} of a batch, to judge by label column {label.name!r} of shape "
+                    f"{list(shape)}, but loss {self.name} takes them on axis "
+                    f"{self.class_axis % len(output) + 1}. Transpose the output."
+                )
+
+    def unreachable_labels(self, head: Head, label: Column, values: ValueRange) -> list[str]:
+        """A warning for a regression whose last activation cannot give its labels."""
+        low, high = values.extremes[0], values.extremes[-1]
+        if self.family != "values" or head.link != "probabilities" or 0 <= low <= high <= 1:
+            return []
+        return [
+            f"The model ends in a sigmoid or softmax, but label column {label.name!r} has values "
+            f"from {low:g} to {high:g}, which it cannot reach. Remove that, or scale the labels."
+        ]
+
     def check_values(self, head: Head, spec: TensorSpec, values: ValueRange) -> None:
         """Refuse labels that the loss would fail on, or worse, train on."""
         name = spec.columns[0].name
@@ -83,6 +127,11 @@ class Objective:
         elif self.family == "unknown" and head.task == "classification" and not spec.shape:
             classes = max(2, head.size)
         else:
+            if self.link == "log_probabilities" and values.fraction is not None:
+                raise DataError(
+                    f"Label column {name!r} holds {values.fraction:g}, but loss {self.name} takes "
+                    "one class for each row. Use 'cross_entropy' for shares of several."
+                )
             if self.family in ("classes", "binary") and seen and not 0 <= seen[0] <= seen[-1] <= 1:
                 raise DataError(
                     f"Label column {name!r} has values from {seen[0]:g} to {seen[-1]:g}, but loss "

@@ -15,7 +15,7 @@ import pyarrow as pa
 from spark_dl_ml._cluster.rank import Resources
 from spark_dl_ml._core.heads import Head, Role
 from spark_dl_ml._core.networks import Member
-from spark_dl_ml._core.runner import Run, open_runner
+from spark_dl_ml._core.runner import Run, Runner, open_runner
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import ConfigError
@@ -46,19 +46,26 @@ class Scoring:
 @contextmanager
 def open_predictor(
     scoring: Scoring, resources: Resources | None, turn: int
-) -> Iterator[Callable[[pa.RecordBatch], list[pa.Array]]]:
+) -> Iterator[Callable[[pa.RecordBatch], Iterator[list[pa.Array]]]]:
     """It gives which rows are valid, then an array for each output, with a filler in other rows.
 
+    It does so for one slice of the batch after another, as the outputs of all may be too large.
     The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
     """
     with ExitStack() as stack:
         runners = [stack.enter_context(open_runner(m, resources, turn)) for m in scoring.members]
-        yield partial(_predict, scoring, runners)
+        yield partial(_predict_in_slices, scoring, runners)
 
 
-def _predict(
-    scoring: Scoring, runners: list[Callable[[pa.RecordBatch], Run]], batch: pa.RecordBatch
-) -> list[pa.Array]:
+def _predict_in_slices(
+    scoring: Scoring, runners: list[Runner], batch: pa.RecordBatch
+) -> Iterator[list[pa.Array]]:
+    rows = max(1, min(runner.rows_at_once(batch) for runner in runners))
+    for start in range(0, max(1, len(batch)), rows):
+        yield _predict(scoring, runners, batch.slice(start, rows))
+
+
+def _predict(scoring: Scoring, runners: list[Runner], batch: pa.RecordBatch) -> list[pa.Array]:
     runs = [runner(batch) for runner in runners]
     valid = np.logical_and.reduce([run.valid for run in runs])
     if not valid.any():
@@ -66,7 +73,8 @@ def _predict(
     outputs = runs[0].outputs if len(runs) == 1 else _average(runs, valid)
     # By place, since the driver may not have known what a network calls its output.
     pairs = zip(scoring.members[0].heads, outputs.items(), strict=True)
-    values = {known.key: head.interpret(each, scoring.threshold) for known, (head, each) in pairs}
+    roles = {output.role for output in scoring.outputs}
+    values = {k.key: head.interpret(each, scoring.threshold, roles) for k, (head, each) in pairs}
     columns = [_to_arrow(values[output.head.key][output.role]) for output in scoring.outputs]
     if not valid.all():
         nearest = np.maximum(np.cumsum(valid) - 1, 0)
@@ -82,10 +90,17 @@ def _average(runs: list[Run], valid: np.ndarray) -> dict[Head, np.ndarray]:
         for run in runs:
             head, output = list(run.outputs.items())[index]
             output = output[valid[run.valid]]
-            parts.append(head.interpret(output, 0.5).get("probability", output))
-        if len(widths := {part.shape[1] for part in parts}) > 1:
-            raise ConfigError(f"models return {sorted(widths)} values per row. Make them agree.")
-        means[replace(first, link="probabilities")] = np.mean(parts, axis=0, dtype=np.float64)
+            parts.append(head.interpret(output, 0.5, ["probability"]).get("probability", output))
+        lengths = np.array([_lengths(part) for part in parts])
+        for row in np.flatnonzero(np.ptp(lengths, axis=0)):
+            widths = sorted(set(lengths[:, row].tolist()))
+            raise ConfigError(f"models return {widths} values per row. Make them agree.")
+        if any(part.dtype == object for part in parts):
+            mean = np.fromiter((np.mean(row, axis=0) for row in zip(*parts, strict=True)), object)
+        else:
+            mean = np.mean(parts, axis=0, dtype=np.float64)
+            mean = mean.astype(np.float32) if first.task == "raw" else mean
+        means[replace(first, link="probabilities")] = mean
     return means
 
 
@@ -96,10 +111,18 @@ def _filler(output: OutputColumn, rows: int) -> pa.Array:
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:
+    if values.dtype == object:
+        return list_array(pa.array(np.concatenate(list(values))), _lengths(values))
     if values.ndim == 1:
         return pa.array(values)
     if values.dtype == bool:
         lengths, flat = values.sum(axis=1), np.nonzero(values)[1].astype(np.float64)
     else:
-        lengths, flat = np.full(len(values), values.shape[1]), values.ravel()
+        lengths, flat = _lengths(values), values.ravel()
     return list_array(pa.array(flat), lengths)
+
+
+def _lengths(values: np.ndarray) -> np.ndarray:
+    if values.dtype == object:
+        return np.fromiter(map(len, values), int)
+    return np.full(len(values), values.shape[1])

@@ -29,6 +29,8 @@ class Recipe:
     seed: int
     patience: int | None
     monitor: str
+    greater_is_better: bool | None
+    """Of `monitor`, if the user has said."""
     threshold: float
     workers: int
     device: str

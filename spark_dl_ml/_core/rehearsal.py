@@ -1,31 +1,35 @@
 """Builds the network on the driver and runs a few rows through all that training will use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from spark_dl_ml._core import summary
+from spark_dl_ml._core import fixed_batches
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Course
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.inputs import first_that_works, match_inputs, shapes_of
-from spark_dl_ml._core.objectives import check_weights
-from spark_dl_ml._core.recipe import Recipe, check_precision
-from spark_dl_ml._data.columns import (
-    Arrays,
-    Column,
-    Shape,
-    Shapes,
-    TensorSpec,
-    assemble_inputs,
-    describe,
+from spark_dl_ml._core.inputs import (
+    Match,
+    first_that_works,
+    match_inputs,
+    output_shapes,
+    resized,
+    shapes_of,
 )
+from spark_dl_ml._core.labels import heads_for
+from spark_dl_ml._core.objectives import Objective, check_weights
+from spark_dl_ml._core.recipe import Recipe, check_precision
+from spark_dl_ml._core.sizing import Sizing
+from spark_dl_ml._data.columns import Arrays, Shapes, TensorSpec, assemble_inputs, describe
 from spark_dl_ml._data.feed import Feed
-from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
+from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._errors import ConfigError, DataError
+
+# Stands for a length that no row has shown yet. Most convolutions and poolings can take it.
+_SOME_LENGTH = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +40,11 @@ class Plan:
     feed: Feed
     heads: tuple[Head, ...]
     course: Course
-    directions: dict[str, bool]
-    """For each figure that `history` will have, whether greater is better."""
+    directions: dict[str, bool | None]
+    """For each figure that `history` will have, whether greater is better, if it says."""
+    fixed_rows: int | None
+    """The network's batch size, if it does not take just any."""
+    warnings: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,36 +72,53 @@ class Rehearsal:
             return None
         return known
 
+    def rough_network(self) -> Any | None:
+        """Built for made-up sizes, which is enough to show the types that it takes."""
+        shapes = {
+            column.key: (_SOME_LENGTH,) * (column.depth or 1)
+            if column.shape is None
+            else column.shape
+            for column in self.selection.columns
+        }
+        with suppress(ConfigError, DataError):
+            features = replace(self.features, shapes=None, types=None, preprocess=None)
+            return self._sizing(shapes, None).build(features)[0]
+        return None
+
     def run(self, sample: Arrays, manifest: Manifest | None) -> Plan:
         framework, labels = self.builder.framework, self.selection.labels
         features, sample = self.features.preprocessed(sample)
         shapes = shapes_of(sample)
-        ranges = manifest.ranges if manifest else {}
-        network, features = self._build(features, shapes, manifest or Manifest(()))
-        with self.builder.seeded():  # Lazy layers draw their weights now.
-            inputs, heads = match_inputs(framework, network, features, sample)
+        sizing = self._sizing(shapes, manifest)
+        network, match, objectives = self._build(sizing, features, sample)
+        # Only the network that a builder returns can say which loss it was compiled with.
+        if self.selection.wants_moments and _told(objectives) != _told(sizing.objectives):
+            sizing = replace(sizing, objectives=objectives)
+            network, match, objectives = self._build(sizing, features, sample)
+        sample = resized(sample, match.rows)
+        fixed_rows = self._fixed_rows(network, match, sample, manifest)
 
-        untrained = _heads_for(labels, heads)
-        trial = assemble_inputs(inputs, sample)
-        objectives = framework.objectives(network, self.recipe, untrained, trial)
         float_type = framework.float_type(network)
         check_precision(self.recipe.precision, float_type)
-        trained, choices, may_ignore = [], [], False
+        trained, choices, may_ignore, warnings = [], [], False, sizing.guesses
+        untrained = heads_for(labels, match.heads)
         for label, head, objective in zip(labels, untrained, objectives, strict=True):
             trained.append(objective.attach(head, label, self.task))
             choices.append(objective.align(trained[-1], label, shapes[label.key], float_type))
             if manifest:
-                objective.check_values(trained[-1], choices[-1][0], ranges[label.key])
-                may_ignore |= ranges[label.key].spans(objective.ignored_label)
+                values = manifest.ranges[label.key]
+                objective.check_values(trained[-1], choices[-1][0], values)
+                warnings += objective.unreachable_labels(head, label, values)
+                may_ignore |= values.spans(objective.ignored_label)
         weight = None
         if column := self.selection.weight:
             weight = TensorSpec(columns=(column,), shape=(), dtype=float_type)
             if manifest:
-                check_weights(column, ranges[column.key])
+                check_weights(column, manifest.ranges[column.key])
 
         def attempt(specs: tuple[TensorSpec, ...]) -> Plan:
             feed = Feed(
-                inputs=inputs,
+                inputs=match.inputs,
                 labels=specs,
                 weight=weight,
                 shapes=shapes,
@@ -104,113 +128,74 @@ class Rehearsal:
                 recipe=self.recipe,
                 heads=tuple(trained),
                 rows=count_rows(manifest.train) if manifest else 1000 * self.recipe.batch_size,
+                rows_are_known=manifest is not None,
                 validates=self.selection.validates,
-                example=feed.assemble({key: values[:1] for key, values in sample.items()}),
+                example=feed.assemble(resized(sample, fixed_rows or 1)),
                 equal_rows=weight is None and not may_ignore,
             )
             with self.builder.seeded():
-                directions = framework.rehearse(network, course, feed.assemble(sample))
-            by_key = {head.key: head for head in (*heads, *trained)}
+                findings = framework.rehearse(network, course, feed.assemble(sample))
+            held_out = findings.directions if self.selection.validates else {}
+            by_key = {head.key: head for head in (*match.heads, *trained)}
             return Plan(
                 network=network,
                 feed=feed,
                 heads=tuple(by_key.values()),
                 course=course,
-                directions=self._with_validation(directions),
+                directions=findings.directions | {f"val_{n}": up for n, up in held_out.items()},
+                fixed_rows=fixed_rows,
+                warnings=warnings + findings.warnings,
             )
 
-        def explain(specs: tuple[TensorSpec, ...]) -> str:
+        def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
             pairs = "; ".join(
                 f"output {list(head.shape or ())}, {describe(spec.columns)} as {spec.dtype} "
                 f"{list(spec.shape)}"
                 for head, spec in zip(trained, specs, strict=True)
             )
             return (
-                f"A training step, the loss or a metric failed on a trial batch ({pairs} per row)."
+                f"A training step, the loss or a metric failed on a trial batch ({pairs} per row). "
+                + error
             )
 
         return first_that_works(choices, attempt, explain)
 
-    def _build(
-        self, features: Features, shapes: Shapes, manifest: Manifest
-    ) -> tuple[Any, Features]:
-        """How many inputs a network takes shows only once it is built, for some grouping."""
-        counts = [
-            _count_classes(label, shapes[label.key], manifest.ranges.get(label.key))
-            for label in self.selection.labels
-        ]
-
-        def build(features: Features) -> Any:
-            facts: dict[str, Any] = {
-                "input_shapes": [list(shape) for shape in features.input_shapes(shapes)],
-                "num_classes": counts if len(counts) > 1 else counts[0],
-            }
-            if self.selection.wants_moments:
-                facts["data_summary"] = self._summary(features, shapes, manifest, counts)
-            return self.builder.build(facts)
-
-        if not (features.can_join and {"input_shapes", "data_summary"} & self.builder.needs):
-            return build(features), features
-        try:
-            network = build(features)
-            if len(features.entries) in self.builder.framework.input_counts(network):
-                return network, features
-        except ConfigError as error:
-            try:
-                return build(features.joined()), features.joined()
-            except ConfigError:
-                raise error from error.__cause__
-        features = features.fitted_to(self.builder.framework, network)
-        return build(features), features
-
-    def _summary(
-        self, features: Features, shapes: Shapes, manifest: Manifest, counts: list[int]
-    ) -> dict[str, Any]:
-        labels = []
-        for label, loss, count in zip(
-            self.selection.labels, self.recipe.losses, counts, strict=True
-        ):
-            objective, shape = self.builder.framework.objective_of(loss), shapes[label.key]
-            family: str = objective.family
-            if family == "unknown":
-                family = {"classification": "classes", "multilabel": "binary"}.get(
-                    self.task, "values"
-                )
-            outputs = {"outputs": count if family == "classes" else prod(shape), "kind": family}
-            described = summary.describe([label], shape, shapes, manifest.moments)
-            labels.append(described | outputs | {"link": objective.link})
-        pairs = zip(features.entries, features.input_shapes(shapes), strict=True)
-        inputs = [summary.describe(*pair, shapes, manifest.moments) for pair in pairs]
-        return {"inputs": inputs, "labels": labels}
-
-    def _with_validation(self, directions: dict[str, bool]) -> dict[str, bool]:
-        if self.selection.validates:
-            directions = directions | {f"val_{name}": up for name, up in directions.items()}
-        monitor = self.recipe.monitor
-        if monitor not in directions and self.recipe.patience is not None:
-            raise ConfigError(
-                f"earlyStoppingMetric is {monitor!r}, which this fit does not compute. "
-                f"{suggest(monitor, directions)} A metric must be listed in metrics."
-            )
-        return directions
-
-
-def _heads_for(labels: Sequence[Column], heads: Sequence[Head]) -> list[Head]:
-    """By name where the network's keys are the labels' names, and else in order."""
-    by_key = {head.key: head for head in heads}
-    if all(label.name in by_key and not label.name.isdigit() for label in labels):
-        return [by_key[label.name] for label in labels]
-    if len(heads) < len(labels):
-        raise ConfigError(
-            f"labelCols has {len(labels)} labels, but the model returns {len(heads)} outputs. "
-            "Return a tuple or dict with one for each, or join the labels into one Vector."
+    def _sizing(self, shapes: Shapes, manifest: Manifest | None) -> Sizing:
+        return Sizing(
+            builder=self.builder,
+            labels=self.selection.labels,
+            objectives=list(map(self.builder.framework.objective_of, self.recipe.losses)),
+            task=self.task,
+            shapes=shapes,
+            manifest=manifest or Manifest(()),
         )
-    return list(heads[: len(labels)])
+
+    def _build(
+        self, sizing: Sizing, features: Features, sample: Arrays
+    ) -> tuple[Any, Match, list[Objective]]:
+        framework, usual = self.builder.framework, fixed_batches.usual_rows(self.recipe)
+        network, features = sizing.build(features)
+        with self.builder.seeded():  # Lazy layers draw their weights now.
+            match = match_inputs(framework, network, features, sample, usual)
+        heads = heads_for(self.selection.labels, match.heads)
+        trial = assemble_inputs(match.inputs, resized(sample, match.rows))
+        return network, match, framework.objectives(network, self.recipe, heads, trial)
+
+    def _fixed_rows(
+        self, network: Any, match: Match, sample: Arrays, manifest: Manifest | None
+    ) -> int | None:
+        def takes(rows: int) -> bool:
+            inputs = assemble_inputs(match.inputs, resized(sample, rows))
+            with self.builder.seeded():
+                shapes = output_shapes(self.builder.framework, network, inputs) or {}
+            return shapes.get(match.heads[0].key) == (rows, *(match.heads[0].shape or ()))
+
+        if match.rows != fixed_batches.usual_rows(self.recipe) or takes(match.rows + 1):
+            return None
+        if manifest:
+            fixed_batches.check_all_fit(self.recipe, manifest, takes)
+        return match.rows
 
 
-def _count_classes(label: Column, shape: Shape, values: ValueRange | None) -> int:
-    if label.num_classes:
-        return label.num_classes
-    if shape or values is None or values.fraction is not None:
-        return prod(shape)
-    return max(2, int(values.extremes[-1]) + 1)
+def _told(objectives: Sequence[Objective]) -> list[tuple[str, str | None]]:
+    return [(each.family, each.link) for each in objectives]

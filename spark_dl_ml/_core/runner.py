@@ -1,9 +1,11 @@
 """Runs one network on Arrow batches: the task prepares them, and a `Network` computes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from math import prod
 from typing import Any
 
@@ -16,16 +18,20 @@ from spark_dl_ml._cluster.warm import in_warm_process
 from spark_dl_ml._core.framework import Files, load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.inputs import trial_sample
-from spark_dl_ml._core.networks import Member, Network
+from spark_dl_ml._core.networks import Member, Network, Signature
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import Cleaned, clean
-from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, TensorSpec, assemble_inputs
+from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, assemble_inputs
 from spark_dl_ml._data.windows import ahead
+from spark_dl_ml._errors import ConfigError, DataError
 
 _BATCH_VALUES = 1 << 17
 # An integer is probably an id, which an embedding turns into many values.
 _VALUES_PER_INTEGER = 16
 _GPU_BATCH_FACTOR = 4
+_MOST_INPUT_VALUES = 1 << 24
+_OUTPUT_VALUES = 1 << 21
+_BATCHES_TO_SORT = 16
 
 
 @dataclass(frozen=True)
@@ -33,17 +39,18 @@ class Run:
     valid: np.ndarray
     """For each row of the batch."""
     outputs: dict[Head, np.ndarray]
-    """Of shape (valid rows, values), in the member's order. Empty if no row is valid."""
+    """Of shape (valid rows, values), in the member's order. Empty if no row is valid.
+
+    Where rows differ in length, it is an array of objects, with an array for each.
+    """
 
 
 @contextmanager
-def open_runner(
-    member: Member, resources: Resources | None, turn: int
-) -> Iterator[Callable[[pa.RecordBatch], Run]]:
+def open_runner(member: Member, resources: Resources | None, turn: int) -> Iterator["Runner"]:
     """`resources` is None outside Spark. With no GPU assigned, one is taken by `turn`."""
     if resources is None:
         gpu = _gpu_of_this_process(member, turn)
-        yield _Runner(member, Network(member, gpu, None), gpu is not None and member.gpu_fast_paths)
+        yield Runner(member, Network(member, gpu, None), gpu is not None and member.gpu_fast_paths)
         return
     with ExitStack() as stack:
         if usable := resources.usable_gpus(member.device):
@@ -61,9 +68,9 @@ def open_runner(
                 if member.variant and member.features.preprocess:
                     # It runs here, where a Keras op must find its backend and take no GPU.
                     load_framework(member.framework, member.variant).claim(None, resources.cores)
-                yield _Runner(member, network, overlaps=member.gpu_fast_paths)
+                yield Runner(member, network, overlaps=member.gpu_fast_paths)
                 return
-    yield _Runner(member, Network(member, None, resources), overlaps=False)
+    yield Runner(member, Network(member, None, resources), overlaps=False)
 
 
 def _gpu_of_this_process(member: Member, turn: int) -> int | None:
@@ -77,45 +84,90 @@ def _fetch_from_task() -> Files:
     return server.caller().ask("files")
 
 
-class _Runner:
+class Runner:
     def __init__(self, member: Member, network: Callable[..., Any], overlaps: bool) -> None:
         self._member, self._network, self._overlaps = member, network, overlaps
-        self._inputs: tuple[TensorSpec, ...] = ()
-        self._heads, self._drops = member.heads, member.drops_invalid
+        self._signature, self._drops = Signature((), member.heads), member.drops_invalid
+        self._batch_size = 1
+
+    def rows_at_once(self, batch: pa.RecordBatch) -> int:
+        """How many of these rows a call should get, for their outputs to stay small."""
+        if not self._signature.inputs:
+            self._describe(batch)
+        if not self._signature.inputs:
+            return len(batch)
+        width = sum(head.size for head in self._signature.heads)
+        return self._batch_size * max(1, _OUTPUT_VALUES // (self._batch_size * width))
 
     def __call__(self, batch: pa.RecordBatch) -> Run:
+        cleaned = clean(batch, self._member.features.columns, drop_invalid=self._drops)
+        valid, scored = np.zeros(len(batch), dtype=bool), []
+        pieces: dict[Head, list[np.ndarray]] = {head: [] for head in self._signature.heads}
+        for rows, predicted in self._predict(cleaned):
+            scored.append(rows)
+            for head, own in pieces.items():
+                own.append(_by_row(head, predicted[head.key], len(rows)))
+        if not scored:
+            return Run(valid, {})
+        rows = np.concatenate(scored)
+        outputs = {head: _joined(own) for head, own in pieces.items()}
+        undecided = np.logical_or.reduce([head.undecided(each) for head, each in outputs.items()])
+        if undecided.any() and not self._drops:
+            raise DataError(
+                "The network returns NaN, or infinity for several classes, so a row has no class. "
+                "Scale the features, use 'fp32', or set handleInvalid to 'skip' or 'keep'."
+            )
+        if undecided.any() or self._signature.per_token:
+            order = np.argsort(rows)
+            order = order[~undecided[order]]
+            rows, outputs = rows[order], {head: each[order] for head, each in outputs.items()}
+        valid[np.flatnonzero(cleaned.valid)[rows]] = True
+        return Run(valid, outputs)
+
+    def _describe(self, batch: pa.RecordBatch) -> None:
         features = self._member.features
         cleaned = clean(batch, features.columns, drop_invalid=self._drops)
-        if not self._inputs and len(cleaned.table):
-            sieve = features.preprocess if self._drops else None
-            if sample := trial_sample(cleaned.table, features.columns, cleaned.shapes, sieve):
-                self._inputs, self._heads = self._network("describe", sample)
-
-        valid, places = np.zeros(len(batch), dtype=bool), np.flatnonzero(cleaned.valid)
-        pieces: dict[Head, list[np.ndarray]] = {head: [] for head in self._heads}
-        for rows, predicted in self._predict(cleaned):
-            valid[places[rows]] = True
-            for head, own in pieces.items():
-                # The network may have squeezed away the batch axis of a single row.
-                own.append(predicted[head.key].reshape(len(rows), -1))
-        return Run(valid, {head: np.concatenate(own) for head, own in pieces.items() if own})
+        if not len(cleaned.table):
+            return
+        sieve = features.preprocess if self._drops else None
+        if sample := trial_sample(cleaned.table, features.columns, cleaned.shapes, sieve):
+            self._signature = self._network("describe", sample)
+            factor = _GPU_BATCH_FACTOR if self._overlaps else 1
+            self._batch_size = self._member.batch_size or factor * _batch_size(self._signature)
 
     def _predict(self, cleaned: Cleaned) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         """For each call of the network: which of the cleaned rows it got, and what it returned."""
-        if not self._inputs:
+        if not self._signature.inputs:
             return
-        factor = _GPU_BATCH_FACTOR if self._overlaps else 1
-        size = self._member.batch_size or factor * choose_batch_size(self._inputs)
-        batches = self._batches(cleaned, size)
+        cut = self._unpadded_batches if self._signature.per_token else self._batches
+        batches: Iterator[tuple[np.ndarray, Inputs]] = (
+            (rows, assemble_inputs(self._signature.inputs, arrays))
+            for rows, arrays in cut(cleaned, self._batch_size)
+        )
         for rows, inputs in ahead(batches) if self._overlaps else batches:
             for part, predicted in self._network("predict", inputs, len(rows)):
                 yield rows[part], predicted
 
-    def _batches(self, cleaned: Cleaned, size: int) -> Iterator[tuple[np.ndarray, Inputs]]:
+    def _batches(self, cleaned: Cleaned, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
         for start in range(0, len(cleaned.table), size):
             rows, arrays = self._convert(cleaned.table.slice(start, size), cleaned.shapes)
             if len(rows):
-                yield start + rows, assemble_inputs(self._inputs, arrays)
+                yield start + rows, arrays
+
+    def _unpadded_batches(self, cleaned: Cleaned, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Each row is preprocessed alone, so none is padded to another. Equal shapes are joined."""
+        singles = self._batches(cleaned, 1)
+        while some := list(islice(singles, _BATCHES_TO_SORT * size)):
+            by_shape = defaultdict(list)
+            for row, arrays in some:
+                by_shape[tuple(each.shape for each in arrays.values())].append((row, arrays))
+            for alike in by_shape.values():
+                for start in range(0, len(alike), size):
+                    rows, parts = zip(*alike[start : start + size], strict=True)
+                    joined = {
+                        key: np.concatenate([part[key] for part in parts]) for key in parts[0]
+                    }
+                    yield np.concatenate(rows), joined
 
     def _convert(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
         columns, preprocess = self._member.features.columns, self._member.features.preprocess
@@ -125,9 +177,30 @@ class _Runner:
         return np.arange(len(table)), preprocess(arrays) if preprocess else arrays
 
 
-def choose_batch_size(inputs: Sequence[TensorSpec]) -> int:
-    values = sum(
+def _batch_size(signature: Signature) -> int:
+    taken = sum(
         prod(spec.shape) * (_VALUES_PER_INTEGER if spec.dtype in ("int32", "int64") else 1)
-        for spec in inputs
+        for spec in signature.inputs
     )
-    return min(1024, max(8, _BATCH_VALUES // max(1, values)))
+    returned = sum(head.size for head in signature.heads)
+    usual = min(1024, max(8, _BATCH_VALUES // max(1, taken)))
+    return max(1, min(usual, _OUTPUT_VALUES // returned, _MOST_INPUT_VALUES // max(1, taken)))
+
+
+def _by_row(head: Head, output: np.ndarray, rows: int) -> np.ndarray:
+    """The network may have squeezed away the batch axis of a single row."""
+    has_rows = rows == 1 or output.shape[:1] == (rows,)
+    if not has_rows or (head.task != "raw" and output.size != rows * head.size):
+        raise ConfigError(
+            f"For {rows} rows the network returned shape {list(output.shape)}, but task "
+            f"{head.task!r} was set up for {list(head.shape or ())} per row. Only 'raw' takes "
+            "outputs of varying length, and every task needs one for each row."
+        )
+    flat = output.reshape(rows, -1)
+    return flat.astype(np.float32, copy=False) if head.task == "raw" else flat
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    if len({piece.shape[1] for piece in pieces}) == 1:
+        return np.concatenate(pieces)
+    return np.fromiter((row for piece in pieces for row in piece), object)

@@ -57,6 +57,7 @@ class Shard:
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
         self._span_bytes = min(span_bytes, memory_limit // 32)
+        self._largest_batch = max(_ACCELERATOR_SPAN_BYTES, memory_limit // 4)
         if dealt:
             tables = read(groups)
         else:
@@ -97,14 +98,17 @@ class Shard:
     ) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
         """The rows of several steps, and those steps' sizes."""
         steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
-        take = self._source(self._random(epoch), sum(rows for rows, _ in islice(steps, skip)))
         batch_bytes = self._feed.bytes_per_row * -(-batch_size // self._world)
+        skipped = sum(rows for rows, _ in islice(steps, skip))
+        take = self._source(self._random(epoch), skipped, batch_bytes > self._largest_batch)
         # `preprocess` is promised one batch at a time, as it may pad to the longest row.
         at_once = 1 if self._feed.preprocess else max(1, self._span_bytes // batch_bytes)
         while sizes := list(islice(steps, at_once)):
             yield take(sum(rows for rows, _ in sizes)), sizes
 
-    def _source(self, random: np.random.Generator | None, skip: int) -> Callable[[int], Batch]:
+    def _source(
+        self, random: np.random.Generator | None, skip: int, defers: bool
+    ) -> Callable[[int], Batch]:
         """Gives an epoch's next so many rows. Their order is the same wherever they are held."""
         accelerator, resident = self._accelerator, self._resident
         if accelerator and resident:
@@ -118,6 +122,8 @@ class Shard:
             return take
         cursor = _Cursor(self._windows.read(random), random)
         cursor.skip(skip)
+        if defers:
+            return lambda rows: self._feed.defer(cursor.take(rows))
         if accelerator:
             return lambda rows: self._feed.convert(cursor.take(rows)).map(accelerator.put)
         return lambda rows: self._feed.convert(cursor.take(rows))

@@ -132,6 +132,23 @@ def check_size(columns: tuple[Column, ...], shapes: Shapes, wanted: Shape) -> No
             f"A row of {describe(columns)} has {size} values, but the model's input has shape "
             f"{list(wanted)}, which takes {prod(wanted)}. Check featuresCol and inputShapes."
         )
+    for column in (each for each in columns if _scrambles(shapes[each.key], wanted)):
+        raise DataError(
+            f"Column {column.name!r} has shape {list(shapes[column.key])} per row, but the model's "
+            f"input has shape {list(wanted)}, and reshaping would scramble the values. Transpose "
+            "them in the network or in preprocess, or flatten the column if that is meant."
+        )
+
+
+def _scrambles(shape: Shape, wanted: Shape) -> bool:
+    """Whether a reshape does more than either join neighbouring axes or split some."""
+    if len(shape) < 2:
+        return False
+    ours, theirs = (
+        {stride for axis in range(len(each)) if 1 < (stride := prod(each[axis:])) < prod(shape)}
+        for each in (shape, wanted)
+    )
+    return not (ours <= theirs or theirs <= ours)
 
 
 def check_text(columns: tuple[Column, ...], dtype: str | None) -> None:

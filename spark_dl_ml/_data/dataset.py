@@ -1,21 +1,17 @@
 """A Parquet data set that exists already: its files, its partition folders and its schema."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
-from spark_dl_ml._data import codecs
+from spark_dl_ml._data import codecs, listing
 from spark_dl_ml._data.locations import Location
 from spark_dl_ml._errors import DataError, summarize
 
-# Such a table's folder also holds the files of rows that were deleted or replaced.
-_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -31,20 +27,12 @@ class Dataset:
 
     @classmethod
     def find(cls, location: Location) -> "Dataset":
-        everything = _list_files(location)
-        for log, kind in _TABLE_LOGS.items():
-            if any(log in PurePosixPath(name).parts for name in everything):
-                raise DataError(
-                    f"{location.url!r} is a {kind} table, whose files are not its rows. Read it "
-                    "with Spark, and call fit."
-                )
-        files = tuple(sorted(name for name in everything if not _is_hidden(name)))
-        if not files:
-            raise DataError(f"There are no Parquet files at {location.url!r}.")
+        everything = listing.list_files(location)
+        files = listing.data_files(location, everything)
         with open_file(location, files[0]) as file:
             stored = file.schema_arrow
         found = {}
-        if "/_common_metadata" in everything:
+        if everything.get("/_common_metadata"):
             with open_file(location, "/_common_metadata") as file:
                 if pickled := (file.metadata.metadata or {}).get(codecs.SCHEMA_KEY):
                     found = codecs.read_codecs(pickled)
@@ -71,7 +59,10 @@ class Dataset:
 
 @contextmanager
 def open_file(location: Location, name: str) -> Iterator[pq.ParquetFile]:
-    with _explaining(location), location.filesystem.open_input_file(location.path + name) as stream:
+    with (
+        listing.explaining(location),
+        location.filesystem.open_input_file(location.path + name) as stream,
+    ):
         try:
             # With a buffer, a large row group is not read whole.
             yield pq.ParquetFile(
@@ -82,26 +73,6 @@ def open_file(location: Location, name: str) -> Iterator[pq.ParquetFile]:
                 f"{location.url + name!r} cannot be read as Parquet. Remove or rewrite it. "
                 + summarize(error)
             ) from None
-
-
-def _explaining(location: Location) -> AbstractContextManager[None]:
-    remedy = "The driver and all executors must reach it. Check the path, and storageOptions."
-    return location.explaining("read", remedy)
-
-
-def _list_files(location: Location) -> list[str]:
-    with _explaining(location):
-        kind = location.filesystem.get_file_info(location.path).type
-        if kind != fs.FileType.Directory:
-            return [""] if kind == fs.FileType.File else []
-        found = location.filesystem.get_file_info(fs.FileSelector(location.path, recursive=True))
-    return [each.path.removeprefix(location.path) for each in found if each.is_file and each.size]
-
-
-def _is_hidden(name: str) -> bool:
-    """As to Spark."""
-    parts = name.split("/")
-    return any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts)
 
 
 def _partition_values(name: str) -> dict[str, str | None]:

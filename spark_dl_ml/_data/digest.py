@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from spark_dl_ml._data.arrow_types import is_list
 
+_BLOCK_VALUES = 1 << 17
+
 
 @dataclass(frozen=True)
 class Digest:
@@ -38,17 +40,26 @@ def _hash(array: pa.Array) -> np.ndarray:
     if pa.types.is_struct(array.type):
         return _side_by_side(array.flatten(), len(array))
     if is_list(array.type):
-        lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
-        ends = np.cumsum(lengths)
-        places = np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)
-        values = _scramble(_hash(array.flatten()) + places.astype(np.uint64))
-        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(values)])
-        return sums[ends] - sums[ends - lengths]
+        return _hash_lists(array)
     values = array.to_numpy(zero_copy_only=False)
     if values.dtype == object:
         cells = (cell if isinstance(cell, bytes) else str(cell).encode() for cell in values)
         values = np.fromiter(map(zlib.crc32, cells), np.uint64, len(values))
     return _scramble(values.view(f"u{values.itemsize}").astype(np.uint64))
+
+
+def _hash_lists(array: pa.Array) -> np.ndarray:
+    """The sum of a number for each value at its place. A block at a time, as a row may be huge."""
+    lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+    ends, flat, sums = np.cumsum(lengths), array.flatten(), np.zeros(len(array), np.uint64)
+    for start in range(0, len(flat), _BLOCK_VALUES):
+        block = flat.slice(start, _BLOCK_VALUES)
+        first, last = (np.clip(each - start, 0, len(block)) for each in (ends - lengths, ends))
+        places = np.arange(start, start + len(block)) - np.repeat(ends - lengths, last - first)
+        values = _scramble(_hash(block) + places.astype(np.uint64))
+        running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(values)])
+        sums += running[last] - running[first]
+    return sums
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a step is given, and how cleaned rows become that."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -40,6 +40,10 @@ class Batch:
         inputs = self.inputs.values() if isinstance(self.inputs, dict) else self.inputs
         return [*inputs, *self.labels, *([] if self.weight is None else [self.weight])]
 
+    def ready(self) -> "Batch":
+        """With its inputs. Call this on a micro-batch just before the network gets it."""
+        return self
+
     def map(self, change: Callable[[Any], Any], total_rows: int | None = None) -> "Batch":
         return Batch(
             map_inputs(change, self.inputs),
@@ -62,6 +66,27 @@ class Batch:
         ]
 
 
+@dataclass(frozen=True)
+class _Deferred(Batch):
+    """A batch whose inputs are too large to make all at once, as those of sparse rows may be."""
+
+    feed: "Feed"
+    table: pa.Table
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return self.ready().arrays
+
+    def ready(self) -> Batch:
+        return replace(self.feed.convert(self.table), total_rows=self.total_rows)
+
+    def map(self, change: Callable[[Any], Any], total_rows: int | None = None) -> Batch:
+        return self.ready().map(change, total_rows)
+
+    def slice(self, start: int, stop: int, total_rows: int) -> Batch:
+        return self.feed.defer(self.table.slice(start, stop - start), total_rows)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Feed:
     """How cleaned rows become what the network and its loss take."""
@@ -78,9 +103,21 @@ class Feed:
 
     @property
     def bytes_per_row(self) -> int:
+        """Once it is dense, in what `preprocess` gets and in what the step does."""
+        given = self.preprocess.columns if self.preprocess else ()
         return max(
-            1, sum(prod(spec.shape) * numpy_type(spec.dtype).itemsize for spec in self.specs)
+            1,
+            sum(prod(spec.shape) * numpy_type(spec.dtype).itemsize for spec in self.specs),
+            sum(prod(self.shapes[column.key]) * column.item_bytes for column in given),
         )
+
+    def defer(self, table: pa.Table, total_rows: int = 0) -> Batch:
+        """As `convert`, but the inputs are made only by `Batch.ready`."""
+        if not table.num_rows:
+            return replace(self.convert(table), total_rows=total_rows)
+        targets = self.specs[len(self.inputs) :]
+        arrays = to_arrays(table, (c for spec in targets for c in spec.columns), self.shapes)
+        return _Deferred([], *self._targets(arrays), total_rows, self, table)
 
     def convert(self, table: pa.Table) -> Batch:
         columns = [c for spec in self.specs for c in spec.columns if c.kind != "made"]
@@ -92,9 +129,12 @@ class Feed:
         return self.assemble(to_arrays(table, columns, self.shapes))
 
     def assemble(self, arrays: Arrays) -> Batch:
-        labels = [spec.assemble(arrays) for spec in self.labels]
-        weight = self.weight.assemble(arrays) if self.weight else None
+        labels, weight = self._targets(arrays)
         if not (rows := len(labels[0])):
             return Batch([], labels, weight, rows)
         features = self.preprocess(arrays) if self.preprocess else arrays
         return Batch(assemble_inputs(self.inputs, features), labels, weight, rows)
+
+    def _targets(self, arrays: Arrays) -> tuple[list[np.ndarray], np.ndarray | None]:
+        labels = [spec.assemble(arrays) for spec in self.labels]
+        return labels, self.weight.assemble(arrays) if self.weight else None

@@ -39,6 +39,8 @@ def open_image(content: bytes) -> Any:
 def check_pixels(width: int, height: int) -> None:
     if width * height > limits.IMAGE_PIXELS:
         raise _too_large()
+    if max(width, height) > limits.IMAGE_SIDE:  # Resizing costs much for each line, however short.
+        raise ValueError(f"It has a side longer than the limit of {limits.IMAGE_SIDE:,} pixels.")
 
 
 def _too_large() -> ValueError:

@@ -8,6 +8,7 @@ ROW_VALUES = 1 << 26
 CELL_BYTES = 1 << 28
 NESTING = 16
 IMAGE_PIXELS = 80_000_000
+IMAGE_SIDE = 1_000_000
 
 
 def check_values(what: str, shape: tuple[int, ...]) -> None:

@@ -22,6 +22,19 @@ _S3_OPTIONS = {
     "endpoint_url": "endpoint_override",
     "region_name": "region",
 }
+# Before an @, these have a container's or a user's name. In any other, that is a key or a token.
+_NAME_BEFORE_HOST = (
+    "abfs",
+    "abfss",
+    "wasb",
+    "wasbs",
+    "hdfs",
+    "webhdfs",
+    "ftp",
+    "sftp",
+    "ssh",
+    "smb",
+)
 _NOT_SECRET = ("endpoint", "region", "scheme")
 _FULL = re.compile(r"no space|quota|insufficient ?storage|storage ?full", re.IGNORECASE)
 
@@ -37,9 +50,16 @@ class Location:
     def of(cls, given: str, options: Mapping[str, Any]) -> "Location":
         """A local path is made absolute here, since a worker has another working directory."""
         check_no_credentials(given)
+        if scheme := re.match(r"[a-z][a-z0-9+.-]+(?=:/)", given, re.IGNORECASE):
+            given = scheme[0].lower() + given[scheme.end() :]
+        elif "://" in given or re.match(r"(s3a?|gs|hdfs|abfss?):", given, re.IGNORECASE):
+            raise ConfigError(
+                f"{given!r} is neither a path nor a plain URL such as 's3://bucket/folder'. Give "
+                "the store's own URL, with no cache or other file system chained before it."
+            )
         if given.startswith("dbfs:") and not options and os.path.isdir("/dbfs"):
             given = f"/dbfs/{given.removeprefix('dbfs:').lstrip('/')}"
-        if re.match(r"(?!file:)[a-z][a-z0-9+]+:/", given):
+        if scheme and not given.startswith(("file:", "/")):
             return cls(given.rstrip("/"), dict(options))
         path = re.sub(r"^file:(//(localhost)?(?=/))?", "", given)
         return cls(f"file://{os.path.abspath(os.path.expanduser(path))}")
@@ -85,12 +105,22 @@ class Location:
 
 
 def check_no_credentials(url: str) -> None:
-    has_password = re.match(r"\w+://[^/:@]*:(?!\d+/)[^@]*@", url)
-    if has_password or re.match(r"(?!file:)\w+://.*\?\w+=", url):
+    found = re.finditer(r"(\w+)://(?=(.*))", url, re.DOTALL)  # Also further down a chain.
+    if any(_has_credentials(each[1].lower(), each[2]) for each in found):
         raise ConfigError(
-            "A URL cannot hold a password or a query, since it is logged and saved. Put "
+            "A URL cannot hold a password, a token or a query, since it is logged and saved. Put "
             "credentials and settings into storageOptions."
         )
+
+
+def _has_credentials(scheme: str, rest: str) -> bool:
+    """A secret may have slashes in it, so the first one need not end the authority."""
+    if scheme == "file":
+        return False
+    if scheme in ("http", "https"):
+        return bool(re.search(r"[@?#]", rest))
+    before_host = r"[^/:@]*:(?!\d+/).*@" if scheme in _NAME_BEFORE_HOST else r"[^/]*(@|:.*@)"
+    return bool(re.match(before_host, rest) or re.search(r"\?[\w-]+=", rest))
 
 
 def _connect(url: str, options: dict[str, Any]) -> tuple[fs.FileSystem, str]:

@@ -10,6 +10,8 @@ from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.digest import Digest
 from spark_dl_ml._data.moments import Moments
 
+_MOST_DISTINCT = 1024
+
 
 @dataclass(frozen=True)
 class RowGroup:
@@ -31,20 +33,29 @@ class ValueRange:
     """The two lowest and two highest values: two, since one may be a label that a loss ignores."""
     fraction: float | None = None
     """One value that is not a whole number, if there is any."""
+    distinct: frozenset[float] | None = frozenset()
+    """All the values, unless they are many."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ValueRange":
         distinct = np.unique(values).astype(np.float64)
         fractions = distinct[distinct != np.floor(distinct)]
-        extremes = np.union1d(distinct[:2], distinct[-2:])
-        return cls(tuple(extremes.tolist()), float(fractions[0]) if fractions.size else None)
+        return cls(
+            tuple(np.union1d(distinct[:2], distinct[-2:]).tolist()),
+            float(fractions[0]) if fractions.size else None,
+            frozenset(distinct.tolist()) if distinct.size <= _MOST_DISTINCT else None,
+        )
 
     def spans(self, value: float | None) -> bool:
         return value is not None and self.extremes[0] <= value <= self.extremes[-1]
 
     def __or__(self, other: "ValueRange") -> "ValueRange":
         extremes = ValueRange.of(np.array(self.extremes + other.extremes)).extremes
-        return ValueRange(extremes, self.fraction or other.fraction)
+        both = None
+        if self.distinct is not None and other.distinct is not None:
+            both = self.distinct | other.distinct
+        few = both if both and len(both) <= _MOST_DISTINCT else None
+        return ValueRange(extremes, self.fraction or other.fraction, few)
 
 
 @dataclass

@@ -61,8 +61,12 @@ class Store:
         """An object store shows only whole files anyway, and its renaming is a copy."""
         filesystem = self.location.filesystem
         draft = name + UNFINISHED if filesystem.type_name in ("local", "hdfs") else name
-        with self.create(draft) as stream:
-            yield stream
+        try:
+            with self.create(draft) as stream:
+                yield stream
+        except BaseException:
+            self.discard([draft])
+            raise
         if draft != name:
             with self.explaining("write to"):
                 filesystem.move(self._path(draft), self._path(name))

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +14,10 @@ from spark_dl_ml._data.store import scratch_folder
 from spark_dl_ml._data.taking import taker
 
 T = TypeVar("T")
+
+# Each slice has a fixed cost, so only a large window is made of more than this many.
+_FEWEST_SLICES = 32
+_SLICE_BYTES = 1 << 14
 
 
 class Windows(Protocol):
@@ -34,8 +37,21 @@ def hold(
     # While small tables are joined into one their rows exist twice, and the allocator keeps more.
     if 3 * size <= limit:
         return _InMemory(list(tables))
-    # One window is in use while the next is joined, and batches are cut from the first.
-    return _OnDisk(tables, size, max(1, limit // 5), random)
+    return _OnDisk(tables, size, _window_bytes(limit), random)
+
+
+def samples_some_runs(size: int, limit: int) -> bool:
+    """Whether there are too many runs for each window to take a slice of every one."""
+    return size > _window_bytes(limit) * _most_slices(_window_bytes(limit))
+
+
+def _window_bytes(limit: int) -> int:
+    """One window is in use while the next is joined, and batches are cut from the first."""
+    return max(1, limit // 5)
+
+
+def _most_slices(window: int) -> int:
+    return max(_FEWEST_SLICES, window // _SLICE_BYTES)
 
 
 def ahead(items: Iterator[T]) -> Iterator[T]:
@@ -63,7 +79,8 @@ class _OnDisk:
 
     Rows are written in runs of one window's size, each run shuffled and cut into as many slices
     as there are runs. A window takes one slice from every run, other ones in each epoch. So it is
-    a fair sample of the whole shard, however the input was sorted.
+    a fair sample of the whole shard, however the input was sorted. Where that would make tiny
+    slices, runs are cut into fewer, and a window takes one from each stretch of neighbouring runs.
     """
 
     whole = None
@@ -73,7 +90,8 @@ class _OnDisk:
     ) -> None:
         # The file has no name, so not even a killed worker leaves it behind.
         self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
-        self._slices_per_run = -(-size // window) if random else 1
+        self._windows = -(-size // window)
+        self._slices_per_run = min(self._windows, _most_slices(window)) if random else 1
         self._runs: list[np.ndarray] = []  # The file offsets at which each run's slices meet.
         for run in _runs(tables, window):
             self._schema = run.schema
@@ -86,14 +104,20 @@ class _OnDisk:
         self._file.flush()
 
     def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
-        windows: list[list[tuple[int, int]]] = [list(pairwise(run)) for run in self._runs]
+        if not self._runs:
+            return iter([])
+        slices = np.concatenate([np.column_stack([run[:-1], run[1:]]) for run in self._runs])
+        counts = [len(run) - 1 for run in self._runs]
+        places = np.repeat(np.arange(len(counts)), counts)  # Each slice's window.
         if random:
-            runs, windows = windows, [[] for _ in range(self._slices_per_run)]
-            for slices in runs:
-                places = random.choice(len(windows), len(slices), replace=False)
-                for place, one in zip(places, slices, strict=True):
-                    windows[place].append(one)
-        return ahead(self._load(slices) for slices in windows if slices)
+            if self._slices_per_run < self._windows:  # Stretches with a slice for each window.
+                counts = np.bincount(np.arange(len(slices)) // self._windows).tolist()
+            places = np.concatenate(
+                [random.choice(self._windows, n, replace=False) for n in counts]
+            )
+        order = np.argsort(places, kind="stable")
+        windows = np.split(slices[order], np.flatnonzero(np.diff(places[order])) + 1)
+        return ahead(self._load(each.tolist()) for each in windows)
 
     def close(self) -> None:
         self._file.close()

@@ -1,7 +1,7 @@
 """The little in which Keras's backends differ for us."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._core.links import Activation
 from spark_dl_ml._data.batches import Accelerator
 
 
@@ -45,6 +46,8 @@ class Backend(ABC):
     takes_strings: bool
     traces: bool
     """Whether `callable` makes graphs, in which `for_each` runs without Python."""
+    recovers_logits: bool
+    """Whether Keras's cross-entropies go back from a last activation to its logits."""
 
     @abstractmethod
     def gpu_count(self) -> int: ...
@@ -67,6 +70,10 @@ class Backend(ABC):
     @abstractmethod
     def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
         """`function` at its fastest, to be called with nests of arrays and tensors, and flags."""
+
+    @abstractmethod
+    def recording_activations(self) -> AbstractContextManager[Sequence[Activation]]:
+        """Notes the results of the sigmoids and softmaxes that run eagerly in a block."""
 
     def reseed(self, seed: int) -> None:
         """For a backend on which Keras's dropout ignores its own random state."""

@@ -1,6 +1,6 @@
 """Runs Keras callbacks on every rank, so that they act together and write once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,8 @@ from keras import callbacks
 
 from spark_dl_ml._core.framework import Record
 from spark_dl_ml._core.meter import figures
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._core.metrics import direction_by_name
+from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras.backend import Peers
 
 _WRITERS = (
@@ -34,6 +35,25 @@ def check_callback(given: Any) -> None:
             "callbacks has BackupAndRestore, which works only within Keras's own fit. Set "
             "checkpointPath instead."
         )
+
+
+def check_monitor(callback: Any, directions: Mapping[str, bool | None]) -> list[str]:
+    """Returns warnings. Keras's own would stay on the workers."""
+    name, monitor = type(callback).__name__, getattr(callback, "monitor", None)
+    if not isinstance(callback, _REMEMBERING) or not getattr(callback, "save_best_only", True):
+        return []
+    if monitor not in directions:
+        problem = f"{name} monitors {monitor!r}, which this fit does not compute"
+        return [
+            f"{problem}, so it does nothing unless another callback logs that. "
+            + suggest(monitor, directions)
+        ]
+    if callback.mode != "auto" or directions[monitor] is not None:
+        return []
+    problem = f"{name} monitors {monitor!r}, which does not say whether greater is better"
+    if (upward := direction_by_name(monitor)) is None:
+        raise ConfigError(f"{problem}. Give it mode='max' or mode='min'.")
+    return [f"{problem}. By its name, mode is taken as {'max' if upward else 'min'!r}."]
 
 
 class Callbacks:
@@ -76,13 +96,15 @@ class Callbacks:
     def stop_midway(self) -> bool:
         return self._may_stop_midway and self._stop()
 
-    def end_epoch(self, record: Record, is_upward: Callable[[str], bool]) -> bool:
+    def end_epoch(self, record: Record, is_upward: Callable[[str], bool | None]) -> bool:
         """Returns whether to stop. Numbers that callbacks add to the logs go into `record`."""
         logs = figures(record)
         for each in self.all.callbacks:
             # Keras would look for the direction among its metrics, under other names than ours.
             if getattr(each, "mode", None) == "auto" and getattr(each, "monitor", None) in logs:
-                each.mode = "max" if is_upward(each.monitor.removeprefix("val_")) else "min"
+                upward = is_upward(each.monitor.removeprefix("val_"))
+                upward = direction_by_name(each.monitor) if upward is None else upward
+                each.mode = "max" if upward else "min"
             each.on_epoch_end(record["epoch"] - 1, logs)
         for name in logs.keys() - record.keys():
             with suppress(TypeError, ValueError):

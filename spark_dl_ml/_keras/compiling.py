@@ -22,11 +22,12 @@ class Outputs:
 
     def __init__(self, network: keras.Model, inputs: Any, heads: Sequence[Head]) -> None:
         self._network = network
-        self._structure = keras.tree.map_structure(
-            lambda _: "tensor", forward.run_once(network, inputs)
-        )
+        outputs = forward.run_once(network, inputs)
+        self._structure = keras.tree.map_structure(lambda _: "tensor", outputs)
         keys = forward.output_keys(network, self._structure)
         self._places = [keys.index(head.key) for head in heads]
+        flat = keras.tree.flatten(outputs)
+        self.have_logits = [internals.has_logits_behind_it(flat[place]) for place in self._places]
         layers = getattr(network, "output_names", None) or keys
         self._names = [{key, layer} for key, layer in zip(keys, layers, strict=True)]
 
@@ -72,6 +73,7 @@ class Compiled:
 
     def data(self, batch: Batch) -> tuple[Any, ...]:
         """As `train_step` takes it."""
+        batch = batch.ready()
         pair = forward.as_given(self.network, batch.inputs), self.outputs.arrange(batch.labels)
         return pair if batch.weight is None else (*pair, batch.weight)
 
@@ -104,7 +106,7 @@ def compile_for(network: keras.Model, course: Course) -> Compiled:
     watched = [WatchedLoss(loss, head) for loss, head in pairs if loss is not None]
     if watched:
         ours["loss"] = outputs.arrange(watched)
-    objectives = [losses.objective_of(loss, head) for loss, head in pairs]
+    objectives = [losses.objective_of(loss, head.link) for loss, head in pairs]
     named: dict[str, HeadMetric] = {}
     per_head: list[list[HeadMetric]] = [[] for _ in pairs]
     for index, given in assign_metrics(course, objectives):

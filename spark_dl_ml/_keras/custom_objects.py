@@ -31,7 +31,7 @@ def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, An
     So has each lambda, which Keras would otherwise save without the variables that it uses.
     """
     with LOCK, ExitStack() as stack:
-        found = list({id(each): each for each in _code_in(root)}.values())
+        found = list({id(each): each for each in code_in(root)}.values())
         taken = {each.__name__ for each in found if is_from_keras(each)}
         named: dict[str, Any] = {}
         for each in (each for each in found if not is_from_keras(each)):
@@ -54,7 +54,7 @@ def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, An
     return config, internals.scoped_objects() | registered | used
 
 
-def _code_in(root: Any) -> Iterator[Any]:
+def code_in(root: Any) -> Iterator[Any]:
     """The classes of all that has a config within `root`, and the functions that they hold."""
     seen, waiting = set(), [root]
     while waiting:

@@ -10,6 +10,7 @@ import numpy as np
 
 from spark_dl_ml._core.framework import DeclaredInput
 from spark_dl_ml._core.heads import Link
+from spark_dl_ml._core.links import link_of
 from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
@@ -101,9 +102,12 @@ def call(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
 
 
 def run_once(network: keras.Model, inputs: Inputs) -> Any:
-    """Eagerly, in the model's own structure."""
+    """Eagerly, in the model's own structure. It leaves no state in a stateful layer."""
     with beside(network):
-        return backend().callable(lambda x: call(network, x), eager=True, learns=False)(inputs)
+        outputs = backend().callable(lambda x: call(network, x), eager=True, learns=False)(inputs)
+        for layer in stateful_layers(network):
+            getattr(layer, "reset_state", lambda: None)()
+    return outputs
 
 
 def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
@@ -116,21 +120,25 @@ def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
 
 
 def probe(network: keras.Model, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
-    outputs = by_key(network, run_once(network, inputs))
-    return {key: (tuple(value.shape), _link_of(value)) for key, value in outputs.items()}
+    with backend().recording_activations() as recorded:
+        outputs = by_key(network, run_once(network, inputs))
+
+    def link(output: Any) -> Link | None:
+        if internals.has_logits_behind_it(output):
+            return "probabilities"
+        return link_of(to_numpy(output), recorded, to_numpy)
+
+    return {key: (tuple(value.shape), link(value)) for key, value in outputs.items()}
 
 
-def _link_of(output: Any) -> Link | None:
-    if internals.has_logits_behind_it(output):
-        return "probabilities"
-    values = to_numpy(output)
-    if values.ndim < 2 or values.shape[-1] < 2 or values.dtype.kind != "f":
-        return None
-    if (values > 0).all() and np.allclose(values.sum(axis=-1), 1, atol=1e-5):
-        return "probabilities"
-    if (values <= 0).all() and np.allclose(np.exp(values).sum(axis=-1), 1, atol=1e-5):
-        return "log_probabilities"
-    return None
+def stateful_layers(network: keras.Model) -> list[keras.Layer]:
+    return [each for each in internals.all_layers(network) if getattr(each, "stateful", False)]
+
+
+def declared_rows(network: keras.Model) -> int | None:
+    """Only a stateful layer holds a model to the batch size of its `Input`."""
+    tensors = keras.tree.flatten(internals.input_structure(network))
+    return tensors[0].shape[0] if tensors[0] is not None and stateful_layers(network) else None
 
 
 def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:

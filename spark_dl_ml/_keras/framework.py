@@ -4,13 +4,13 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import keras
 
+from spark_dl_ml._cluster import memory
 from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.framework import Course, Files, Framework, Learner
+from spark_dl_ml._core.framework import Course, Files, Findings, Framework, Learner
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.recipe import Recipe
@@ -20,11 +20,13 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import (
     exporting,
     forward,
+    ignored,
     internals,
     losses,
     metrics,
     packing,
     rehearsal,
+    settings,
     subclasses,
 )
 from spark_dl_ml._keras.backend import backend, on_cpu
@@ -48,6 +50,9 @@ class Keras(Framework):
     float_type = staticmethod(forward.float_type)
     probe = staticmethod(forward.probe)
     predictor = staticmethod(forward.predictor)
+    declared_rows = staticmethod(forward.declared_rows)
+    unused_methods = staticmethod(ignored.unused_methods)
+    settings_of = staticmethod(settings.settings_of)
     gpu_count = staticmethod(backend().gpu_count)
     claim = staticmethod(backend().claim)
     hoards_gpu_memory = staticmethod(backend().hoards_gpu_memory)
@@ -65,7 +70,7 @@ class Keras(Framework):
 
     def copy(self, network: keras.Model) -> keras.Model:
         with on_cpu():
-            return packing.duplicate(network)
+            return packing.duplicate(network)[0]
 
     def outline(self, network: keras.Model) -> list[str]:
         """Without names, which Keras numbers through the whole process."""
@@ -132,13 +137,25 @@ class Keras(Framework):
     def objectives(
         self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
-        chosen = Outputs(network, inputs, heads).losses(recipe)
-        return [losses.objective_of(loss, head) for loss, head in zip(chosen, heads, strict=True)]
+        outputs = Outputs(network, inputs, heads)
+        # Where Keras goes back to the logits, from_logits=True suits a last activation too.
+        return [
+            losses.objective_of(
+                loss, "probabilities" if has_logits and backend().recovers_logits else None
+            )
+            for loss, has_logits in zip(outputs.losses(recipe), outputs.have_logits, strict=True)
+        ]
 
-    def rehearse(self, network: keras.Model, course: Course, batch: Batch) -> dict[str, bool]:
-        return rehearsal.rehearse(network, course, batch)
+    def rehearse(self, network: keras.Model, course: Course, batch: Batch) -> Findings:
+        with memory.giving_back():
+            return rehearsal.rehearse(network, course, batch)
+
+    def objective_of(self, loss: Any) -> Objective:
+        return losses.objective_of(None if isinstance(loss, Mapping) else loss, None)
 
     @contextmanager
     def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, Course], Learner]]:
         with backend().connect(rank, gpu) as peers:
-            yield partial(KerasLearner, peers)
+            yield lambda files, course: KerasLearner(
+                peers, *packing.unpack_with_notes(files), course
+            )

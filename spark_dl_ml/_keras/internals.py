@@ -1,5 +1,6 @@
 """All that we need of Keras and that it offers no public name for."""
 
+import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -110,6 +111,11 @@ def wrapper_arguments(metric: keras.metrics.MeanMetricWrapper) -> dict[str, Any]
     return {"fn": metric._fn, "name": metric.name, "dtype": metric.dtype, **metric._fn_kwargs}
 
 
+def wrapped_function(value: Any) -> dict[str, Any]:
+    """The function within a metric or a loss that wraps one, and its arguments."""
+    return {name: vars(value)[name] for name in ("_fn", "_fn_kwargs") if name in vars(value)}
+
+
 def learning_rate(optimizer: keras.Optimizer) -> Any:
     """A number, or the schedule itself."""
     rate = optimizer._learning_rate
@@ -125,6 +131,40 @@ def without_decay(optimizer: keras.Optimizer) -> tuple[bool, str | None]:
 def scoped_objects() -> dict[str, Any]:
     """Those of the innermost `custom_object_scope`."""
     return global_state.get_global_attribute("custom_objects_scope_dict", {})
+
+
+def config_of(network: keras.Model) -> Any:
+    """As in an archive."""
+    return json.loads(saving_lib._serialize_model_as_json(network)[0])
+
+
+def copy_of(network: keras.Model, config: Any) -> keras.Model:
+    """As loaded from an archive. TensorFlow shares a variable's memory until one side writes."""
+    copy = saving_lib._model_from_config(json.dumps(config), None, compile=False, safe_mode=False)
+    weights, assets = _Variables(), saving_lib.DiskIOStore("assets", mode="w")
+    try:
+        saving_lib._save_state(network, weights, assets, "", set())
+        saving_lib._load_state(copy, weights, assets, "", visited_saveables=set())
+    finally:
+        assets.close()
+    return copy
+
+
+class _Variables(saving_lib.H5IOStore):
+    """Holds what layers save, by their paths, and writes no file."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[str, dict[str, Any]] = {}
+
+    def __bool__(self) -> bool:
+        return True
+
+    def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
+        return self._by_path.setdefault(path, {})
+
+    def get(self, path: str) -> dict[str, Any]:
+        saved = self._by_path.get(path, {}).items()
+        return {key: v if isinstance(v, keras.Variable) else np.array(v) for key, v in saved}
 
 
 def load_state(network: keras.Model, archive: zipfile.ZipFile) -> list[str]:

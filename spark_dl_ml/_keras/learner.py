@@ -28,10 +28,14 @@ _XLA_HINT = (
 
 
 class KerasLearner(Learner):
-    def __init__(self, peers: Peers, files: Files, course: Course, eager: bool = False) -> None:
-        network, _ = packing.unpack(files)
-        assert network is not None
-        notes = packing.notes_of(files)
+    def __init__(
+        self,
+        peers: Peers,
+        network: keras.Model,
+        notes: packing.Notes,
+        course: Course,
+        eager: bool = False,
+    ) -> None:
         self._network, self._objects = network, notes["objects"]
         self._peers, self._course, self._recipe = peers, course, course.recipe
         self._widen = precision.narrow(network, course.recipe.precision)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import losses, ops
 
-from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras import custom_objects, internals
@@ -69,7 +69,8 @@ def for_heads(given: Any, what: str, names: Sequence[set[str]], places: Sequence
     return [entries[place] for place in places]
 
 
-def objective_of(loss: Any, head: Head) -> Objective:
+def objective_of(loss: Any, link: Link | None) -> Objective:
+    """`link` is the output's, if the loss is known to suit that."""
     if loss is None:
         return Objective(name="train_step", family="unknown")
     function = getattr(loss, "fn", loss)
@@ -78,9 +79,12 @@ def objective_of(loss: Any, head: Head) -> Objective:
     )
     settings = loss.get_config() if function is not loss and meaning["family"] != "unknown" else {}
     if meaning["family"] in ("classes", "binary"):
-        # Given a softmax, Keras goes back to its logits, and the output is still probabilities.
-        logits = settings.get("from_logits") and head.link != "probabilities"
-        meaning = meaning | {"link": "logits" if logits else "probabilities"}
+        logits = settings.get("from_logits") and link != "probabilities"
+        meaning = meaning | {
+            "link": "logits" if logits else "probabilities",
+            "link_advice": "End it in a sigmoid or softmax and use from_logits=False, or in no "
+            "activation and use from_logits=True.",
+        }
     return Objective(
         name=getattr(loss, "__name__", type(loss).__name__),
         class_axis=axis - 1 if (axis := settings.get("axis", -1)) > 0 else axis,
@@ -93,12 +97,13 @@ class WatchedLoss(keras.Loss):
     """A label's loss, which remembers its latest value and what that was divided by."""
 
     def __init__(self, loss: Any, head: Head) -> None:
-        self.objective = objective_of(loss, head)
+        self.objective = objective_of(loss, head.link)
         super().__init__(name=f"loss_{head.key}", reduction=getattr(loss, "reduction", "mean"))
         self._loss, self._head = loss, head
         self.value: Any = None
         self.mass: Any = None
         """None if the loss is a mean over the rows."""
+        self.was_weighted = False
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         return getattr(self._loss, "call", self._loss)(y_true, y_pred)
@@ -107,6 +112,7 @@ class WatchedLoss(keras.Loss):
         y_true, y_pred = self.aligned(y_true, y_pred)
         compute = self._loss if isinstance(self._loss, keras.Loss) else super().__call__
         value = compute(y_true, y_pred, sample_weight)
+        self.was_weighted = sample_weight is not None
         self.value = ops.stop_gradient(ops.mean(value))
         self.mass = self._mass(y_true, y_pred, sample_weight)
         return value

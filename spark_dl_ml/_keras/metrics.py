@@ -6,7 +6,7 @@ import keras
 from keras import metrics, ops
 
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.metrics import CLASSIFICATION, NAMES
+from spark_dl_ml._core.metrics import CLASSIFICATION, NAMES, direction_by_name
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras import custom_objects, internals
@@ -20,7 +20,6 @@ _REGRESSION = {
 }
 # Keras averages only its F-score over classes, and that is precision or recall at either extreme.
 _BETAS = {"precision": 1e-4, "f1": 1.0, "recall": 1e4}
-_UPWARD = ("acc", "auc", "precision", "recall", "f1", "fbeta", "r2", "iou")
 
 
 def resolve(given: Any) -> Any:
@@ -44,10 +43,11 @@ def resolve(given: Any) -> Any:
     return metric
 
 
-def is_upward(name: str, metric: keras.Metric | None) -> bool:
+def is_upward(name: str, metric: keras.Metric | None) -> bool | None:
+    """None for a metric that does not say, and whose name is none of the usual ones."""
     if direction := metric and internals.direction(metric):
         return direction == "up"
-    return not name.endswith("loss") and any(word in name.lower() for word in _UPWARD)
+    return direction_by_name(name) if name in (*NAMES, "acc") or name.endswith("loss") else None
 
 
 class HeadMetric(keras.Metric):
@@ -63,8 +63,10 @@ class HeadMetric(keras.Metric):
         )
         self.title: str = given if isinstance(given, str) else given.name
         self.inner = self._named(given) if isinstance(given, str) else given
+        self.was_updated = False
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        self.was_updated = True
         if self._classifies:
             counted = counted_positions(self._objective, y_true, y_pred)
             weight = None if counted is None else ops.reshape(counted, (-1,))

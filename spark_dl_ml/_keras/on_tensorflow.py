@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
@@ -11,11 +12,19 @@ import keras
 import psutil
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
 
 from spark_dl_ml._cluster.rank import Rank, patient_threads
+from spark_dl_ml._core.heads import Link
+from spark_dl_ml._core.links import MOST_ACTIVATIONS, Activation
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
 
+_LINKS: dict[str, Link] = {
+    "Sigmoid": "probabilities",
+    "Softmax": "probabilities",
+    "LogSoftmax": "log_probabilities",
+}
 _LOST = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -28,6 +37,7 @@ class OnTensorFlow(Backend):
     sets_up_once = True
     takes_strings = True
     traces = True
+    recovers_logits = True
 
     def gpu_count(self) -> int:
         return len(tf.config.list_physical_devices("GPU"))
@@ -78,6 +88,22 @@ class OnTensorFlow(Backend):
             return lambda *arguments: function(*tf.nest.map_structure(to_tensor, arguments))
         # As in `model.fit`, AutoGraph is off. A batch of a new size makes that size variable.
         return tf.function(function, autograph=False, reduce_retracing=True)
+
+    @contextmanager
+    def recording_activations(self) -> Iterator[Sequence[Activation]]:
+        recorded = deque[Activation](maxlen=MOST_ACTIVATIONS)
+
+        def note(
+            operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any
+        ) -> None:
+            if operation in _LINKS and tf.executing_eagerly():
+                recorded.append((outputs[0], _LINKS[operation]))
+
+        op_callbacks.add_op_callback(note)
+        try:
+            yield recorded
+        finally:
+            op_callbacks.remove_op_callback(note)
 
     def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any]:
         compiled = tf.function(function, autograph=False, reduce_retracing=True, jit_compile=True)

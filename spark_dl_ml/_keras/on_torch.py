@@ -10,13 +10,14 @@ import torch
 
 from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._keras.backend import Backend, Peers
-from spark_dl_ml._torch import device_errors, group, packing, process, state, transfer
+from spark_dl_ml._torch import activations, device_errors, group, packing, process, state, transfer
 
 
 class OnTorch(Backend):
     sets_up_once = False
     takes_strings = False
     traces = False
+    recovers_logits = False
 
     gpu_count = staticmethod(torch.cuda.device_count)
     claim = staticmethod(process.claim)
@@ -25,6 +26,7 @@ class OnTorch(Backend):
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     explain = staticmethod(device_errors.explain)
     reduce_on_cpu = staticmethod(packing.reduce_on_cpu)
+    recording_activations = staticmethod(activations.recording)
     release = staticmethod(process.release)
 
     def device_name(self, gpu: int | None) -> str:

@@ -1,5 +1,6 @@
 """Makes the optimizer and its learning-rate schedule from the Params."""
 
+import inspect
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._keras import internals
 
+_SOME_STEPS = 100
 _NAMED = {
     name.lower(): cls
     for name, cls in vars(keras.optimizers).items()
@@ -111,6 +113,24 @@ def schedule(
     raise ConfigError(
         f"lrScheduler must return a Keras LearningRateSchedule or callback, but returned {given!r}."
     )
+
+
+def ignores_learning_rate(recipe: Recipe, compiled: Any) -> bool:
+    """Whether a schedule gives the same rates from any `learningRate`."""
+
+    def rates(given: float) -> list[float]:
+        spec = describe_optimizer(recipe, compiled).changed(learning_rate=given)
+        spec, callbacks = schedule(recipe, spec, _SOME_STEPS, validates=True)
+        rate = spec.settings["learning_rate"]
+        found = [float(rate(step)) if callable(rate) else rate for step in (0, _SOME_STEPS // 2)]
+        for each in callbacks + recipe.callbacks:
+            if isinstance(each, keras.callbacks.LearningRateScheduler):
+                takes = len(inspect.signature(each.schedule).parameters)
+                found = [float(each.schedule(*(0, earlier)[:takes])) for earlier in found]
+        return found
+
+    given = recipe.learning_rate
+    return bool(given and rates(given) == rates(given / 2))
 
 
 def _make_scheduler(recipe: Recipe, optimizer: Any, steps: int, validates: bool) -> Any:

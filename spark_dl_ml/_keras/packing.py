@@ -3,9 +3,10 @@
 import inspect
 import io
 import json
+import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from operator import methodcaller
@@ -22,6 +23,9 @@ from spark_dl_ml._keras.backend import backend
 from spark_dl_ml._keras.optimizers import OptimizerSpec
 
 MODEL_FILE = "model.keras"
+
+Notes = dict[str, Any]
+"""All of a model that its archive would lose."""
 
 _PUBLIC_MODULES = (
     *("", ".activations", ".callbacks", ".constraints", ".initializers", ".layers"),
@@ -41,9 +45,9 @@ def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
     return notes and _load(files[MODEL_FILE], notes), extras
 
 
-def notes_of(files: Files) -> dict[str, Any]:
-    """What `_save` noted beside the archive."""
-    return Unpickler.loads(files[pickling.CODE_FILE])[0]
+def unpack_with_notes(files: Files) -> tuple[keras.Model, Notes]:
+    notes, _ = Unpickler.loads(files[pickling.CODE_FILE])
+    return _load(files[MODEL_FILE], notes), notes
 
 
 def restore(network: keras.Model, files: Files) -> None:
@@ -56,28 +60,46 @@ def restore(network: keras.Model, files: Files) -> None:
         raise ConfigError(f"model does not match the saved weights. {errors[0][:600]}")
 
 
-def duplicate(network: keras.Model) -> keras.Model:
-    copied, _ = unpack(pack(network, {}))
-    return copied
+def duplicate(network: keras.Model) -> tuple[keras.Model, Notes]:
+    """What saving and loading would give, without an archive of the weights in between."""
+    config, notes, guessed = _describe(network, partial(internals.config_of, network))
+    notes = Unpickler.loads(Pickler.dumps(notes, "model"))
+    copy = _rebuild(partial(internals.copy_of, network, config), notes)
+    if guessed:
+        subclasses.check_same(network, copy)
+    return copy, notes
 
 
-def _save(network: keras.Model) -> tuple[bytes, dict[str, Any]]:
-    """The archive, and notes on all that Keras would lose."""
-    buffer = io.BytesIO()
-
+def _save(network: keras.Model) -> tuple[bytes, Notes]:
     def save() -> Any:
-        with _uncompiled(network), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not yet been built")
-            internals.save_model(network, buffer)
-        with zipfile.ZipFile(buffer) as archive:
+            internals.save_model(network, file)
+        with zipfile.ZipFile(file) as archive:
             return json.loads(archive.read("config.json"))
+
+    with tempfile.TemporaryFile() as file:  # Keras holds a copy of the weights while it writes.
+        _, notes, guessed = _describe(network, save)
+        file.seek(0)
+        content = file.read()
+    if guessed:
+        subclasses.check_same(network, _load(content, notes))
+    return content, notes
+
+
+def _describe(network: keras.Model, serialize: Callable[[], Any]) -> tuple[Any, Notes, bool]:
+    """Its config, the notes, and whether a subclass's arguments had to be guessed for it."""
+
+    def without_optimizers() -> Any:
+        with uncompiled(network):
+            return serialize()
 
     with (
         _explained("saved"),
         custom_objects.LOCK,
         subclasses.guessing_arguments(network) as guessed,
     ):
-        _, objects = custom_objects.describe(network, save)
+        config, objects = custom_objects.describe(network, without_optimizers)
     notes = {
         "objects": objects,
         # Compiled on one backend, an archive does not open on another.
@@ -87,18 +109,21 @@ def _save(network: keras.Model) -> tuple[bytes, dict[str, Any]]:
         "policy": network.dtype_policy.name,
         "frozen": [not layer.trainable for layer in internals.all_layers(network)],
     }
-    if guessed:
-        subclasses.check_same(network, _load(buffer.getvalue(), notes))
-    return buffer.getvalue(), notes
+    return config, notes, guessed
 
 
-def _load(archive: bytes, notes: dict[str, Any]) -> keras.Model:
+def _load(archive: bytes, notes: Notes) -> keras.Model:
+    load = partial(internals.load_model, io.BytesIO(archive), compile=False, safe_mode=False)
+    return _rebuild(load, notes)
+
+
+def _rebuild(load: Callable[[], keras.Model], notes: Notes) -> keras.Model:
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(notes["policy"])
     try:
         with _explained("rebuilt from its config"), custom_objects.scope(notes["objects"]):
             with subclasses.noting_arguments():
-                network = internals.load_model(io.BytesIO(archive), compile=False, safe_mode=False)
+                network = load()
             if notes["compile"] and not overrides_compile(network):
                 network.compile(**notes["compile"])
     finally:
@@ -116,7 +141,7 @@ def overrides_compile(network: keras.Model) -> bool:
 
 
 @contextmanager
-def _uncompiled(network: keras.Model) -> Iterator[None]:
+def uncompiled(network: keras.Model) -> Iterator[None]:
     """Hides each optimizer, with its state, and each loss from Keras's `save`."""
     with ExitStack() as stack:
         for layer in internals.all_layers(network):

@@ -1,41 +1,87 @@
 """Takes one step with a copy of the model on the driver, and refuses what ranks cannot honour."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 from unittest.mock import Mock
 
 import keras
 from keras import ops
 
-from spark_dl_ml._core.framework import Course
+from spark_dl_ml._core.framework import Course, Findings
+from spark_dl_ml._core.ignored import of_output, of_shadowed
 from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._keras import forward, internals, packing
+from spark_dl_ml._keras import forward, ignored, internals, optimizers, packing
 from spark_dl_ml._keras.backend import Peers
+from spark_dl_ml._keras.callbacks import check_monitor
 from spark_dl_ml._keras.compiling import Compiled
 from spark_dl_ml._keras.learner import KerasLearner
 
+# For more weights than this the optimizer is not tried, as its state would fill the driver.
+_MOST_WEIGHTS_TO_UPDATE = 1 << 21
 
-def rehearse(network: keras.Model, course: Course, batch: Batch) -> dict[str, bool]:
+
+def rehearse(network: keras.Model, course: Course, batch: Batch) -> Findings:
     if not network.trainable_weights:
         raise ConfigError("model has no trainable weights. To score it, use KerasModel.")
     course = packing.Unpickler.loads(packing.Pickler.dumps(course, "A Param"))
-    learner = KerasLearner(Peers(), packing.pack(network, {}), course, eager=True)
-    _check_outputs(learner.compiled, course, batch)
-    optimizer = learner.compiled.network.optimizer
+    recipe, learner = (
+        course.recipe,
+        KerasLearner(Peers(), *packing.duplicate(network), course, eager=True),
+    )
+    compiled, optimizer = learner.compiled, learner.compiled.network.optimizer
+    keys = _check_outputs(compiled, course, batch)
     vars(optimizer)["scale_loss"] = scale_loss = Mock(wraps=optimizer.scale_loss)
+    updates = _Updates(compiled.network)
     learner.learn(batch)
-    if course.recipe.precision == "fp16" and not scale_loss.called:
+    if recipe.precision == "fp16" and not scale_loss.called:
         raise ConfigError(
             "precision is 'fp16', but the model's train_step does not scale its loss. Take the "
             "gradient of self.optimizer.scale_loss(loss), or use 'bf16'."
         )
-    _check_divisible(learner.compiled, course)
-    names = learner.scores.finish()
+    _check_divisible(compiled, course)
+    applied = any(each is optimizer for each in updates.by)
+    found = [*ignored.in_a_step(compiled, course, batch.weight is not None, applied)]
+    found += ignored.in_the_params(network, recipe)
+    if optimizers.ignores_learning_rate(
+        recipe, internals.compile_arguments(network).get("optimizer")
+    ):
+        found.append(of_shadowed("learningRate", "a schedule sets rates of its own"))
+    spare = [key for key in keys if key not in {head.key for head in course.heads}]
+    if spare and updates.without_gradient:
+        found.append(of_output(", ".join(spare), sorted(updates.without_gradient)))
+    directions = {name: learner.scores.is_upward(name) for name in learner.scores.finish()}
+    held_out = {f"val_{name}": up for name, up in directions.items() if course.validates}
+    for callback in recipe.callbacks + compiled.callbacks:
+        found += check_monitor(callback, directions | held_out)
     if course.validates:
         learner.test(batch)
-    return {name: learner.scores.is_upward(name) for name in names}
+    return Findings(directions, found)
 
 
-def _check_outputs(compiled: Compiled, course: Course, batch: Batch) -> None:
+class _Updates:
+    """Notes which optimizers a step calls, and which weights it gives them no gradient for."""
+
+    def __init__(self, network: keras.Model) -> None:
+        self.by: list[keras.Optimizer] = []
+        self.without_gradient: set[str] = set()
+        self._is_small = network.count_params() <= _MOST_WEIGHTS_TO_UPDATE
+        for optimizer in internals.all_optimizers(network):
+            vars(optimizer)["apply"] = partial(self._apply, optimizer, optimizer.apply)
+
+    def _apply(
+        self, optimizer: Any, apply: Any, grads: Sequence[Any], trainable_variables: Any = None
+    ) -> None:
+        self.by.append(optimizer)
+        pairs = zip(grads, trainable_variables or internals.trained_by(optimizer), strict=False)
+        self.without_gradient |= {variable.path for gradient, variable in pairs if gradient is None}
+        if self._is_small or all(gradient is None for gradient in grads):
+            apply(grads, trainable_variables)
+
+
+def _check_outputs(compiled: Compiled, course: Course, batch: Batch) -> list[str]:
+    """Returns the keys of all outputs."""
     outputs = forward.by_key(compiled.network, forward.run_once(compiled.network, batch.inputs))
     for loss, head, label in zip(compiled.losses, course.heads, batch.labels, strict=False):
         output, name = outputs[head.key], loss.objective.name
@@ -53,6 +99,7 @@ def _check_outputs(compiled: Compiled, course: Course, batch: Batch) -> None:
                     f"weightCol needs a loss for each row, but {name} returns one number for the "
                     "batch. Return a value per row."
                 )
+    return list(outputs)
 
 
 def _check_divisible(compiled: Compiled, course: Course) -> None:

@@ -97,8 +97,8 @@ class Scores:
         if len(network.metrics_variables) == len(saved["metrics"]):
             assign(network.metrics_variables, saved["metrics"])
 
-    def is_upward(self, name: str) -> bool:
-        """Whether greater is better."""
+    def is_upward(self, name: str) -> bool | None:
+        """Whether greater is better, if the metric says."""
         if name in self._compiled.metrics:
             return is_upward(name, self._compiled.metrics[name].inner)
         metrics = self._compiled.network.metrics

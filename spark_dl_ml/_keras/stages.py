@@ -38,7 +38,7 @@ class KerasModel(NetworkModel):
         super().__init__(**params)
         if model is not None:
             with knowing(customObjects or {}):
-                self._packed = self._pack(model)
+                self._take(model)
 
 
 class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):

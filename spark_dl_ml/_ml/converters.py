@@ -41,11 +41,13 @@ def flag(value: Any) -> bool:
     return bool(value)
 
 
-def whole(least: int) -> Callable[[Any], int]:
+def whole(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
     def convert(value: Any) -> int:
         is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
         if not is_whole or isinstance(value, bool) or value < least:
             raise TypeError(f"Expected a whole number of at least {least}.")
+        if value > most:
+            raise TypeError(f"Expected a whole number of at most {most}.")
         return int(value)
 
     return convert
@@ -125,7 +127,8 @@ def name_or_function(value: Any) -> Any:
 
 
 def size(value: Any) -> int | str:
-    to_bytes(value)
+    if to_bytes(value) < 1024:
+        raise TypeError("Expected at least '1k'. A plain number counts bytes; '4g' is 4 GiB.")
     return value if isinstance(value, str) else int(value)
 
 

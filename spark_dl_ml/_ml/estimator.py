@@ -20,13 +20,14 @@ from spark_dl_ml._cluster.side_by_side import side_by_side
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._core.rehearsal import Rehearsal
 from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._ml import converters
+from spark_dl_ml._ml import converters, unused
 from spark_dl_ml._ml.devices import check_device
 from spark_dl_ml._ml.fitting import Fit
 from spark_dl_ml._ml.model import NetworkModel
@@ -127,9 +128,10 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             )
         framework, schema = load_framework(self._framework), source.schema
         features = schema.features(self, framework)
-        builder = Builder(framework, self.getModel(), self.getModelParams(), self.getSeed())
+        model = framework.adopt(self.getModel())
+        builder = Builder(framework, model, self.getModelParams(), self.getSeed())
         selection = self._selection(schema, features, "data_summary" in builder.needs)
-        recipe = framework.prepare(self._recipe(selection, source.spark), self.getModel())
+        recipe = framework.prepare(self._recipe(selection, source.spark), model)
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
             framework.pickler.dumps(self.getOrDefault(name), name)
         placement = Placement(
@@ -141,21 +143,26 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         check_device(context.shares_machine(source.spark), framework, recipe)
         workspace.check(source.spark, placement, framework.packages)
 
+        unused.warn_of_training_params(self, recipe, source.location, self._store(source.spark))
+
+        def check_outputs(heads: tuple[Head, ...]) -> None:
+            schema.check_free(column.name for column in output_columns(self, heads))
+            unused.warn_of_output_params(self, heads)
+
+        rehearsal = Rehearsal(
+            builder=builder,
+            features=features,
+            selection=selection,
+            recipe=recipe,
+            task=self.getTask(),
+        )
         fit = Fit(
             source=source,
-            rehearsal=Rehearsal(
-                builder=builder,
-                features=features,
-                selection=selection,
-                recipe=recipe,
-                task=self.getTask(),
-            ),
-            check_outputs=lambda heads: schema.check_free(
-                column.name for column in output_columns(self, heads)
-            ),
+            rehearsal=rehearsal,
+            check_outputs=check_outputs,
             store=self._store(source.spark),
             placement=placement,
-            recovery=Recovery.of(self, self._grid_point),
+            recovery=Recovery.of(self, rehearsal, self._grid_point),
         )
         return fit.prepare(workspace, workspace.enter_context(closing(self._log(alone))))
 
@@ -206,10 +213,6 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
                 f"earlyStoppingMetric is {monitor!r}, but no rows are held out. Set "
                 "validationFraction or validationIndicatorCol."
             )
-        if patience is None and self.isSet("earlyStoppingMetric"):
-            warnings.warn(
-                "earlyStoppingMetric does nothing without earlyStoppingPatience.", stacklevel=2
-            )
         weights, limit = self.getLossWeights(), self.getMemoryLimit()
         return Recipe(
             losses=losses,
@@ -229,6 +232,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             seed=self.getSeed(),
             patience=patience,
             monitor=monitor,
+            greater_is_better=self.getGreaterIsBetter(),
             threshold=self.getThreshold(),
             workers=self.getNumWorkers(),
             device=self.getDevice(),

@@ -51,6 +51,7 @@ class EstimatorKeywords(ModelKeywords, total=False):
     validationFraction: float | None
     earlyStoppingPatience: int | None
     earlyStoppingMetric: str
+    greaterIsBetter: bool | None
     numWorkers: int
     storePath: str | PathLike[str] | None
     storageOptions: Mapping[str, Any]

@@ -1,5 +1,6 @@
 """The Model that each framework's extends: a network, its heads, and the Params for scoring."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from os import PathLike
@@ -12,6 +13,7 @@ from pyspark.sql import DataFrame, SparkSession, types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
+from spark_dl_ml._core import ignored
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
@@ -22,7 +24,7 @@ from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpi
 from spark_dl_ml._core.recipe import check_precision
 from spark_dl_ml._data.columns import Column, Shapes, check_size
 from spark_dl_ml._errors import ConfigError, DataError, require
-from spark_dl_ml._ml import exporting, udf
+from spark_dl_ml._ml import exporting, udf, unused
 from spark_dl_ml._ml.devices import warn_of_hoarding
 from spark_dl_ml._ml.keywords import ModelKeywords
 from spark_dl_ml._ml.outputs import plan_scoring
@@ -54,7 +56,9 @@ class NetworkModel(Model, ModelParams, Persistent):
         self._heads: tuple[Head, ...] = ()  # Known only for a network that was fitted here.
         self._fields: list[dict[str, Any]] = []  # Likewise, the feature columns' types.
         self._inputs: list[dict[str, Any]] = []  # Likewise, the network's inputs.
-        self._packed = None if model is None else self._pack(model)
+        self._packed: PackedNetwork | None = None
+        if model is not None:
+            self._take(model)
 
     def setParams(self, **params: Unpack[ModelKeywords]) -> Self:
         """Set several Params by name."""
@@ -85,7 +89,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         if dataset is None:
             schema = Schema(types.StructType.fromJson({"fields": self._fields}), None)
         else:
-            schema = Schema(dataset.schema, dataset.sparkSession)
+            schema = Schema.of(dataset)
         member = self._member(schema, self.getHandleInvalid() != "error")
         return log_model(name, plan_scoring([member], self), options)
 
@@ -96,14 +100,14 @@ class NetworkModel(Model, ModelParams, Persistent):
         """
         framework, network, inputs = load_framework(self._framework), self.getModel(), self._inputs
         if dataset is not None:
-            features = Schema(dataset.schema, dataset.sparkSession).features(self, framework)
+            features = Schema.of(dataset).features(self, framework)
             features = narrow_features(features, self._network.float_type)
             first = first_rows(dataset, features.columns)
             sample = first and trial_sample(first.table, features.columns, first.shapes)
             if not sample:
                 raise DataError("The first rows of dataset are all invalid. Filter them out.")
             inputs = exporting.describe_inputs(
-                match_inputs(framework, network, features, sample)[0]
+                match_inputs(framework, network, features, sample).inputs
             )
         if not inputs:
             raise ConfigError(
@@ -141,6 +145,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             task=tasks.pop() if len(tasks) == 1 else "auto",
             inputShapes=None if set(shapes) == {None} else shapes,
             inputTypes=[spec.dtype for spec in fitted.inputs],
+            inferenceBatchSize=model.getInferenceBatchSize() or fitted.fixed_rows,
         )
 
     @property
@@ -149,11 +154,16 @@ class NetworkModel(Model, ModelParams, Persistent):
             raise ConfigError(f"{type(self).__name__} has no network. Pass one as model, or fit.")
         return self._packed
 
-    def _pack(self, network: Any) -> PackedNetwork:
+    def _take(self, model: Any) -> None:
         framework = load_framework(self._framework)
-        if not framework.is_network(network):
+        if not framework.is_network(network := framework.adopt(model)):
             raise ConfigError(f"model must be a built {framework.name} network, not {network!r}.")
-        return PackedNetwork(
+        for warning in ignored.of_methods(network, framework.unused_methods(network, False), False):
+            warnings.warn(warning, stacklevel=3)
+        self._set(
+            inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
+        )
+        self._packed = PackedNetwork(
             framework.name, framework.pack(network, {}), framework.float_type(network)
         )
 
@@ -216,7 +226,8 @@ class NetworkModel(Model, ModelParams, Persistent):
         features = Features(tuple((each,) for each in stand_ins), features.shapes, features.types)
         framework, network = load_framework(self._framework), self.getModel()
         with Builder(framework, network, {}, seed=0).seeded():
-            return match_inputs(framework, network, features, made_up_sample(stand_ins, shapes))[1]
+            sample, rows = made_up_sample(stand_ins, shapes), self.getInferenceBatchSize()
+            return match_inputs(framework, network, features, sample, rows).heads
 
     def _contents(self) -> Contents:
         params, files = self._values_to_save(), dict(self._network.files)
@@ -250,17 +261,17 @@ class NetworkModel(Model, ModelParams, Persistent):
             )
             self._packed = PackedNetwork(framework.name, files, contents.facts["floatType"])
         else:
-            network = Builder(framework, model, {}, seed=0).build({})
+            network = Builder(framework, framework.adopt(model), {}, seed=0).build({})
             framework.restore(network, files)
-            self._packed = self._pack(network)
+            self._take(network)
 
 
 def score_with(
     models: Sequence[NetworkModel], params: OutputParams, dataset: DataFrame
 ) -> DataFrame:
     """The mean of the models' outputs, in the columns that `params` name."""
+    schema = Schema.of(dataset)
     spark, drops = dataset.sparkSession, params.getHandleInvalid() != "error"
-    schema = Schema(dataset.schema, spark)
     members = [
         replace(
             model._member(schema, drops, prefix=f"m{index}_"),
@@ -273,6 +284,7 @@ def score_with(
         if member.device != "cpu" and context.shares_machine(spark):
             warn_of_hoarding(load_framework(member.framework))
     check_alike([member.heads for member in members])
+    unused.warn_of_output_params(params, members[0].heads)
     scoring = plan_scoring(members, params)
     schema.check_free(output.name for output in scoring.outputs)
     return udf.score(dataset, scoring) if scoring.outputs else dataset

@@ -112,7 +112,9 @@ class TrainingParams(HasSettings):
     getShuffle, setShuffle = accessors(shuffle)
 
     seed = Setting(
-        "Seeds the initial weights, the shuffle, dropout and validationFraction.", to.whole(0), 0
+        "Seeds the initial weights, the shuffle, dropout and validationFraction.",
+        to.whole(0, 2**64 - 1),
+        0,
     )
     getSeed, setSeed = accessors(seed)
 
@@ -191,11 +193,15 @@ class LabelParams(HasSettings):
     getEarlyStoppingPatience, setEarlyStoppingPatience = accessors(earlyStoppingPatience)
 
     earlyStoppingMetric = Setting(
-        "The entry of history that early stopping watches. The direction follows the metric.",
-        to.text,
-        "val_loss",
+        "The entry of history that early stopping watches.", to.text, "val_loss"
     )
     getEarlyStoppingMetric, setEarlyStoppingMetric = accessors(earlyStoppingMetric)
+
+    greaterIsBetter = Setting(
+        "Whether early stopping wants that entry high. If unset, the metric itself must say.",
+        to.flag,
+    )
+    getGreaterIsBetter, setGreaterIsBetter = accessors(greaterIsBetter)
 
 
 class OutputParams(HasSettings):

@@ -23,7 +23,7 @@ _MOST_TASKS = 256
 
 class ParquetSource(Source):
     def __init__(self, spark: SparkSession, location: Location) -> None:
-        self._dataset, self.spark = Dataset.find(location), spark
+        self._dataset, self.spark, self.location = Dataset.find(location), spark, location
         self.schema = Schema(from_parquet(self._dataset.schema), spark)
 
     def first_rows(self, selection: Selection) -> Cleaned | None:

@@ -166,7 +166,12 @@ class Reader(MLReader[P], Generic[P]):
             python=metadata["pythonVersion"],
         )
         stage._restore(contents, **self._options)
-        return stage._set(**contents.params)
+        for name, value in contents.params.items():
+            try:
+                stage._set(**{name: value})
+            except ConfigError:  # An earlier release took this value, so its save must still open.
+                stage._paramMap[stage.getParam(name)] = value
+        return stage
 
     def _metadata(self, folder: Folder, path: str) -> dict[str, Any]:
         wanted = _public_name(self._cls)

@@ -34,12 +34,12 @@ _GROUP_BYTES = 1 << 22  # Petastorm reads a row group whole.
 
 class PetastormSource(FrameSource):
     def __init__(self, dataset: DataFrame, framework: str, has_storage_options: bool) -> None:
+        super().__init__(dataset)
         petastorm.check_installed(framework)
         if not context.is_classic(dataset.sparkSession):
             raise _cannot("does not work with Spark Connect")
         if has_storage_options:
             raise _cannot("writes through Spark's own file systems, which take no storageOptions")
-        super().__init__(dataset)
 
     @contextmanager
     def open(self, selection: Selection, store: Store | None) -> Iterator[Rows]:

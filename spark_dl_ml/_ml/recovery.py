@@ -5,19 +5,25 @@ import json
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from pyspark.ml.param import Param
 
 from spark_dl_ml._core.checkpoints import Checkpoints
+from spark_dl_ml._core.fingerprints import Fingerprint
+from spark_dl_ml._core.rehearsal import Plan, Rehearsal
+from spark_dl_ml._data import windows
 from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.store import Store
+from spark_dl_ml._ml.lease import lease
 from spark_dl_ml._ml.params import EstimatorParams
 from spark_dl_ml._ml.persistence import is_json
 
-# A checkpoint would overrule a change to one of these, or make no sense after it.
+# A checkpoint would overrule a change to one of these, or make no sense after it. The folders of
+# a grid's points are named for them, so the list must stay as it is.
 _DEFINING = (
     *("modelParams", "loss", "lossWeights", "optimizer", "optimizerParams", "learningRate"),
     *(
@@ -31,6 +37,11 @@ _DEFINING = (
     ),
     *("preprocess", "validationFraction", "earlyStoppingMetric", "earlyStoppingPatience"),
 )
+# These count by content too: a function's body, a loss's class weights, an optimizer's momentum.
+_BY_CONTENT = (
+    *("loss", "optimizerParams", "lrScheduler", "lrSchedulerParams", "metrics", "preprocess"),
+    *("shuffle", "greaterIsBetter", "callbacks"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,43 +49,67 @@ class Recovery:
     restarts: int
     folder: Location | None
     params: dict[str, Any]
+    fingerprints: dict[str, str]
     layout: dict[str, Any]
     point: list[Any] | None
     """What tells a point of a grid from the others. None for a fit that stands alone."""
 
     @classmethod
-    def of(cls, given: EstimatorParams, point: list[Any] | None) -> "Recovery":
+    def of(
+        cls, given: EstimatorParams, rehearsal: Rehearsal, point: list[Any] | None
+    ) -> "Recovery":
         path, options = given.getCheckpointPath(), given.getStorageOptions()
+        objects = {name: given.getOrDefault(name) for name in _BY_CONTENT}
+        objects["optimizer"] = rehearsal.recipe.optimizer
         return cls(
             restarts=given.getMaxRestarts(),
             folder=Location.of(path, options) if path else None,
             params={name: _describe(given.getOrDefault(name)) for name in _DEFINING},
+            fingerprints=_fingerprints(objects, rehearsal) if path else {},
             layout={name: given.getOrDefault(name) for name in ("shuffle", "memoryLimit")},
             point=None if point is None else [*point, given.getEpochs()],
         )
 
-    def check_early(self) -> None:
+    def check_early(self, workspace: ExitStack) -> None:
         if self.folder:
             store = Store(self.folder, "checkpointPath").claim()
             if self.point is None:
-                Checkpoints(store=store, identity=self.params).peek()
+                workspace.enter_context(lease(store))
+                known = Checkpoints(
+                    store=store, identity=self.params, fingerprints=self.fingerprints
+                )
+                _compare(known, known.peek())
 
-    def checkpoints(self, trial: Store, outline: list[str], manifest: Manifest) -> Checkpoints:
+    def checkpoints(
+        self,
+        trial: Store,
+        rehearsal: Rehearsal,
+        plan: Plan,
+        manifest: Manifest,
+        workspace: ExitStack,
+    ) -> Checkpoints:
         if self.folder is None:
             return Checkpoints(store=trial)
         rows = count_rows(manifest.train + manifest.validation)
         identity = self.params | {
-            "network": f"fingerprint {_fingerprint(outline)}",
+            "network": f"fingerprint {_hash(rehearsal.builder.framework.outline(plan.network))}",
             "data": f"{rows} rows with fingerprint {manifest.digest.content:x}",
         }
         store = Store(self.folder, "checkpointPath")
         if self.point is not None:
-            store = store.child(f"trial-{_fingerprint([identity, self.point])}").claim()
-        groups = [[group.rows for group in side] for side in (manifest.train, manifest.validation)]
-        order = _fingerprint([groups, manifest.digest.order])
-        own = Checkpoints(store=store, identity=identity, layout=self.layout | {"order": order})
+            store = store.child(f"trial-{_hash([identity, self.point])}").claim()
+            workspace.enter_context(lease(store))
+        own = Checkpoints(
+            store=store,
+            identity=identity,
+            fingerprints=self.fingerprints | _fingerprints(_network(rehearsal, plan), rehearsal),
+            layout=self.layout | _order(manifest, rehearsal.recipe.memory_limit),
+        )
         earlier = own.peek()
-        if earlier and earlier["order"] != order and self.params["validationFraction"]:
+        for doubt in _compare(own, earlier):
+            warnings.warn(doubt, stacklevel=2)
+        reordered = earlier and earlier["layout"]["order"] != own.layout["order"]
+        if reordered and self.params["validationFraction"]:
             warnings.warn(
                 "The rows are in another order or other partitions than in the checkpoint, so "
                 "validationFraction now holds out rows that were trained on. Use "
@@ -82,6 +117,51 @@ class Recovery:
                 stacklevel=2,
             )
         return own
+
+
+def _network(rehearsal: Rehearsal, plan: Plan) -> dict[str, Any]:
+    builder = rehearsal.builder
+    if rehearsal.selection.wants_moments:  # What it has from them depends on the order of rows.
+        settings: Any = builder.model, builder.params
+    else:
+        with builder.seeded():
+            settings = builder.framework.network_settings(plan.network, plan.course.example.inputs)
+    specs = plan.feed.inputs
+    return {"network": settings, "input": [(not s.varies and s.shape, s.dtype) for s in specs]}
+
+
+def _order(manifest: Manifest, memory_limit: int | None) -> dict[str, Any]:
+    groups = [[group.rows for group in side] for side in (manifest.train, manifest.validation)]
+    size = sum(group.bytes for group in manifest.train + manifest.validation)
+    # Checkpoints without this key were written by a shuffle that took a slice of every run.
+    some_runs = memory_limit and windows.samples_some_runs(size, memory_limit)
+    return {"order": _hash([groups, manifest.digest.order])} | (
+        {"runs": "some"} if some_runs else {}
+    )
+
+
+def _fingerprints(objects: dict[str, Any], rehearsal: Rehearsal) -> dict[str, str]:
+    settings_of = rehearsal.builder.framework.settings_of
+    return {name: str(Fingerprint.of(each, settings_of)) for name, each in objects.items()}
+
+
+def _compare(own: Checkpoints, header: dict[str, Any] | None) -> list[str]:
+    """Refuses a checkpoint of another fit. Returns a warning for each thing that leaves a doubt."""
+    doubts, saved = [], (header or {}).get("fingerprints", {})
+    for name, text in own.fingerprints.items():
+        ours, theirs = Fingerprint.parse(text), Fingerprint.parse(saved.get(name, text))
+        if ours.content == theirs.content:
+            continue
+        if name == "callbacks":  # Most only watch, and adding one is a reason to run again.
+            doubts.append("The checkpoint's epochs were trained with other callbacks.")
+        elif ours.versions != theirs.versions:
+            doubts.append(
+                f"The checkpoint may have been trained with another {name}: it was written under "
+                "other versions of Python or a library, which hides that."
+            )
+        else:
+            raise own.of_another_fit(f"its {name} has other code, settings or fixed values")
+    return doubts
 
 
 def describe_map(extra: Mapping[Param, Any]) -> list[Any]:
@@ -108,5 +188,5 @@ def _describe(value: Any, other: Callable[[Any], Any] = _by_name) -> Any:
     return value if is_json(value) else other(value)
 
 
-def _fingerprint(value: Any) -> str:
+def _hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

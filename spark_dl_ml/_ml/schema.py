@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import SparkSession, types
+from pyspark.sql import DataFrame, SparkSession, types
 
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import DeclaredInput, Framework
@@ -30,6 +30,14 @@ class Schema:
         self._by_name: dict[str, list[types.StructField]] = {}
         for field in self._fields:
             self._by_name.setdefault(self._fold(field.name), []).append(field)
+
+    @classmethod
+    def of(cls, dataset: DataFrame) -> "Schema":
+        if not hasattr(dataset, "sparkSession"):
+            kind = f"{type(dataset).__module__}.{type(dataset).__name__}"
+            remedy = "to_spark()" if hasattr(dataset, "to_spark") else "spark.createDataFrame"
+            raise DataError(f"Expected a Spark DataFrame, not a {kind}. Convert it with {remedy}.")
+        return cls(dataset.schema, dataset.sparkSession)
 
     def column(self, name: str, param: str, key: str) -> Column:
         return _fixed(self._field(name, param), param, key, strings=False)
@@ -88,6 +96,12 @@ class Schema:
             raise DataError(f"{param} names {name!r}, which {len(found)} columns match. Drop one.")
         if not found:
             advice = suggest(name, (field.name for field in self._fields))
+            parents = self._by_name.get(self._fold(name.partition(".")[0]), [])
+            if parents and isinstance(parents[0].dataType, types.StructType):
+                raise DataError(
+                    f"{param} names {name!r}, a field of a struct, but takes top-level columns. "
+                    f"Make it one with withColumn(name, col({name!r}))."
+                )
             raise DataError(f"{param} names column {name!r}, which does not exist. {advice}")
         limits.check_nesting(f"Column {name!r}", spark_types.depth(found[0].dataType))
         return found[0]

@@ -14,6 +14,15 @@ T_co = TypeVar("T_co", covariant=True)
 T_contra = TypeVar("T_contra", contravariant=True)
 Stage = TypeVar("Stage")
 
+# What MLlib, Keras, torch and Horovod call some of the Params.
+_ELSEWHERE = {
+    **dict.fromkeys(("maxIter", "max_epochs"), "epochs"),
+    **dict.fromkeys(("lr", "stepSize"), "learningRate"),
+    "num_proc": "numWorkers",
+    "validation_split": "validationFraction",
+    "patience": "earlyStoppingPatience",
+}
+
 
 class Setting(Param[T]):
     """A Param that takes its name from the attribute it is assigned to."""
@@ -106,7 +115,7 @@ class HasSettings(Params):
         """Sets all of the values or none. None puts a Param back to its default."""
         for name in values:
             if not self.hasParam(name):
-                advice = suggest(name, self._settings())
+                advice = suggest(_ELSEWHERE.get(name, name), self._settings())
                 raise ConfigError(f"{type(self).__name__} has no Param {name!r}. {advice}")
         converted = {name: self._convert(name, value) for name, value in values.items()}
         for name, value in converted.items():

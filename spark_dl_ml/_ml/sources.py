@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.batches import Reader
 from spark_dl_ml._data.cleaning import Cleaned
+from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.store import Store
@@ -30,15 +31,22 @@ class Rows:
 class Source(ABC):
     spark: SparkSession
     schema: Schema
+    location: Location | None = None
+    """Where the rows are, if we read them and Spark does not."""
 
     @property
     def identity(self) -> object:
         """Equal for two sources only if one can stand for the other."""
         return self
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether even its first rows take work that staging would then repeat."""
+        return False
+
     @abstractmethod
     def first_rows(self, selection: Selection) -> Cleaned | None:
-        """A few of them, cheaply."""
+        """A few of them."""
 
     @abstractmethod
     def open(self, selection: Selection, store: Store | None) -> AbstractContextManager[Rows]:

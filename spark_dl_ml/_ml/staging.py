@@ -1,12 +1,13 @@
 """A DataFrame as a source: one Spark job that leaves Parquet files and returns a manifest."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import jobs
+from spark_dl_ml._cluster import context, jobs
 from spark_dl_ml._core.inputs import TRIAL_ROWS
 from spark_dl_ml._data.cleaning import Cleaned, clean
 from spark_dl_ml._data.columns import Column
@@ -20,17 +21,26 @@ from spark_dl_ml._ml.expressions import expressions
 from spark_dl_ml._ml.schema import Schema
 from spark_dl_ml._ml.sources import Rows, Source
 
+# Operators that read all their input before they give a row, or that run the user's Python.
+_COSTLY = re.compile(r"Exchange|Aggregate|Sort|TakeOrdered|Window|Join|Python|InPandas|InArrow")
+
 
 class FrameSource(Source):
     def __init__(self, dataset: DataFrame) -> None:
+        self.schema = Schema.of(dataset)
         if dataset.isStreaming:
             raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
         self._dataset, self.spark = dataset, dataset.sparkSession
-        self.schema = Schema(dataset.schema, self.spark)
 
     @property
     def identity(self) -> object:
         return type(self), self._dataset
+
+    @cached_property
+    def is_costly(self) -> bool:
+        # What lies below a cache is computed once, however often the cache is read.
+        plan = context.physical_plan(self._dataset).partition("InMemoryRelation")[0]
+        return bool(_COSTLY.search(plan))
 
     def first_rows(self, selection: Selection) -> Cleaned | None:
         return first_rows(self._dataset, selection.columns)

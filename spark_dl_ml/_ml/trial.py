@@ -32,6 +32,7 @@ class Fitted:
     fields: list[dict[str, Any]]
     heads: tuple[Head, ...]
     history: list[Record]
+    fixed_rows: int | None
 
 
 @dataclass(kw_only=True)
@@ -47,7 +48,7 @@ class Trial:
     """Whether the workers reach the job's store."""
     deliver: Callable[[int], DataFrame] | None
     """The rows for so many workers, if they cannot read them."""
-    directions: dict[str, bool]
+    directions: dict[str, bool | None]
     """As `Plan.directions`."""
     float_type: str
     describe: Callable[..., Fitted]
@@ -132,10 +133,12 @@ class Trial:
                 "and returns those weights.",
                 stacklevel=2,
             )
+        # From now on, what any other fit writes there is neither resumed nor deleted.
         attempt = uuid.uuid4().hex[:12]
-        return replace(
-            self.job, checkpoints=checkpoints, resume=resume, attempt=attempt, pause_after=until
-        )
+        attempts = (checkpoints.attempts or checkpoints.attempts_present()) | {attempt}
+        checkpoints = replace(checkpoints, attempts=attempts)
+        self.job = replace(self.job, checkpoints=checkpoints)
+        return replace(self.job, resume=resume, attempt=attempt, pause_after=until)
 
     def _launch(self, job: Job, receive: Callable[[Message], None]) -> Outcome:
         if self.shares_store:

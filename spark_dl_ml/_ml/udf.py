@@ -82,9 +82,10 @@ def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
         with start() as predictor:
             for arrays in batches:
                 batch = pa.RecordBatch.from_arrays(_as_list(arrays), names=keys)
-                pairs = zip(predictor(batch), is_vector, strict=True)
-                outputs = [_as_vectors(values) if vector else values for values, vector in pairs]
-                yield pa.StructArray.from_arrays(outputs, names=names)
+                for columns in predictor(batch):
+                    pairs = zip(columns, is_vector, strict=True)
+                    outputs = [_as_vectors(each) if vector else each for each, vector in pairs]
+                    yield pa.StructArray.from_arrays(outputs, names=names)
 
     return functions.arrow_udf(predict, result)  # type: ignore[call-overload]
 
@@ -106,10 +107,10 @@ def _pandas_udf(
         with start() as predictor:
             for series in batches:
                 arguments = dict(zip(keys, _as_list(series), strict=True))
-                outputs = predictor(pandas_arguments.to_arrow(arguments, inputs))
-                # Backed by Arrow, a list column goes back to Spark with no Python object per row.
-                columns = map(pd.arrays.ArrowExtensionArray, outputs)
-                yield pd.DataFrame(dict(zip(names, columns, strict=True)))
+                for outputs in predictor(pandas_arguments.to_arrow(arguments, inputs)):
+                    # Backed by Arrow, a list goes back to Spark with no Python object per row.
+                    columns = map(pd.arrays.ArrowExtensionArray, outputs)
+                    yield pd.DataFrame(dict(zip(names, columns, strict=True)))
 
     return functions.pandas_udf(predict, result)  # type: ignore[call-overload]
 

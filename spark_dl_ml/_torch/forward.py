@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from spark_dl_ml._core.heads import Link
+from spark_dl_ml._core.links import link_of
 from spark_dl_ml._data.columns import Inputs, Shape
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch import activations
+from spark_dl_ml._torch.rollback import rolled_back
 
-_LINKS: dict[str, Link] = {
-    "softmax": "probabilities",
-    "sigmoid": "probabilities",
-    "log_softmax": "log_probabilities",
-}
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -43,20 +41,19 @@ class Forward:
 
     def __call__(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         if self._half is None:
-            return self._outputs(inputs)
+            return by_key(self.unnamed(inputs))
         # A CUDA graph cannot be captured with the cache of narrowed weights.
         with torch.autocast(self.device.type, self._half, cache_enabled=False):
-            outputs = self._outputs(inputs)
+            outputs = by_key(self.unnamed(inputs))
         return {
             key: each.float() if each.dtype == self._half else each for key, each in outputs.items()
         }
 
-    def _outputs(self, inputs: Inputs) -> dict[str, torch.Tensor]:
+    def unnamed(self, inputs: Inputs) -> Any:
+        """Just what the module returns."""
         if isinstance(inputs, dict):
-            output = self._run(**{name: self.tensor(array) for name, array in inputs.items()})
-        else:
-            output = self._run(*map(self.tensor, inputs))
-        return by_key(output)
+            return self._run(**{name: self.tensor(array) for name, array in inputs.items()})
+        return self._run(*map(self.tensor, inputs))
 
 
 def by_key(output: Any) -> dict[str, torch.Tensor]:
@@ -89,7 +86,17 @@ def _parameters(network: nn.Module) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(network.forward).parameters.values())
     except ValueError:
-        return list(inspect.signature(lambda first, *rest: None).parameters.values())
+        if not (schema := getattr(network.forward, "schema", None)):  # TorchScript has one.
+            return list(inspect.signature(lambda first, *rest: None).parameters.values())
+        kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        return [
+            inspect.Parameter(
+                each.name if each.name.isidentifier() else f"input_{place}",
+                kind,
+                default=None if each.has_default_value() else required,
+            )
+            for place, each in enumerate(schema.arguments[1:])
+        ]
 
 
 def input_counts(network: nn.Module) -> range:
@@ -101,9 +108,19 @@ def input_counts(network: nn.Module) -> range:
 
 
 def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
-    with torch.no_grad(), _LinkWatcher() as watcher:
-        outputs = Forward(network.eval())(inputs)
-    return {key: (tuple(value.shape), watcher.link_of(value)) for key, value in outputs.items()}
+    with rolled_back(network.eval()), torch.no_grad(), activations.recording() as recorded:
+        try:
+            outputs = Forward(network)(inputs)
+        except NotImplementedError as error:
+            if 'required "forward" function' not in str(error):
+                raise
+            raise ConfigError(
+                f"{error}. Add one that takes the features and returns the output."
+            ) from None
+    return {
+        key: (tuple(each.shape), link_of(to_numpy(each), recorded, to_numpy))
+        for key, each in outputs.items()
+    }
 
 
 def predictor(network: nn.Module, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
@@ -111,29 +128,10 @@ def predictor(network: nn.Module, precision: str) -> Callable[[Inputs], dict[str
 
     @torch.no_grad()
     def predict(inputs: Inputs) -> dict[str, np.ndarray]:
-        return {
-            key: (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
-            for key, value in forward(inputs).items()
-        }
+        return {key: to_numpy(value) for key, value in forward(inputs).items()}
 
     return predict
 
 
-class _LinkWatcher(TorchFunctionMode):
-    """Notices outputs that are the result of a softmax or sigmoid, or a view of one."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._results: list[tuple[torch.Tensor, Link]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if link := _LINKS.get(getattr(func, "__name__", "")):
-            self._results.append((result, link))
-        return result
-
-    def link_of(self, output: torch.Tensor) -> Link | None:
-        for result, link in self._results:
-            if result.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():
-                return link
-        return None
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()

@@ -1,6 +1,5 @@
 """PyTorch as a `Framework`."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +16,6 @@ from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.onnx import Quantized
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
-from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import (
     device_errors,
@@ -26,17 +24,17 @@ from spark_dl_ml._torch import (
     loose_tensors,
     packing,
     process,
+    programs,
+    rehearsal,
+    settings,
     state,
-    strategies,
 )
 from spark_dl_ml._torch.callback import Callback
-from spark_dl_ml._torch.group import Group, connect
+from spark_dl_ml._torch.group import connect
 from spark_dl_ml._torch.learner import TorchLearner
 from spark_dl_ml._torch.losses import Loss
 from spark_dl_ml._torch.metrics import check_metric
-from spark_dl_ml._torch.optimizers import describe_optimizer, make_scheduler
-from spark_dl_ml._torch.scores import Scores
-from spark_dl_ml._torch.strategies import recomputing
+from spark_dl_ml._torch.optimizers import describe_optimizer
 
 
 class Torch(Framework):
@@ -61,6 +59,12 @@ class Torch(Framework):
     outline = staticmethod(state.outline)
     write_state = staticmethod(state.write)
     read_state = staticmethod(state.read)
+    adopt = staticmethod(programs.adopt)
+    declared_rows = staticmethod(programs.declared_rows)
+    rehearse = staticmethod(rehearsal.rehearse)
+    unused_methods = staticmethod(rehearsal.unused_methods)
+    settings_of = staticmethod(settings.settings_of)
+    network_settings = staticmethod(settings.network_settings)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)
@@ -105,22 +109,6 @@ class Torch(Framework):
         self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         return [Loss(loss).objective for loss in recipe.losses]
-
-    def rehearse(self, network: nn.Module, course: Course, batch: Batch) -> dict[str, bool]:
-        if torch.cuda.is_initialized():  # A loss or a metric may hold tensors on the driver's GPU.
-            course = packing.copy_on_cpu(course, "A Param")
-        recipe = course.recipe
-        scores = Scores(course, forward.Forward(network), Group(torch.device("cpu")))
-        with torch.no_grad():
-            scores.record(batch, [scores.evaluate(batch)], scores.masses(batch))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
-            scores.finish()
-        make_scheduler(recipe, recipe.optimizer.build(network), recipe.steps(course.rows))
-        strategies.choose(recipe.parallelism).check(network, recipe)
-        if recipe.parallelism.activation_checkpointing:
-            recomputing.plan(network)
-        return scores.directions
 
     @contextmanager
     def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, Course], Learner]]:

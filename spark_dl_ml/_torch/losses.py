@@ -23,12 +23,29 @@ _NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "huber": (nn.HuberLoss, functional.huber_loss),
 }
 
-_MEANINGS: list[tuple[Any, dict[str, Any]]] = [
-    (nn.CrossEntropyLoss, {"family": "classes", "link": "logits"}),
-    (nn.NLLLoss, {"family": "classes", "link": "log_probabilities"}),
-    (nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss, {"family": "binary", "link": "logits"}),
-    (nn.BCELoss, {"family": "binary", "link": "probabilities"}),
-    (nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.SmoothL1Loss, {"family": "values"}),
+_FROM_LOGITS = "Remove its last activation, or "
+_MEANINGS: list[tuple[Any, dict[str, Any], str]] = [
+    (
+        nn.CrossEntropyLoss,
+        {"family": "classes", "link": "logits"},
+        _FROM_LOGITS + "end it in LogSoftmax and use loss 'nll'.",
+    ),
+    (
+        nn.NLLLoss,
+        {"family": "classes", "link": "log_probabilities"},
+        "End it in LogSoftmax, or in no activation and use loss 'cross_entropy'.",
+    ),
+    (
+        nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss,
+        {"family": "binary", "link": "logits"},
+        _FROM_LOGITS + "end it in Sigmoid and use loss 'bce'.",
+    ),
+    (
+        nn.BCELoss,
+        {"family": "binary", "link": "probabilities"},
+        "End it in Sigmoid, or in no activation and use loss 'bce_with_logits'.",
+    ),
+    (nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.SmoothL1Loss, {"family": "values"}, ""),
 ]
 
 
@@ -44,7 +61,9 @@ class Loss:
             if type(function).forward.__module__ == nn.MSELoss.__module__:  # One of torch's own.
                 self._reduction = vars(function)["reduction"]
                 vars(function)["reduction"] = "none"
-                meaning = next((m for kind, m in _MEANINGS if isinstance(function, kind)), meaning)
+                for kind, known, advice in _MEANINGS:
+                    if isinstance(function, kind):
+                        meaning = known | {"link_advice": advice}
         self._function: Any = function
         self.objective = Objective(
             name=repr(given) if isinstance(given, str) else _name(function),

@@ -26,6 +26,7 @@ _REGRESSION = {
     "rmse": "MeanSquaredError",
     "r2": "R2Score",
 }
+_MOST_HELD_SCORES = 1 << 30
 
 
 def check_metric(given: Any) -> None:
@@ -53,9 +54,19 @@ class Metric:
                     each._device = torch.device("cpu")
             self._metric.reset()
         self._metric.sync_on_compute = self._metric._to_sync = False
-        self.greater_is_better = bool(self._metric.higher_is_better)
+        self.greater_is_better: bool | None = self._metric.higher_is_better
         self._flattens = head.size == 1 and not hasattr(given, "takes_outputs_as_they_are")
         self._binary = type(self._metric).__name__.startswith("Binary")
+
+    def check_room(self, rows: int) -> None:
+        """For a metric that holds every score until the epoch ends."""
+        holds_all = any(isinstance(each, list) for each in self._metric._defaults.values())
+        if holds_all and self._head.size > 2 and rows * self._head.size > _MOST_HELD_SCORES:
+            raise ConfigError(
+                f"Metric {self.name} would hold {rows:,} x {self._head.size:,} scores in memory, "
+                f"but the limit is {_MOST_HELD_SCORES:,}. Pass a torchmetrics object with "
+                "thresholds, such as MulticlassAUROC(num_classes, thresholds=100)."
+            )
 
     def to(self, device: torch.device) -> "Metric":
         loose_tensors.move(self._metric, device)
@@ -69,7 +80,9 @@ class Metric:
             output, label = self._as_probabilities(output, label)
         elif self._flattens and label.numel() == output.numel():
             output, label = output.reshape(-1), label.reshape(-1)
-        if len(label):
+        if len(label) and _counts_pairs_of_classes(self._metric) and output.ndim == 2:
+            _count_by_class(self._metric, output, label)
+        elif len(label):
             self._metric.update(output, label)
 
     def compute(self, group: Group) -> float:
@@ -142,6 +155,26 @@ class Metric:
             counted = label != self._objective.ignored_label
             output, label = output[counted], label[counted]
         return output[:, 1] if self._binary else output, label
+
+
+def _counts_pairs_of_classes(metric: Any) -> bool:
+    """As torchmetrics' precision, recall and F-score do, on the way to four counts for each."""
+    if type(metric).update.__qualname__ != "MulticlassStatScores.update":
+        return False
+    return metric.average != "micro" and (metric.top_k, metric.multidim_average) == (1, "global")
+
+
+def _count_by_class(metric: Any, output: Tensor, label: Tensor) -> None:
+    chosen = output.argmax(1)
+    if metric.ignore_index is not None:
+        chosen, label = (each[label != metric.ignore_index] for each in (chosen, label))
+    right, predicted, actual = (
+        torch.bincount(each, minlength=metric.num_classes)
+        for each in (label[chosen == label], chosen, label)
+    )
+    others = len(label) - predicted - actual + right
+    metric._update_state(right, predicted - right, others, actual - right)
+    metric._update_count, metric._computed = metric._update_count + 1, None
 
 
 def _on_cpu(state: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
+from spark_dl_ml._core import ignored
 from spark_dl_ml._core.building import check_keywords
 from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._errors import ConfigError, suggest, summarize
@@ -73,6 +74,13 @@ def describe_optimizer(recipe: Recipe, model: Any) -> OptimizerSpec:
         raise ConfigError("optimizer LBFGS evaluates a batch many times, which is not supported.")
     check_keywords("optimizerParams", recipe.optimizer_params, spec.cls)
     rate = {} if recipe.learning_rate is None else {"lr": recipe.learning_rate}
+    for key in (recipe.optimizer_params | rate) if spec.groups else ():
+        if all(key in group for group in spec.groups or () if group["params"]):
+            param = "learningRate" if key in rate else f"optimizerParams[{key!r}]"
+            raise ConfigError(
+                f"{param} would do nothing, since each of the optimizer's parameter groups has its "
+                f"own {key!r}. Unset it, or leave {key!r} out of the groups that are to follow it."
+            )
     return replace(spec, settings=spec.settings | recipe.optimizer_params | rate)
 
 
@@ -101,6 +109,20 @@ def describe_instance(optimizer: optim.Optimizer, model: Any) -> OptimizerSpec:
         "optimizer has parameter groups that are not those of model. Pass the very network that "
         "the optimizer was made for as model."
     )
+
+
+def shadowed_params(recipe: Recipe, network: nn.Module, steps: int) -> list[str]:
+    def first_rates(spec: OptimizerSpec) -> list[Any]:
+        make_scheduler(recipe, optimizer := spec.build(network), steps)
+        return [(group["lr"], group.get("initial_lr")) for group in optimizer.param_groups]
+
+    spec, rate = recipe.optimizer, recipe.learning_rate
+    rates = first_rates(spec)
+    if rate and "lr" in recipe.optimizer_params:
+        return [ignored.of_shadowed("optimizerParams['lr']", "learningRate is set")]
+    if rate and rates == first_rates(replace(spec, settings=spec.settings | {"lr": rate / 2})):
+        return [ignored.of_shadowed("learningRate", "lrScheduler sets rates of its own")]
+    return []
 
 
 def takes_sparse_gradients(optimizer: optim.Optimizer) -> bool:

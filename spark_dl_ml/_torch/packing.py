@@ -10,11 +10,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import TorchFunctionMode
 
 from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._data.store import temporary_store
 from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._torch import programs
 
 T = TypeVar("T")
 
@@ -69,20 +71,25 @@ def restore(network: nn.Module, files: Files) -> None:
 
 
 def duplicate(network: nn.Module) -> nn.Module:
-    if torch.cuda.is_initialized():  # Its closures and plain attributes may be on a GPU too.
+    # On a GPU, so may its closures and plain attributes be.
+    if torch.cuda.is_initialized() or any(map(programs.is_captured, network.modules())):
         return cast(nn.Module, unpack(pack(network, {}))[0]).cpu()
-    # Tensors that hooks compute from the weights, as weight_norm's do, refuse to be deep-copied.
+    # The buffers of a lazy BatchNorm refuse to be deep-copied.
     memo = {
-        id(value): value.detach().clone()
-        for module in network.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
+        id(buffer): nn.UninitializedBuffer(dtype=buffer.dtype)  # type: ignore[call-arg]
+        for buffer in filter(is_lazy, network.buffers())
     }
-    # So do the buffers of a lazy BatchNorm.
-    for buffer in filter(is_lazy, network.buffers()):
-        memo[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)  # type: ignore[call-arg]
-    with pickling.sending("model"):
+    with pickling.sending("model"), _Detaching():
         return copy.deepcopy(network, memo).cpu()
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take computed tensors: a hidden state, or what `weight_norm` keeps."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def _serialize(tensors: dict[str, torch.Tensor]) -> bytes:
@@ -112,10 +119,12 @@ def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def reduce_on_cpu(value: object) -> Any:
-    """How to pickle a tensor that is on a GPU so that it loads without one. Else None."""
+    """How to pickle a tensor that is on a GPU, or part of a graph, as a plain one. Else None."""
     if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or is_lazy(value):
         return None  # A parameter is pickled as its data, which comes by here.
-    return None if value.is_cpu else value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if value.is_cpu and value.is_leaf:
+        return None
+    return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 class Pickler(pickling.Pickler):
@@ -136,7 +145,7 @@ class Pickler(pickling.Pickler):
         if isinstance(value, nn.Module) and is_parametrized(value):
             # Torch refuses these as their class is made at run time, which cloudpickle handles.
             return object.__new__, (type(value),), vars(value)
-        return reduce_on_cpu(value) or super().reducer_override(value)
+        return reduce_on_cpu(value) or programs.reduce(value) or super().reducer_override(value)
 
 
 class _Unpickler(pickling.Unpickler):

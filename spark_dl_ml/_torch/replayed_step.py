@@ -99,6 +99,7 @@ class ReplayedStep(Step):
         """Copies a full batch to where its graphs read it."""
         if self._failed or not batch.rows or batch.total_rows != self._recipe.batch_size:
             return None
+        batch = batch.ready()
         shapes = tuple(array.shape for array in batch.arrays)
         if shapes not in self._by_shape:
             if len(self._by_shape) == _MOST_SHAPES:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from spark_dl_ml._core.framework import Course
-from spark_dl_ml._core.heads import prefix
+from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
 from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.forward import Forward, float_type
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.losses import Loss
@@ -48,13 +49,17 @@ class Scores:
         self._sums = np.zeros((2, len(self._losses)))
 
     @property
-    def directions(self) -> dict[str, bool]:
+    def directions(self) -> dict[str, bool | None]:
         losses = dict.fromkeys(["loss", *(f"{each}loss" for each in self._prefixes)], False)
         return losses | {name: m.greater_is_better for name, (_, m) in self._metrics.items()}
 
     @property
     def losses_are_stock(self) -> bool:
         return all(loss.is_stock for loss in self._losses)
+
+    def check_room(self) -> None:
+        for _, metric in self._metrics.values():
+            metric.check_room(self._course.rows)
 
     def masses(self, batch: Batch) -> Tensor:
         """This rank's part of what each label's total is divided by."""
@@ -83,11 +88,10 @@ class Scores:
         return sum(parts[1:], parts[0])
 
     def evaluate(self, batch: Batch) -> Outcome:
-        returned = self._forward(batch.inputs)
-        # The network may have squeezed away the batch axis of a single row.
-        outputs = [
-            returned[h.key].reshape(batch.rows, *(h.shape or ())) for h in self._course.heads
-        ]
+        return self.compare(self._forward(batch.ready().inputs), batch)
+
+    def compare(self, returned: dict[str, Tensor], batch: Batch) -> Outcome:
+        outputs = [_output_for(head, returned, batch.rows) for head in self._course.heads]
         labels, weight = self._targets(batch)
         triples = zip(self._losses, outputs, labels, strict=True)
         return Outcome([loss.total(output, y, weight) for loss, output, y in triples], outputs)
@@ -157,3 +161,25 @@ class Scores:
             name = unique_name(course, index, metric.name, metrics)
             metrics[name] = index, metric.to(self._group.device)
         return metrics
+
+
+def _output_for(head: Head, returned: dict[str, Tensor], rows: int) -> Tensor:
+    """A network may wrap its output otherwise in training, as Inception does in a named tuple."""
+    if head.key in returned:
+        output = returned[head.key]
+    elif head.key.isdigit() and int(head.key) < len(returned):
+        output = list(returned.values())[int(head.key)]
+    elif list(returned) == ["0"]:
+        output = returned["0"]
+    else:
+        raise ConfigError(
+            f"In training the model returns the outputs {list(returned)}, but not {head.key!r}, as "
+            "it does otherwise. Give them the same names in both modes."
+        )
+    # It may have squeezed away the batch axis of a single row. Other axes may follow the padding.
+    shape = head.shape or ()
+    return (
+        output
+        if output.shape[:1] == (rows,) and output.ndim > len(shape) > 0
+        else output.reshape(rows, *shape)
+    )

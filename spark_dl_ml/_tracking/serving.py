@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from spark_dl_ml._core.predictor import open_predictor
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._errors import DataError
 from spark_dl_ml._tracking import portable
 
 
@@ -23,10 +24,12 @@ class Served:
 
     def predict(self, data: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """A row for each row. Where `transform` would skip an invalid one, it has nulls."""
-        data = data.reindex(columns=list({column.name for column in self._scoring.columns}))
+        if missing := sorted({column.name for column in self._scoring.columns} - set(data.columns)):
+            raise DataError(f"The input lacks the columns {missing}. Send them, if only as nulls.")
         arrays = {c.key: _to_arrow(data[c.name], c) for c in self._scoring.columns}
         with self._lock:
-            valid, *outputs = self._predict(pa.RecordBatch.from_pydict(arrays))
+            parts = list(self._predict(pa.RecordBatch.from_pydict(arrays)))
+        valid, *outputs = map(pa.concat_arrays, zip(*parts, strict=True))
         places = pa.array(np.arange(len(data)), mask=~valid.to_numpy(zero_copy_only=False))
         cells = {
             output.name: _to_cells(values.take(places))
@@ -57,5 +60,7 @@ def _to_arrow(cells: pd.Series, column: Column) -> pa.Array:
 
 def _to_cells(values: pa.Array) -> Any:
     if pa.types.is_floating(values.type):
-        return values.to_numpy(zero_copy_only=False)
+        numbers = values.to_numpy(zero_copy_only=False)
+        # JSON has no NaN, and pandas keeps a None only among objects.
+        return np.where(np.isnan(numbers), None, numbers) if np.isnan(numbers).any() else numbers
     return pd.array(values.to_pandas().map(np.ndarray.tolist, na_action="ignore"), dtype=object)

@@ -35,7 +35,7 @@ class SearchParams(HasSettings):
     metric = Setting("The entry of history that ranks the candidates.", to.text, "val_loss")
     getMetric, setMetric = accessors(metric)
 
-    greaterIsBetter = Setting("If unset, it follows the metric.", to.flag)
+    greaterIsBetter = Setting("If unset, the metric itself must say.", to.flag)
     getGreaterIsBetter, setGreaterIsBetter = accessors(greaterIsBetter)
 
     minEpochs = Setting("The epochs that every candidate gets.", to.whole(1), 1)

@@ -13,7 +13,8 @@ from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster.side_by_side import side_by_side
-from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._core.metrics import greater_is_better
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
 from spark_dl_ml._ml.workspace import Workspace
 from spark_dl_ml._tracking import plots
@@ -124,14 +125,9 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
 
     def _with_direction(self, candidate: Candidate) -> Candidate:
         if candidate.trial:
-            metric, known = self.getMetric(), candidate.trial.directions
-            if metric not in known:
-                raise ConfigError(
-                    f"metric is {metric!r}, which the estimator does not compute. "
-                    f"{suggest(metric, known)} A metric must be listed in its metrics."
-                )
-            given = self.getGreaterIsBetter()
-            candidate.greater_is_better = known[metric] if given is None else given
+            candidate.greater_is_better = greater_is_better(
+                "metric", self.getMetric(), candidate.trial.directions, self.getGreaterIsBetter()
+            )
         return candidate
 
     def _contents(self) -> Contents:

@@ -255,7 +255,7 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.KerasParams):
             optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
             optimizer.learning_rate = float(optimizer.learning_rate) / workers
             with keras_stages.knowing(self.getCustomObjects()):
-                fitted._packed = fitted._pack(network)
+                fitted._take(network)
 
     def _model(self, history: list[Record], labels: list[str]) -> KerasModel:
         by_name = {name: [each.get(name) for each in history] for name in figures(history[0])}

@@ -71,7 +71,7 @@ class HorovodModel(Model, _params.ModelParams, HoldsObjects):
         if self.getFeatureColumns() != self._facts["features"]:
             scorer.setFeaturesCols([*self.getFeatureColumns()])
         self._prepare(scorer)
-        schema = Schema(dataset.schema, dataset.sparkSession)
+        schema = Schema.of(dataset)
         schema.check_free(names, "setOutputCols")
         outputs = output_columns(scorer, scorer._member(schema, drops_invalid=False).heads)
         if len(outputs) < len(labels):

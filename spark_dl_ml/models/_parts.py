@@ -1,5 +1,6 @@
 """What the networks share. Saved models hold only torch's own layers beside the public classes."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,6 +12,7 @@ from spark_dl_ml._errors import ConfigError
 
 Summary = dict[str, Any]
 
+_MANY_IDS = 100_000
 _MOST_IDS = 50_000_000
 _LINKS: dict[str, Any] = {
     "log_probabilities": lambda logits: logits.log_softmax(1),
@@ -69,7 +71,10 @@ def dense_layers(
 
 
 def embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
-    """For the ids at this place. Its last row stays zero, and stands for any unknown id."""
+    """For the ids at this place. Its last row stands for any that is out of range.
+
+    All rows start as zeros, so an id that training never sees keeps zeros.
+    """
     least, most = joined(summary, "min")[place], joined(summary, "max")[place]
     count = max(joined(summary, "categories")[place], int(most) + 1)
     if least < 0 or most != int(most) or count > _MOST_IDS:
@@ -77,9 +82,15 @@ def embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
             f"Feature {place} has values from {least:g} to {most:g}, but ids are whole numbers "
             "that count from 0. Index the column with StringIndexer."
         )
-    layer = nn.Embedding(count + 1, size, padding_idx=count)
-    nn.init.normal_(layer.weight[:count], std=0.05)
-    return layer
+    usual = joined(summary, "mean")[place] + 20 * joined(summary, "std")[place]
+    if most > max(_MANY_IDS, min(10 * summary.get("rows", most), usual)):
+        warnings.warn(
+            f"Feature {place} has ids up to {most:,.0f}, of which few occur, and each number up to "
+            "that gets an embedding. Index the column with StringIndexer to save memory and time.",
+            stacklevel=2,
+        )
+    zeros = torch.zeros(count + 1, size)
+    return nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=count)
 
 
 def look_up(layer: Any, ids: Tensor) -> Tensor:

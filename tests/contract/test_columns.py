@@ -132,3 +132,17 @@ def test_a_null_vector_gets_null_outputs(spark, kit):
     df = frame(spark, features=[Vectors.dense(1, 2), None])
     model = kit.Model(model=kit.mlp(2, 2), task="classification", handleInvalid="keep")
     assert [row.probability is None for row in model.transform(df).collect()] == [False, True]
+
+
+@pytest.mark.one_framework
+def test_a_nested_field_or_another_kind_of_frame_gets_its_remedy(df, kit, estimator):
+    with pytest.raises(DataError, match=r"a field of a struct.*col\('parent.features'\)"):
+        estimator(featuresCol="parent.features").fit(df.selectExpr("struct(*) parent", "label"))
+    labels = df.select("label")
+    for other, remedy in [
+        (labels.pandas_api(), "to_spark"),
+        (labels.toPandas(), "createDataFrame"),
+    ]:
+        for call in (estimator().fit, kit.Model(model=kit.mlp(4, 3)).transform):
+            with pytest.raises(DataError, match=f"Expected a Spark DataFrame.*{remedy}"):
+                call(other)

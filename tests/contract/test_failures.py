@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -10,9 +11,10 @@ import psutil
 import pytest
 from pyspark import TaskContext
 from pyspark.ml.feature import StringIndexer, VectorSizeHint
+from pyspark.sql.functions import udf
 
 from spark_dl_ml import ConfigError, DataError, TrainingError
-from tests.frames import blobs, frame
+from tests.frames import blobs, frame, wait_for
 
 
 @pytest.fixture
@@ -198,3 +200,24 @@ def test_a_fit_leaves_settings_and_random_state_alone(spark, df, kit, estimator)
     net.fit(df)
     assert spark.sql("SET").collect() == settings
     np.testing.assert_array_equal(np.random.get_state()[1], state)
+
+
+@pytest.mark.one_framework
+@pytest.mark.any_spark
+def test_cancelling_the_job_group_during_staging_gives_a_short_error(spark, estimator, tmp_path):
+    def stall(number, started=tmp_path / "started"):
+        started.touch()
+        time.sleep(600)
+
+    def cancel():
+        wait_for((tmp_path / "started").exists)
+        spark.sparkContext.cancelJobGroup("mine")
+
+    df = spark.range(1).select(udf(stall, "array<float>")("id").alias("features"), "id")
+    spark.sparkContext.setJobGroup("mine", "")
+    threading.Thread(target=cancel).start()
+    try:
+        with pytest.raises(TrainingError, match="^The Spark job was cancelled.$"):
+            estimator(labelCol="id").fit(df)
+    finally:
+        spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)

@@ -73,13 +73,18 @@ def test_a_copy_is_independent_and_none_restores_the_default(kit):
         ({"inputShapes": [28, 28]}, r"\[\[1, 28, 28\]\]"),
         ({"featuresCols": "a"}, "Expected a list"),
         ({"memoryLimit": "lots"}, "'2g'"),
+        ({"memoryLimit": 4}, "at least '1k'.*counts bytes"),
+        ({"seed": 2**70}, "seed cannot be.*at most"),
+        ({"maxSteps": 5}, "no Param 'maxSteps'. Choose from.*'epochs'"),
+        ({"average_precision": 5}, "'average_precision'. Choose from"),
+        ({"lr": 0.1}, "Did you mean 'learningRate'"),
     ],
 )
 def test_a_bad_keyword_is_refused_and_changes_nothing(kit, params, words):
     net = kit.Estimator()
     with pytest.raises(ConfigError, match=words):
-        net.setParams(seed=5, **params)
-    assert net.getSeed() == 0
+        net.setParams(numWorkers=5, **params)
+    assert net.getNumWorkers() == 1
 
 
 def test_a_grid_of_numpy_values_is_json(kit):

@@ -149,3 +149,20 @@ def test_a_folder_that_is_no_data_set_is_explained(kit, estimator, tmp_path, fil
             pq.write_table(pa.table(content | {"label": [0]}), tmp_path / name)
     with pytest.raises((ConfigError, DataError), match=words):
         estimator(model=kit.mlp(1, 2)).fitOnParquet(tmp_path)
+
+
+@pytest.mark.one_framework
+@pytest.mark.any_spark
+def test_a_streams_sink_gives_the_rows_that_spark_reads(spark, df, estimator, tmp_path):
+    source, sink = str(tmp_path / "source"), tmp_path / "the sink"
+    df.write.parquet(source)
+    stream = (
+        spark.readStream.schema(df.schema).parquet(source).writeStream.trigger(availableNow=True)
+    )
+    stream.start(str(sink), checkpointLocation=str(tmp_path / "offsets")).awaitTermination()
+    (sink / "part-left-over.parquet").write_bytes(next(sink.glob("part-*")).read_bytes())
+    assert (
+        estimator().fitOnParquet(sink).history[0]["rows"]
+        == spark.read.parquet(str(sink)).count()
+        == 60
+    )

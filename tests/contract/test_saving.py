@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import StandardScaler
 
 from spark_dl_ml import ConfigError, DataError
+from spark_dl_ml._cluster import folders
 from tests.frames import assert_same_weights, blobs, frame, values
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -148,3 +151,57 @@ def test_format_version_1_loads(spark, kit):
     np.testing.assert_allclose(values(scored, "probability"), expected["probability"], atol=1e-5)
     assert scored.schema["guess"].metadata["ml_attr"]["vals"] == ["ant", "bee", "cat"]
     assert model.history == expected["history"]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A mount point with 1 MiB."""
+    (folder := tmp_path / "disk").mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder]
+    if sys.platform != "linux" or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.one_framework
+@pytest.mark.any_spark
+@pytest.mark.usefixtures("spark")
+def test_a_mount_point_gets_the_new_model_or_keeps_the_old(kit, small_disk):
+    for seed in (0, 1):
+        kit.Model(model=kit.mlp(4, 3, seed=seed)).write().overwrite().save(small_disk)
+    saved = set(small_disk.iterdir())
+    with pytest.raises(OSError, match="Cannot save to .*No space left"):
+        kit.Model(model=kit.mlp(4, 100_000)).write().overwrite().save(small_disk)
+    assert set(small_disk.iterdir()) == saved
+    found = kit.weights(kit.Model.load(small_disk).getModel())
+    assert_same_weights(found, kit.weights(kit.mlp(4, 3, seed=1)), 0)
+
+
+@pytest.mark.one_framework
+@pytest.mark.usefixtures("spark")
+def test_a_rename_that_fails_halfway_is_undone(kit, tmp_path, monkeypatch):
+    def with_one_missing(self, moves):
+        rename_all(self, [*moves[:-1], (self._new_path(str(tmp_path / "none")), moves[-1][1])])
+
+    kit.Model(model=kit.mlp(4, 3), threshold=0.1).save(tmp_path / "model")
+    saved, rename_all = set(tmp_path.rglob("*")), folders._ThroughHadoop._rename_all
+    monkeypatch.setattr(folders._ThroughHadoop, "_rename_all", with_one_missing)
+    with pytest.raises(OSError, match="Cannot save to"):
+        kit.Model(model=kit.mlp(4, 5)).write().overwrite().save(tmp_path / "model")
+    assert set(tmp_path.rglob("*")) == saved
+    assert kit.Model.load(tmp_path / "model").getThreshold() == 0.1
+
+
+def test_a_checkpoint_on_a_full_disk_says_so_and_leaves_no_part(rows, kit, estimator, small_disk):
+    with pytest.raises(ConfigError, match="checkpointPath.*It is full"):
+        estimator(model=kit.mlp(4, 30_000, 3), checkpointPath=small_disk).fit(rows)
+    assert not list(small_disk.glob("epoch*"))
+
+
+@pytest.mark.one_framework
+@pytest.mark.usefixtures("spark")
+def test_a_value_that_an_earlier_release_took_still_loads(kit, tmp_path):
+    kit.Estimator().save(tmp_path / "net")
+    edit_metadata(tmp_path / "net", paramMap={"memoryLimit": 4})
+    assert kit.Estimator.load(tmp_path / "net").getMemoryLimit() == 4

@@ -5,7 +5,7 @@ import os
 import pytest
 from pyarrow import fs
 
-from spark_dl_ml import ConfigError
+from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._data.locations import Location
 
 
@@ -44,3 +44,34 @@ def test_dbfs_is_its_mount_where_there_is_one(monkeypatch):
 def test_an_unknown_scheme_is_explained():
     with pytest.raises(ConfigError, match="Cannot open 'nosuch://x'.*fsspec"):
         assert Location.of("nosuch://x", {}).path
+
+
+@pytest.mark.parametrize(
+    ("given", "url"), [("S3://Bucket/X", "s3://Bucket/X"), ("FILE:/A", "file:///A")]
+)
+def test_a_scheme_is_taken_in_any_case(given, url):
+    assert Location.of(given, {}).url == url
+
+
+@pytest.mark.parametrize("url", ["simplecache::s3://bucket/x", " s3://bucket/x", "s3:bucket/x"])
+def test_what_is_nearly_a_url_is_no_local_folder(url):
+    with pytest.raises(ConfigError, match="neither a path nor a plain URL"):
+        Location.of(url, {})
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("https://SECRET@host/x", "https://SEC/RET@host/x", "HTTPS://host/x?SECRET"),
+        *("s3://key:12/SECRET@bucket/x", "S3://key:a/SECRET@bucket", "gs://SECRET@bucket"),
+        *(
+            "simplecache::s3://key:SECRET@bucket",
+            "sftp://me:SECRET@host",
+            "abfs://a@b/c?x-sig=SECRET",
+        ),
+    ],
+)
+def test_a_secret_in_a_url_is_refused_and_not_quoted(url):
+    with pytest.raises(ConfigError, match="cannot hold a password") as caught:
+        TorchEstimator(storePath=url)
+    assert "SEC" not in str(caught.value)

@@ -29,7 +29,7 @@ def doubled(columns):
         (False, {}),
         (False, {"preprocess": doubled}),
         (True, {}),
-        (True, {"memoryLimit": 500}),
+        (True, {"memoryLimit": "1k"}),
         pytest.param(True, {"numWorkers": 2}, marks=pytest.mark.slow_on_keras),
         pytest.param(False, {"numWorkers": 2}, marks=pytest.mark.slow),
     ],

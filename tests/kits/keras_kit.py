@@ -1,5 +1,7 @@
 """What the contract suite needs of Keras."""
 
+import re
+
 import keras
 import numpy as np
 from keras import layers, losses, ops
@@ -184,3 +186,67 @@ def class_weighted(by_class):
         return entropy * ops.take(by_class, ops.cast(ops.reshape(label, [-1]), "int32"))
 
     return loss
+
+
+def linear_then(inputs, outputs, function):
+    """One layer, and then `function(ops, x)`, which may use what torch and `keras.ops` share."""
+
+    class Then(keras.Model):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.dense = layers.Dense(outputs)
+
+        def call(self, x):
+            return function(ops, self.dense(x))
+
+    keras.utils.set_random_seed(0)
+    network = Then()
+    network.dense.build((None, inputs))
+    return network
+
+
+def loss_of(function):
+    """From `function(ops, output, label)`."""
+    return lambda label, output: function(ops, output, label)
+
+
+def share_right(name="Hits"):
+    """Accuracy, as a metric that does not say which way is better."""
+
+    def function(label, output):
+        return keras.metrics.sparse_categorical_accuracy(label, output)
+
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return keras.metrics.MeanMetricWrapper(function, name=snake_case)
+
+
+def for_four_rows():
+    keras.utils.set_random_seed(0)
+    steps = [keras.Input((4,), batch_size=4), layers.Reshape((4, 1))]
+    return keras.Sequential([*steps, layers.LSTM(2, stateful=True), layers.Dense(3)])
+
+
+def per_token():
+    """Takes `ids` below 5 and their `mask`, and gives two values for each id."""
+    keras.utils.set_random_seed(0)
+    ids, mask = keras.Input((None,), dtype="int32", name="ids"), keras.Input((None,), name="mask")
+    return keras.Model([ids, mask], layers.Embedding(5, 2)(ids) + 0 * mask[..., None])
+
+
+def with_frozen_first_layer(frozen_seed, seed):
+    frozen = mlp(4, 8, seed=frozen_seed)
+    frozen.trainable = False
+    return keras.Sequential([keras.Input((4,)), frozen, mlp(8, 8, 3, batch_norm=True, seed=seed)])
+
+
+def normalizing(mean):
+    first = layers.Normalization(mean=mean, variance=1.0)
+    return keras.Sequential([keras.Input((4,)), first, layers.Dense(3)])
+
+
+def sgd(momentum):
+    return keras.optimizers.SGD(0.1, momentum)
+
+
+Hooks = keras.callbacks.Callback
+WRONG_HOOK = ("onEpochEnd", "on_epoch_end")

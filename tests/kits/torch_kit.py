@@ -218,3 +218,69 @@ def class_weighted(by_class):
         return nn.functional.cross_entropy(output, label, by_class, reduction="none")
 
     return loss
+
+
+def linear_then(inputs, outputs, function):
+    """One layer, and then `function(ops, x)`, which may use what torch and `keras.ops` share."""
+
+    class Then(nn.Linear):
+        def forward(self, x):
+            return function(torch, super().forward(x))
+
+    torch.manual_seed(0)
+    return Then(inputs, outputs)
+
+
+def loss_of(function):
+    """From `function(ops, output, label)`."""
+    return lambda output, label: function(torch, output, label)
+
+
+def share_right(name="Hits"):
+    """Accuracy, as a metric that does not say which way is better."""
+    from torchmetrics import MeanMetric
+
+    def update(self, output, label):
+        MeanMetric.update(self, (output.argmax(1) == label).float())
+
+    return type(name, (MeanMetric,), {"update": update})()
+
+
+def for_four_rows():
+    return linear_then(4, 3, lambda _, x: x.view(4, -1))
+
+
+def per_token():
+    """Takes `ids` below 5 and their `mask`, and gives two values for each id."""
+
+    class PerToken(nn.Embedding):
+        def forward(self, ids, mask):
+            return super().forward(ids)
+
+    torch.manual_seed(0)
+    return PerToken(5, 2)
+
+
+def with_frozen_first_layer(frozen_seed, seed):
+    frozen = mlp(4, 8, seed=frozen_seed).requires_grad_(False)
+    return nn.Sequential(frozen, mlp(8, 8, 3, batch_norm=True, seed=seed))
+
+
+def normalizing(mean):
+    class Normalize(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.full([4], mean))
+
+        def forward(self, x):
+            return x - self.mean
+
+    return nn.Sequential(Normalize(), mlp(4, 3))
+
+
+def sgd(momentum):
+    return torch.optim.SGD(mlp(4, 3).parameters(), 0.1, momentum)
+
+
+Hooks = Callback
+WRONG_HOOK = ("on_epoch_end", "onEpochEnd")

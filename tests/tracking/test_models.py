@@ -1,3 +1,4 @@
+import io
 import json
 import re
 from datetime import datetime
@@ -8,6 +9,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from mlflow.pyfunc.scoring_server import predictions_to_json
 from pyspark.ml import Pipeline
 from pyspark.ml.feature import StandardScaler
 from pyspark.ml.functions import vector_to_array
@@ -92,3 +94,15 @@ def test_format_version_1_is_served():
     found = served.predict(pd.DataFrame({"features": [[1.0, 1.0], [2.0, -1.0]]}))
     assert found["rawPrediction"].tolist() == [[3.5, -1], [0.5, 10]]
     assert found["prediction"].tolist() == [0, 1]
+
+
+@pytest.mark.one_framework
+def test_a_served_null_is_null_and_a_missing_column_is_an_error(df, estimator, run):
+    logged = estimator(handleInvalid="keep").fit(df).logModel("net")
+    served, output = mlflow.pyfunc.load_model(logged.model_uri), io.StringIO()
+    predictions_to_json(served.predict(pd.DataFrame({"features": [[1.0] * 4, None]})), output)
+    first, second = json.loads(output.getvalue())["predictions"]
+    assert first["prediction"] in (0, 1, 2)
+    assert second == dict.fromkeys(COLUMNS)
+    with pytest.raises(spark_dl_ml.DataError, match=r"lacks the columns \['features'\]"):
+        served.predict(pd.DataFrame({"feature": [[1.0] * 4]}))

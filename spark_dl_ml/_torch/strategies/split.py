@@ -28,6 +28,8 @@ class Split(Replicated):
     def check(cls, network: nn.Module, recipe: Recipe) -> None:
         if (name := recipe.optimizer.cls.__name__) in _NEED_WHOLE_TENSORS:
             raise ConfigError(f"optimizer {name} cannot be combined with {cls.param}. Use 'zero1'.")
+        if any(isinstance(each, torch.jit.ScriptModule) for each in network.modules()):
+            raise ConfigError(f"{cls.param} cannot split TorchScript. Use strategy 'zero1'.")
         if sparse_parameters(network):
             raise ConfigError(f"{cls.param} cannot train sparse embeddings. Pass sparse=False.")
 

@@ -1,0 +1,51 @@
+"""Warnings of code that the user passed and that nothing will call or train."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from spark_dl_ml._errors import suggest
+
+# Lightning's and Hugging Face's words in the names of hooks, and Keras's for the same.
+_SYNONYMS = (("start", "begin"), ("fit", "train"), ("trainepoch", "epoch"))
+
+
+def own_methods(instance: object, libraries: tuple[str, ...]) -> list[str]:
+    """The names of the methods that its class has from outside these packages."""
+    classes = (c for c in type(instance).__mro__[:-1] if not c.__module__.startswith(libraries))
+    return sorted({name for cls in classes for name, each in vars(cls).items() if callable(each)})
+
+
+def of_hooks(callback: object, methods: Iterable[str], called: Collection[str]) -> list[str]:
+    def plain(name: str) -> str:
+        name = name.lower().replace("_", "")
+        for theirs, ours in _SYNONYMS:
+            name = name.replace(theirs, ours)
+        return name
+
+    meant = {plain(hook): hook for hook in called}
+    return [
+        f"Callback {type(callback).__name__} has a method {name}, which is never called. "
+        + suggest(meant.get(plain(name), ""), called)
+        for name in methods
+        if re.match(r"on[_A-Z]", name) and name not in called
+    ]
+
+
+def of_methods(network: object, names: list[str], trains: bool) -> list[str]:
+    instead = "trains it with the Params' loss and optimizer" if trains else "calls the network"
+    return [
+        f"{type(network).__name__} defines {', '.join(names)}, which "
+        f"{'fit' if trains else 'transform'} does not call: it {instead} by itself."
+    ] * bool(names)
+
+
+def of_output(key: str, weights: list[str]) -> str:
+    untrained = f", so {', '.join(weights[:4])} will not train" if weights else ""
+    return (
+        f"The model's output {key!r} reaches no loss{untrained}. A loss gets only its label's "
+        "output: add a label for this one to labelCols, or join the outputs into one tensor."
+    )
+
+
+def of_shadowed(param: str, by: str) -> str:
+    return f"{param} does nothing, since {by}. Unset one of them."
