@@ -6,7 +6,7 @@ starting the ranks, and the UDF. Staging, shards, collectives and restarts are t
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pyarrow as pa
@@ -112,6 +112,7 @@ def install(patch):
     def divert(owner, name, stand_in):
         real = getattr(owner, name)
 
+        @wraps(real)
         def either(*arguments):
             is_ours = any(isinstance(each, Table | NoSpark) for each in arguments)
             return (stand_in if is_ours else real)(*arguments)

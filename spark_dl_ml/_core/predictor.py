@@ -98,7 +98,7 @@ def _average(runs: list[Run], valid: np.ndarray) -> dict[Head, np.ndarray]:
         if any(part.dtype == object for part in parts):
             mean = np.fromiter((np.mean(row, axis=0) for row in zip(*parts, strict=True)), object)
         else:
-            mean = np.mean(parts, axis=0, dtype=np.float64)
+            mean = np.asarray(np.mean(parts, axis=0, dtype=np.float64))
             mean = mean.astype(np.float32) if first.task == "raw" else mean
         means[replace(first, link="probabilities")] = mean
     return means

@@ -39,7 +39,7 @@ def check_callback(given: Any) -> None:
 
 def check_monitor(callback: Any, directions: Mapping[str, bool | None]) -> list[str]:
     """Returns warnings. Keras's own would stay on the workers."""
-    name, monitor = type(callback).__name__, getattr(callback, "monitor", None)
+    name, monitor = type(callback).__name__, getattr(callback, "monitor", "")
     if not isinstance(callback, _REMEMBERING) or not getattr(callback, "save_best_only", True):
         return []
     if monitor not in directions:

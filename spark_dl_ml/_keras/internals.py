@@ -159,6 +159,9 @@ class _Variables(saving_lib.H5IOStore):
     def __bool__(self) -> bool:
         return True
 
+    def has_path(self, path: str) -> bool:
+        return any(f"{each}/".startswith(f"{path}/") for each in self._by_path)
+
     def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
         return self._by_path.setdefault(path, {})
 

@@ -46,7 +46,7 @@ def _plain_graph(exported: Any) -> fx.GraphModule:
     for node in inputs:
         for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
             if isinstance(size, int):
-                found = fx.Proxy(copies[node]).size(axis)
+                found: Any = fx.Proxy(copies[node]).size(axis)
                 problem = f"The exported program takes size {size} on axis {axis} of {node.name}."
                 graph.call_function(torch._assert, ((found == size).node, problem))
                 rows = size if axis == 0 else rows

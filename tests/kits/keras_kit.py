@@ -196,12 +196,15 @@ def linear_then(inputs, outputs, function):
             super().__init__(**settings)
             self.dense = layers.Dense(outputs)
 
+        def build(self, shape):
+            self.dense.build(shape)
+
         def call(self, x):
             return function(ops, self.dense(x))
 
     keras.utils.set_random_seed(0)
     network = Then()
-    network.dense.build((None, inputs))
+    network.build((None, inputs))
     return network
 
 
@@ -250,3 +253,4 @@ def sgd(momentum):
 
 Hooks = keras.callbacks.Callback
 WRONG_HOOK = ("onEpochEnd", "on_epoch_end")
+RATE_ARGUMENT = "learning_rate"

@@ -284,3 +284,4 @@ def sgd(momentum):
 
 Hooks = Callback
 WRONG_HOOK = ("on_epoch_end", "onEpochEnd")
+RATE_ARGUMENT = "lr"
