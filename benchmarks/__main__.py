@@ -9,6 +9,7 @@ USUAL = [
     "fashion_mnist",
     "streaming",
     "more_rows",
+    "growth",
     "first_fit",
     "scaling",
     "tuning",

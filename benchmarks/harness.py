@@ -37,8 +37,8 @@ def peak_megabytes(pid: str = "self") -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def reset_peak() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
+def reset_peak(pid: str = "self") -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def race(frames: dict[str, DataFrame], rounds: int = 9, warm_up: int = 3) -> dict[str, float]:

@@ -60,6 +60,10 @@ class InvalidRows(DataError):
 class PeerLost(RuntimeError):
     """Another rank stopped answering. That rank's own error is the one to show."""
 
+    @classmethod
+    def of(cls, cause: str) -> "PeerLost":
+        return cls(f"Lost contact with another rank. If that was only slow, raise timeout. {cause}")
+
 
 class Crashed(PeerLost):
     """This rank's own process ended."""
@@ -73,7 +77,9 @@ def nearest(name: object, known: Iterable[str]) -> str | None:
 
     given, options = plain(name), {plain(option): option for option in known}
     longer = [option for option in options if len(given) > 2 and option.startswith(given)]
-    found = get_close_matches(given, options, n=1, cutoff=0.8) or longer * (len(longer) == 1)
+    swapped = [option for option in options if sorted(option) == sorted(given)]
+    found = get_close_matches(given, options, n=1, cutoff=0.8) or swapped
+    found = found or longer * (len(longer) == 1)
     return options[found[0]] if found else None
 
 

@@ -3,7 +3,8 @@
 Every way of scoring shares this: both kinds of Spark UDF, and MLflow's pyfunc.
 """
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -73,6 +74,8 @@ def _predict(scoring: Scoring, runners: list[Runner], batch: pa.RecordBatch) -> 
     outputs = runs[0].outputs if len(runs) == 1 else _average(runs, valid)
     # By place, since the driver may not have known what a network calls its output.
     pairs = zip(scoring.members[0].heads, outputs.items(), strict=True)
+    if scoring.threshold != 0.5 and _was_taken_for_binary(scoring, outputs):
+        warnings.warn("threshold does nothing for more than two classes.", stacklevel=2)
     roles = {output.role for output in scoring.outputs}
     values = {k.key: head.interpret(each, scoring.threshold, roles) for k, (head, each) in pairs}
     columns = [_to_arrow(values[output.head.key][output.role]) for output in scoring.outputs]
@@ -80,6 +83,12 @@ def _predict(scoring: Scoring, runners: list[Runner], batch: pa.RecordBatch) -> 
         nearest = np.maximum(np.cumsum(valid) - 1, 0)
         columns = [column.take(nearest) for column in columns]
     return [pa.array(valid), *columns]
+
+
+def _was_taken_for_binary(scoring: Scoring, heads: Iterable[Head]) -> bool:
+    """By the driver, which cannot count the outputs of a network that has never run."""
+    expected = any(head.uses_threshold for head in scoring.members[0].heads)
+    return expected and not any(head.uses_threshold for head in heads)
 
 
 def _average(runs: list[Run], valid: np.ndarray) -> dict[Head, np.ndarray]:

@@ -142,7 +142,7 @@ class OnTensorFlow(Backend):
             with keras.device(self.device_name(gpu)):
                 yield Peers(rank.index, rank.world, reduce, reduce.seconds, gpu)
         except _LOST as error:
-            raise PeerLost(f"Lost contact with another rank. {error.message[:300]}") from error
+            raise PeerLost.of(error.message[:300]) from error
 
     def release(self) -> None:
         """TensorFlow never gives GPU memory back, so it trains in a process that then ends."""

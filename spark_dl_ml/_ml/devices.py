@@ -13,7 +13,7 @@ from spark_dl_ml._errors import ConfigError
 def check_device(shares_machine: bool, framework: Framework, recipe: Recipe) -> None:
     """Ranks on other machines make the same checks when they start."""
     if recipe.device == "cpu":
-        recipe.check_device(on_gpu=False)
+        _check_params(recipe, on_gpu=False)
     if recipe.device == "cpu" or not shares_machine:
         return
     listed = Resources(cores=1, gpu_address=None, local=True).usable_gpus(recipe.device)
@@ -25,11 +25,17 @@ def check_device(shares_machine: bool, framework: Framework, recipe: Recipe) -> 
             stacklevel=2,
         )
     on_gpu = bool(listed) and gpus.confirm(found, recipe.device, framework.engine, nothing)
-    recipe.check_device(on_gpu)
+    _check_params(recipe, on_gpu)
     if on_gpu and recipe.parallelism.splits_weights and recipe.workers > len(listed):
         raise ConfigError(SPLIT_NEEDS_OWN_GPUS)
     if on_gpu:
         warn_of_hoarding(framework)
+
+
+def _check_params(recipe: Recipe, on_gpu: bool) -> None:
+    recipe.check_device(on_gpu)
+    if recipe.parallelism.cpu_offload and not on_gpu:
+        warnings.warn("cpuOffload does nothing, since this fit runs on CPUs.", stacklevel=2)
 
 
 def warn_of_hoarding(framework: Framework) -> None:

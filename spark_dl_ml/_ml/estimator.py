@@ -210,8 +210,8 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         patience, monitor = self.getEarlyStoppingPatience(), self.getEarlyStoppingMetric()
         if patience is not None and monitor.startswith("val_") and not selection.validates:
             raise ConfigError(
-                f"earlyStoppingMetric is {monitor!r}, but no rows are held out. Set "
-                "validationFraction or validationIndicatorCol."
+                f"earlyStoppingPatience is set and earlyStoppingMetric is {monitor!r}, but no rows "
+                "are held out. Set validationFraction or validationIndicatorCol."
             )
         weights, limit = self.getLossWeights(), self.getMemoryLimit()
         return Recipe(

@@ -176,7 +176,7 @@ def _is_lost_peer(error: BaseException) -> bool:
 
 def _blame(error: BaseException) -> Exception:
     """A kernel's error shows at a later call, which may well be a collective."""
-    return process.device_error() or PeerLost(f"Lost contact with another rank. {error}")
+    return process.device_error() or PeerLost.of(str(error))
 
 
 @contextmanager

@@ -61,6 +61,7 @@ def test_a_killed_rank_costs_no_more_than_the_steps_since_the_checkpoint(
 def test_a_lone_worker_restarts_from_the_last_epoch(rows, kit, stateful, tmp_path):
     # No epoch improves on the first, whose weights must outlast the restart.
     stateful.setParams(metrics=[kit.constant_metric()], earlyStoppingMetric="constant")
+    stateful.setGreaterIsBetter(False)
     whole, diary = stateful.fit(rows), Diary(tmp_path, at=3)
     with pytest.warns(UserWarning, match="restarts on 1 worker"):
         assert_same_fit(kit, stateful.setCallbacks([kit.after_epoch(diary)]).fit(rows), whole)

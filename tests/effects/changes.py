@@ -79,7 +79,7 @@ def of_estimators(kit, folder):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def dawdle(rank, **_):
-        time.sleep(60 * rank)
+        time.sleep(3 * rank)
 
     def build(width=8):
         return kit.mlp(4, width, 3, seed=None)

@@ -5,7 +5,8 @@ A Param that has no row in `changes.py` fails here.
 
 import re
 import warnings
-from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -34,6 +35,10 @@ def names(*stages):
     return sorted({param.name for stage in stages for param in stage().params})
 
 
+def added_by(model):
+    return model.transform(table(**COLUMNS)).rows.drop_columns(list(COLUMNS)).to_pydict()
+
+
 def check(name, rows, result_of):
     """`result_of(params)` is what a user sees of a stage that has them."""
     assert rows[name]
@@ -48,7 +53,8 @@ def check(name, rows, result_of):
         else:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                assert result_of(changed) != result_of(change.beside), change
+                result, before = result_of(changed), result_of(change.beside)
+            assert result != before, change
             assert not [each for each in caught if re.match(f"{name} does", str(each.message))]
 
 
@@ -64,20 +70,24 @@ def wide(spark):
 
 @pytest.fixture
 def fit_and_score(kit, estimator, capsys):
-    def result_of(params):
-        rows = table(**COLUMNS)
-        if "dataBackend" in params:
-            return NetworkEstimator._source.__wrapped__(estimator(**params), rows)
-        model = estimator(**{"epochs": 2, "batchSize": 30} | params).fit(rows)
+    def result_of(params, rows=None):
+        model = estimator(**{"epochs": 2, "batchSize": 30} | params).fit(rows or table(**COLUMNS))
         weights = [each.tolist() for each in kit.weights(model.getModel())]
         lines = capsys.readouterr().err.count("\n")
-        return weights, list(map(figures, model.history)), model.transform(rows).collect(), lines
+        return weights, list(map(figures, model.history)), added_by(model), lines
 
     return result_of
 
 
+@pytest.mark.slow_on_keras
 def test_the_result_is_the_same_without_a_change(fit_and_score):
     assert fit_and_score({}) == fit_and_score({})
+
+
+@pytest.mark.one_framework
+@pytest.mark.skipif(find_spec("petastorm") is not None, reason="test_petastorm.py has its effect")
+def test_the_data_backend(kit, fit_and_score, wide, tmp_path):
+    check("dataBackend", changes.of_estimators(kit, tmp_path), partial(fit_and_score, rows=wide))
 
 
 SHARED = sorted(set(names(dl.TorchEstimator)) & set(names(dl.KerasEstimator)))
@@ -89,6 +99,7 @@ SHARED = sorted(set(names(dl.TorchEstimator)) & set(names(dl.KerasEstimator)))
     [
         pytest.param(n, marks=[pytest.mark.slow_on_keras] * (n not in QUICK_ON_KERAS))
         for n in SHARED
+        if n != "dataBackend"
     ],
 )
 def test_estimators(kit, name, fit_and_score, tmp_path, monkeypatch):
@@ -125,7 +136,7 @@ def test_what_only_the_keras_estimator_has(name):
 @pytest.mark.parametrize("name", names(dl.TorchModel, dl.KerasModel))
 def test_models(kit, name):
     def scores(params):
-        return kit.Model(**{"model": kit.mlp(4, 3)} | params).transform(table(**COLUMNS)).collect()
+        return added_by(kit.Model(**{"model": kit.mlp(4, 3)} | params))
 
     check(name, changes.of_models(kit), scores)
 
@@ -138,7 +149,7 @@ def test_ensembles(kit, name):
             each: params.pop(each) for each in ("model", "task", "featuresCol") if each in params
         }
         member = kit.Model(**{"model": kit.mlp(4, 3)} | own)
-        return dl.EnsembleModel(models=[member] * 2, **params).transform(table(**COLUMNS)).collect()
+        return added_by(dl.EnsembleModel(models=[member] * 2, **params))
 
     check(name, changes.of_output_params(kit), lambda params: scores(dict(params)))
 

@@ -81,11 +81,13 @@ def predict(network, *inputs):
     return list(map(ops.convert_to_numpy, keras.tree.flatten(output)))
 
 
-def train_plainly(network, x, y, *, rate, epochs, batch=None, weight=None, clip=None):
-    """SGD on cross-entropy in one process, with the rows in order. Returns the weights."""
+def train_plainly(
+    network, x, y, *, rate, epochs, batch=None, weight=None, clip=None, loss="classes", momentum=0.0
+):
+    """SGD in one process, with the rows in order. Returns the weights."""
     copy = keras.models.clone_model(network)
     copy.set_weights(weights(network))
-    copy.compile(keras.optimizers.SGD(rate, global_clipnorm=clip), LOSSES["classes"])
+    copy.compile(keras.optimizers.SGD(rate, momentum, global_clipnorm=clip), LOSSES[loss])
     copy.fit(x, y, batch or len(x), epochs, sample_weight=weight, shuffle=False, verbose=0)
     return weights(copy)
 

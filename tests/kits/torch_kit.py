@@ -105,17 +105,29 @@ def predict(network, *inputs):
     return [each.numpy() for each in (output.values() if isinstance(output, dict) else output)]
 
 
-def train_plainly(network, x, y, *, rate, epochs, batch=None, weight=None, clip=None):
-    """SGD on cross-entropy in one process, with the rows in order. Returns the weights."""
+_PLAIN_LOSSES = {
+    "classes": lambda output, y, **how: nn.functional.cross_entropy(output, y.long(), **how),
+    "one_hot": nn.functional.cross_entropy,
+    "binary": nn.functional.binary_cross_entropy_with_logits,
+    "binary_probabilities": nn.functional.binary_cross_entropy,
+    "mse": nn.functional.mse_loss,
+}
+
+
+def train_plainly(
+    network, x, y, *, rate, epochs, batch=None, weight=None, clip=None, loss="classes", momentum=0.0
+):
+    """SGD in one process, with the rows in order. Returns the weights."""
     network = copy.deepcopy(network)
-    optimizer = torch.optim.SGD(network.parameters(), lr=rate)
-    x, y = torch.as_tensor(x), torch.as_tensor(y).long()
+    optimizer = torch.optim.SGD(network.parameters(), rate, momentum)
+    x, y = torch.as_tensor(x), torch.as_tensor(y).float()
     weight = torch.ones(len(x)) if weight is None else torch.as_tensor(weight).float()
     for _ in range(epochs):
         for rows in torch.arange(len(x)).split(batch or len(x)):
             optimizer.zero_grad()
-            losses = nn.functional.cross_entropy(network(x[rows]), y[rows], reduction="none")
-            ((losses * weight[rows]).sum() / weight[rows].sum()).backward()
+            losses = _PLAIN_LOSSES[loss](network(x[rows]), y[rows], reduction="none")
+            losses = losses.reshape(len(rows), -1).mean(1)
+            ((losses * weight[rows]).sum() / weight[rows].sum().clamp(1e-30)).backward()
             if clip:
                 nn.utils.clip_grad_norm_(network.parameters(), clip)
             optimizer.step()

@@ -60,7 +60,7 @@ def test_integer_columns_become_floats_for_a_linear_layer():
 def test_input_types_turn_indexed_doubles_into_ids():
     rows = table(features=Y, label=Y)
     network = nn.Sequential(nn.Embedding(3, 3), nn.Flatten())
-    with pytest.raises(ConfigError, match="as float32.*inputTypes"):
+    with pytest.raises(ConfigError, match="(?s)as float32.*inputTypes"):
         fit(rows, network)
     model = fit(rows, network, inputTypes=["int64"], epochs=20, learningRate=0.3)
     np.testing.assert_array_equal(values(model.transform(rows), "prediction"), Y)

@@ -52,8 +52,9 @@ def plain(network, loss, x, y, make=None, batch=None, clip=None):
     ids=["class_weights", "ignore_index", "sum", "other_stock_loss", "function"],
 )
 def test_classification_losses(loss):
-    model = fit(table(features=X, label=Y), mlp(4, 3), loss, accumulationSteps=2)
-    assert_same_weights(weights(model.getModel()), plain(mlp(4, 3), loss, X, Y.astype(np.int64)))
+    network = nn.Sequential(mlp(4, 3), *[nn.LogSoftmax(1)] * isinstance(loss, nn.NLLLoss))
+    model = fit(table(features=X, label=Y), network, loss, accumulationSteps=2)
+    assert_same_weights(weights(model.getModel()), plain(network, loss, X, Y.astype(np.int64)))
 
 
 @pytest.mark.parametrize(

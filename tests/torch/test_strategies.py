@@ -131,7 +131,7 @@ def test_the_best_epochs_weights_outlast_a_restart(rows, tmp_path, params):
     # No epoch improves on the first, so its weights come back after the third.
     net = demanding(metrics=[kit.constant_metric()], earlyStoppingMetric="constant", **params)
     net.setParams(earlyStoppingPatience=2, callbacks=[kit.after_epoch(Diary(tmp_path, at=3))])
-    model = net.fit(rows)
+    model = net.setGreaterIsBetter(False).fit(rows)
     first = demanding(callbacks=[kit.after_epoch(lambda **_: True)]).fit(rows)
     assert (len(model.history), (tmp_path / "victim").exists()) == (3, True)
     assert_same_weights(kit.weights(model.getModel()), kit.weights(first.getModel()), 1e-4)
