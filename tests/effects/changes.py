@@ -219,7 +219,7 @@ def of_horovod_estimators(kit, folder):
         "optimizer": [Change(kit.sgd(0.9))],
         "loss": [Change(kit.class_weighted([1.0]))],
         "loss_weights": [Change([2]), Change([1, 2], two_labels)],
-        "metrics": [Change([kit.class_weighted([1.0])])],
+        "metrics": [Change([[kit.class_weighted([1.0])]])],
         "callbacks": [Change([kit.after_epoch(print)])],
         "feature_cols": [Change(["other"])],
         "label_cols": [Change(["odd"])],
@@ -244,9 +244,11 @@ def of_horovod_estimators(kit, folder):
 
 def of_horovod_models(kit):
     """Of the Params that score. The others record the fit, for their getters."""
+    first_values = kit.scale(4)
+    first_values.forward = lambda x: x[:, 0]
     return {
         "feature_columns": [Change(["other"])],
         "label_columns": [Change(["odd"])],
         "outputCols": [Change(["p"])],
-        **({"input_shapes": [Refused([[-1, 5]])]} if kit.NAME == "torch" else {}),
+        "input_shapes": [Change([[-1, 2, 2]], {"model": first_values})],
     }

@@ -53,7 +53,7 @@ def check(name, rows, result_of):
         else:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                result, before = result_of(changed), result_of(change.beside)
+                before, result = result_of(change.beside), result_of(changed)
             assert result != before, change
             assert not [each for each in caught if re.match(f"{name} does", str(each.message))]
 
@@ -203,7 +203,7 @@ def test_horovods_models(kit, wide):
     def scores(params):
         usual = {"feature_columns": ["features"], "label_columns": ["label"]}
         usual |= {"input_shapes": [[-1, 4]]} if kit.NAME == "torch" else {}
-        scored = stage(model=kit.mlp(4, 1), **usual | params).transform(wide)
+        scored = stage(**usual | {"model": kit.mlp(4, 1)} | params).transform(wide)
         return scored.columns, scored.drop(*wide.columns).collect()
 
     stage = {"torch": hvd.TorchModel, "keras": hvd.KerasModel}[kit.NAME]
