@@ -26,7 +26,6 @@ _IDLE_HINT = (
     "The GPU mostly waits for Python. If your network and loss keep no state in Python and never "
     "branch on a tensor's value, compile='cuda_graph' is likely to be much faster."
 )
-_OFFLOAD_HINT = "cpuOffload saved no memory, since this fit ran on CPUs."
 
 
 class TorchLearner(Learner):
@@ -48,8 +47,6 @@ class TorchLearner(Learner):
         self._picks_graphs = fast and plain and recipe.compile == "auto"
         if fast:
             self.accelerator = transfer.accelerator(group.device.index)
-        if recipe.parallelism.cpu_offload and not group.on_gpu:
-            self.hint = _OFFLOAD_HINT
 
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()
