@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 _DEEPEST = 60
-_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_PACKAGES = (site.getusersitepackages(), *site.getsitepackages())
+_LIBRARIES = (sysconfig.get_path("stdlib"), *_PACKAGES)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def attributes(instance: object) -> dict[str, Any]:
 
 
 class _Walk:
-    """The user's code counts by what it does and refers to, and a library's by its name."""
+    """The user's code counts by what it does and refers to, and a library's by its file."""
 
     def __init__(self, settings_of: Callable[[object], Any]) -> None:
         self._settings_of = settings_of
@@ -99,7 +101,7 @@ class _Walk:
         if hasattr(value, "__wrapped__"):
             return [value.__wrapped__]
         if hasattr(type(value), "__array__"):
-            return np.ravel(value).tolist()
+            return [*np.ravel(value).tolist(), getattr(value, "axes", None)]  # pandas's labels.
         if inspect.isroutine(value) or hasattr(value, "__fspath__"):
             return [getattr(value, "__name__", None) or str(value)]
         # An object that is written in C, such as a date or a pattern, shows itself only as text.
@@ -109,7 +111,7 @@ class _Walk:
     def _parts_of_code(self, code: Any) -> list[Any]:
         if _is_library(code):
             self.libraries.add(str(code.__module__).partition(".")[0])
-            return [code.__qualname__, vars(code).get("__wrapped__")]
+            return [code.__qualname__, vars(code).get("__wrapped__"), _installed_source(code)]
         if isinstance(code, type):
             members = {
                 name: each
@@ -118,7 +120,25 @@ class _Walk:
             }
             return [members, code.__bases__]
         used = {name: code.__globals__.get(name) for name in _global_names(code.__code__)}
-        return [code.__code__, code.__defaults__, code.__kwdefaults__, used, *_closure(code)]
+        cells, names = list(_closure(code)), _names(code.__code__)
+        read = [_read_from(each, names) for each in (*used.values(), *cells)]
+        return [code.__code__, code.__defaults__, code.__kwdefaults__, used, *cells, read]
+
+
+def _read_from(module: Any, names: Set[str]) -> dict[str, Any]:
+    """The attributes of these names in a module of the user's, and in its submodules."""
+    if not isinstance(module, ModuleType) or _is_installed(module):
+        return {}
+    found = {name: vars(module)[name] for name in names & vars(module).keys()}
+    return {name: _read_from(each, names - {name}) or each for name, each in found.items()}
+
+
+def _installed_source(code: Any) -> bytes | None:
+    """The file that defines an installed package's code, which may be the user's own wheel."""
+    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    is_ours = str(code.__module__).startswith("spark_dl_ml")
+    is_source = file.startswith(_PACKAGES) and file.endswith(".py") and not is_ours
+    return Path(file).read_bytes() if is_source and Path(file).is_file() else None
 
 
 def _is_library(code: Any) -> bool:
@@ -126,9 +146,18 @@ def _is_library(code: Any) -> bool:
         return True
     if isinstance(code, FunctionType):
         return code.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
-    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
-    is_built_in = code.__module__ in sys.builtin_module_names
-    return code.__module__ != "__main__" and (is_built_in or file.startswith(_LIBRARIES))
+    return code.__module__ in sys.modules and _is_installed(sys.modules[code.__module__])
+
+
+def _is_installed(module: ModuleType) -> bool:
+    file, name = vars(module).get("__file__") or "", module.__name__
+    is_built_in = name in sys.builtin_module_names or name.startswith("spark_dl_ml")
+    return name != "__main__" and (is_built_in or file.startswith(_LIBRARIES))
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:

@@ -201,6 +201,10 @@ class Framework(ABC):
     def declared_inputs(self, network: Any, count: int) -> list[DeclaredInput]:
         return [DeclaredInput()] * count
 
+    def parameter_names(self, network: Any) -> list[str]:
+        """The names of the parameters that take its inputs by position, if it has such."""
+        return []
+
     def takes_by_name(self, network: Any, names: Sequence[str]) -> bool:
         """Whether columns of these names are to be its keyword arguments."""
         return False

@@ -1,5 +1,6 @@
 """Tells from a trial batch whether an output is probabilities, or their logarithms."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -8,19 +9,33 @@ import numpy as np
 
 from spark_dl_ml._core.heads import Link
 
-Activation = tuple[Any, Link]
-"""The tensor that a sigmoid or a softmax gave during the trial, and what it holds."""
-
-MOST_ACTIVATIONS = 32
-"""Only the last so many of a trial are kept."""
-
+_MOST_ACTIVATIONS = 32
 # A much larger activation is a gate or an attention map, and not the source of this output.
 _LARGEST_RATIO = 16
 
 
+class Activations:
+    """The latest results of sigmoids and softmaxes, and of arithmetic on probabilities alone."""
+
+    def __init__(self, copy: Callable[[Any], Any] = lambda tensor: tensor) -> None:
+        self.found = deque[tuple[Any, Link]](maxlen=_MOST_ACTIVATIONS)
+        self._copy, self._probabilities = copy, deque[Any](maxlen=_MOST_ACTIVATIONS)
+
+    def note(self, tensor: Any, link: Link) -> None:
+        self.found.append((self._copy(tensor), link))
+        if link == "probabilities":
+            self._probabilities.append(tensor)
+
+    def note_arithmetic(self, tensor: Any, operands: Sequence[Any]) -> None:
+        """Note a mean, product or complement, if all its `operands` are probabilities."""
+        if operands and {*map(id, operands)} <= {*map(id, self._probabilities)}:
+            self.note(tensor, "probabilities")
+
+
 def link_of(
-    output: np.ndarray, activations: Sequence[Activation], to_numpy: Callable[[Any], np.ndarray]
+    output: np.ndarray, recorded: Activations, to_numpy: Callable[[Any], np.ndarray]
 ) -> Link | None:
+    activations = recorded.found
     if output.dtype.kind != "f" or not output.size:
         return None
     for link in dict.fromkeys(link for _, link in activations):
@@ -29,7 +44,8 @@ def link_of(
             for tensor, its_link in activations
             if its_link == link and prod(tensor.shape) <= _LARGEST_RATIO * output.size
         ]
-        if sources and _is_taken_from(output.ravel(), sources):
+        is_in_range = link != "probabilities" or 0 <= output.min() <= output.max() <= 1
+        if sources and is_in_range and _is_taken_from(output.ravel(), sources):
             return link
     return _link_by_sums(output)
 

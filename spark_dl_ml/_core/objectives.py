@@ -1,5 +1,6 @@
 """What a loss asks of its label, and whether a column meets that."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
@@ -108,15 +109,25 @@ class Objective:
                     f"{self.class_axis % len(output) + 1}. Transpose the output."
                 )
 
-    def unreachable_labels(self, head: Head, label: Column, values: ValueRange) -> list[str]:
-        """A warning for a regression whose last activation cannot give its labels."""
-        low, high = values.extremes[0], values.extremes[-1]
-        if self.family != "values" or head.link != "probabilities" or 0 <= low <= high <= 1:
-            return []
-        return [
-            f"The model ends in a sigmoid or softmax, but label column {label.name!r} has values "
-            f"from {low:g} to {high:g}, which it cannot reach. Remove that, or scale the labels."
-        ]
+    def doubts(self, head: Head, spec: TensorSpec, values: ValueRange) -> Iterator[str]:
+        """Yield a warning for each sign that the output, the loss and the labels do not fit."""
+        name, low, high = spec.columns[0].name, values.extremes[0], values.extremes[-1]
+        if self.family == "values" and head.link == "probabilities" and not 0 <= low <= high <= 1:
+            yield (
+                f"The model ends in a sigmoid or softmax, but label column {name!r} has values "
+                f"from {low:g} to {high:g}, which it cannot reach. Remove that, or scale the "
+                "labels."
+            )
+        if self.link == "probabilities" and head.link is None:
+            yield (
+                f"Loss {self.name} takes probabilities, but the model's output comes from no "
+                f"sigmoid or softmax. {self.link_advice}"
+            )
+        if self.family == "classes" and spec.dtype != "int64" and values.has_zero_row:
+            yield (
+                f"Label column {name!r} has rows of zeros alone, which name no class. If "
+                "OneHotEncoder made it, set dropLast=False, or the last class is never learned."
+            )
 
     def check_values(self, head: Head, spec: TensorSpec, values: ValueRange) -> None:
         """Refuse labels that the loss would fail on, or worse, train on."""

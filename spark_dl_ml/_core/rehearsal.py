@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spark_dl_ml._core import fixed_batches
+from spark_dl_ml._core import fixed_batches, ignored
 from spark_dl_ml._core.building import Builder
 from spark_dl_ml._core.features import Features
 from spark_dl_ml._core.framework import Course
@@ -101,6 +101,8 @@ class Rehearsal:
         float_type = framework.float_type(network)
         check_precision(self.recipe.precision, float_type)
         trained, choices, may_ignore, warnings = [], [], False, sizing.guesses
+        entries = [spec.columns for spec in match.inputs]
+        warnings += ignored.of_namesakes(entries, framework.parameter_names(network))
         untrained = heads_for(labels, match.heads)
         for label, head, objective in zip(labels, untrained, objectives, strict=True):
             trained.append(objective.attach(head, label, self.task))
@@ -108,7 +110,7 @@ class Rehearsal:
             if manifest:
                 values = manifest.ranges[label.key]
                 objective.check_values(trained[-1], choices[-1][0], values)
-                warnings += objective.unreachable_labels(head, label, values)
+                warnings += objective.doubts(head, choices[-1][0], values)
                 may_ignore |= values.spans(objective.ignored_label)
         weight = None
         if column := self.selection.weight:

@@ -210,6 +210,11 @@ class _Keeper:
         first = self._read(resume, 0)
         own = self._read(resume, self._rank.index) if resume.step and self._rank.index else first
         standing = Standing(**own["standing"])
+        if standing.stopped and self._job.checkpoints_for == "new drivers":
+            self._rank.warn(
+                "checkpointPath holds a fit that early stopping or a callback ended, so this one "
+                "trains no epoch and returns those weights. Choose another folder to start anew."
+            )
         if not resume.step:
             standing.memory_limit = memory_limit
         saved = Saved(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import PurePosixPath
@@ -56,6 +57,12 @@ def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
         raise DataError(
             f"{location.url!r} has files that Spark may not read with the others, such as "
             f"{stray.lstrip('/')!r}. {_REMEDY}"
+        )
+    if None in _folder_keys(files[0]):
+        warnings.warn(
+            f"{location.url!r} has subfolders that are no partitions, as for {files[0][1:]!r}. "
+            "Spark would not read them, but this fit trains on them all.",
+            stacklevel=2,
         )
     return tuple(files)
 
@@ -113,8 +120,12 @@ def _uncommitted(location: Location, names: Sequence[str], files: Sequence[str])
 
 
 def _misplaced(files: Sequence[str]) -> str | None:
-    """Spark reads one level of a tree of folders, and no file above or below that."""
-    return next((name for name in files if name.count("/") != files[0].count("/")), None)
+    """A file that is not under the same partition columns as the others."""
+    return next((name for name in files if _folder_keys(name) != _folder_keys(files[0])), None)
+
+
+def _folder_keys(name: str) -> list[str | None]:
+    return [part.partition("=")[0] if "=" in part else None for part in name.split("/")[1:-1]]
 
 
 def _read(location: Location, name: str) -> str:

@@ -1,10 +1,13 @@
 """What is known about a fit's rows: where they are, their shapes, and their labels' range."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from spark_dl_ml._data.arrays import leaf_values
 from spark_dl_ml._data.cleaning import ragged
 from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.digest import Digest
@@ -35,6 +38,15 @@ class ValueRange:
     """One value that is not a whole number, if there is any."""
     distinct: frozenset[float] | None = frozenset()
     """All the values, unless they are many."""
+    has_zero_row: bool = False
+
+    @classmethod
+    def of_column(cls, column: pa.ChunkedArray) -> "ValueRange":
+        values = leaf_values(column)
+        if not pa.types.is_nested(column.type):
+            return cls.of(values)
+        rows = pc.list_parent_indices(column.combine_chunks()).to_numpy()[values != 0]
+        return replace(cls.of(values), has_zero_row=np.unique(rows).size < len(column))
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ValueRange":
@@ -54,8 +66,9 @@ class ValueRange:
         both = None
         if self.distinct is not None and other.distinct is not None:
             both = self.distinct | other.distinct
+        zero_row = self.has_zero_row or other.has_zero_row
         few = both if both and len(both) <= _MOST_DISTINCT else None
-        return ValueRange(extremes, self.fraction or other.fraction, few)
+        return ValueRange(extremes, self.fraction or other.fraction, few, zero_row)
 
 
 @dataclass

@@ -78,7 +78,7 @@ class Selection:
             if self.wants_digest:
                 manifest.digest += Digest.of(table)
             for column in self.targets:
-                manifest.note_range(column.key, ValueRange.of(leaf_values(table[column.key])))
+                manifest.note_range(column.key, ValueRange.of_column(table[column.key]))
             for held_out, side in self._sides(table, random):
                 if self.wants_moments and not held_out:
                     manifest.note_moments(

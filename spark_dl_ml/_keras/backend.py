@@ -1,7 +1,7 @@
 """The little in which Keras's backends differ for us."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.links import Activation
+from spark_dl_ml._core.links import Activations
 from spark_dl_ml._data.batches import Accelerator
 
 
@@ -72,7 +72,7 @@ class Backend(ABC):
         """`function` at its fastest, to be called with nests of arrays and tensors, and flags."""
 
     @abstractmethod
-    def recording_activations(self) -> AbstractContextManager[Sequence[Activation]]:
+    def recording_activations(self) -> AbstractContextManager[Activations]:
         """Notes the results of the sigmoids and softmaxes that run eagerly in a block."""
 
     def reseed(self, seed: int) -> None:

@@ -2,8 +2,7 @@
 
 import os
 import socket
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
@@ -16,7 +15,7 @@ from tensorflow.python.framework import op_callbacks
 
 from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._core.links import MOST_ACTIVATIONS, Activation
+from spark_dl_ml._core.links import Activations
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
 
@@ -25,6 +24,10 @@ _LINKS: dict[str, Link] = {
     "Softmax": "probabilities",
     "LogSoftmax": "log_probabilities",
 }
+_ARITHMETIC = (
+    *("AddV2", "Mul", "RealDiv", "Sub", "Mean", "Sum", "Maximum", "Minimum", "Max"),
+    *("ConcatV2", "Pack", "Reshape", "StridedSlice", "Squeeze", "ExpandDims"),
+)
 _LOST = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -90,14 +93,18 @@ class OnTensorFlow(Backend):
         return tf.function(function, autograph=False, reduce_retracing=True)
 
     @contextmanager
-    def recording_activations(self) -> Iterator[Sequence[Activation]]:
-        recorded = deque[Activation](maxlen=MOST_ACTIVATIONS)
+    def recording_activations(self) -> Iterator[Activations]:
+        recorded = Activations()
 
         def note(
             operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any
         ) -> None:
             if operation in _LINKS and tf.executing_eagerly():
-                recorded.append((outputs[0], _LINKS[operation]))
+                recorded.note(outputs[0], _LINKS[operation])
+            elif operation in _ARITHMETIC and tf.executing_eagerly():
+                floats = [x for x in inputs if tf.is_tensor(x) and x.dtype.is_floating and x.ndim]
+                if operation != "Sub" or not getattr(inputs[0], "ndim", 0):  # As in 1 - p.
+                    recorded.note_arithmetic(outputs[0], floats)
 
         op_callbacks.add_op_callback(note)
         try:

@@ -57,6 +57,8 @@ class NetworkModel(Model, ModelParams, Persistent):
         self._fields: list[dict[str, Any]] = []  # Likewise, the feature columns' types.
         self._inputs: list[dict[str, Any]] = []  # Likewise, the network's inputs.
         self._packed: PackedNetwork | None = None
+        self._parameter_names: list[str] = []  # Known only for one that was passed in.
+        self._optional_names: set[str] = set()
         if model is not None:
             self._take(model)
 
@@ -163,6 +165,8 @@ class NetworkModel(Model, ModelParams, Persistent):
         self._set(
             inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
         )
+        self._parameter_names = names = framework.parameter_names(network)
+        self._optional_names = {each for each in names if framework.takes_by_name(network, [each])}
         self._packed = PackedNetwork(
             framework.name, framework.pack(network, {}), framework.float_type(network)
         )
@@ -175,6 +179,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         network, framework = self._network, load_framework(self._framework)
         features = schema.features(self, framework, prefix)
         check_precision(self.getPrecision(), network.float_type)
+        self._warn_of_namesakes(features)
         shapes = () if features.preprocess else features.shapes or ()
         for columns, shape in zip(features.entries, shapes, strict=False):
             known = {column.key: column.shape for column in columns if column.shape is not None}
@@ -193,6 +198,13 @@ class NetworkModel(Model, ModelParams, Persistent):
             precision=self.getPrecision(),
             gpu_fast_paths=False,
         )
+
+    def _warn_of_namesakes(self, features: Features) -> None:
+        names = {column.name for column in features.columns}
+        by_keyword = names <= set(self._parameter_names) and names & self._optional_names
+        if not by_keyword and not features.preprocess:
+            for warning in ignored.of_namesakes(features.entries, self._parameter_names):
+                warnings.warn(warning, stacklevel=2)
 
     def _device(self, framework: Framework) -> str:
         if (precision := self.getPrecision()) not in framework.precisions:

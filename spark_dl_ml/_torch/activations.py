@@ -1,7 +1,6 @@
 """Notes the results of the sigmoids and softmaxes that run, in Python or in TorchScript."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,16 +8,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._core.links import MOST_ACTIVATIONS, Activation
+from spark_dl_ml._core.links import Activations
 
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(("softmax", "sigmoid", "hardsigmoid"), "probabilities"),
     **dict.fromkeys(("log_softmax", "log_sigmoid_forward"), "log_probabilities"),
 }
+_ARITHMETIC = (
+    *("add", "mul", "div", "rsub", "mean", "sum", "maximum", "minimum", "amax", "clamp"),
+    *("cat", "stack", "view", "select", "slice", "squeeze", "unsqueeze"),
+)
 
 
 @contextmanager
-def recording() -> Iterator[Sequence[Activation]]:
+def recording() -> Iterator[Activations]:
     with _Recorder() as recorder:
         yield recorder.activations
 
@@ -28,7 +31,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.activations = deque[Activation](maxlen=MOST_ACTIVATIONS)
+        self.activations = Activations(torch.clone)  # The network may scale one in place.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -36,8 +39,12 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if link := _LINKS.get(func.__name__.partition(".")[0].strip("_")):
+        name = func.__name__.partition(".")[0].strip("_")
+        if name in _LINKS:
             tensor = result if isinstance(result, torch.Tensor) else result[0]
-            if not tensor.is_nested:  # A copy, since the network may go on to scale it in place.
-                self.activations.append((tensor.clone(), link))
+            if not tensor.is_nested:
+                self.activations.note(tensor, _LINKS[name])
+        elif name in _ARITHMETIC and isinstance(result, torch.Tensor) and not result.is_nested:
+            operands = args[0] if name in ("cat", "stack") else args
+            self.activations.note_arithmetic(result, [x for x in operands if getattr(x, "ndim", 0)])
         return result

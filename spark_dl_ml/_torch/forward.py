@@ -74,6 +74,10 @@ def float_type(network: nn.Module) -> str:
     return str(next(floats, torch.float32)).removeprefix("torch.")
 
 
+def parameter_names(network: nn.Module) -> list[str]:
+    return [each.name for each in _parameters(network) if each.kind == each.POSITIONAL_OR_KEYWORD]
+
+
 def takes_by_name(network: nn.Module, names: Sequence[str]) -> bool:
     """Where some are optional, as with Hugging Face's models, their order says too little."""
     parameters = {p.name: p for p in _parameters(network) if p.kind != p.POSITIONAL_ONLY}

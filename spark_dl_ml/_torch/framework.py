@@ -50,6 +50,7 @@ class Torch(Framework):
     input_counts = staticmethod(forward.input_counts)
     float_type = staticmethod(forward.float_type)
     probe = staticmethod(forward.probe)
+    parameter_names = staticmethod(forward.parameter_names)
     takes_by_name = staticmethod(forward.takes_by_name)
     seeded = staticmethod(process.seeded)
     claim = staticmethod(process.claim)

@@ -25,6 +25,9 @@ def by_hand(ops, x):
         ("binary", 1, lambda ops, x: ops.sigmoid(x * 1e6)),
         ("binary", 2, lambda ops, x: ops.softmax(x, -1)[:, 1:]),
         ("classes", 2, lambda ops, x: ops.softmax(x, -1)),
+        ("binary", 1, lambda ops, x: (ops.sigmoid(x) + ops.sigmoid(2 * x)) / 2),
+        ("binary", 1, lambda ops, x: 1 - ops.sigmoid(x) * ops.sigmoid(2 * x)),
+        ("binary", 3, lambda ops, x: ops.mean(ops.sigmoid(x), 1)),
         ("classes", 2, by_hand),
     ],
 )
@@ -61,6 +64,22 @@ def test_a_sigmoid_for_each_class_gives_probabilities_that_add_up(rows, kit):
 def test_labels_that_a_sigmoid_cannot_reach_are_warned_of(rows, kit, estimator):
     with pytest.warns(UserWarning, match="ends in a sigmoid.*from 0 to 2"):
         estimator("mse", model=kit.mlp(4, 1, last="sigmoid")).fit(rows)
+
+
+@pytest.mark.one_framework
+def test_one_hot_labels_without_their_last_class_are_warned_of(kit, estimator, recwarn):
+    net, labels = estimator(model=lambda num_classes: kit.mlp(4, num_classes)), Y.astype(int)
+    net.fit(table(features=X, label=np.eye(3)[labels]))
+    assert not [each for each in recwarn if "dropLast" in str(each.message)]
+    with pytest.warns(UserWarning, match="rows of zeros alone.*dropLast=False"):
+        net.fit(table(features=X, label=np.eye(3, 2)[labels]))
+
+
+def test_a_loss_for_probabilities_is_warned_of_without_a_sigmoid(kit, estimator):
+    network = kit.linear_then(4, 1, lambda _, x: x * 1e-3 + 0.5)
+    loss = "bce" if kit.NAME == "torch" else "binary_crossentropy"
+    with pytest.warns(UserWarning, match="takes probabilities, but .* no sigmoid"):
+        estimator(model=network).setLoss(loss).fit(TWO_CLASSES)
 
 
 @pytest.mark.any_backend

@@ -2,11 +2,15 @@
 
 import threading
 import warnings
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from spark_dl_ml import ConfigError
+from spark_dl_ml._core import fingerprints
 from spark_dl_ml._core.fingerprints import Fingerprint
 from spark_dl_ml._ml import lease
 from spark_dl_ml.preprocess import DecodeImages
@@ -89,6 +93,36 @@ def test_a_fingerprint_is_the_same_in_another_process(kit, tmp_path):
 def test_an_image_helper_counts_by_its_settings():
     found = [Fingerprint.of(DecodeImages(8, mean=mean), lambda _: None) for mean in (0.5, 0.5, 0.4)]
     assert found[0] == found[1] != found[2]
+
+
+def test_a_function_counts_by_what_it_reads_from_a_module_or_a_series():
+    settings = ModuleType("settings")
+
+    def of(scale, words):
+        settings.SCALE, ids = scale, pd.Series([0, 1], index=words)
+        return Fingerprint.of(lambda word: ids[word] / settings.SCALE, lambda _: None)
+
+    assert of(1, ["a", "b"]) == of(1, ["a", "b"])
+    assert len({of(1, ["a", "b"]), of(255, ["a", "b"]), of(1, ["b", "a"])}) == 3
+
+
+def test_an_installed_function_counts_by_its_file(tmp_path, monkeypatch):
+    for name in ("_PACKAGES", "_LIBRARIES"):
+        monkeypatch.setattr(fingerprints, name, (str(tmp_path), *getattr(fingerprints, name)))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_wheel.py").write_text("def scale(x): return x")
+    before = Fingerprint.of(function := import_module("own_wheel").scale, lambda _: None)
+    (tmp_path / "own_wheel.py").write_text("def scale(x): return x / 255")
+    assert Fingerprint.of(function, lambda _: None) != before
+
+
+@pytest.mark.one_framework
+def test_a_checkpoint_of_a_stopped_fit_is_warned_of(rows, estimator, tmp_path):
+    stops = {"earlyStoppingPatience": 1, "earlyStoppingMetric": "loss", "greaterIsBetter": True}
+    net = estimator(checkpointPath=tmp_path, epochs=5, **stops)
+    assert len(net.fit(rows).history) == 2
+    with pytest.warns(UserWarning, match="that early stopping or a callback ended"):
+        assert len(net.setEpochs(9).fit(rows).history) == 2
 
 
 @pytest.mark.one_framework

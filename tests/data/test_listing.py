@@ -30,6 +30,7 @@ def commit(added, removed=()):
         (["metadata/v1.metadata.json", "data/a"], "", "an Iceberg table"),
         (["metadata/v1.metadata.json", "data/day=1/a"], "data/day=1", "an Iceberg table"),
         (["a", "backup/a"], "", "such as 'backup/a'"),
+        (["day=1/a", "old/a"], "", "such as 'old/a'"),
         (["day=1/a", "day=1/old/a"], "", "such as 'day=1/old/a'"),
         ({"_started_7": "", "part-tid-7-a": "x"}, "", "such as 'part-tid-7-a'"),
         ({"_committed_7": commit(["b"], ["a"]), "a": "x", "b": "x"}, "", "such as 'a'"),
@@ -47,6 +48,11 @@ def test_a_clean_commit_and_a_folder_that_is_merely_named_data_are_read(tmp_path
     files = {f"data/{name}": content for name, content in files.items()}
     others = {"metadata/notes.json": "x", "data/b._COPYING_": "x"}
     assert found(tmp_path, files | others, "data") == ["p-tid-7-a"]
+
+
+def test_subfolders_that_are_no_partitions_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="no partitions, as for 'test/a'"):
+        assert found(tmp_path, ["test/a", "train/a"]) == ["test/a", "train/a"]
 
 
 def test_a_streams_log_counts_from_its_last_compaction(tmp_path):

@@ -196,3 +196,19 @@ def test_sparse_ids_are_warned_of():
     net = estimator(NeuralCF, modelParams={"embeddingSize": 1}, loss="mse")
     with pytest.warns(UserWarning, match="Feature 0 has ids up to 200,000.*StringIndexer"):
         net.setFeaturesCols(["user", "item"]).fit(rows)
+
+
+def test_a_column_that_misses_the_parameter_of_its_name_is_warned_of(recwarn):
+    class Difference(nn.Linear):
+        def forward(self, user, item):
+            return super().forward(user - item)
+
+    ones, network = [1.0, 1.0], Difference(1, 1)
+    rows = table(user=ones, item=ones, label=ones)
+    net = TorchEstimator(model=network, loss="mse", epochs=1, verbose=0)
+    for stage, use in [(net, "fit"), (TorchModel(model=network), "transform")]:
+        recwarn.clear()
+        getattr(stage.setFeaturesCols(["user", "item"]), use)(rows)
+        assert not [each for each in recwarn if "by its place" in str(each.message)]
+        with pytest.warns(UserWarning, match="goes to the model's parameter '(user|item)'"):
+            getattr(stage.setFeaturesCols(["item", "user"]), use)(rows)
