@@ -16,26 +16,26 @@ from petastorm.spark import SparkDatasetConverter, make_spark_converter
 
 from benchmarks import workload
 from benchmarks.harness import report, session, timed
-from spark_dl_ml._data.batches import Shard
 from spark_dl_ml._data.columns import TensorSpec
-from spark_dl_ml._data.feed import Feed
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._data.store import temporary_store
-from spark_dl_ml._ml.schema import narrow
-from spark_dl_ml._ml.sources import Rows
-from spark_dl_ml._ml.staging import FrameSource
+from spark_dl_ml._loader.collator import Collator
+from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._schema.lookup import narrow
+from spark_dl_ml._sources.dataframe import FrameSource
+from spark_dl_ml._sources.source import Rows
+from spark_dl_ml._storage.store import temporary_store
 
 
 def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:
     features, label = rows.manifest.columns
-    feed = Feed(
+    collator = Collator(
         inputs=(TensorSpec(columns=(features,), shape=(workload.WIDTH,), dtype="float32"),),
         labels=(TensorSpec(columns=(label,), shape=(), dtype="int64"),),
         weight=None,
         shapes=rows.manifest.shapes,
     )
     settings = {"rank": 0, "world": 1, "shuffle": True, "seed": 0, "memory_limit": 1 << 30}
-    with closing(Shard(rows.manifest.train, rows.read, feed, **settings)) as shard:
+    with closing(Shard(rows.manifest.train, rows.read, collator, **settings)) as shard:
         for epoch in range(epochs):
             for batch in shard.batches(epoch + 1, workload.BATCH_SIZE):
                 torch.from_numpy(batch.labels[0])

@@ -1,8 +1,8 @@
 """Prints docs/params.md from the Params' own documentation."""
 
-from spark_dl_ml._ml import params
-from spark_dl_ml._ml.framework_params import KerasParams, TorchParams
-from spark_dl_ml._ml.settings import Setting
+from spark_dl_ml._params import groups
+from spark_dl_ml._params.auto_param import AutoParam
+from spark_dl_ml._params.frameworks import KerasParams, TorchParams
 from spark_dl_ml._tuning.params import SearchParams
 
 INTRODUCTION = """\
@@ -14,14 +14,14 @@ A fitted model has those marked ✓. `make docs` writes this page from the code.
 
 def main() -> None:
     print(INTRODUCTION)
-    for group in [*params.EstimatorParams.__mro__[::-1], TorchParams, KerasParams, SearchParams]:
-        settings = [member for member in vars(group).values() if isinstance(member, Setting)]
+    for group in [*groups.EstimatorParams.__mro__[::-1], TorchParams, KerasParams, SearchParams]:
+        settings = [member for member in vars(group).values() if isinstance(member, AutoParam)]
         if not settings:
             continue
         print(f"\n## {group.__doc__}\n\n| Param | Default | Model | Meaning |\n|---|---|---|---|")
         for setting in settings:
             default = "" if setting.default is None else f"`{setting.default!r}`"
-            on_model = "✓" if issubclass(params.ModelParams, group) else ""
+            on_model = "✓" if issubclass(groups.ModelParams, group) else ""
             print(f"| `{setting.name}` | {default} | {on_model} | {setting.doc} |")
 
 

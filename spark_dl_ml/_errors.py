@@ -45,7 +45,7 @@ class WorkerLost(TrainingError):
     """A worker crashed, froze or was cut off, so another attempt may succeed."""
 
 
-class Stranded(WorkerLost):
+class SlotsLost(WorkerLost):
     """The slots went away before any rank started, so this was no attempt."""
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from spark_dl_ml._cluster import gpus
 from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._ml import staging
+from spark_dl_ml._sources import dataframe
+from spark_dl_ml._worker import gpus
 from tests import processes, simulated_gpu, tables, warm_daemon
 from tests.deployed.hosts import QUICK_JAVA
 from tests.frames import blobs, frame
@@ -145,6 +145,18 @@ def rows():
 @pytest.fixture
 def stagings(monkeypatch):
     """A list that grows each time that rows are staged."""
-    calls, stage = [], staging.stage
-    monkeypatch.setattr(staging, "stage", lambda *args: calls.append(args) or stage(*args))
+    calls, stage = [], dataframe.stage
+    monkeypatch.setattr(dataframe, "stage", lambda *args: calls.append(args) or stage(*args))
     return calls
+
+
+@pytest.fixture
+def no_staging(monkeypatch):
+    monkeypatch.setattr(dataframe, "stage", lambda *_: pytest.fail("Rows were staged."))
+
+
+@pytest.fixture
+def either_udf(request, monkeypatch):
+    if request.param == "arrow_udf" and not udf.HAS_ARROW_UDF:
+        pytest.skip("this Spark has no Arrow UDFs")
+    monkeypatch.setattr(udf, "HAS_ARROW_UDF", request.param == "arrow_udf")

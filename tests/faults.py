@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spark_dl_ml._core.meter import figures
+from spark_dl_ml._train.epoch_timer import quality_metrics
 from tests.frames import assert_same_weights
 
 
@@ -40,5 +40,5 @@ class Diary:
 def assert_same_fit(kit, actual, expected):
     assert_same_weights(kit.weights(actual.getModel()), kit.weights(expected.getModel()), 0)
     for left, right in zip(actual.history, expected.history, strict=True):
-        assert figures(left) == pytest.approx(figures(right), rel=1e-6)
+        assert quality_metrics(left) == pytest.approx(quality_metrics(right), rel=1e-6)
         assert left["rows"] == right["rows"]

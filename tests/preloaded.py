@@ -4,7 +4,7 @@ import gc
 import os
 from importlib import import_module
 
-from spark_dl_ml._cluster import gpus
+from spark_dl_ml._worker import gpus
 
 _BY_FRAMEWORK = {
     "torch": ("torch._dynamo", "torchmetrics", "spark_dl_ml._torch.framework"),

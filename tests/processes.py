@@ -11,9 +11,10 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-from spark_dl_ml._cluster import gpus, isolation, jobs
-from spark_dl_ml._cluster.rank import Rank, Resources, nothing
+from spark_dl_ml._cluster import jobs
 from spark_dl_ml._errors import PeerLost, WorkerLost
+from spark_dl_ml._worker import gpus, isolation
+from spark_dl_ml._worker.rank import Rank, Resources, nothing
 
 # Forked from a server that has made the imports, a rank starts in a tenth of a second.
 _FORKING = multiprocessing.get_context("forkserver")

@@ -15,17 +15,18 @@ from pyspark.sql import Row
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._cluster.rank import Resources
-from spark_dl_ml._core.inputs import TRIAL_ROWS
-from spark_dl_ml._core.predictor import open_predictor
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.manifest import Manifest
-from spark_dl_ml._data.staging import FOLDERS, read_staged, stage_partition
-from spark_dl_ml._ml import trial, udf
+from spark_dl_ml._fit import fit
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._ml.schema import Schema
-from spark_dl_ml._ml.sources import Rows, Source
-from spark_dl_ml._ml.spark_types import from_parquet
+from spark_dl_ml._network.inputs import SAMPLE_ROWS
+from spark_dl_ml._predict.predictor import open_predictor
+from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._schema.spark_types import from_parquet
+from spark_dl_ml._sources.source import Rows, Source
+from spark_dl_ml._storage.staging import FOLDERS, read_staged, stage_partition
+from spark_dl_ml._transform import udf
+from spark_dl_ml._worker.rank import Resources
 from tests import processes
 
 
@@ -84,7 +85,7 @@ class _TableSource(Source):
 
     def first_rows(self, selection):
         first = next(filter(len, self._rows.select(selection.columns)))
-        return clean(first.slice(0, TRIAL_ROWS), selection.columns, drop_invalid=True)
+        return clean(first.slice(0, SAMPLE_ROWS), selection.columns, drop_invalid=True)
 
     @contextmanager
     def open(self, selection, store):
@@ -127,5 +128,5 @@ def install(patch):
     divert(context, "shares_machine", lambda _: True)
     divert(Placement, "check", lambda *_: None)
     divert(Placement, "on_what_remains", lambda placement, _: placement)
-    divert(trial, "launch", lambda _, *rest: processes.launch(*rest))
+    divert(fit, "launch", lambda _, *rest: processes.launch(*rest))
     divert(udf, "score", _score)

@@ -19,7 +19,7 @@ from pyspark.errors import PySparkException
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import sweeper
+from spark_dl_ml._cluster import broadcast_cleaner
 from spark_dl_ml._errors import ConfigError
 
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.
@@ -194,7 +194,7 @@ def share(spark: SparkSession, files: dict[str, bytes]) -> SharedFiles:
         return SharedFiles({name: [content] for name, content in files.items()})
 
     def broadcast(chunk: bytes) -> Any:
-        sweeper.watch(sent := context.broadcast(chunk), context._jvm)
+        broadcast_cleaner.watch(sent := context.broadcast(chunk), context._jvm)
         return sent
 
     return SharedFiles(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from spark_dl_ml._cluster.channel import Message
+from spark_dl_ml._worker.channel import Message
 
 _SECONDS = 1.0
 
@@ -38,7 +38,7 @@ def beating(send: Callable[[Message], object], partition: int, attempt: int) -> 
         send(beat | {"last": True})
 
 
-class Monitor:
+class HeartbeatMonitor:
     """It knows only the tasks that it has heard, since others may have no way to the driver."""
 
     def __init__(self, timeout: float) -> None:

@@ -23,17 +23,18 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import channel, context, heartbeat, memory, versions
+from spark_dl_ml._cluster import context, heartbeat, versions
 from spark_dl_ml._errors import (
     Cancelled,
     ConfigError,
     Crashed,
     DataError,
     PeerLost,
-    Stranded,
+    SlotsLost,
     TrainingError,
     WorkerLost,
 )
+from spark_dl_ml._worker import channel, memory
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Watch:
+class Watchdog:
     """For a job that is not to hang."""
 
     timeout: float
@@ -78,8 +79,8 @@ class _Failure:
         for ours in (ConfigError, DataError):
             if self.kind == ours.__name__:
                 return ours(self.message)
-        if self.kind == Stranded.__name__:
-            return Stranded(self.message)
+        if self.kind == SlotsLost.__name__:
+            return SlotsLost(self.message)
         if self.kind in (PeerLost.__name__, Crashed.__name__):
             return WorkerLost(self.message, self.partition, self.traceback)
         summary = f"Rank {self.partition} failed. {self.kind}: {self.message}"
@@ -105,18 +106,18 @@ def run(
     final: tuple[type[Exception], ...] = (ConfigError, DataError),
     barrier: bool = False,
     profile: Any = None,
-    watch: Watch | None = None,
+    watch: Watchdog | None = None,
     receive: Callable[[channel.Message], None] = lambda message: None,
 ) -> list[T]:
     """Each partition's result, in order. Errors other than `final` are left to Spark to retry."""
     spark, results = frame.sparkSession, list[Any]()
     with _plain_ctrl_c(), context.cancellable(spark) as cancel:
-        overseer = _Overseer(watch, receive, cancel)
-        failures = overseer.failures
+        monitor = _JobMonitor(watch, receive, cancel)
+        failures = monitor.failures
         try:
             with (
-                channel.listen(context.driver_host(spark), overseer.receive) as address,
-                heartbeat.every_second(overseer.look),
+                channel.listen(context.driver_host(spark), monitor.receive) as address,
+                heartbeat.every_second(monitor.look),
             ):
                 task = partial(
                     _run_task, versions.SameRelease(), work, final, address, barrier, bool(watch)
@@ -166,17 +167,21 @@ def _follows_ctrl_c(error: BaseException | None) -> bool:
     )
 
 
-class _Overseer:
+class _JobMonitor:
     """On the driver: collects failures, and cancels a job that has had one."""
 
     def __init__(
         self,
-        watch: Watch | None,
+        watch: Watchdog | None,
         receive: Callable[[channel.Message], None],
         cancel: Callable[[], None],
     ) -> None:
-        self._watch, self._receive, self._cancel = watch or Watch(timeout=math.inf), receive, cancel
-        self._monitor = heartbeat.Monitor(self._watch.timeout)
+        self._watch, self._receive, self._cancel = (
+            watch or Watchdog(timeout=math.inf),
+            receive,
+            cancel,
+        )
+        self._monitor = heartbeat.HeartbeatMonitor(self._watch.timeout)
         self._deadline = math.inf
         self.failures: list[_Failure] = []
 
@@ -196,7 +201,7 @@ class _Overseer:
             problem = f"Rank {silent} was silent for {self._watch.timeout:g} seconds."
             self._fail(_Failure(PeerLost.__name__, problem, partition=silent), 0)
         elif reason := self._watch.reason_to_stop():
-            kind = PeerLost if self._monitor.has_heard_any else Stranded
+            kind = PeerLost if self._monitor.has_heard_any else SlotsLost
             self._fail(_Failure(kind.__name__, reason), 0)
         if time.monotonic() >= self._deadline:
             self._cancel()

@@ -14,10 +14,8 @@ from typing import TypeVar
 from pyspark import BarrierTaskContext, TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_dl_ml._cluster import context, gpus, jobs, network
-from spark_dl_ml._cluster.channel import Message
+from spark_dl_ml._cluster import context, jobs
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._cluster.rank import IDLE_SECONDS, Rank, Resources
 from spark_dl_ml._errors import (
     ConfigError,
     DataError,
@@ -25,6 +23,9 @@ from spark_dl_ml._errors import (
     TrainingError,
     WorkerLost,
 )
+from spark_dl_ml._worker import gpus, network
+from spark_dl_ml._worker.channel import Message
+from spark_dl_ml._worker.rank import IDLE_SECONDS, Rank, Resources
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ def launch(
             final=(Exception,),
             barrier=workers > 1,
             profile=placement.profile(spark),
-            watch=jobs.Watch(timeout=placement.timeout, reason_to_stop=stranded),
+            watch=jobs.Watchdog(timeout=placement.timeout, reason_to_stop=stranded),
             receive=handle,
         )
     except (ConfigError, DataError, TrainingError):

@@ -9,8 +9,9 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context, jobs, network, versions
+from spark_dl_ml._cluster import context, jobs, versions
 from spark_dl_ml._errors import ConfigError, WorkerLost
+from spark_dl_ml._worker import network
 
 # In the first moments of an application, its executors have not all registered yet.
 _START_UP_SECONDS = 30
@@ -73,14 +74,14 @@ class Placement:
             raise self._too_many(f"Spark did not start that many in {self.timeout:g} seconds")
         versions.compare(found)
 
-    def on_what_remains(self, spark: SparkSession) -> "Placement":
+    def shrink_to_free_slots(self, spark: SparkSession) -> "Placement":
         """After the loss of a worker."""
         patience = min(self.timeout, _REPLACEMENT_SECONDS)
         if (slots := self._wait_for_slots(spark, patience)) is not None:
             return replace(self, workers=max(1, min(slots, self.workers)))
         if self.workers == 1 or self._visit(spark, (), patience) is not None:
             return self
-        return replace(self, workers=self.workers - 1).on_what_remains(spark)
+        return replace(self, workers=self.workers - 1).shrink_to_free_slots(spark)
 
     def _wait_for_slots(self, spark: SparkSession, patience: float) -> int | None:
         deadline = time.monotonic() + (patience if self.workers > 1 else 0)
@@ -105,7 +106,7 @@ class Placement:
                 partial(_inspect, self.interface, packages),
                 barrier=self.workers > 1,
                 profile=self.profile(spark),
-                watch=jobs.Watch(timeout=self.timeout, reason_to_stop=too_late),
+                watch=jobs.Watchdog(timeout=self.timeout, reason_to_stop=too_late),
             )
         except WorkerLost:
             return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from spark_dl_ml._cluster.channel import Message
+from spark_dl_ml._worker.channel import Message
 
 _FORMAT = "{desc} {percentage:3.0f}%|{bar:10}|{postfix}"
 _PLAIN_FORMAT = "{desc} {percentage:3.0f}%{postfix}"
@@ -48,7 +48,7 @@ class _Lines(tqdm):
             print(self._written, file=self.fp, flush=True)
 
 
-class Progress:
+class ProgressBar:
     """A bar at `verbose=1`, and also a line for each epoch at 2."""
 
     def __init__(self, verbose: int, epochs: int, rows: int) -> None:

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from spark_dl_ml._cluster.rank import Rank
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import Pickler, Unpickler
-from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.batches import Accelerator
 from spark_dl_ml._data.columns import Inputs, Shape
-from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._loader.shard import Accelerator
+from spark_dl_ml._worker.rank import Rank
 
 Files = dict[str, bytes]
 """A network and the user's code, by file name: the same form travels and is saved."""
 
-Record = dict[str, Any]
+EpochRecord = dict[str, Any]
 """One epoch's entry in `history`."""
 
 
@@ -52,10 +52,10 @@ class DeclaredInput:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
+class TrainSetup:
     """All that a learner is told beside the network."""
 
-    recipe: Recipe
+    config: TrainConfig
     heads: tuple[Head, ...]
     """Those with a label, in the labels' order."""
     rows: int
@@ -69,18 +69,18 @@ class Course:
 
 
 @dataclass(frozen=True)
-class Findings:
+class DryRunReport:
     """What a trial step on the driver has shown."""
 
     directions: dict[str, bool | None]
-    """The names that `Learner.train` will report, and whether greater is better, if they say."""
+    """The names that `Trainer.train` will report, and whether greater is better, if they say."""
     warnings: list[str]
     """Of what the user passed and training will not use."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saved:
-    """What `Learner.save` gave on the ranks that wrote a checkpoint."""
+class SavedState:
+    """What `Trainer.save` gave on the ranks that wrote a checkpoint."""
 
     first: Any
     others: Iterator[Any]
@@ -89,7 +89,7 @@ class Saved:
     """This rank's, if the checkpoint is from within an epoch, and else None."""
 
 
-class Learner(ABC):
+class Trainer(ABC):
     """One rank's network and optimizer. All ranks make the same calls, and get the same answers."""
 
     replica: int
@@ -110,10 +110,10 @@ class Learner(ABC):
         """Since training began. This includes waiting for slower ranks."""
 
     @abstractmethod
-    def from_first_rank(self, value: float) -> float: ...
+    def broadcast(self, value: float) -> float: ...
 
     @abstractmethod
-    def begin(self, history: list[Record], saved: Saved | None) -> None: ...
+    def begin(self, history: list[EpochRecord], saved: SavedState | None) -> None: ...
 
     @abstractmethod
     def save(self, within_epoch: bool) -> Any:
@@ -129,7 +129,7 @@ class Learner(ABC):
     def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
 
     @abstractmethod
-    def end_epoch(self, history: list[Record]) -> bool:
+    def end_epoch(self, history: list[EpochRecord]) -> bool:
         """Returns whether a callback on any rank wants to stop."""
 
     def kept_epoch(self) -> int | None:
@@ -144,7 +144,7 @@ class Learner(ABC):
     def restore_weights(self) -> None: ...
 
     @abstractmethod
-    def end(self, history: list[Record]) -> None: ...
+    def end(self, history: list[EpochRecord]) -> None: ...
 
     @abstractmethod
     def pack(self) -> Files:
@@ -157,7 +157,7 @@ class Framework(ABC):
     """What a worker must know, beside the name, to load the same framework."""
     packages: tuple[str, ...]
     """What executors must have."""
-    sets_up_once = False
+    needs_own_process = False
     """Whether a process is tied for good to the first devices and peers that it uses."""
     takes_strings = False
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
@@ -274,7 +274,7 @@ class Framework(ABC):
     # Training
 
     @abstractmethod
-    def prepare(self, recipe: Recipe, model: Any) -> Recipe:
+    def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
 
     @abstractmethod
@@ -283,18 +283,18 @@ class Framework(ABC):
 
     @abstractmethod
     def objectives(
-        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
+        self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         """One for each of the labels' `heads`. `inputs` are a trial batch."""
 
     @abstractmethod
-    def rehearse(self, network: Any, course: Course, batch: Batch) -> Findings:
+    def dry_run(self, network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
         """Try the loss, metrics and optimizer, and leave the network as it is."""
 
     @abstractmethod
     def join(
         self, rank: Rank, gpu: int | None
-    ) -> AbstractContextManager[Callable[[Files, Course], Learner]]:
+    ) -> AbstractContextManager[Callable[[Files, TrainSetup], Trainer]]:
         """Take this rank's device and connect to the others. Yields what makes the learner."""
 
     @abstractmethod

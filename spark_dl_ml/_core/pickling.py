@@ -24,7 +24,7 @@ class Pickler(cloudpickle.Pickler):
     @classmethod
     def dumps(cls, value: object, what: str, *args: Any) -> bytes:
         buffer = io.BytesIO()
-        with sending(what):
+        with explain_pickling_errors(what):
             cls(buffer, *args).dump(value)
         return buffer.getvalue()
 
@@ -54,7 +54,7 @@ class Unpickler(pickle.Unpickler):
 
 
 @dataclass(frozen=True)
-class Shipped:
+class PickledFunction:
     """A function of the user's that is unpickled when first called, so errors there are ours."""
 
     content: bytes = field(repr=False)
@@ -63,7 +63,7 @@ class Shipped:
         return self._function(argument)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shipped, (self.content,)
+        return PickledFunction, (self.content,)
 
     @cached_property
     def _function(self) -> Any:
@@ -71,7 +71,7 @@ class Shipped:
 
 
 @contextmanager
-def sending(what: str) -> Iterator[None]:
+def explain_pickling_errors(what: str) -> Iterator[None]:
     """Explains a failure to pickle or copy something of the user's."""
     try:
         yield

@@ -20,7 +20,7 @@ from spark_dl_ml._errors import DataError
 
 
 @dataclass(frozen=True)
-class Cleaned:
+class CleanedRows:
     table: pa.Table
     """The valid rows."""
     shapes: dict[str, Shape]
@@ -29,7 +29,7 @@ class Cleaned:
     """For each row that came in, whether it is in `table`."""
 
 
-def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: bool) -> Cleaned:
+def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: bool) -> CleanedRows:
     """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes."""
     arrays = {column.key: _typed(batch[column.key], column) for column in columns}
     valid = np.ones(batch.num_rows, dtype=bool)
@@ -43,7 +43,7 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
             )
         valid &= ~invalid
     if not valid.any():
-        return Cleaned(pa.table({}), {}, valid)
+        return CleanedRows(pa.table({}), {}, valid)
 
     def kept(array: pa.Array) -> pa.Array:
         return array if valid.all() else array.filter(pa.array(valid))
@@ -65,7 +65,7 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
         else:
             table[column.key], shapes[column.key] = _flatten(array, column)
         limits.check_values(f"Column {column.name!r}", shapes[column.key])
-    return Cleaned(pa.table(table), shapes, valid)
+    return CleanedRows(pa.table(table), shapes, valid)
 
 
 def ragged(column: Column, lengths: Iterable[object]) -> DataError:

@@ -41,7 +41,7 @@ class Selection:
         return self.indicator is not None or self.validation_fraction is not None
 
     @property
-    def essentials(self) -> "Selection":
+    def cache_key(self) -> "Selection":
         """Equal for two selections that give the same rows."""
         return replace(
             self,

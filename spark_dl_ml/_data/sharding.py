@@ -42,14 +42,14 @@ def step_sizes(rows: int, batch_size: int, rank: int, world: int) -> Iterator[tu
         yield share(stop, rank, world) - share(start, rank, world), stop - start
 
 
-def deal(group_rows: Sequence[int], rank: int, world: int, seed: int | None) -> list[Piece]:
+def assign(group_rows: Sequence[int], rank: int, world: int, seed: int | None) -> list[Piece]:
     """Without a seed, the rows are not shuffled."""
     if seed is None:
-        return deal_in_order(group_rows, rank, world)
-    return deal_evenly(group_rows, rank, world, seed)
+        return assign_in_order(group_rows, rank, world)
+    return assign_evenly(group_rows, rank, world, seed)
 
 
-def deal_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piece]:
+def assign_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piece]:
     """Every `world`-th row, so that a step's rows are consecutive ones for any worker count."""
     pieces, before = [], 0
     for group, rows in enumerate(group_rows):
@@ -59,7 +59,7 @@ def deal_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piec
     return pieces
 
 
-def deal_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -> list[Piece]:
+def assign_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -> list[Piece]:
     """A fair sample of the rows. Groups are cut only if few, as each reader pays in full."""
     cuts = min(world, -(-_PIECES_PER_RANK * world // max(1, len(group_rows))))
     parts = [

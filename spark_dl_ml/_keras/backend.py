@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.links import Activations
-from spark_dl_ml._data.batches import Accelerator
+from spark_dl_ml._loader.shard import Accelerator
+from spark_dl_ml._network.links import Activations
+from spark_dl_ml._worker.rank import Rank
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class XlaRefusal(Exception):
 
 
 class Backend(ABC):
-    sets_up_once: bool
+    needs_own_process: bool
     takes_strings: bool
     traces: bool
     """Whether `callable` makes graphs, in which `for_each` runs without Python."""
@@ -135,7 +135,7 @@ def on_cpu() -> AbstractContextManager[None]:
     return keras.device(backend().device_name(None))
 
 
-def beside(network: keras.Layer) -> AbstractContextManager[None]:
+def on_device_of(network: keras.Layer) -> AbstractContextManager[None]:
     """Puts what is computed where the network's variables are."""
     variables = network.variables
     return keras.device(backend().device_of(variables[0])) if variables else on_cpu()

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 from keras import callbacks
 
-from spark_dl_ml._core.framework import Record
-from spark_dl_ml._core.meter import figures
+from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._core.metrics import direction_by_name
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras.backend import Peers
+from spark_dl_ml._train.epoch_timer import quality_metrics
 
 _WRITERS = (
     callbacks.CSVLogger,
@@ -96,9 +96,9 @@ class Callbacks:
     def stop_midway(self) -> bool:
         return self._may_stop_midway and self._stop()
 
-    def end_epoch(self, record: Record, is_upward: Callable[[str], bool | None]) -> bool:
+    def end_epoch(self, record: EpochRecord, is_upward: Callable[[str], bool | None]) -> bool:
         """Returns whether to stop. Numbers that callbacks add to the logs go into `record`."""
-        logs = figures(record)
+        logs = quality_metrics(record)
         for each in self.all.callbacks:
             # Keras would look for the direction among its metrics, under other names than ours.
             if getattr(each, "mode", None) == "auto" and getattr(each, "monitor", None) in logs:

@@ -6,15 +6,15 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._core.framework import Course
+from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
-from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, losses, optimizers, packing
-from spark_dl_ml._keras.losses import WatchedLoss
+from spark_dl_ml._keras.losses import RecordingLoss
 from spark_dl_ml._keras.metrics import HeadMetric
+from spark_dl_ml._loader.collator import Batch
 
 
 class Outputs:
@@ -37,9 +37,9 @@ class Outputs:
         flat = [by_place.get(place) for place in range(len(self._names))]
         return keras.tree.pack_sequence_as(self._structure, flat)
 
-    def losses(self, recipe: Recipe) -> list[Any]:
+    def losses(self, config: TrainConfig) -> list[Any]:
         """For each head. All are None if the model computes its loss by itself."""
-        chosen = list(recipe.losses)
+        chosen = list(config.losses)
         if isinstance(chosen[0], Mapping):
             chosen = losses.for_heads(chosen[0], "loss", self._names, self._places)
         elif all(loss is None for loss in chosen):
@@ -53,9 +53,9 @@ class Outputs:
             )
         return [losses.resolve(loss) for loss in chosen]
 
-    def loss_weights(self, recipe: Recipe) -> list[float]:
+    def loss_weights(self, config: TrainConfig) -> list[float]:
         compiled = internals.compile_arguments(self._network).get("loss_weights")
-        weights = recipe.loss_weights or losses.for_heads(
+        weights = config.loss_weights or losses.for_heads(
             compiled, "The compiled loss_weights", self._names, self._places
         )
         return [1.0 if weight is None else float(weight) for weight in weights]
@@ -65,7 +65,7 @@ class Outputs:
 class Compiled:
     network: keras.Model
     outputs: Outputs
-    losses: list[WatchedLoss]
+    losses: list[RecordingLoss]
     metrics: dict[str, HeadMetric]
     """Those of the `metrics` Param, by their names in `history`."""
     callbacks: list[keras.callbacks.Callback]
@@ -78,41 +78,43 @@ class Compiled:
         return pair if batch.weight is None else (*pair, batch.weight)
 
 
-def compile_for(network: keras.Model, course: Course) -> Compiled:
+def compile_for(network: keras.Model, setup: TrainSetup) -> Compiled:
     if packing.overrides_compile(network):
         raise ConfigError(
             f"{type(network).__name__} overrides compile, whose arguments a copy of the model does "
             "not get. Make its optimizers and losses in its constructor instead."
         )
-    recipe, before = course.recipe, internals.compile_arguments(network)
-    outputs = Outputs(network, course.example.inputs, course.heads)
-    chosen = outputs.losses(recipe)
-    spec = optimizers.describe_optimizer(recipe, before.get("optimizer"))
+    config, before = setup.config, internals.compile_arguments(network)
+    outputs = Outputs(network, setup.example.inputs, setup.heads)
+    chosen = outputs.losses(config)
+    spec = optimizers.describe_optimizer(config, before.get("optimizer"))
     # The model keeps this, which has nothing of ours in it, for `save` and `getModel`.
     plain = {"jit_compile": False} | before | {"optimizer": spec.build()}
     if chosen[0] is not None:
         plain["loss"] = outputs.arrange(chosen)
-        plain["loss_weights"] = outputs.arrange(outputs.loss_weights(recipe))
+        plain["loss_weights"] = outputs.arrange(outputs.loss_weights(config))
     network.compile(**plain)
 
-    steps = recipe.steps(course.rows)
-    spec, callbacks = optimizers.schedule(recipe, spec, steps, course.validates)
+    steps = config.steps(setup.rows)
+    spec, callbacks = optimizers.schedule(config, spec, steps, setup.validates)
     ours = plain | {"optimizer": spec.build(), "jit_compile": False}
-    if recipe.precision == "fp16" and not isinstance(
+    if config.precision == "fp16" and not isinstance(
         ours["optimizer"], keras.optimizers.LossScaleOptimizer
     ):
         ours["optimizer"] = keras.optimizers.LossScaleOptimizer(ours["optimizer"])
-    pairs = list(zip(chosen, course.heads, strict=True))
-    watched = [WatchedLoss(loss, head) for loss, head in pairs if loss is not None]
+    pairs = list(zip(chosen, setup.heads, strict=True))
+    watched = [RecordingLoss(loss, head) for loss, head in pairs if loss is not None]
     if watched:
         ours["loss"] = outputs.arrange(watched)
     objectives = [losses.objective_of(loss, head.link) for loss, head in pairs]
     named: dict[str, HeadMetric] = {}
     per_head: list[list[HeadMetric]] = [[] for _ in pairs]
-    for index, given in assign_metrics(course, objectives):
-        own = packing.Unpickler.loads(packing.Pickler.dumps(given, "metrics"))  # One for each head.
-        metric = HeadMetric(own, course.heads[index], objectives[index], recipe.threshold)
-        named[unique_name(course, index, metric.title, named)] = metric
+    for index, given in assign_metrics(setup, objectives):
+        own = packing.KerasUnpickler.loads(
+            packing.KerasPickler.dumps(given, "metrics")
+        )  # One for each head.
+        metric = HeadMetric(own, setup.heads[index], objectives[index], config.threshold)
+        named[unique_name(setup, index, metric.title, named)] = metric
         per_head[index].append(metric)
     if named:
         ours |= {

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from spark_dl_ml._core.epochs import STEPS_PER_LOOK
-from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._data.feed import Batch
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Peers, XlaRefusal, backend
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._train.epochs import STEPS_PER_SYNC
 
 # Running many steps in a call costs a second trace, and gains only where a step is cheap.
 _FEWEST_STEPS = 512
@@ -39,23 +39,23 @@ class Execution:
         return self._plain(*arguments)
 
 
-def wants_xla(network: keras.Model, asked: bool, recipe: Recipe, peers: Peers) -> bool:
+def wants_xla(network: keras.Model, asked: bool, config: TrainConfig, peers: Peers) -> bool:
     """XLA cannot hold the all-reduce, so it is for a single worker."""
     return (
-        recipe.compile == "auto"
+        config.compile == "auto"
         and peers.world == 1
-        and (asked or (recipe.gpu_fast_paths and peers.gpu is not None))
+        and (asked or (config.gpu_fast_paths and peers.gpu is not None))
         and all(layer.supports_jit for layer in internals.all_layers(network))
     )
 
 
-def may_group_steps(network: keras.Model, recipe: Recipe, rows: int, example: Batch) -> bool:
+def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, example: Batch) -> bool:
     """As Keras's `steps_per_execution`."""
     return (
         backend().traces
-        and recipe.compile == "auto"
-        and recipe.steps(rows) >= _FEWEST_STEPS
-        and recipe.batch_size * sum(each.nbytes for each in example.arrays) <= _LARGEST_BATCH_BYTES
+        and config.compile == "auto"
+        and config.steps(rows) >= _FEWEST_STEPS
+        and config.batch_size * sum(each.nbytes for each in example.arrays) <= _LARGEST_BATCH_BYTES
         and network.count_params() <= _MOST_WEIGHTS
     )
 
@@ -67,8 +67,8 @@ def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
     """
     yield list(islice(batches, 1))
     for _, alike in groupby(batches, lambda batch: [array.shape for array in batch.arrays]):
-        while group := list(islice(alike, STEPS_PER_LOOK)):
-            yield from [group] if len(group) == STEPS_PER_LOOK else ([each] for each in group)
+        while group := list(islice(alike, STEPS_PER_SYNC)):
+            yield from [group] if len(group) == STEPS_PER_SYNC else ([each] for each in group)
 
 
 def stacked(group: list[Batch]) -> list[np.ndarray]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._core.onnx import quietly
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, require, summarize
 from spark_dl_ml._keras import forward
+from spark_dl_ml._predict.onnx import muted_logging
 
 
 def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
@@ -37,7 +37,7 @@ def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
         return {f"output_{key}": value for key, value in call(*tensors, **by_keyword).items()}
 
     try:
-        with quietly():
+        with muted_logging():
             tf2onnx.convert.from_function(function, signature, output_path=path)
     except Exception as error:
         raise ConfigError(f"The model cannot be exported to ONNX. {summarize(error)}") from error

@@ -10,12 +10,12 @@ import numpy as np
 
 from spark_dl_ml._core.framework import DeclaredInput
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._core.links import link_of
 from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.backend import backend, beside
+from spark_dl_ml._keras.backend import backend, on_device_of
 from spark_dl_ml._keras.precision import narrow
+from spark_dl_ml._network.links import link_of
 
 
 def float_type(network: keras.Model) -> str:
@@ -103,7 +103,7 @@ def call(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
 
 def run_once(network: keras.Model, inputs: Inputs) -> Any:
     """Eagerly, in the model's own structure. It leaves no state in a stateful layer."""
-    with beside(network):
+    with on_device_of(network):
         outputs = backend().callable(lambda x: call(network, x), eager=True, learns=False)(inputs)
         for layer in stateful_layers(network):
             getattr(layer, "reset_state", lambda: None)()
@@ -150,7 +150,7 @@ def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[s
     )
 
     def predict(inputs: Inputs) -> dict[str, np.ndarray]:
-        with beside(network):
+        with on_device_of(network):
             return {key: to_numpy(value) for key, value in run(inputs).items()}
 
     return predict

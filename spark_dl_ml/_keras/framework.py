@@ -8,41 +8,41 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._cluster import memory
-from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.framework import Course, Files, Findings, Framework, Learner
+from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._core.framework import DryRunReport, Files, Framework, Trainer, TrainSetup
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
-from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import (
+    dry_run,
     exporting,
+    fingerprints,
     forward,
     ignored,
     internals,
     losses,
     metrics,
     packing,
-    rehearsal,
-    settings,
     subclasses,
 )
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.callbacks import check_callback
 from spark_dl_ml._keras.compiling import Outputs
-from spark_dl_ml._keras.learner import KerasLearner
 from spark_dl_ml._keras.optimizers import describe_optimizer
+from spark_dl_ml._keras.trainer import KerasTrainer
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._worker import memory
+from spark_dl_ml._worker.rank import Rank
 
 
 class Keras(Framework):
     name = "keras"
     variant = keras.backend.backend()
     packages = ("keras", keras.backend.backend())
-    sets_up_once = backend().sets_up_once
+    needs_own_process = backend().needs_own_process
     takes_strings = backend().takes_strings
-    pickler, unpickler = packing.Pickler, packing.Unpickler
+    pickler, unpickler = packing.KerasPickler, packing.KerasUnpickler
 
     pack = staticmethod(packing.pack)
     input_counts = staticmethod(forward.input_counts)
@@ -52,7 +52,7 @@ class Keras(Framework):
     predictor = staticmethod(forward.predictor)
     declared_rows = staticmethod(forward.declared_rows)
     unused_methods = staticmethod(ignored.unused_methods)
-    settings_of = staticmethod(settings.settings_of)
+    settings_of = staticmethod(fingerprints.settings_of)
     gpu_count = staticmethod(backend().gpu_count)
     claim = staticmethod(backend().claim)
     hoards_gpu_memory = staticmethod(backend().hoards_gpu_memory)
@@ -111,31 +111,31 @@ class Keras(Framework):
         with on_cpu():
             exporting.export_onnx(network, inputs, path)
 
-    def prepare(self, recipe: Recipe, model: Any) -> Recipe:
+    def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         def resolve_loss(given: Any) -> Any:
             if isinstance(given, Mapping):
                 return {key: resolve_loss(each) for key, each in given.items()}
             return None if given is None else losses.resolve(given)
 
-        if recipe.compile not in ("auto", "off"):
+        if config.compile not in ("auto", "off"):
             raise ConfigError(
-                f"compile is {recipe.compile!r}, which is for TorchEstimator. Use 'auto' or 'off'. "
+                f"compile is {config.compile!r}, which is for TorchEstimator. Use 'auto' or 'off'. "
                 "For XLA, compile the model with jit_compile=True."
             )
-        for callback in recipe.callbacks:
+        for callback in config.callbacks:
             check_callback(callback)
         with on_cpu():
-            if recipe.optimizer is not None:
-                describe_optimizer(recipe, None).build()
+            if config.optimizer is not None:
+                describe_optimizer(config, None).build()
             # Names are looked up here, where the user's own are registered.
             return replace(
-                recipe,
-                losses=tuple(map(resolve_loss, recipe.losses)),
-                metrics=keras.tree.map_structure(metrics.resolve, recipe.metrics),
+                config,
+                losses=tuple(map(resolve_loss, config.losses)),
+                metrics=keras.tree.map_structure(metrics.resolve, config.metrics),
             )
 
     def objectives(
-        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
+        self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         outputs = Outputs(network, inputs, heads)
         # Where Keras goes back to the logits, from_logits=True suits a last activation too.
@@ -143,19 +143,17 @@ class Keras(Framework):
             losses.objective_of(
                 loss, "probabilities" if has_logits and backend().recovers_logits else None
             )
-            for loss, has_logits in zip(outputs.losses(recipe), outputs.have_logits, strict=True)
+            for loss, has_logits in zip(outputs.losses(config), outputs.have_logits, strict=True)
         ]
 
-    def rehearse(self, network: keras.Model, course: Course, batch: Batch) -> Findings:
-        with memory.giving_back():
-            return rehearsal.rehearse(network, course, batch)
+    def dry_run(self, network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunReport:
+        with memory.releasing_memory():
+            return dry_run.dry_run(network, setup, batch)
 
     def objective_of(self, loss: Any) -> Objective:
         return losses.objective_of(None if isinstance(loss, Mapping) else loss, None)
 
     @contextmanager
-    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, Course], Learner]]:
+    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
         with backend().connect(rank, gpu) as peers:
-            yield lambda files, course: KerasLearner(
-                peers, *packing.unpack_with_notes(files), course
-            )
+            yield lambda files, setup: KerasTrainer(peers, *packing.unpack_with_notes(files), setup)

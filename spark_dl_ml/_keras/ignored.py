@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._core import ignored
-from spark_dl_ml._core.framework import Course
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._keras import forward
 from spark_dl_ml._keras.compiling import Compiled
+from spark_dl_ml._network import ignored
 
 _HOOKS = [
     name
@@ -25,34 +25,36 @@ def unused_methods(network: keras.Model, trains: bool) -> list[str]:
     return [name for name in ignored.own_methods(network, ("keras.",)) if name in names]
 
 
-def in_the_params(network: keras.Model, recipe: Recipe) -> Iterator[str]:
+def in_the_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
     yield from ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
-    for callback in recipe.callbacks:
+    for callback in config.callbacks:
         yield from ignored.of_hooks(callback, ignored.own_methods(callback, ("keras.",)), _HOOKS)
     for key, param, value in (
-        ("learning_rate", "learningRate", recipe.learning_rate),
-        ("global_clipnorm", "maxGradNorm", recipe.max_grad_norm),
+        ("learning_rate", "learningRate", config.learning_rate),
+        ("global_clipnorm", "maxGradNorm", config.max_grad_norm),
     ):
-        if value is not None and key in recipe.optimizer_params:
+        if value is not None and key in config.optimizer_params:
             yield ignored.of_shadowed(f"optimizerParams[{key!r}]", f"{param} is set")
-    if recipe.shuffle and forward.stateful_layers(network):
+    if config.shuffle and forward.stateful_layers(network):
         yield "The model is stateful, but shuffle mixes the rows that it remembers. Turn that off."
 
 
-def in_a_step(compiled: Compiled, course: Course, weighted: bool, applied: bool) -> Iterator[str]:
+def in_a_step(
+    compiled: Compiled, setup: TrainSetup, weighted: bool, applied: bool
+) -> Iterator[str]:
     """What the model's own `train_step` passed over. `applied` is of the compiled optimizer."""
-    recipe = course.recipe
+    config = setup.config
     computed = [loss for loss in compiled.losses if loss.value is not None]
     tuning: dict[str, Any] = {
-        "optimizer": recipe.optimizer,
-        "optimizerParams": recipe.optimizer_params,
-        "learningRate": recipe.learning_rate,
-        "lrScheduler": recipe.scheduler,
-        "maxGradNorm": recipe.max_grad_norm,
+        "optimizer": config.optimizer,
+        "optimizerParams": config.optimizer_params,
+        "learningRate": config.learning_rate,
+        "lrScheduler": config.scheduler,
+        "maxGradNorm": config.max_grad_norm,
     }
     passed_over = {
-        "loss": any(each is not None for each in recipe.losses) and not computed,
-        "lossWeights": recipe.loss_weights and not computed,
+        "loss": any(each is not None for each in config.losses) and not computed,
+        "lossWeights": config.loss_weights and not computed,
         "weightCol": weighted and computed and not any(loss.was_weighted for loss in computed),
         "metrics": not all(metric.was_updated for metric in compiled.metrics.values()),
         **{param: value and not applied for param, value in tuning.items()},

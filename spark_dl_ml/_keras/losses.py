@@ -31,7 +31,7 @@ _NAMES = ("mse", "mae", *(name for name in dir(losses) if "_" in name.strip("_")
 
 
 def resolve(given: Any) -> Any:
-    """A function or a `keras.Loss`."""
+    """A function or a `keras.HeadLoss`."""
     try:
         loss = losses.get(custom_objects.look_up(given))
     except (TypeError, ValueError):
@@ -93,7 +93,7 @@ def objective_of(loss: Any, link: Link | None) -> Objective:
     )
 
 
-class WatchedLoss(keras.Loss):
+class RecordingLoss(keras.Loss):
     """A label's loss, which remembers its latest value and what that was divided by."""
 
     def __init__(self, loss: Any, head: Head) -> None:

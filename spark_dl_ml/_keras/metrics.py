@@ -23,7 +23,7 @@ _BETAS = {"precision": 1e-4, "f1": 1.0, "recall": 1e4}
 
 
 def resolve(given: Any) -> Any:
-    """One of our names, or a `keras.Metric`."""
+    """One of our names, or a `keras.GatheredMetric`."""
     if isinstance(given, str) and (given in NAMES or given == "acc"):
         return "accuracy" if given == "acc" else given
     try:

@@ -13,11 +13,11 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
-from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._core.links import Activations
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
+from spark_dl_ml._network.links import Activations
+from spark_dl_ml._worker.rank import Rank, batch_scheduling
 
 _LINKS: dict[str, Link] = {
     "Sigmoid": "probabilities",
@@ -37,7 +37,7 @@ _LOST = (
 
 
 class OnTensorFlow(Backend):
-    sets_up_once = True
+    needs_own_process = True
     takes_strings = True
     traces = True
     recovers_logits = True
@@ -143,7 +143,7 @@ class OnTensorFlow(Backend):
                 yield Peers(gpu=gpu)
             return
         try:
-            with patient_threads():
+            with batch_scheduling():
                 _start_server(rank, rank.listener)
                 reduce = _AllReduce(rank, "nccl" if gpu is not None and rank.own_gpus else "ring")
             with keras.device(self.device_name(gpu)):

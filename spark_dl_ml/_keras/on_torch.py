@@ -8,13 +8,13 @@ import keras
 import numpy as np
 import torch
 
-from spark_dl_ml._cluster.rank import Rank
 from spark_dl_ml._keras.backend import Backend, Peers
 from spark_dl_ml._torch import activations, device_errors, group, packing, process, state, transfer
+from spark_dl_ml._worker.rank import Rank
 
 
 class OnTorch(Backend):
-    sets_up_once = False
+    needs_own_process = False
     takes_strings = False
     traces = False
     recovers_logits = False

@@ -8,10 +8,10 @@ import keras
 from keras.optimizers import LossScaleOptimizer
 from keras.optimizers.schedules import CosineDecay, LearningRateSchedule
 
-from spark_dl_ml._core.building import check_keywords
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._keras import internals
+from spark_dl_ml._network.builder import check_keywords
 
 _SOME_STEPS = 100
 _NAMED = {
@@ -24,7 +24,7 @@ _NAMED = {
 
 
 @dataclass(frozen=True)
-class OptimizerSpec:
+class KerasOptimizerSpec:
     """An optimizer's settings without its state. The fields' names are part of the saved format."""
 
     cls: type[keras.Optimizer]
@@ -34,7 +34,7 @@ class OptimizerSpec:
     loss_scaling: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, given: Any) -> "OptimizerSpec":
+    def of(cls, given: Any) -> "KerasOptimizerSpec":
         if isinstance(given, str):
             name = given.lower().replace("_", "")
             if name not in _NAMED:
@@ -65,7 +65,7 @@ class OptimizerSpec:
             kind, given.get_config() | {"learning_rate": internals.learning_rate(given)}, no_decay
         )
 
-    def changed(self, **settings: Any) -> "OptimizerSpec":
+    def changed(self, **settings: Any) -> "KerasOptimizerSpec":
         return replace(self, settings=self.settings | settings)
 
     def build(self) -> keras.Optimizer:
@@ -83,28 +83,28 @@ class OptimizerSpec:
         )
 
 
-def describe_optimizer(recipe: Recipe, compiled: Any) -> OptimizerSpec:
+def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec:
     """The Params' optimizer, or else the compiled one, before any schedule."""
-    spec = OptimizerSpec.of(recipe.optimizer or compiled or "adam").changed(
-        **recipe.optimizer_params
+    spec = KerasOptimizerSpec.of(config.optimizer or compiled or "adam").changed(
+        **config.optimizer_params
     )
-    if recipe.learning_rate is not None:
-        spec = spec.changed(learning_rate=recipe.learning_rate)
-    if recipe.max_grad_norm is not None:
-        spec = spec.changed(global_clipnorm=recipe.max_grad_norm)
+    if config.learning_rate is not None:
+        spec = spec.changed(learning_rate=config.learning_rate)
+    if config.max_grad_norm is not None:
+        spec = spec.changed(global_clipnorm=config.max_grad_norm)
     return spec
 
 
 def schedule(
-    recipe: Recipe, spec: OptimizerSpec, steps: int, validates: bool
-) -> tuple[OptimizerSpec, list[keras.callbacks.Callback]]:
+    config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
+) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
     """`lrScheduler` as Keras has it: a part of the optimizer, or a callback."""
-    given: Any = recipe.scheduler
+    given: Any = config.scheduler
     if given is None:
         return spec, []
     if not isinstance(given, LearningRateSchedule):
-        given = _make_scheduler(recipe, spec.build(), steps, validates)
-    elif recipe.scheduler_params:
+        given = _make_scheduler(config, spec.build(), steps, validates)
+    elif config.scheduler_params:
         raise ConfigError("lrSchedulerParams is set, but lrScheduler is already built. Unset it.")
     if isinstance(given, LearningRateSchedule):
         return spec.changed(learning_rate=given), []
@@ -115,32 +115,32 @@ def schedule(
     )
 
 
-def ignores_learning_rate(recipe: Recipe, compiled: Any) -> bool:
+def ignores_learning_rate(config: TrainConfig, compiled: Any) -> bool:
     """Whether a schedule gives the same rates from any `learningRate`."""
 
     def rates(given: float) -> list[float]:
-        spec = describe_optimizer(recipe, compiled).changed(learning_rate=given)
-        spec, callbacks = schedule(recipe, spec, _SOME_STEPS, validates=True)
+        spec = describe_optimizer(config, compiled).changed(learning_rate=given)
+        spec, callbacks = schedule(config, spec, _SOME_STEPS, validates=True)
         rate = spec.settings["learning_rate"]
         found = [float(rate(step)) if callable(rate) else rate for step in (0, _SOME_STEPS // 2)]
-        for each in callbacks + recipe.callbacks:
+        for each in callbacks + config.callbacks:
             if isinstance(each, keras.callbacks.LearningRateScheduler):
                 takes = len(inspect.signature(each.schedule).parameters)
                 found = [float(each.schedule(*(0, earlier)[:takes])) for earlier in found]
         return found
 
-    given = recipe.learning_rate
+    given = config.learning_rate
     return bool(given and rates(given) == rates(given / 2))
 
 
-def _make_scheduler(recipe: Recipe, optimizer: Any, steps: int, validates: bool) -> Any:
+def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: bool) -> Any:
     rate = internals.learning_rate(getattr(optimizer, "inner_optimizer", optimizer))
     if callable(rate):
         raise ConfigError(
             "lrScheduler is set, but the optimizer has a schedule already. Set learningRate to "
             "replace that one, or unset lrScheduler."
         )
-    make: Any = recipe.scheduler
+    make: Any = config.scheduler
     arguments, settings = [], dict[str, Any]()
     if make == "cosine":
         make, settings = CosineDecay, {"initial_learning_rate": rate, "decay_steps": steps}
@@ -153,8 +153,8 @@ def _make_scheduler(recipe: Recipe, optimizer: Any, steps: int, validates: bool)
         settings = {"monitor": "val_loss" if validates else "loss"}
     else:
         arguments = [optimizer]
-    check_keywords("lrSchedulerParams", recipe.scheduler_params, make, strict=not arguments)
+    check_keywords("lrSchedulerParams", config.scheduler_params, make, strict=not arguments)
     try:
-        return make(*arguments, **(settings | recipe.scheduler_params))
+        return make(*arguments, **(settings | config.scheduler_params))
     except Exception as error:
         raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error

@@ -20,11 +20,11 @@ from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._keras import custom_objects, internals, subclasses
 from spark_dl_ml._keras.backend import backend
-from spark_dl_ml._keras.optimizers import OptimizerSpec
+from spark_dl_ml._keras.optimizers import KerasOptimizerSpec
 
 MODEL_FILE = "model.keras"
 
-Notes = dict[str, Any]
+ModelMetadata = dict[str, Any]
 """All of a model that its archive would lose."""
 
 _PUBLIC_MODULES = (
@@ -35,18 +35,18 @@ _PUBLIC_MODULES = (
 
 def pack(network: keras.Model | None, extras: dict[str, Any]) -> Files:
     if network is None:
-        return {pickling.CODE_FILE: Pickler.dumps((None, extras), "A Param")}
+        return {pickling.CODE_FILE: KerasPickler.dumps((None, extras), "A Param")}
     archive, notes = _save(network)
-    return {MODEL_FILE: archive, pickling.CODE_FILE: Pickler.dumps((notes, extras), "model")}
+    return {MODEL_FILE: archive, pickling.CODE_FILE: KerasPickler.dumps((notes, extras), "model")}
 
 
 def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
-    notes, extras = Unpickler.loads(files[pickling.CODE_FILE])
+    notes, extras = KerasUnpickler.loads(files[pickling.CODE_FILE])
     return notes and _load(files[MODEL_FILE], notes), extras
 
 
-def unpack_with_notes(files: Files) -> tuple[keras.Model, Notes]:
-    notes, _ = Unpickler.loads(files[pickling.CODE_FILE])
+def unpack_with_notes(files: Files) -> tuple[keras.Model, ModelMetadata]:
+    notes, _ = KerasUnpickler.loads(files[pickling.CODE_FILE])
     return _load(files[MODEL_FILE], notes), notes
 
 
@@ -60,17 +60,17 @@ def restore(network: keras.Model, files: Files) -> None:
         raise ConfigError(f"model does not match the saved weights. {errors[0][:600]}")
 
 
-def duplicate(network: keras.Model) -> tuple[keras.Model, Notes]:
+def duplicate(network: keras.Model) -> tuple[keras.Model, ModelMetadata]:
     """What saving and loading would give, without an archive of the weights in between."""
     config, notes, guessed = _describe(network, partial(internals.config_of, network))
-    notes = Unpickler.loads(Pickler.dumps(notes, "model"))
+    notes = KerasUnpickler.loads(KerasPickler.dumps(notes, "model"))
     copy = _rebuild(partial(internals.copy_of, network, config), notes)
     if guessed:
         subclasses.check_same(network, copy)
     return copy, notes
 
 
-def _save(network: keras.Model) -> tuple[bytes, Notes]:
+def _save(network: keras.Model) -> tuple[bytes, ModelMetadata]:
     def save() -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not yet been built")
@@ -87,7 +87,9 @@ def _save(network: keras.Model) -> tuple[bytes, Notes]:
     return content, notes
 
 
-def _describe(network: keras.Model, serialize: Callable[[], Any]) -> tuple[Any, Notes, bool]:
+def _describe(
+    network: keras.Model, serialize: Callable[[], Any]
+) -> tuple[Any, ModelMetadata, bool]:
     """Its config, the notes, and whether a subclass's arguments had to be guessed for it."""
 
     def without_optimizers() -> Any:
@@ -112,12 +114,12 @@ def _describe(network: keras.Model, serialize: Callable[[], Any]) -> tuple[Any, 
     return config, notes, guessed
 
 
-def _load(archive: bytes, notes: Notes) -> keras.Model:
+def _load(archive: bytes, notes: ModelMetadata) -> keras.Model:
     load = partial(internals.load_model, io.BytesIO(archive), compile=False, safe_mode=False)
     return _rebuild(load, notes)
 
 
-def _rebuild(load: Callable[[], keras.Model], notes: Notes) -> keras.Model:
+def _rebuild(load: Callable[[], keras.Model], notes: ModelMetadata) -> keras.Model:
     policy = keras.config.dtype_policy()
     keras.config.set_dtype_policy(notes["policy"])
     try:
@@ -169,14 +171,14 @@ def _explained(what: str) -> Iterator[None]:
         ) from error
 
 
-class Pickler(pickling.Pickler):
+class KerasPickler(pickling.Pickler):
     """Keras's objects go by their settings and public names, which any backend reads."""
 
     def persistent_id(self, value: object) -> tuple[Any, ...] | None:
         if isinstance(value, keras.Model):
             return ("model", *_save(value))
         if isinstance(value, keras.Optimizer):
-            return ("optimizer", vars(OptimizerSpec.of(value)))
+            return ("optimizer", vars(KerasOptimizerSpec.of(value)))
         if type(value) is keras.metrics.MeanMetricWrapper:
             return None  # From a config, a name that is also its function's becomes that function.
         if isinstance(value, keras.Metric) and _describes_itself(value):
@@ -202,13 +204,13 @@ class Pickler(pickling.Pickler):
         return backend().reduce_on_cpu(value) or super().reducer_override(value)
 
 
-class Unpickler(pickling.Unpickler):
+class KerasUnpickler(pickling.Unpickler):
     def persistent_load(self, reference: tuple[Any, ...]) -> Any:
         kind, *details = reference
         if kind == "model":
             return _load(*details)
         if kind == "optimizer":
-            return OptimizerSpec(**details[0]).build()
+            return KerasOptimizerSpec(**details[0]).build()
         with custom_objects.scope(details[1]):
             return keras.saving.deserialize_keras_object(details[0], safe_mode=False)
 

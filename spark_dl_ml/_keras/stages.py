@@ -7,14 +7,14 @@ from typing import Any
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._fit.fit import Fit
+from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._ml.framework_params import KerasParams
-from spark_dl_ml._ml.keywords import KerasKeywords, ModelKeywords
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.persistence import Contents
-from spark_dl_ml._ml.sources import Source
-from spark_dl_ml._ml.trial import Trial
-from spark_dl_ml._ml.workspace import Workspace
+from spark_dl_ml._ml.persistence import SavedStage
+from spark_dl_ml._params.frameworks import KerasParams
+from spark_dl_ml._params.keywords import KerasKeywords, ModelKeywords
+from spark_dl_ml._sources.source import Source
 
 
 class KerasModel(NetworkModel):
@@ -37,7 +37,7 @@ class KerasModel(NetworkModel):
     ) -> None:
         super().__init__(**params)
         if model is not None:
-            with knowing(customObjects or {}):
+            with custom_object_scope(customObjects or {}):
                 self._take(model)
 
 
@@ -61,16 +61,16 @@ class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
         """Set several Params by name."""
         return self._set(**params)
 
-    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Trial:
-        with knowing(self.getCustomObjects()):
+    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
+        with custom_object_scope(self.getCustomObjects()):
             return super()._prepare(source, workspace, alone)
 
-    def _contents(self) -> Contents:
-        with knowing(self.getCustomObjects()):
+    def _contents(self) -> SavedStage:
+        with custom_object_scope(self.getCustomObjects()):
             return super()._contents()
 
 
-def knowing(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
+def custom_object_scope(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     load_framework("keras")
     from spark_dl_ml._keras import custom_objects
 

@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from spark_dl_ml._core.building import derive_seed
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Peers, backend
 from spark_dl_ml._keras.forward import to_numpy
+from spark_dl_ml._network.builder import derive_seed
 
 
 def unify_weights(network: keras.Model, peers: Peers, share: float) -> None:
@@ -60,7 +60,7 @@ def add_up_metrics(network: keras.Model, peers: Peers) -> None:
 
 
 @contextmanager
-def leaving_no_trace(network: keras.Model) -> Iterator[None]:
+def discarding_statistics(network: keras.Model) -> Iterator[None]:
     """Undoes what a step does to metrics and running statistics."""
     statistics = [
         each

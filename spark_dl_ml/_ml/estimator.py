@@ -1,4 +1,4 @@
-"""The Estimator that each framework's extends. It turns Params into a `Trial`, and runs it."""
+"""The Estimator that each framework's extends. It turns Params into a `Fit`, and runs it."""
 
 import warnings
 from collections import Counter
@@ -14,42 +14,42 @@ from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
 from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._cluster.progress import Progress
-from spark_dl_ml._cluster.side_by_side import side_by_side
-from spark_dl_ml._core.building import Builder
-from spark_dl_ml._core.features import Features
+from spark_dl_ml._cluster.progress import ProgressBar
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.parallelism import Parallelism
-from spark_dl_ml._core.recipe import Recipe
-from spark_dl_ml._core.rehearsal import Rehearsal
-from spark_dl_ml._data.locations import Location
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._ml import converters, unused
-from spark_dl_ml._ml.devices import check_device
-from spark_dl_ml._ml.fitting import Fit
+from spark_dl_ml._fit.checks import FitChecks
+from spark_dl_ml._fit.devices import check_device
+from spark_dl_ml._fit.fit import Fit
+from spark_dl_ml._fit.recovery import Recovery, describe_map
+from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.outputs import output_columns
-from spark_dl_ml._ml.params import EstimatorParams
-from spark_dl_ml._ml.parquet import ParquetSource
 from spark_dl_ml._ml.persistence import HoldsObjects
-from spark_dl_ml._ml.petastorm import PetastormSource
-from spark_dl_ml._ml.recovery import Recovery, describe_map
-from spark_dl_ml._ml.schema import Schema
-from spark_dl_ml._ml.sources import Source
-from spark_dl_ml._ml.staging import FrameSource
-from spark_dl_ml._ml.trial import Trial
-from spark_dl_ml._ml.workspace import Workspace
-from spark_dl_ml._tracking.log import Log, Run, active_run
+from spark_dl_ml._mlflow.fit_logger import FitLogger, MlflowRun, active_run
+from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.dry_run import DryRun
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._params import converters, unused
+from spark_dl_ml._params.groups import EstimatorParams
+from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._sources.dataframe import FrameSource
+from spark_dl_ml._sources.parquet import ParquetSource
+from spark_dl_ml._sources.petastorm import PetastormSource
+from spark_dl_ml._sources.source import Source
+from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._transform.outputs import output_columns
 
 M = TypeVar("M", bound=NetworkModel)
 
 
 class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
     _model_class: ClassVar[type[NetworkModel]]
-    _inherited_run: Run | None = None
+    _inherited_run: MlflowRun | None = None
     _grid_point: list[Any] | None = None
     """Set on a copy, since that is how every kind of search makes its candidates."""
 
@@ -71,10 +71,10 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         estimators = [self._candidate(index, each) for index, each in enumerate(paramMaps)]
         with Workspace() as workspace:
             trials = [e._prepare(e._source(dataset), workspace, alone=False) for e in estimators]
-            return side_by_side(
+            return run_in_pool(
                 dataset.sparkSession,
                 [partial(e._finish, trial) for e, trial in zip(estimators, trials, strict=True)],
-                narrowest=min((trial.workers for trial in trials), default=1),
+                min_slots=min((trial.workers for trial in trials), default=1),
                 title="trials" if self.getVerbose() else None,
                 clean_up=workspace.pop_all().close,
             )
@@ -109,18 +109,18 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
     def _fit_source(self, source: Source) -> M:
         with Workspace() as workspace:
             trial = self._prepare(source, workspace, alone=True)
-            with closing(Progress(self.getVerbose(), self.getEpochs(), trial.rows)) as progress:
+            with closing(ProgressBar(self.getVerbose(), self.getEpochs(), trial.rows)) as progress:
                 trial.train(show=progress.receive)
                 progress.finish(trial.history)
             return self._finish(trial)
 
-    def _finish(self, trial: Trial) -> M:
+    def _finish(self, trial: Fit) -> M:
         if not trial.has_ended:
             trial.train()
         model: Any = self._model_class._from_fit(self, trial.collect())
         return model
 
-    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Trial:
+    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
         """`alone` is false for one trial among many."""
         if self.getModel() is None:
             raise ConfigError(
@@ -129,34 +129,34 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         framework, schema = load_framework(self._framework), source.schema
         features = schema.features(self, framework)
         model = framework.adopt(self.getModel())
-        builder = Builder(framework, model, self.getModelParams(), self.getSeed())
+        builder = NetworkBuilder(framework, model, self.getModelParams(), self.getSeed())
         selection = self._selection(schema, features, "data_summary" in builder.needs)
-        recipe = framework.prepare(self._recipe(selection, source.spark), model)
+        config = framework.prepare(self._config(selection, source.spark), model)
         for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
             framework.pickler.dumps(self.getOrDefault(name), name)
         placement = Placement(
-            workers=recipe.workers,
-            device=recipe.device,
+            workers=config.workers,
+            device=config.device,
             interface=self.getNetworkInterface(),
             timeout=self.getTimeout(),
         )
-        check_device(context.shares_machine(source.spark), framework, recipe)
+        check_device(context.shares_machine(source.spark), framework, config)
         workspace.check(source.spark, placement, framework.packages)
 
-        unused.warn_of_training_params(self, recipe, source.location, self._store(source.spark))
+        unused.warn_of_training_params(self, config, source.location, self._store(source.spark))
 
         def check_outputs(heads: tuple[Head, ...]) -> None:
             schema.check_free(column.name for column in output_columns(self, heads))
             unused.warn_of_output_params(self, heads)
 
-        rehearsal = Rehearsal(
+        rehearsal = DryRun(
             builder=builder,
             features=features,
             selection=selection,
-            recipe=recipe,
+            config=config,
             task=self.getTask(),
         )
-        fit = Fit(
+        fit = FitChecks(
             source=source,
             rehearsal=rehearsal,
             check_outputs=check_outputs,
@@ -166,12 +166,12 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         )
         return fit.prepare(workspace, workspace.enter_context(closing(self._log(alone))))
 
-    def _log(self, alone: bool) -> Log:
+    def _log(self, alone: bool) -> FitLogger:
         here = active_run()
         run = (here or self._inherited_run) if self.getLogToMlflow() else None
         values = self.extractParamMap().items()
         params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
-        return Log(run, type(self).__name__, params, direct=alone and here is not None)
+        return FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
 
     def _selection(self, schema: Schema, features: Features, wants_moments: bool) -> Selection:
         if self.getValidationIndicatorCol() and self.getValidationFraction():
@@ -199,7 +199,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             wants_digest=bool(self.getCheckpointPath()),
         )
 
-    def _recipe(self, selection: Selection, spark: SparkSession) -> Recipe:
+    def _config(self, selection: Selection, spark: SparkSession) -> TrainConfig:
         loss, labels = self.getLoss(), len(selection.labels)
         losses = tuple(loss) if isinstance(loss, list | tuple) else (loss,) * labels
         if len(losses) != labels:
@@ -214,7 +214,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
                 "are held out. Set validationFraction or validationIndicatorCol."
             )
         weights, limit = self.getLossWeights(), self.getMemoryLimit()
-        return Recipe(
+        return TrainConfig(
             losses=losses,
             loss_weights=tuple(weights) if weights else None,
             optimizer=self.getOptimizer(),

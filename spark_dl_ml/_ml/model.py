@@ -13,27 +13,29 @@ from pyspark.sql import DataFrame, SparkSession, types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster import context
-from spark_dl_ml._core import ignored
-from spark_dl_ml._core.building import Builder
-from spark_dl_ml._core.features import Features
+from spark_dl_ml._core.config import check_precision
 from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
 from spark_dl_ml._core.heads import Head, check_alike
-from spark_dl_ml._core.inputs import made_up_sample, match_inputs, trial_sample
-from spark_dl_ml._core.networks import Member
 from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpickler
-from spark_dl_ml._core.recipe import check_precision
 from spark_dl_ml._data.columns import Column, Shapes, check_size
 from spark_dl_ml._errors import ConfigError, DataError, require
-from spark_dl_ml._ml import exporting, udf, unused
-from spark_dl_ml._ml.devices import warn_of_hoarding
-from spark_dl_ml._ml.keywords import ModelKeywords
-from spark_dl_ml._ml.outputs import plan_scoring
-from spark_dl_ml._ml.params import ModelParams, OutputParams
-from spark_dl_ml._ml.persistence import Contents, Persistent, Reader
-from spark_dl_ml._ml.schema import Schema, narrow_features
-from spark_dl_ml._ml.staging import first_rows
-from spark_dl_ml._ml.trial import Fitted
-from spark_dl_ml._tracking import plots
+from spark_dl_ml._fit.devices import warn_of_hoarding
+from spark_dl_ml._fit.fit import Fitted
+from spark_dl_ml._ml import exporting
+from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
+from spark_dl_ml._network import ignored
+from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.inputs import dummy_batch, match_inputs, sample_batch
+from spark_dl_ml._params import unused
+from spark_dl_ml._params.groups import ModelParams, OutputParams
+from spark_dl_ml._params.keywords import ModelKeywords
+from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._schema.lookup import Schema, narrow_features
+from spark_dl_ml._sources.dataframe import first_rows
+from spark_dl_ml._train import plots
+from spark_dl_ml._transform import udf
+from spark_dl_ml._transform.outputs import plan_scoring
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,7 +83,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         for Vectors. `options`, such as `registered_model_name`, go to `mlflow.pyfunc.log_model`.
         """
         require("mlflow", "logModel")
-        from spark_dl_ml._tracking.flavor import log_model
+        from spark_dl_ml._mlflow.flavor import log_model
 
         if dataset is None and not self._fields:
             raise ConfigError(
@@ -92,8 +94,8 @@ class NetworkModel(Model, ModelParams, Persistent):
             schema = Schema(types.StructType.fromJson({"fields": self._fields}), None)
         else:
             schema = Schema.of(dataset)
-        member = self._member(schema, self.getHandleInvalid() != "error")
-        return log_model(name, plan_scoring([member], self), options)
+        spec = self._spec(schema, self.getHandleInvalid() != "error")
+        return log_model(name, plan_scoring([spec], self), options)
 
     def exportOnnx(self, path: str | PathLike[str], dataset: DataFrame | None = None) -> None:
         """Write the network, without `preprocess`, as an ONNX file on the driver.
@@ -105,7 +107,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             features = Schema.of(dataset).features(self, framework)
             features = narrow_features(features, self._network.float_type)
             first = first_rows(dataset, features.columns)
-            sample = first and trial_sample(first.table, features.columns, first.shapes)
+            sample = first and sample_batch(first.table, features.columns, first.shapes)
             if not sample:
                 raise DataError("The first rows of dataset are all invalid. Filter them out.")
             inputs = exporting.describe_inputs(
@@ -126,7 +128,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         code is not run. `preprocess` likewise replaces the saved one. These open a model which
         another version of Python saved.
         """
-        return Reader(cls, model=model, preprocess=preprocess).load(path)
+        return StageReader(cls, model=model, preprocess=preprocess).load(path)
 
     @classmethod
     def _from_fit(cls, estimator: ModelParams, fitted: Fitted) -> Self:
@@ -174,7 +176,7 @@ class NetworkModel(Model, ModelParams, Persistent):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return score_with([self], self, dataset)
 
-    def _member(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> Member:
+    def _spec(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> NetworkSpec:
         """As it scores in this process."""
         network, framework = self._network, load_framework(self._framework)
         features = schema.features(self, framework, prefix)
@@ -185,7 +187,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             known = {column.key: column.shape for column in columns if column.shape is not None}
             if shape is not None and len(known) == len(columns):
                 check_size(columns, known, shape)
-        return Member(
+        return NetworkSpec(
             framework=framework.name,
             variant=framework.variant,
             network_id=network.id,
@@ -227,25 +229,25 @@ class NetworkModel(Model, ModelParams, Persistent):
         if features.shapes is None or None in features.shapes:
             return (Head(key="0", shape=None),)
         # One column for each input stands in for those that are joined to make it.
-        stand_ins = [
+        dummies = [
             next((column for column in entry if not column.is_integer), entry[0])
             for entry in features.entries
         ]
         if features.preprocess:
             keys = [f"preprocess()[{index}]" for index in range(len(features.shapes))]
-            stand_ins = [Column(name=key, key=key, kind="array", dtype="int64") for key in keys]
-        shapes: Shapes = {c.key: s or () for c, s in zip(stand_ins, features.shapes, strict=True)}
-        features = Features(tuple((each,) for each in stand_ins), features.shapes, features.types)
+            dummies = [Column(name=key, key=key, kind="array", dtype="int64") for key in keys]
+        shapes: Shapes = {c.key: s or () for c, s in zip(dummies, features.shapes, strict=True)}
+        features = Features(tuple((each,) for each in dummies), features.shapes, features.types)
         framework, network = load_framework(self._framework), self.getModel()
-        with Builder(framework, network, {}, seed=0).seeded():
-            sample, rows = made_up_sample(stand_ins, shapes), self.getInferenceBatchSize()
+        with NetworkBuilder(framework, network, {}, seed=0).seeded():
+            sample, rows = dummy_batch(dummies, shapes), self.getInferenceBatchSize()
             return match_inputs(framework, network, features, sample, rows).heads
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SavedStage:
         params, files = self._values_to_save(), dict(self._network.files)
         if "preprocess" in params:
             files[PREPROCESS_FILE] = Pickler.dumps(params.pop("preprocess"), "preprocess")
-        return Contents(
+        return SavedStage(
             params=params,
             files=files,
             facts={
@@ -257,7 +259,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             },
         )
 
-    def _restore(self, contents: Contents, model: Any = None, preprocess: Any = None) -> None:
+    def _restore(self, contents: SavedStage, model: Any = None, preprocess: Any = None) -> None:
         self.history, self._fields = contents.facts["history"], contents.facts.get("fields", [])
         self._inputs = contents.facts.get("inputs", [])
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
@@ -273,7 +275,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             )
             self._packed = PackedNetwork(framework.name, files, contents.facts["floatType"])
         else:
-            network = Builder(framework, framework.adopt(model), {}, seed=0).build({})
+            network = NetworkBuilder(framework, framework.adopt(model), {}, seed=0).build({})
             framework.restore(network, files)
             self._take(network)
 
@@ -284,20 +286,20 @@ def score_with(
     """The mean of the models' outputs, in the columns that `params` name."""
     schema = Schema.of(dataset)
     spark, drops = dataset.sparkSession, params.getHandleInvalid() != "error"
-    members = [
+    networks = [
         replace(
-            model._member(schema, drops, prefix=f"m{index}_"),
+            model._spec(schema, drops, prefix=f"m{index}_"),
             fetch=_share(spark, model._network).fetch,
             gpu_fast_paths=context.gpu_fast_paths(spark),
         )
         for index, model in enumerate(models)
     ]
-    for member in members:
-        if member.device != "cpu" and context.shares_machine(spark):
-            warn_of_hoarding(load_framework(member.framework))
-    check_alike([member.heads for member in members])
-    unused.warn_of_output_params(params, members[0].heads)
-    scoring = plan_scoring(members, params)
+    for spec in networks:
+        if spec.device != "cpu" and context.shares_machine(spark):
+            warn_of_hoarding(load_framework(spec.framework))
+    check_alike([spec.heads for spec in networks])
+    unused.warn_of_output_params(params, networks[0].heads)
+    scoring = plan_scoring(networks, params)
     schema.check_free(output.name for output in scoring.outputs)
     return udf.score(dataset, scoring) if scoring.outputs else dataset
 

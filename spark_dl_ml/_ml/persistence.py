@@ -16,14 +16,14 @@ from spark_dl_ml._cluster.folders import Folder, folder_at
 from spark_dl_ml._core.framework import Files, load_framework
 from spark_dl_ml._core.pickling import CODE_FILE, holds_code
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._ml.settings import HasSettings
+from spark_dl_ml._params.auto_param import HasParams
 
 FORMAT_VERSION = 1
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contents:
+class SavedStage:
     """What a stage saves."""
 
     params: dict[str, Any]
@@ -42,18 +42,18 @@ class Contents:
             )
 
 
-class Persistent(HasSettings, MLWritable, MLReadable):
+class Persistent(HasParams, MLWritable, MLReadable):
     def write(self) -> MLWriter:
         return _Writer(self)
 
     @classmethod
-    def read(cls) -> "Reader[Self]":
-        return Reader(cls)
+    def read(cls) -> "StageReader[Self]":
+        return StageReader(cls)
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SavedStage:
         raise NotImplementedError
 
-    def _restore(self, contents: Contents) -> None:
+    def _restore(self, contents: SavedStage) -> None:
         raise NotImplementedError
 
 
@@ -62,19 +62,19 @@ class HoldsObjects(Persistent):
 
     _framework: ClassVar[str]
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SavedStage:
         values = self._values_to_save()
         objects = {name: value for name, value in values.items() if not is_json(value)}
         plain = {name: value for name, value in values.items() if name not in objects}
         if not objects:
-            return Contents(params=plain)
+            return SavedStage(params=plain)
         framework = load_framework(self._framework)
         network = objects.pop("model") if framework.is_network(objects.get("model")) else None
         for name, value in objects.items():
             framework.pickler.dumps(value, name)
-        return Contents(params=plain, files=framework.pack(network, objects))
+        return SavedStage(params=plain, files=framework.pack(network, objects))
 
-    def _restore(self, contents: Contents) -> None:
+    def _restore(self, contents: SavedStage) -> None:
         if contents.files:
             contents.check_python(CODE_FILE, "Save it again under this version.")
             network, objects = load_framework(self._framework).unpack(contents.files)
@@ -133,7 +133,7 @@ class _Writer(MLWriter):
         target.replace_with(json.dumps(metadata), contents.files, save_stages)
 
 
-class Reader(MLReader[P], Generic[P]):
+class StageReader(MLReader[P], Generic[P]):
     def __init__(self, cls: type[P], **options: Any) -> None:
         super().__init__()
         self._cls, self._options = cls, options
@@ -155,7 +155,7 @@ class Reader(MLReader[P], Generic[P]):
                 )
         stage = self._cls()._resetUid(metadata["uid"])
         stage._setDefault(**metadata["defaultParamMap"])
-        contents = Contents(
+        contents = SavedStage(
             params=metadata["paramMap"],
             files=files,
             facts=metadata["facts"],

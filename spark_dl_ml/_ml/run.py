@@ -8,10 +8,10 @@ from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._core.own_loop import Program, run_rank
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._errors import ConfigError, TrainingError, WorkerLost, suggest
-from spark_dl_ml._ml.params import EstimatorParams as Params
+from spark_dl_ml._params.groups import EstimatorParams as Params
+from spark_dl_ml._train.launcher import Program, run_rank
 
 T = TypeVar("T")
 

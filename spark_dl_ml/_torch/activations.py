@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._core.links import Activations
+from spark_dl_ml._network.links import Activations
 
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(("softmax", "sigmoid", "hardsigmoid"), "probabilities"),

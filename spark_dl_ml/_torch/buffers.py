@@ -42,7 +42,7 @@ def _is_frozen_norm(module: nn.Module) -> bool:
 
 
 @contextmanager
-def leaving_no_trace(network: nn.Module) -> Iterator[None]:
+def discarding_statistics(network: nn.Module) -> Iterator[None]:
     """Meanwhile, running statistics are copies that are then thrown away."""
     layers = [m for m in network.modules() if isinstance(m, _NormBase) and m.training]
     held = [(m, name, each) for m in layers for name, each in m.named_buffers(recurse=False)]
@@ -56,7 +56,7 @@ def leaving_no_trace(network: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def single_row(network: nn.Module) -> Iterator[None]:
+def allowing_single_row(network: nn.Module) -> Iterator[None]:
     """One value has no variance, so BatchNorm uses its running statistics for such a batch."""
     paused: list[nn.Module] = []
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from spark_dl_ml._core.onnx import quietly
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, require, summarize
+from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch.forward import by_key
 
 _LARGEST_SINGLE_FILE = 2_000_000_000
@@ -37,7 +37,7 @@ def export_onnx(network: nn.Module, inputs: Inputs, path: str, call: Any = None)
     tensors = tuple(map(torch.tensor, inputs.values() if isinstance(inputs, dict) else inputs))
     plain = _Plain(network, call, keywords).eval()
     axes: Any = tuple(dict.fromkeys(range(each.ndim), torch.export.Dim.AUTO) for each in tensors)
-    with torch.no_grad(), warnings.catch_warnings(), quietly():
+    with torch.no_grad(), warnings.catch_warnings(), muted_logging():
         warnings.simplefilter("ignore")
         names = [f"output_{key}" for key in plain.outputs(*tensors)]
         try:

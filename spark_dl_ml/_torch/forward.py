@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._core.links import link_of
 from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.links import link_of
 from spark_dl_ml._torch import activations
 from spark_dl_ml._torch.rollback import rolled_back
 

@@ -9,39 +9,39 @@ from typing import Any
 import torch
 from torch import nn
 
-from spark_dl_ml._cluster.rank import Rank
-from spark_dl_ml._core.framework import Course, Files, Framework, Learner, Predict
+from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._core.framework import Files, Framework, Predict, Trainer, TrainSetup
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._core.onnx import Quantized
-from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._predict.onnx import Int8Predictor
 from spark_dl_ml._torch import (
+    captured,
     device_errors,
+    dry_run,
     exporting,
+    fingerprints,
     forward,
     loose_tensors,
     packing,
     process,
-    programs,
-    rehearsal,
-    settings,
     state,
 )
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import connect
-from spark_dl_ml._torch.learner import TorchLearner
-from spark_dl_ml._torch.losses import Loss
+from spark_dl_ml._torch.losses import HeadLoss
 from spark_dl_ml._torch.metrics import check_metric
 from spark_dl_ml._torch.optimizers import describe_optimizer
+from spark_dl_ml._torch.trainer import TorchTrainer
+from spark_dl_ml._worker.rank import Rank
 
 
 class Torch(Framework):
     name = "torch"
     precisions = (*Framework.precisions, "int8")
     packages = ("torch", "safetensors")
-    pickler = packing.Pickler
+    pickler = packing.TorchPickler
 
     copy = staticmethod(packing.duplicate)
     pack = staticmethod(packing.pack)
@@ -60,12 +60,12 @@ class Torch(Framework):
     outline = staticmethod(state.outline)
     write_state = staticmethod(state.write)
     read_state = staticmethod(state.read)
-    adopt = staticmethod(programs.adopt)
-    declared_rows = staticmethod(programs.declared_rows)
-    rehearse = staticmethod(rehearsal.rehearse)
-    unused_methods = staticmethod(rehearsal.unused_methods)
-    settings_of = staticmethod(settings.settings_of)
-    network_settings = staticmethod(settings.network_settings)
+    adopt = staticmethod(captured.adopt)
+    declared_rows = staticmethod(captured.declared_rows)
+    dry_run = staticmethod(dry_run.dry_run)
+    unused_methods = staticmethod(dry_run.unused_methods)
+    settings_of = staticmethod(fingerprints.settings_of)
+    network_settings = staticmethod(fingerprints.network_settings)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)
@@ -85,33 +85,33 @@ class Torch(Framework):
 
     def predictor(self, network: nn.Module, precision: str) -> Predict:
         if precision == "int8":
-            return Quantized(partial(self.export_onnx, network), torch.get_num_threads())
+            return Int8Predictor(partial(self.export_onnx, network), torch.get_num_threads())
         return forward.predictor(network, precision)
 
     def export_onnx(self, network: nn.Module, inputs: Inputs, path: str) -> None:
         exporting.export_onnx(network, inputs, path)
 
     def objective_of(self, loss: Any) -> Objective:
-        return Loss(loss).objective
+        return HeadLoss(loss).objective
 
-    def prepare(self, recipe: Recipe, model: Any) -> Recipe:
-        for index, loss in enumerate(recipe.losses):
-            Loss(loss)
-            for metric in recipe.metrics_for(index):
+    def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
+        for index, loss in enumerate(config.losses):
+            HeadLoss(loss)
+            for metric in config.metrics_for(index):
                 check_metric(metric)
-        for callback in recipe.callbacks:
+        for callback in config.callbacks:
             if not isinstance(callback, Callback):
                 raise ConfigError(
                     f"callbacks takes instances of spark_dl_ml.Callback, not {callback!r}."
                 )
-        return replace(recipe, optimizer=describe_optimizer(recipe, model))
+        return replace(config, optimizer=describe_optimizer(config, model))
 
     def objectives(
-        self, network: Any, recipe: Recipe, heads: Sequence[Head], inputs: Inputs
+        self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
-        return [Loss(loss).objective for loss in recipe.losses]
+        return [HeadLoss(loss).objective for loss in config.losses]
 
     @contextmanager
-    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, Course], Learner]]:
+    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
         with connect(rank, gpu) as group:
-            yield partial(TorchLearner, group)
+            yield partial(TorchTrainer, group)

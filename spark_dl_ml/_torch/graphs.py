@@ -38,7 +38,7 @@ class Replay(Generic[T]):
     def __call__(self, work: Callable[[], T]) -> T:
         if not self.is_warm:
             self._calls += 1
-            with aside():
+            with on_side_stream():
                 return work()
         if self._graph is None:
             try:
@@ -56,7 +56,10 @@ class Replay(Generic[T]):
 def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     # Other threads go on copying batches. The outer block restores the stream after a failure.
-    with aside(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    with (
+        on_side_stream(),
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
         # A read must fail before it reaches CUDA: a capture that breaks there leaves this process's
         # allocator and random numbers unusable.
         before = torch.cuda.get_sync_debug_mode()
@@ -69,7 +72,7 @@ def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
 
 
 @contextmanager
-def aside() -> Iterator[None]:
+def on_side_stream() -> Iterator[None]:
     """On the stream that captures, which cannot be the default one, and in order with that."""
     main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
     side.wait_stream(main)
@@ -93,7 +96,7 @@ def has_room() -> bool:
     return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]
 
 
-class IdleWatch:
+class IdleDetector:
     """A busy GPU falls behind Python. One that has next to nothing left to do is waiting for it."""
 
     def __init__(self) -> None:

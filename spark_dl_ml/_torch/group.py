@@ -15,11 +15,11 @@ import torch.distributed.nn
 from torch import distributed
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
-from spark_dl_ml._cluster import network
-from spark_dl_ml._cluster.rank import Rank, patient_threads
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._torch import process
 from spark_dl_ml._torch.stopwatch import Stopwatch
+from spark_dl_ml._worker import network
+from spark_dl_ml._worker.rank import Rank, batch_scheduling
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ def connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
 
 
 def _join(rank: Rank, device: torch.device) -> Group:
-    with _talking(), patient_threads():
+    with _talking(), batch_scheduling():
         # Under a secret prefix, a stranger who reaches the port cannot pose as a rank.
         store = distributed.PrefixStore(rank.secret, open_store(rank))
         # One executor may have a CPU build of torch.

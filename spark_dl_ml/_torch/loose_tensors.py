@@ -24,7 +24,7 @@ def move(owner: object, device: torch.device) -> None:
             tensor.data = tensor.data.to(device)
 
 
-class _Finder(packing.Pickler):
+class _Finder(packing.TorchPickler):
     """Finds the tensors that came to this process with an object, by pickling it again."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -11,7 +11,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._torch import loose_tensors
-from spark_dl_ml._torch.stock import is_stock
+from spark_dl_ml._torch.builtin_modules import is_builtin
 
 _NAMED: dict[str, tuple[type[nn.Module], Any]] = {
     "cross_entropy": (nn.CrossEntropyLoss, functional.cross_entropy),
@@ -49,7 +49,7 @@ _MEANINGS: list[tuple[Any, dict[str, Any], str]] = [
 ]
 
 
-class Loss:
+class HeadLoss:
     """One label's loss. A batch's value is the sum of `total` divided by the sum of `mass`."""
 
     def __init__(self, given: Any) -> None:
@@ -78,10 +78,10 @@ class Loss:
         return self._reduction == "sum"
 
     @property
-    def is_stock(self) -> bool:
-        return self.objective.family != "unknown" and is_stock(self._function)
+    def is_builtin(self) -> bool:
+        return self.objective.family != "unknown" and is_builtin(self._function)
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Loss":
+    def to(self, device: torch.device, dtype: torch.dtype) -> "HeadLoss":
         loose_tensors.move(self._function, device)
         if isinstance(self._function, nn.Module):
             self._function.to(device=device, dtype=dtype if self._reduction else None)

@@ -40,7 +40,7 @@ def check_metric(given: Any) -> None:
         raise ConfigError(f"metrics takes names and torchmetrics objects, not {given!r}.")
 
 
-class Metric:
+class GatheredMetric:
     def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
         self._head, self._objective = head, objective
         self._classifies = classifies(head, objective)
@@ -68,7 +68,7 @@ class Metric:
                 "thresholds, such as MulticlassAUROC(num_classes, thresholds=100)."
             )
 
-    def to(self, device: torch.device) -> "Metric":
+    def to(self, device: torch.device) -> "GatheredMetric":
         loose_tensors.move(self._metric, device)
         self._metric.to(device)
         return self

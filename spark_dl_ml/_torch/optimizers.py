@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from spark_dl_ml._core import ignored
-from spark_dl_ml._core.building import check_keywords
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest, summarize
+from spark_dl_ml._network import ignored
+from spark_dl_ml._network.builder import check_keywords
 
 _NAMED = {
     name.lower(): cls
@@ -20,7 +20,7 @@ _NAMED = {
 
 
 @dataclass(frozen=True)
-class OptimizerSpec:
+class TorchOptimizerSpec:
     """An optimizer that is not yet tied to any parameters."""
 
     cls: type[optim.Optimizer]
@@ -57,34 +57,34 @@ class OptimizerSpec:
             ) from error
 
 
-def describe_optimizer(recipe: Recipe, model: Any) -> OptimizerSpec:
-    given = recipe.optimizer
+def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
+    given = config.optimizer
     if isinstance(given, str):
         name = given.lower().replace("_", "")
         if name not in _NAMED:
             raise ConfigError(f"Unknown optimizer {given!r}. {suggest(given, _NAMED)}")
-        spec = OptimizerSpec(_NAMED[name])
+        spec = TorchOptimizerSpec(_NAMED[name])
     elif isinstance(given, type) and issubclass(given, optim.Optimizer):
-        spec = OptimizerSpec(given)
+        spec = TorchOptimizerSpec(given)
     elif isinstance(given, optim.Optimizer):
         spec = describe_instance(given, model)
     else:
         raise ConfigError(f"optimizer must be a name, or a torch class or instance, not {given!r}.")
     if issubclass(spec.cls, optim.LBFGS):
         raise ConfigError("optimizer LBFGS evaluates a batch many times, which is not supported.")
-    check_keywords("optimizerParams", recipe.optimizer_params, spec.cls)
-    rate = {} if recipe.learning_rate is None else {"lr": recipe.learning_rate}
-    for key in (recipe.optimizer_params | rate) if spec.groups else ():
+    check_keywords("optimizerParams", config.optimizer_params, spec.cls)
+    rate = {} if config.learning_rate is None else {"lr": config.learning_rate}
+    for key in (config.optimizer_params | rate) if spec.groups else ():
         if all(key in group for group in spec.groups or () if group["params"]):
             param = "learningRate" if key in rate else f"optimizerParams[{key!r}]"
             raise ConfigError(
                 f"{param} would do nothing, since each of the optimizer's parameter groups has its "
                 f"own {key!r}. Unset it, or leave {key!r} out of the groups that are to follow it."
             )
-    return replace(spec, settings=spec.settings | recipe.optimizer_params | rate)
+    return replace(spec, settings=spec.settings | config.optimizer_params | rate)
 
 
-def describe_instance(optimizer: optim.Optimizer, model: Any) -> OptimizerSpec:
+def describe_instance(optimizer: optim.Optimizer, model: Any) -> TorchOptimizerSpec:
     takes = inspect.signature(type(optimizer)).parameters
     settings = {key: value for key, value in optimizer.defaults.items() if key in takes}
     names = {id(p): n for n, p in model.named_parameters()} if isinstance(model, nn.Module) else {}
@@ -99,26 +99,26 @@ def describe_instance(optimizer: optim.Optimizer, model: Any) -> OptimizerSpec:
         for group in optimizer.param_groups
     ]
     if all(None not in group["params"] for group in groups):
-        return OptimizerSpec(type(optimizer), settings, groups)
+        return TorchOptimizerSpec(type(optimizer), settings, groups)
     if len(groups) == 1 and not any(groups[0]["params"]):
         own = {
             key: value for key, value in groups[0].items() if key in settings and key != "params"
         }
-        return OptimizerSpec(type(optimizer), settings | own)
+        return TorchOptimizerSpec(type(optimizer), settings | own)
     raise ConfigError(
         "optimizer has parameter groups that are not those of model. Pass the very network that "
         "the optimizer was made for as model."
     )
 
 
-def shadowed_params(recipe: Recipe, network: nn.Module, steps: int) -> list[str]:
-    def first_rates(spec: OptimizerSpec) -> list[Any]:
-        make_scheduler(recipe, optimizer := spec.build(network), steps)
+def shadowed_params(config: TrainConfig, network: nn.Module, steps: int) -> list[str]:
+    def first_rates(spec: TorchOptimizerSpec) -> list[Any]:
+        make_scheduler(config, optimizer := spec.build(network), steps)
         return [(group["lr"], group.get("initial_lr")) for group in optimizer.param_groups]
 
-    spec, rate = recipe.optimizer, recipe.learning_rate
+    spec, rate = config.optimizer, config.learning_rate
     rates = first_rates(spec)
-    if rate and "lr" in recipe.optimizer_params:
+    if rate and "lr" in config.optimizer_params:
         return [ignored.of_shadowed("optimizerParams['lr']", "learningRate is set")]
     if rate and rates == first_rates(replace(spec, settings=spec.settings | {"lr": rate / 2})):
         return [ignored.of_shadowed("learningRate", "lrScheduler sets rates of its own")]
@@ -129,10 +129,10 @@ def takes_sparse_gradients(optimizer: optim.Optimizer) -> bool:
     return isinstance(optimizer, optim.SparseAdam | optim.Adagrad | optim.SGD)
 
 
-def make_scheduler(recipe: Recipe, optimizer: optim.Optimizer, steps: int) -> Any:
-    if recipe.scheduler is None:
+def make_scheduler(config: TrainConfig, optimizer: optim.Optimizer, steps: int) -> Any:
+    if config.scheduler is None:
         return None
-    make: Any = recipe.scheduler
+    make: Any = config.scheduler
     settings: dict[str, Any] = {}
     if make == "cosine":
         make, settings = lr_scheduler.CosineAnnealingLR, {"T_max": steps}
@@ -146,9 +146,9 @@ def make_scheduler(recipe: Recipe, optimizer: optim.Optimizer, steps: int) -> An
         }
     elif make == "plateau":
         make = lr_scheduler.ReduceLROnPlateau
-    check_keywords("lrSchedulerParams", recipe.scheduler_params, make)
+    check_keywords("lrSchedulerParams", config.scheduler_params, make)
     try:
-        scheduler = make(optimizer, **(settings | recipe.scheduler_params))
+        scheduler = make(optimizer, **(settings | config.scheduler_params))
     except Exception as error:
         raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error
     if not hasattr(scheduler, "step"):

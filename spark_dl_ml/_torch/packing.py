@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
-from spark_dl_ml._data.store import temporary_store
 from spark_dl_ml._errors import ConfigError, summarize
-from spark_dl_ml._torch import programs
+from spark_dl_ml._storage.store import temporary_store
+from spark_dl_ml._torch import captured
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _LARGE_BYTES = 1 << 26
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
     tensors = {} if network is None else _named_tensors(network)
     names = {id(tensor): name for name, tensor in tensors.items()}
-    files = {pickling.CODE_FILE: Pickler.dumps((network, extras), "model", names)}
+    files = {pickling.CODE_FILE: TorchPickler.dumps((network, extras), "model", names)}
     if network is not None:
         files[WEIGHTS_FILE] = _serialize(_unshared(tensors))
     return files
@@ -39,11 +39,11 @@ def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
 
 
 def assemble(code: bytes, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
-    return _Unpickler.loads(code, weights)
+    return _TorchUnpickler.loads(code, weights)
 
 
 def copy_on_cpu(value: T, what: str) -> T:
-    return _Unpickler.loads(Pickler.dumps(value, what), {})
+    return _TorchUnpickler.loads(TorchPickler.dumps(value, what), {})
 
 
 def restore(network: nn.Module, files: Files) -> None:
@@ -72,14 +72,14 @@ def restore(network: nn.Module, files: Files) -> None:
 
 def duplicate(network: nn.Module) -> nn.Module:
     # On a GPU, so may its closures and plain attributes be.
-    if torch.cuda.is_initialized() or any(map(programs.is_captured, network.modules())):
+    if torch.cuda.is_initialized() or any(map(captured.is_captured, network.modules())):
         return cast(nn.Module, unpack(pack(network, {}))[0]).cpu()
     # The buffers of a lazy BatchNorm refuse to be deep-copied.
     memo = {
         id(buffer): nn.UninitializedBuffer(dtype=buffer.dtype)  # type: ignore[call-arg]
         for buffer in filter(is_lazy, network.buffers())
     }
-    with pickling.sending("model"), _Detaching():
+    with pickling.explain_pickling_errors("model"), _Detaching():
         return copy.deepcopy(network, memo).cpu()
 
 
@@ -127,7 +127,7 @@ def reduce_on_cpu(value: object) -> Any:
     return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-class Pickler(pickling.Pickler):
+class TorchPickler(pickling.Pickler):
     """Tensors travel on the CPU. Those in `names` are left to the file of weights."""
 
     def __init__(self, file: IO[bytes], names: dict[int, str] | None = None) -> None:
@@ -145,10 +145,10 @@ class Pickler(pickling.Pickler):
         if isinstance(value, nn.Module) and is_parametrized(value):
             # Torch refuses these as their class is made at run time, which cloudpickle handles.
             return object.__new__, (type(value),), vars(value)
-        return reduce_on_cpu(value) or programs.reduce(value) or super().reducer_override(value)
+        return reduce_on_cpu(value) or captured.reduce(value) or super().reducer_override(value)
 
 
-class _Unpickler(pickling.Unpickler):
+class _TorchUnpickler(pickling.Unpickler):
     def __init__(self, file: IO[bytes], weights: dict[str, torch.Tensor]) -> None:
         super().__init__(file)
         self._weights = weights

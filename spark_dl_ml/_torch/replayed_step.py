@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from spark_dl_ml._data.feed import Batch
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch.graphs import CaptureError, Replay, has_room
-from spark_dl_ml._torch.scores import Outcome
+from spark_dl_ml._torch.loss_tracker import StepOutput
 from spark_dl_ml._torch.step import Step
 
 # Each shape of batch has graphs, and memory, of its own. Further shapes run eagerly.
@@ -24,7 +24,7 @@ class _Graphs:
 
     batch: Batch
     overall: Tensor | None
-    backward: Replay[tuple[list[Outcome], list[Tensor | None]]]
+    backward: Replay[tuple[list[StepOutput], list[Tensor | None]]]
     update: Replay[None]
     frozen: object = None
     """What `update` holds that could change: the gradients' places and the optimizer's settings."""
@@ -50,17 +50,17 @@ class ReplayedStep(Step):
 
     def _backward(
         self, batch: Batch, overall: Tensor | None, overlap: bool = True
-    ) -> list[Outcome]:
+    ) -> list[StepOutput]:
         self._latest = None
         if (graphs := self._load(batch, overall)) is None:
             return super()._backward(batch, overall)
 
-        def work() -> tuple[list[Outcome], list[Tensor | None]]:
+        def work() -> tuple[list[StepOutput], list[Tensor | None]]:
             outcomes = Step._backward(self, graphs.batch, graphs.overall, overlap=False)
             return outcomes, [parameter.grad for parameter in self._parameters]
 
         replays = graphs.backward.is_warm
-        if replays and not self.replayed and self._recipe.compile == "auto" and not has_room():
+        if replays and not self.replayed and self._config.compile == "auto" and not has_room():
             self._failed = True
             return super()._backward(batch, overall)
         try:
@@ -97,7 +97,7 @@ class ReplayedStep(Step):
 
     def _load(self, batch: Batch, overall: Tensor | None) -> _Graphs | None:
         """Copies a full batch to where its graphs read it."""
-        if self._failed or not batch.rows or batch.total_rows != self._recipe.batch_size:
+        if self._failed or not batch.rows or batch.total_rows != self._config.batch_size:
             return None
         batch = batch.ready()
         shapes = tuple(array.shape for array in batch.arrays)
@@ -129,7 +129,7 @@ class ReplayedStep(Step):
                 group.update(settings)
 
     def _give_up(self, error: CaptureError) -> None:
-        if self._recipe.compile == "cuda_graph":
+        if self._config.compile == "cuda_graph":
             raise ConfigError(
                 "compile is 'cuda_graph', but the step cannot be captured. The network and loss "
                 "must not read values from the GPU, as `item()`, an `if` on a tensor or a boolean "

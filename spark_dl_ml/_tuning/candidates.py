@@ -12,10 +12,10 @@ from pyspark.ml.util import MetaAlgorithmReadWrite
 from pyspark.sql import DataFrame
 
 from spark_dl_ml._errors import Cancelled, ConfigError, summarize
+from spark_dl_ml._fit.fit import Fit
+from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.persistence import is_json
-from spark_dl_ml._ml.trial import Trial
-from spark_dl_ml._ml.workspace import Workspace
 
 ParamMap = dict[Param, Any]
 
@@ -25,7 +25,7 @@ _HELD_OUT = 0.2
 @dataclass
 class Candidate:
     metric: str
-    trial: Trial | None = None
+    trial: Fit | None = None
     estimator: NetworkEstimator | None = None
     earlier: PipelineModel | None = None
     """The fitted stages before the network, in a Pipeline."""
@@ -46,7 +46,7 @@ class Candidate:
         )
 
     @property
-    def merit(self) -> float | None:
+    def rank_score(self) -> float | None:
         if self.error:
             return None
         return self.score if self.greater_is_better else -self.score

@@ -9,10 +9,10 @@ from pyspark.sql import DataFrame
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._ml.keywords import OutputKeywords
 from spark_dl_ml._ml.model import NetworkModel, score_with
-from spark_dl_ml._ml.params import OutputParams
-from spark_dl_ml._ml.persistence import Contents, Persistent
+from spark_dl_ml._ml.persistence import Persistent, SavedStage
+from spark_dl_ml._params.groups import OutputParams
+from spark_dl_ml._params.keywords import OutputKeywords
 
 
 class EnsembleModel(Model, OutputParams, Persistent):
@@ -54,9 +54,9 @@ class EnsembleModel(Model, OutputParams, Persistent):
             raise ConfigError("EnsembleModel has no models. Pass some as models.")
         return score_with(self.models, self, dataset)
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SavedStage:
         stages = {f"model-{index}": model for index, model in enumerate(self.models)}
-        return Contents(params=self._values_to_save(), stages=stages)
+        return SavedStage(params=self._values_to_save(), stages=stages)
 
-    def _restore(self, contents: Contents) -> None:
+    def _restore(self, contents: SavedStage) -> None:
         self.models = list(contents.stages.values())

@@ -6,8 +6,8 @@ from typing import Any, TypedDict
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param
 
-from spark_dl_ml._ml import converters as to
-from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
+from spark_dl_ml._params import converters as to
+from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
 
 
 def _param_map(value: Any) -> dict[Param, Any]:
@@ -19,29 +19,29 @@ def _param_map(value: Any) -> dict[Param, Any]:
     return dict(value)
 
 
-class SearchParams(HasSettings):
+class SearchParams(HasParams):
     """HalvingSearch"""
 
-    estimator = Setting(
+    estimator = AutoParam(
         "A TorchEstimator, a KerasEstimator, or a Pipeline that ends in one.", to.anything
     )
     getEstimator, setEstimator = accessors(estimator)
 
-    estimatorParamMaps = Setting(
+    estimatorParamMaps = AutoParam(
         "The candidates, as ParamGridBuilder builds them.", to.list_of(_param_map)
     )
     getEstimatorParamMaps, setEstimatorParamMaps = accessors(estimatorParamMaps)
 
-    metric = Setting("The entry of history that ranks the candidates.", to.text, "val_loss")
+    metric = AutoParam("The entry of history that ranks the candidates.", to.text, "val_loss")
     getMetric, setMetric = accessors(metric)
 
-    greaterIsBetter = Setting("If unset, the metric itself must say.", to.flag)
+    greaterIsBetter = AutoParam("If unset, the metric itself must say.", to.flag)
     getGreaterIsBetter, setGreaterIsBetter = accessors(greaterIsBetter)
 
-    minEpochs = Setting("The epochs that every candidate gets.", to.whole(1), 1)
+    minEpochs = AutoParam("The epochs that every candidate gets.", to.whole(1), 1)
     getMinEpochs, setMinEpochs = accessors(minEpochs)
 
-    reductionFactor = Setting(
+    reductionFactor = AutoParam(
         "Each round keeps one in so many candidates, and trains them to so many times the epochs.",
         to.number(1),
         3,

@@ -12,12 +12,12 @@ from pyspark.ml.util import MetaAlgorithmReadWrite
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._cluster.side_by_side import side_by_side
+from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._core.metrics import greater_is_better
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._ml.persistence import Contents, Persistent, is_json
-from spark_dl_ml._ml.workspace import Workspace
-from spark_dl_ml._tracking import plots
+from spark_dl_ml._fit.workspace import Workspace
+from spark_dl_ml._ml.persistence import Persistent, SavedStage, is_json
+from spark_dl_ml._train import plots
 from spark_dl_ml._tuning import candidates
 from spark_dl_ml._tuning.candidates import Candidate
 from spark_dl_ml._tuning.halving import halve
@@ -54,10 +54,10 @@ class HalvingSearchModel(Model, Persistent):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return self.bestModel.transform(dataset)
 
-    def _contents(self) -> Contents:
-        return Contents(params={}, facts=self._facts, stages={"bestModel": self.bestModel})
+    def _contents(self) -> SavedStage:
+        return SavedStage(params={}, facts=self._facts, stages={"bestModel": self.bestModel})
 
-    def _restore(self, contents: Contents) -> None:
+    def _restore(self, contents: SavedStage) -> None:
         self._facts, self.bestModel = contents.facts, contents.stages["bestModel"]
 
 
@@ -130,7 +130,7 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
             )
         return candidate
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SavedStage:
         params = self._values_to_save()
         stages = {"estimator": params.pop("estimator")} if "estimator" in params else {}
         maps = params.pop("estimatorParamMaps", [])
@@ -142,9 +142,9 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
             )
         if maps:
             candidates.check_maps(self.getEstimator(), maps)
-        return Contents(params=params, facts={"grid": grid}, stages=stages)
+        return SavedStage(params=params, facts={"grid": grid}, stages=stages)
 
-    def _restore(self, contents: Contents) -> None:
+    def _restore(self, contents: SavedStage) -> None:
         self.setEstimator(estimator := contents.stages.get("estimator"))
         if grid := contents.facts["grid"]:
             owners = MetaAlgorithmReadWrite.getUidMap(estimator)
@@ -154,10 +154,10 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
 
 
 def _train(spark: SparkSession, verbose: int, alive: list[Candidate], until: int | None) -> None:
-    results = side_by_side(
+    results = run_in_pool(
         spark,
         [partial(each.train, until) for each in alive],
-        narrowest=min((each.trial.workers for each in alive if each.trial), default=1),
+        min_slots=min((each.trial.workers for each in alive if each.trial), default=1),
         title=(f"to epoch {until}" if until else "to the end") if verbose and alive else None,
     )
     with closing(results):

@@ -10,31 +10,31 @@ from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession, functions
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._core.checkpoints import Checkpoints
-from spark_dl_ml._core.framework import Record, load_framework
-from spark_dl_ml._core.meter import figures
-from spark_dl_ml._data import store
-from spark_dl_ml._data.locations import Location
+from spark_dl_ml._core.framework import EpochRecord, load_framework
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import stages as keras_stages
-from spark_dl_ml._ml import converters as to
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.parquet import ParquetSource
-from spark_dl_ml._ml.persistence import Contents, HoldsObjects
-from spark_dl_ml._ml.settings import Setting, accessors
-from spark_dl_ml._ml.sources import Source
-from spark_dl_ml._ml.staging import FrameSource
+from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
+from spark_dl_ml._params import converters as to
+from spark_dl_ml._params.auto_param import AutoParam, accessors
+from spark_dl_ml._sources.dataframe import FrameSource
+from spark_dl_ml._sources.parquet import ParquetSource
+from spark_dl_ml._sources.source import Source
+from spark_dl_ml._storage import store
+from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._torch import stages as torch_stages
+from spark_dl_ml._train.checkpoints import CheckpointFolder
+from spark_dl_ml._train.epoch_timer import quality_metrics
 from spark_dl_ml.horovod import _params
-from spark_dl_ml.horovod._keywords import KerasKeywords, TorchKeywords
+from spark_dl_ml.horovod._keywords import HorovodKerasKeywords, HorovodTorchKeywords
 from spark_dl_ml.horovod._models import HorovodModel, KerasModel, TorchModel
 from spark_dl_ml.horovod._places import SparkBackend
 
 M = TypeVar("M", bound=HorovodModel)
 
 
-class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Generic[M]):
+class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObjects, Generic[M]):
     _ours: ClassVar[type[NetworkEstimator]]
     _is_copy = False
 
@@ -129,8 +129,8 @@ class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Gene
             return {}, 0
         path, options, latest = place.get_checkpoint_path(run_id), place.storage_options, None
         if path:
-            folder = store.Store(Location.of(path, options), "store")
-            latest = Checkpoints(store=folder).latest()
+            folder = store.FileStore(Location.of(path, options), "store")
+            latest = CheckpointFolder(store=folder).latest()
         where = {"storePath": place.prefix_path, "storageOptions": options, "checkpointPath": path}
         return where, latest.epoch if latest else 0
 
@@ -138,7 +138,7 @@ class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Gene
         ignored = [
             param.name
             for param, value in self._paramMap.items()
-            if isinstance(param, _params.Ignored) and value != param.default
+            if isinstance(param, _params.IgnoredParam) and value != param.default
         ]
         if names := sorted(ignored) + backend._ignored:
             warnings.warn(
@@ -156,11 +156,11 @@ class HorovodEstimator(Estimator[M], _params.EstimatorParams, HoldsObjects, Gene
     def _unscale(self, fitted: NetworkModel, workers: int) -> None:
         """Put the learning rate back, if the network carries its optimizer."""
 
-    def _model(self, history: list[Record], labels: list[str]) -> M:
+    def _model(self, history: list[EpochRecord], labels: list[str]) -> M:
         raise NotImplementedError
 
 
-class TorchEstimator(HorovodEstimator[TorchModel], _params.TorchParams):
+class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
     """`horovod.spark.torch.TorchEstimator`. `explainParams()` lists the keywords."""
 
     __module__ = "spark_dl_ml.horovod"
@@ -169,7 +169,7 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.TorchParams):
     train_minibatch_fn = _params.refused("Write the loop yourself, and give it to spark_dl_ml.run.")
     getTrainMinibatchFn, setTrainMinibatchFn = accessors(train_minibatch_fn)
 
-    def __init__(self, **params: Unpack[TorchKeywords]) -> None:
+    def __init__(self, **params: Unpack[HorovodTorchKeywords]) -> None:
         super().__init__()
         self._set(**params)
 
@@ -196,7 +196,7 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.TorchParams):
             "inputTypes": ["float32"] * len(self.getFeatureCols()),
         }
 
-    def _model(self, history: list[Record], labels: list[str]) -> TorchModel:
+    def _model(self, history: list[EpochRecord], labels: list[str]) -> TorchModel:
         from spark_dl_ml.horovod import _torch_conventions as conventions
 
         model = TorchModel(input_shapes=self.getInputShapes(), loss=self.getLoss())
@@ -218,19 +218,19 @@ class BestModelCheckpoint:
     save_best_only: ClassVar[bool] = True
 
 
-class KerasEstimator(HorovodEstimator[KerasModel], _params.KerasParams):
+class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
     """`horovod.spark.keras.KerasEstimator`. `explainParams()` lists the keywords."""
 
     __module__ = "spark_dl_ml.horovod"
     _framework, _ours = "keras", keras_stages.KerasEstimator
 
-    checkpoint_callback = Setting("A BestModelCheckpoint, or a ModelCheckpoint.", to.anything)
+    checkpoint_callback = AutoParam("A BestModelCheckpoint, or a ModelCheckpoint.", to.anything)
     getCheckpointCallback, setCheckpointCallback = accessors(checkpoint_callback)
     label_shapes = _params.refused("Labels get the shape of their output. Reshape in the loss.")
-    backend_env = _params.Ignored()
+    backend_env = _params.IgnoredParam()
     getBackendEnv, setBackendEnv = accessors(backend_env)
 
-    def __init__(self, **params: Unpack[KerasKeywords]) -> None:
+    def __init__(self, **params: Unpack[HorovodKerasKeywords]) -> None:
         super().__init__()
         self._set(**params)
 
@@ -254,13 +254,15 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.KerasParams):
             network = fitted.getModel()
             optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
             optimizer.learning_rate = float(optimizer.learning_rate) / workers
-            with keras_stages.knowing(self.getCustomObjects()):
+            with keras_stages.custom_object_scope(self.getCustomObjects()):
                 fitted._take(network)
 
-    def _model(self, history: list[Record], labels: list[str]) -> KerasModel:
-        by_name = {name: [each.get(name) for each in history] for name in figures(history[0])}
+    def _model(self, history: list[EpochRecord], labels: list[str]) -> KerasModel:
+        by_name = {
+            name: [each.get(name) for each in history] for name in quality_metrics(history[0])
+        }
         return KerasModel(history=by_name, custom_objects=self.getCustomObjects())
 
-    def _contents(self) -> Contents:
-        with keras_stages.knowing(self.getCustomObjects()):
+    def _contents(self) -> SavedStage:
+        with keras_stages.custom_object_scope(self.getCustomObjects()):
             return super()._contents()

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 from spark_dl_ml.horovod._places import SparkBackend, Store
 
 
-class Keywords(TypedDict, total=False):
+class HorovodKeywords(TypedDict, total=False):
     num_proc: int | None
     backend: SparkBackend | None
     store: Store | None
@@ -49,13 +49,13 @@ class Keywords(TypedDict, total=False):
     transformation_removed_fields: Any
 
 
-class TorchKeywords(Keywords, total=False):
+class HorovodTorchKeywords(HorovodKeywords, total=False):
     input_shapes: Sequence[Sequence[int]]
     loss_constructors: Any
     train_minibatch_fn: Any
 
 
-class KerasKeywords(Keywords, total=False):
+class HorovodKerasKeywords(HorovodKeywords, total=False):
     custom_objects: Mapping[str, Any] | None
     checkpoint_callback: Any
     backend_env: Any

@@ -14,18 +14,18 @@ from typing_extensions import Self
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._keras import stages as keras_stages
-from spark_dl_ml._ml import converters as to
-from spark_dl_ml._ml.expressions import by_name
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.outputs import output_columns
-from spark_dl_ml._ml.persistence import Contents, HoldsObjects
-from spark_dl_ml._ml.schema import Schema
-from spark_dl_ml._ml.settings import Setting, accessors
+from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
+from spark_dl_ml._params import converters as to
+from spark_dl_ml._params.auto_param import AutoParam, accessors
+from spark_dl_ml._schema.expressions import by_name
+from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._torch import stages as torch_stages
+from spark_dl_ml._transform.outputs import output_columns
 from spark_dl_ml.horovod import _params
 
 
-class HorovodModel(Model, _params.ModelParams, HoldsObjects):
+class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
     def __init__(self, *, model: Any = None, **params: Any) -> None:
         super().__init__()
         self._scorer: NetworkModel | None = None
@@ -73,7 +73,7 @@ class HorovodModel(Model, _params.ModelParams, HoldsObjects):
         self._prepare(scorer)
         schema = Schema.of(dataset)
         schema.check_free(names, "setOutputCols")
-        outputs = output_columns(scorer, scorer._member(schema, drops_invalid=False).heads)
+        outputs = output_columns(scorer, scorer._spec(schema, drops_invalid=False).heads)
         if len(outputs) < len(labels):
             raise ConfigError(f"There are {len(labels)} labels, but only {len(outputs)} outputs.")
         by_label = {each.head.label: each for each in outputs}
@@ -93,11 +93,11 @@ class HorovodModel(Model, _params.ModelParams, HoldsObjects):
         except DataError:
             return types.DoubleType()
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> SavedStage:
         stages = {} if self._scorer is None else {"scorer": self._scorer}
         return replace(super()._contents(), facts=self._facts, stages=stages)
 
-    def _restore(self, contents: Contents) -> None:
+    def _restore(self, contents: SavedStage) -> None:
         super()._restore(contents)
         self._facts, self._scorer = contents.facts, contents.stages.get("scorer")
 
@@ -115,15 +115,15 @@ def _as_type(values: sql.Column, wanted: types.DataType | None) -> sql.Column:
     return (functions.bround(values[0]) if is_whole else values[0]).cast(wanted)
 
 
-class TorchModel(HorovodModel, _params.TorchParams):
+class TorchModel(HorovodModel, _params.HorovodTorchParams):
     """`horovod.spark.torch.TorchModel`."""
 
     __module__ = "spark_dl_ml.horovod"
     _framework = "torch"
 
-    loss = Setting("What the network was trained with.", to.anything)
+    loss = AutoParam("What the network was trained with.", to.anything)
     getLoss, setLoss = accessors(loss)
-    optimizer = Setting("The class, settings and groups of the optimizer.", to.anything)
+    optimizer = AutoParam("The class, settings and groups of the optimizer.", to.anything)
 
     def setParams(self, *, model: Any = None, optimizer: Any = None, **params: Any) -> Self:
         """Set several Params by name."""
@@ -135,10 +135,10 @@ class TorchModel(HorovodModel, _params.TorchParams):
 
     def getOptimizer(self) -> Any:
         """A new one for `getModel()`, with the settings that it was given and no state."""
-        from spark_dl_ml._torch.optimizers import OptimizerSpec
+        from spark_dl_ml._torch.optimizers import TorchOptimizerSpec
 
         kept = self.getOrDefault(self.optimizer)
-        return kept and OptimizerSpec(**kept).build(self.getModel())
+        return kept and TorchOptimizerSpec(**kept).build(self.getModel())
 
     def _keep_optimizer(self, optimizer: Any, network: Any) -> Self:
         from spark_dl_ml._torch.optimizers import describe_instance
@@ -156,7 +156,7 @@ class TorchModel(HorovodModel, _params.TorchParams):
         scorer.setInputTypes(["float32"] * len(self.getFeatureColumns()))
 
 
-class KerasModel(HorovodModel, _params.KerasParams):
+class KerasModel(HorovodModel, _params.HorovodKerasParams):
     """`horovod.spark.keras.KerasModel`."""
 
     __module__ = "spark_dl_ml.horovod"

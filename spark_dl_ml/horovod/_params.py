@@ -3,25 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-from spark_dl_ml._ml import converters as to
-from spark_dl_ml._ml.settings import HasSettings, Setting, accessors
+from spark_dl_ml._params import converters as to
+from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
 from spark_dl_ml.horovod._places import SparkBackend, Store
 
 _PREPROCESS = "Use the preprocess Param of spark_dl_ml's own estimators."
 
 
-class Ignored(Setting[Any]):
+class IgnoredParam(AutoParam[Any]):
     def __init__(self, default: Any = None) -> None:
         super().__init__(
             "It tuned Horovod's reader or transport, and does nothing.", to.anything, default
         )
 
 
-def refused(replacement: str) -> Setting[Any]:
+def refused(replacement: str) -> AutoParam[Any]:
     def refuse(value: Any) -> None:
         raise TypeError(f"It is not supported. {replacement}")
 
-    return Setting(f"Not supported. {replacement}", refuse)
+    return AutoParam(f"Not supported. {replacement}", refuse)
 
 
 def row_shape(value: Any) -> list[int]:
@@ -47,81 +47,83 @@ def _validation(value: Any) -> str | float:
     return value if isinstance(value, str) else to.number(0, 1, closed=True)(value)
 
 
-class EstimatorParams(HasSettings):
-    num_proc = Setting("Workers. If unset, spark.default.parallelism.", to.whole(1))
+class HorovodEstimatorParams(HasParams):
+    num_proc = AutoParam("Workers. If unset, spark.default.parallelism.", to.whole(1))
     getNumProc, setNumProc = accessors(num_proc)
-    backend = Setting("A SparkBackend, instead of num_proc.", _instance_of(SparkBackend))
+    backend = AutoParam("A SparkBackend, instead of num_proc.", _instance_of(SparkBackend))
     getBackend, setBackend = accessors(backend)
-    store = Setting("A Store, for staged rows and checkpoints.", _instance_of(Store))
+    store = AutoParam("A Store, for staged rows and checkpoints.", _instance_of(Store))
     getStore, setStore = accessors(store)
-    model = Setting("The network: an instance.", to.anything)
+    model = AutoParam("The network: an instance.", to.anything)
     getModel, setModel = accessors(model)
-    optimizer = Setting("Its learning rate is multiplied by the number of workers.", to.anything)
+    optimizer = AutoParam("Its learning rate is multiplied by the number of workers.", to.anything)
     getOptimizer, setOptimizer = accessors(optimizer)
-    loss = Setting("One, or a list with one for each label.", to.anything)
+    loss = AutoParam("One, or a list with one for each label.", to.anything)
     getLoss, setLoss = accessors(loss)
-    loss_weights = Setting(
+    loss_weights = AutoParam(
         "The weight of each label's loss.", to.list_of(to.number(0, closed=True))
     )
     getLossWeights, setLossWeights = accessors(loss_weights)
-    metrics = Setting("Torch: lists of f(output, label). Keras: metrics.", to.anything)
+    metrics = AutoParam("Torch: lists of f(output, label). Keras: metrics.", to.anything)
     getMetrics, setMetrics = accessors(metrics)
-    callbacks = Setting("Keras callbacks, or spark_dl_ml.Callbacks for Torch.", to.anything)
+    callbacks = AutoParam("Keras callbacks, or spark_dl_ml.Callbacks for Torch.", to.anything)
     getCallbacks, setCallbacks = accessors(callbacks)
-    feature_cols = Setting("A column for each of the model's arguments.", to.list_of(to.text))
+    feature_cols = AutoParam("A column for each of the model's arguments.", to.list_of(to.text))
     getFeatureCols, setFeatureCols = accessors(feature_cols)
-    label_cols = Setting("A column for each of the model's outputs.", to.list_of(to.text))
+    label_cols = AutoParam("A column for each of the model's outputs.", to.list_of(to.text))
     getLabelCols, setLabelCols = accessors(label_cols)
-    label_shapes = Setting("Each label's shape, with a leading -1.", to.list_of(row_shape))
+    label_shapes = AutoParam("Each label's shape, with a leading -1.", to.list_of(row_shape))
     getLabelShapes, setLabelShapes = accessors(label_shapes)
-    sample_weight_col = Setting("How much each row counts in the loss.", to.text)
+    sample_weight_col = AutoParam("How much each row counts in the loss.", to.text)
     getSampleWeightCol, setSampleWeightCol = accessors(sample_weight_col)
-    validation = Setting(
+    validation = AutoParam(
         "The fraction of rows to hold out, or a column that marks them.", _validation
     )
     getValidation, setValidation = accessors(validation)
-    batch_size = Setting("Rows in one worker's batch.", to.whole(1), 32)
+    batch_size = AutoParam("Rows in one worker's batch.", to.whole(1), 32)
     getBatchSize, setBatchSize = accessors(batch_size)
-    epochs = Setting("Passes over the rows, beyond those of a run that is resumed.", to.whole(1), 1)
+    epochs = AutoParam(
+        "Passes over the rows, beyond those of a run that is resumed.", to.whole(1), 1
+    )
     getEpochs, setEpochs = accessors(epochs)
-    backward_passes_per_step = Setting("Batches in one optimizer step.", to.whole(1), 1)
+    backward_passes_per_step = AutoParam("Batches in one optimizer step.", to.whole(1), 1)
     getBackwardPassesPerStep, setBackwardPassesPerStep = accessors(backward_passes_per_step)
-    shuffle = Setting("Whether each epoch has a new order of rows.", to.flag, True)
+    shuffle = AutoParam("Whether each epoch has a new order of rows.", to.flag, True)
     getShuffle, setShuffle = accessors(shuffle)
-    random_seed = Setting("0 if unset.", to.whole(0))
+    random_seed = AutoParam("0 if unset.", to.whole(0))
     getRandomSeed, setRandomSeed = accessors(random_seed)
-    run_id = Setting("Names the run's folder in store. A run that is there is resumed.", to.text)
+    run_id = AutoParam("Names the run's folder in store. A run that is there is resumed.", to.text)
     getRunId, setRunId = accessors(run_id)
-    use_gpu = Setting("Whether to use a GPU where there is one.", to.flag, True)
+    use_gpu = AutoParam("Whether to use a GPU where there is one.", to.flag, True)
     getUseGpu, setUseGpu = accessors(use_gpu)
-    verbose = Setting("From 0 to 2.", to.verbosity, 1)
+    verbose = AutoParam("From 0 to 2.", to.verbosity, 1)
     getVerbose, setVerbose = accessors(verbose)
 
-    val_batch_size = Ignored()
+    val_batch_size = IgnoredParam()
     getValBatchSize, setValBatchSize = accessors(val_batch_size)
-    shuffle_buffer_size = Ignored()
+    shuffle_buffer_size = IgnoredParam()
     getShufflingBufferSize, setShufflingBufferSize = accessors(shuffle_buffer_size)
-    partitions_per_process = Ignored(10)
+    partitions_per_process = IgnoredParam(10)
     getPartitionsPerProcess, setPartitionsPerProcess = accessors(partitions_per_process)
-    train_reader_num_workers = Ignored(2)
+    train_reader_num_workers = IgnoredParam(2)
     getTrainReaderNumWorker, setTrainReaderNumWorker = accessors(train_reader_num_workers)
-    val_reader_num_workers = Ignored(2)
+    val_reader_num_workers = IgnoredParam(2)
     getValReaderNumWorker, setValReaderNumWorker = accessors(val_reader_num_workers)
-    reader_pool_type = Ignored("thread")
+    reader_pool_type = IgnoredParam("thread")
     getReaderPoolType, setReaderPoolType = accessors(reader_pool_type)
-    inmemory_cache_all = Ignored(False)
+    inmemory_cache_all = IgnoredParam(False)
     getInMemoryCacheAll, setInMemoryCacheAll = accessors(inmemory_cache_all)
-    compress_sparse_cols = Ignored(False)
+    compress_sparse_cols = IgnoredParam(False)
     getCompressSparseCols, setCompressSparseCols = accessors(compress_sparse_cols)
-    data_module = Ignored()
+    data_module = IgnoredParam()
     getDataModule, setDataModule = accessors(data_module)
-    continuous_cols = Ignored()
+    continuous_cols = IgnoredParam()
     getContinuousCols, setContinuousCols = accessors(continuous_cols)
-    categorical_cols = Ignored()
+    categorical_cols = IgnoredParam()
     getCategoricalCols, setCategoricalCols = accessors(categorical_cols)
-    gradient_compression = Ignored()
+    gradient_compression = IgnoredParam()
     getGradientCompression, setGradientCompression = accessors(gradient_compression)
-    mp_start_method = Ignored()
+    mp_start_method = IgnoredParam()
     getMpStartMethod, setMpStartMethod = accessors(mp_start_method)
 
     train_steps_per_epoch = refused("Every epoch takes all rows: fit on df.sample or df.limit.")
@@ -138,33 +140,33 @@ class EstimatorParams(HasSettings):
     )
 
 
-class TorchParams(HasSettings):
+class HorovodTorchParams(HasParams):
     """Of the estimator and the model."""
 
-    input_shapes = Setting("Each input's shape, with a leading -1.", to.list_of(row_shape))
+    input_shapes = AutoParam("Each input's shape, with a leading -1.", to.list_of(row_shape))
     getInputShapes, setInputShapes = accessors(input_shapes)
     loss_constructors = refused("Build the losses, and pass them as loss.")
     getLossConstructors, setLossConstructors = accessors(loss_constructors)
 
 
-class KerasParams(HasSettings):
+class HorovodKerasParams(HasParams):
     """Of the estimator and the model."""
 
-    custom_objects = Setting("Classes and functions by name.", to.keywords, {})
+    custom_objects = AutoParam("Classes and functions by name.", to.keywords, {})
     getCustomObjects, setCustomObjects = accessors(custom_objects)
 
 
-class ModelParams(HasSettings):
-    history = Setting("The figures of each epoch.", to.anything)
+class HorovodModelParams(HasParams):
+    history = AutoParam("The figures of each epoch.", to.anything)
     getHistory, setHistory = accessors(history)
-    feature_columns = Setting("A column for each of the model's arguments.", to.list_of(to.text))
+    feature_columns = AutoParam("A column for each of the model's arguments.", to.list_of(to.text))
     getFeatureColumns, setFeatureColumns = accessors(feature_columns)
-    label_columns = Setting("The labels, whose types the outputs take.", to.list_of(to.text))
+    label_columns = AutoParam("The labels, whose types the outputs take.", to.list_of(to.text))
     getLabelColumns, setLabelColumns = accessors(label_columns)
     setLabelColoumns = setLabelColumns  # Horovod's spelling.
-    run_id = Setting("The run that made this model.", to.text)
+    run_id = AutoParam("The run that made this model.", to.text)
     getRunId, setRunId = accessors(run_id)
-    outputCols = Setting("If unset, <label>__output for each label.", to.list_of(to.text))
+    outputCols = AutoParam("If unset, <label>__output for each label.", to.list_of(to.text))
     setOutputCols = accessors(outputCols)[1]
 
     def getOutputCols(self) -> list[str]:

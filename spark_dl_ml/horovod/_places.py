@@ -7,9 +7,9 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context
-from spark_dl_ml._data.locations import check_no_credentials
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._ml.secrets import Secrets
+from spark_dl_ml._params.secrets import Secrets
+from spark_dl_ml._storage.locations import check_no_credentials
 
 _IGNORED = (
     *("use_mpi", "use_gloo", "extra_mpi_args", "executable"),

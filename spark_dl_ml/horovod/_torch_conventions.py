@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from torch import Tensor, nn
 
-from spark_dl_ml._core.framework import Record
+from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._errors import ConfigError
 
 
@@ -91,8 +91,8 @@ def scaled(optimizer: Any, workers: int) -> torch.optim.Optimizer:
     return own
 
 
-def history(records: list[Record], labels: Sequence[str], groups: int) -> list[Record]:
-    def stage(record: Record, start: str) -> Record:
+def history(records: list[EpochRecord], labels: Sequence[str], groups: int) -> list[EpochRecord]:
+    def stage(record: EpochRecord, start: str) -> EpochRecord:
         def key(label: str, group: int) -> str:
             return f"{start}{f'{label}_' if len(labels) > 1 else ''}group{group}"
 

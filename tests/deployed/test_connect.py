@@ -13,10 +13,10 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
 from pyspark.sql import SparkSession
 
 from spark_dl_ml import ConfigError, HalvingSearch, TrainingError, run
-from tests.contract import test_saving
 from tests.deployed.sessions import QUIET
 from tests.faults import Diary
 from tests.frames import assert_same_weights, run_script, wait_for
+from tests.ml import test_saving
 
 
 @pytest.fixture(scope="module")

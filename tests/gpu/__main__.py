@@ -14,7 +14,7 @@ from importlib.util import find_spec
 
 import psutil
 
-from spark_dl_ml._cluster import gpus
+from spark_dl_ml._worker import gpus
 from tests import simulated_gpu
 
 LIMIT_SECONDS = 530

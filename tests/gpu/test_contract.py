@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from spark_dl_ml._core.meter import figures
+from spark_dl_ml._train.epoch_timer import quality_metrics
 from spark_dl_ml.preprocess import PadSequences
 from tests.faults import Diary
 from tests.frames import assert_same_weights, blobs, softmax, values
@@ -65,7 +65,7 @@ def test_a_checkpoint_moves_between_a_gpu_and_a_cpu(kit, estimator, tmp_path):
     assert diary.read() == [1, 2, 3, 4]
     assert_same_weights(kit.weights(model.getModel()), kit.weights(whole.getModel()), TOLERANCE)
     for ours, theirs in zip(model.history, whole.history, strict=True):
-        assert figures(ours) == pytest.approx(figures(theirs), abs=TOLERANCE)
+        assert quality_metrics(ours) == pytest.approx(quality_metrics(theirs), abs=TOLERANCE)
 
 
 def test_a_killed_rank_goes_on_within_its_epoch(conf, kit, estimator, tmp_path):
@@ -78,7 +78,9 @@ def test_a_killed_rank_goes_on_within_its_epoch(conf, kit, estimator, tmp_path):
         model = net.fit(ROWS)
     assert len(diary.read()) <= steps + 2
     assert_same_weights(kit.weights(model.getModel()), kit.weights(whole.getModel()))
-    assert figures(model.history[1]) == pytest.approx(figures(whole.history[1]), abs=1e-5)
+    assert quality_metrics(model.history[1]) == pytest.approx(
+        quality_metrics(whole.history[1]), abs=1e-5
+    )
 
 
 def test_class_weights_in_a_closure_reach_the_gpu(kit, estimator):

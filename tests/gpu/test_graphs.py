@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._core.meter import figures
+from spark_dl_ml._train.epoch_timer import quality_metrics
 from tests.frames import assert_same_weights, blobs
 from tests.kits.torch_kit import Branching, mlp, weights
 from tests.tables import table
@@ -48,7 +48,7 @@ def test_a_graph_equals_eager_steps(params):
     ]
     assert_same_weights(weights(graph.getModel()), weights(eager.getModel()))
     for ours, theirs in zip(graph.history, eager.history, strict=True):
-        assert figures(ours) == pytest.approx(figures(theirs), abs=1e-5)
+        assert quality_metrics(ours) == pytest.approx(quality_metrics(theirs), abs=1e-5)
 
 
 def test_a_failed_capture_says_why():

@@ -14,10 +14,11 @@ from pyspark import SparkFiles
 from torch import distributed, nn
 
 from spark_dl_ml import ConfigError, TorchEstimator, TorchModel, TrainingError
-from spark_dl_ml._cluster import gpus, jobs
-from spark_dl_ml._cluster.child import in_child
-from spark_dl_ml._cluster.rank import Rank, Resources
+from spark_dl_ml._cluster import jobs
 from spark_dl_ml._torch.group import connect
+from spark_dl_ml._worker import gpus
+from spark_dl_ml._worker.child import in_child
+from spark_dl_ml._worker.rank import Rank, Resources
 from tests.frames import frame, values, wait_for
 from tests.kits.torch_kit import after_epoch, before_step, mlp, recommender
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from spark_dl_ml import TorchEstimator, TorchModel, TrainingError
-from spark_dl_ml._core.meter import figures
-from spark_dl_ml._core.predictor import open_predictor
-from spark_dl_ml._ml import udf
+from spark_dl_ml._predict.predictor import open_predictor
+from spark_dl_ml._train.epoch_timer import quality_metrics
+from spark_dl_ml._transform import udf
 from spark_dl_ml.models import MLP, Forecaster, NeuralCF, TabularNet, TextEmbedder
 from tests.frames import assert_same_weights, blobs, values
 from tests.kits.torch_kit import after_epoch, mlp, predict, weights
@@ -89,7 +89,9 @@ def test_tensors_in_attributes_closures_losses_and_metrics_follow_the_fit(made_o
     loss = nn.CrossEntropyLoss(torch.tensor([0.2, 1, 5], device=made_on))
     metric = torchmetrics.classification.MulticlassRecall(3).to(made_on)
     found, expected = assert_same_on_both(estimator(model=network, loss=loss, metrics=[metric]))
-    assert figures(found.history[-1]) == pytest.approx(figures(expected.history[-1]), abs=1e-4)
+    assert quality_metrics(found.history[-1]) == pytest.approx(
+        quality_metrics(expected.history[-1]), abs=1e-4
+    )
     assert network.weight.device.type == loss.weight.device.type == made_on
 
 

@@ -7,8 +7,8 @@ import keras
 import pytest
 
 from spark_dl_ml import KerasEstimator, KerasModel
-from spark_dl_ml._cluster import gpus
-from spark_dl_ml._cluster.rank import Rank, Resources
+from spark_dl_ml._worker import gpus
+from spark_dl_ml._worker.rank import Rank, Resources
 from tests.kits.keras_kit import LOSSES, mlp
 
 pytestmark = [

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._torch.stock import is_stock
+from spark_dl_ml._torch.builtin_modules import is_builtin
 from tests.frames import assert_same_weights
 from tests.kits.torch_kit import Branching, mlp, weights
 
@@ -25,9 +25,9 @@ def test_only_networks_without_python_of_the_users_are_stock():
         *(nn.Embedding(3, 2, sparse=True), nn.BatchNorm1d(2, momentum=None)),
         nn.TransformerEncoderLayer(4, 2, activation=lambda x: x),
     ]
-    assert not any(is_stock(nn.Sequential(each)) for each in others)
-    assert is_stock(mlp(4, 8, 3, batch_norm=True, dropout=0.1))
-    assert is_stock(nn.TransformerEncoderLayer(4, 2))
+    assert not any(is_builtin(nn.Sequential(each)) for each in others)
+    assert is_builtin(mlp(4, 8, 3, batch_norm=True, dropout=0.1))
+    assert is_builtin(nn.TransformerEncoderLayer(4, 2))
 
 
 def test_inductor_equals_eager_steps(rows):

@@ -7,7 +7,7 @@ from torch import nn
 
 from spark_dl_ml import Callback, ConfigError, TorchEstimator
 from spark_dl_ml._torch import state
-from spark_dl_ml._torch.strategies import recomputing
+from spark_dl_ml._torch.strategies import activation_checkpointing
 from tests.faults import Diary, assert_same_fit
 from tests.frames import assert_same_weights, blobs, softmax, values
 from tests.kits import torch_kit as kit
@@ -163,7 +163,7 @@ def test_recomputing_keeps_less_and_counts_a_batch_once():
         return sum(each.numel() for each in saved), kit.weights(network) + gradients
 
     plain, recomputed = (kit.mlp(*[8] * 10, batch_norm=True, dropout=0.5) for _ in range(2))
-    recomputing.recompute(recomputed)
+    activation_checkpointing.recompute(recomputed)
     (much, expected), (little, found) = step(plain), step(recomputed)
     assert little < much / 4
     assert_same_weights(found, expected, 0)

@@ -15,7 +15,7 @@ class Runner:
     epochs: int = 0
 
     @property
-    def merit(self):
+    def rank_score(self):
         return None if self.epochs >= self.fails_at else self.quality
 
     @property

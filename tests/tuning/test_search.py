@@ -7,7 +7,7 @@ from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.feature import StandardScaler
 
 from spark_dl_ml import ConfigError, HalvingSearch, HalvingSearchModel, TrainingError
-from spark_dl_ml._core.meter import figures
+from spark_dl_ml._train.epoch_timer import quality_metrics
 from tests.frames import assert_same_weights, wait_for
 
 
@@ -29,7 +29,9 @@ def test_the_winner_equals_a_fit_that_was_never_paused(df, kit, estimator, stagi
     ]
     whole = net.fit(df, maps[1] | {net.validationFraction: 0.2})
     assert_same_weights(kit.weights(found.bestModel.getModel()), kit.weights(whole.getModel()), 0)
-    assert list(map(figures, found.bestModel.history)) == list(map(figures, whole.history))
+    assert list(map(quality_metrics, found.bestModel.history)) == list(
+        map(quality_metrics, whole.history)
+    )
 
 
 @pytest.mark.one_framework

@@ -29,7 +29,7 @@ class Compression:
 
     def __call__(self, bucket: Bucket) -> Callable[[], None]:
         bucket.flat.mul_(self._group.world)  # The hooks take a mean.
-        view: Any = _AsDdpHasIt(bucket)
+        view: Any = _GradBucket(bucket)
         if self.has_memory:
             earlier = self._power.error_dict.get(bucket.number)
             if earlier is not None and earlier.shape != bucket.flat.shape:
@@ -60,7 +60,7 @@ class Compression:
 
 
 @dataclass(frozen=True)
-class _AsDdpHasIt:
+class _GradBucket:
     bucket: Bucket
 
     def buffer(self) -> Tensor:

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from torch import nn, optim
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.strategies.blocks import blocks, stacks
-from spark_dl_ml._torch.strategies.split import Split, SplitGradients, own_output
+from spark_dl_ml._torch.strategies.dtensor import DTensorGradients, DTensorStrategy, own_output
 
 _LARGE_LAYER = 1 << 22
 
 
-class Fsdp(Split):
+class Fsdp(DTensorStrategy):
     param = "strategy 'fsdp'"
 
     @classmethod
-    def check(cls, network: nn.Module, recipe: Recipe) -> None:
-        super().check(network, recipe)
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
+        super().check(network, config)
         for name, parameter in network.named_parameters():
             if not parameter.ndim:
                 raise ConfigError(f"{cls.param} cannot split {name!r}. Give it the shape (1,).")
@@ -32,7 +32,7 @@ class Fsdp(Split):
 
     def _place(self) -> None:
         mesh, self.loss_factor = self._mesh(self._group.world), self._group.world  # It averages.
-        offloads = self._recipe.parallelism.cpu_offload
+        offloads = self._config.parallelism.cpu_offload
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
         for parameter in self._network.parameters():
             parameter.data = parameter.data.contiguous()
@@ -46,7 +46,7 @@ class Fsdp(Split):
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
         # The backward pass has summed them already.
-        return SplitGradients(self._network.parameters(), self._group, Group(self._group.device))
+        return DTensorGradients(self._network.parameters(), self._group, Group(self._group.device))
 
 
 def _units(network: nn.Module) -> Iterator[nn.Module]:

@@ -2,8 +2,8 @@
 
 from torch import nn, optim
 
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import Files
-from spark_dl_ml._core.recipe import Recipe
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.gradients import Gradients, GradientSum, sparse_parameters
 from spark_dl_ml._torch.group import Group
@@ -13,28 +13,28 @@ from spark_dl_ml._torch.strategies.compression import Compression
 
 class Replicated:
     is_sharded = False
-    in_unison = False
+    needs_lockstep = False
     """Whether the network itself talks to other ranks, so that all must call it equally often."""
     loss_factor = 1
 
-    def __init__(self, network: nn.Module, group: Group, recipe: Recipe) -> None:
+    def __init__(self, network: nn.Module, group: Group, config: TrainConfig) -> None:
         """Takes the network to its device, in place."""
-        self._network, self._group, self._recipe = network, group, recipe
+        self._network, self._group, self._config = network, group, config
         self.replicas = group
         """This rank, and one from each other replica."""
-        kind = recipe.parallelism.compression
+        kind = config.parallelism.compression
         self.compression = Compression(kind, group) if kind and group.world > 1 else None
         self._place()
 
     @classmethod
-    def check(cls, network: nn.Module, recipe: Recipe) -> None:
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
         """On the driver."""
 
     def _place(self) -> None:
         self._network.to(self._group.device)
 
     def make_optimizer(self) -> optim.Optimizer:
-        return self._recipe.optimizer.build(self._network)
+        return self._config.optimizer.build(self._network)
 
     def stateful(self, optimizer: optim.Optimizer) -> optim.Optimizer:
         """The one that holds this rank's moments."""

@@ -11,23 +11,23 @@ from torch import nn, optim
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._torch.gradients import Gradients
-from spark_dl_ml._torch.strategies.split import Split, SplitGradients, own_output
+from spark_dl_ml._torch.strategies.dtensor import DTensorGradients, DTensorStrategy, own_output
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
 
-class TensorParallel(Split):
+class TensorParallel(DTensorStrategy):
     param = "tensorParallel"
 
     @classmethod
-    def check(cls, network: nn.Module, recipe: Recipe) -> None:
-        super().check(network, recipe)
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
+        super().check(network, config)
         uses = Counter(id(each) for _, each in network.named_parameters(remove_duplicate=False))
-        size = recipe.parallelism.tensor_ranks(recipe.workers)
-        for name, style in _layers(network, recipe).items():
+        size = config.parallelism.tensor_ranks(config.workers)
+        for name, style in _layers(network, config).items():
             layer = network.get_submodule(name)
             parent = network.get_submodule(name.rpartition(".")[0])
             if not isinstance(layer, nn.Linear | nn.Embedding):
@@ -45,11 +45,11 @@ class TensorParallel(Split):
             raise ConfigError(f"tensorParallel names {name!r}, which {problem}. Leave it out.")
 
     def _place(self) -> None:
-        size = self._recipe.parallelism.tensor_ranks(self._group.world)
+        size = self._config.parallelism.tensor_ranks(self._group.world)
         mesh = self._mesh(self._group.world // size, size)
         self.replicas = self._group.part(mesh.get_group("replicas"))
         self._parts = self._group.part(mesh.get_group("parts"))
-        for name, style in _layers(self._network, self._recipe).items():
+        for name, style in _layers(self._network, self._config).items():
             whole = _STYLES[style](input_layouts=Replicate(), output_layouts=Replicate())
             layer = self._network.get_submodule(name)
             frozen = [key for key, each in layer.named_parameters() if not each.requires_grad]
@@ -61,15 +61,15 @@ class TensorParallel(Split):
 
     def make_optimizer(self) -> optim.Optimizer:
         # One kernel cannot take distributed tensors beside plain ones.
-        return self._recipe.optimizer.build(self._network, fuse=False)
+        return self._config.optimizer.build(self._network, fuse=False)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
-        return SplitGradients(self._network.parameters(), self._parts, self.replicas)
+        return DTensorGradients(self._network.parameters(), self._parts, self.replicas)
 
 
-def _layers(network: nn.Module, recipe: Recipe) -> dict[str, str]:
+def _layers(network: nn.Module, config: TrainConfig) -> dict[str, str]:
     names, styles = [name for name, _ in network.named_modules() if name], dict[str, str]()
-    for pattern, style in recipe.parallelism.tensor_plan.items():
+    for pattern, style in config.parallelism.tensor_plan.items():
         matches = re.compile("[^.]*".join(map(re.escape, pattern.split("*")))).fullmatch
         if not (found := list(filter(matches, names))):
             raise ConfigError(

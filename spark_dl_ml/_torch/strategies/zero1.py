@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from spark_dl_ml._core.recipe import Recipe
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.strategies.replicated import Replicated
@@ -16,7 +16,7 @@ class Zero1(Replicated):
     is_sharded = True
 
     @classmethod
-    def check(cls, network: nn.Module, recipe: Recipe) -> None:
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
         if len(types := {str(p.dtype) for p in network.parameters() if p.requires_grad}) > 1:
             raise ConfigError(
                 f"strategy 'zero1' needs weights of one type, but model has {sorted(types)}. "
@@ -26,7 +26,7 @@ class Zero1(Replicated):
     def make_optimizer(self) -> optim.Optimizer:
         if self._group.world == 1:
             return super().make_optimizer()
-        spec = self._recipe.optimizer
+        spec = self._config.optimizer
         # It would broadcast frozen parameters too, after every step.
         make = partial(ZeroRedundancyOptimizer, optimizer_class=spec.cls)
         optimizer: Any = spec.build(self._network, make, only_trainable=True)

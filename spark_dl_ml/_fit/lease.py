@@ -1,0 +1,59 @@
+"""Keeps a second fit out of a folder of checkpoints for as long as the first one runs.
+
+The holder rewrites a file of its own every few seconds. One that stops changing was left by a
+driver that died. No clocks are compared, and no store needs to lock anything.
+"""
+
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from spark_dl_ml._cluster import heartbeat
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._storage.store import FileStore
+
+_PREFIX = "_running-"
+_RENEWAL_SECONDS = 2
+_PATIENCE_SECONDS = 10
+
+
+@contextmanager
+def lease(store: FileStore) -> Iterator[None]:
+    name, written = f"{_PREFIX}{time.time_ns()}-{uuid.uuid4().hex[:8]}", b""
+
+    def renew() -> None:
+        nonlocal written
+        if (now := b"%d" % (time.monotonic() // _RENEWAL_SECONDS)) != written:
+            store.write({name: now})
+            written = now
+
+    try:
+        renew()
+        with heartbeat.every_second(renew):
+            _outwait(store, [each for each in store.names() if _PREFIX < each < name])
+            yield
+    finally:
+        store.discard([name])
+
+
+def _outwait(store: FileStore, earlier: list[str]) -> None:
+    def look() -> dict[str, bytes | None]:
+        return {name: _read(store, name) for name in earlier}
+
+    first, deadline = look(), time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline and set((now := look()).values()) - {None}:
+        if any(now[name] not in (None, first[name]) for name in earlier):
+            raise ConfigError(
+                f"checkpointPath {store.location.url!r} is in use by another fit, which is still "
+                "running. Give each fit a folder of its own."
+            )
+        time.sleep(0.25)
+    store.discard(earlier)
+
+
+def _read(store: FileStore, name: str) -> bytes | None:
+    try:
+        return store.get({name: name})[name]
+    except ConfigError:  # Its fit has just ended.
+        return None

@@ -1,0 +1,128 @@
+"""Takes one step with a copy of the model on the driver, and refuses what ranks cannot honour."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+from unittest.mock import Mock
+
+import keras
+from keras import ops
+
+from spark_dl_ml._core.framework import DryRunReport, TrainSetup
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._keras import forward, ignored, internals, optimizers, packing
+from spark_dl_ml._keras.backend import Peers
+from spark_dl_ml._keras.callbacks import check_monitor
+from spark_dl_ml._keras.compiling import Compiled
+from spark_dl_ml._keras.trainer import KerasTrainer
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._network.ignored import of_output, of_shadowed
+
+# For more weights than this the optimizer is not tried, as its state would fill the driver.
+_MOST_WEIGHTS_TO_UPDATE = 1 << 21
+
+
+def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunReport:
+    if not network.trainable_weights:
+        raise ConfigError("model has no trainable weights. To score it, use KerasModel.")
+    setup = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(setup, "A Param"))
+    config, trainer = (
+        setup.config,
+        KerasTrainer(Peers(), *packing.duplicate(network), setup, eager=True),
+    )
+    compiled, optimizer = trainer.compiled, trainer.compiled.network.optimizer
+    keys = _check_outputs(compiled, setup, batch)
+    vars(optimizer)["scale_loss"] = scale_loss = Mock(wraps=optimizer.scale_loss)
+    updates = _Updates(compiled.network)
+    trainer.learn(batch)
+    if config.precision == "fp16" and not scale_loss.called:
+        raise ConfigError(
+            "precision is 'fp16', but the model's train_step does not scale its loss. Take the "
+            "gradient of self.optimizer.scale_loss(loss), or use 'bf16'."
+        )
+    _check_divisible(compiled, setup)
+    applied = any(each is optimizer for each in updates.by)
+    found = [*ignored.in_a_step(compiled, setup, batch.weight is not None, applied)]
+    found += ignored.in_the_params(network, config)
+    if optimizers.ignores_learning_rate(
+        config, internals.compile_arguments(network).get("optimizer")
+    ):
+        found.append(of_shadowed("learningRate", "a schedule sets rates of its own"))
+    spare = [key for key in keys if key not in {head.key for head in setup.heads}]
+    if spare and updates.without_gradient:
+        found.append(of_output(", ".join(spare), sorted(updates.without_gradient)))
+    directions = {name: trainer.scores.is_upward(name) for name in trainer.scores.finish()}
+    held_out = {f"val_{name}": up for name, up in directions.items() if setup.validates}
+    for callback in config.callbacks + compiled.callbacks:
+        found += check_monitor(callback, directions | held_out)
+    if setup.validates:
+        trainer.test(batch)
+    return DryRunReport(directions, found)
+
+
+class _Updates:
+    """Notes which optimizers a step calls, and which weights it gives them no gradient for."""
+
+    def __init__(self, network: keras.Model) -> None:
+        self.by: list[keras.Optimizer] = []
+        self.without_gradient: set[str] = set()
+        self._is_small = network.count_params() <= _MOST_WEIGHTS_TO_UPDATE
+        for optimizer in internals.all_optimizers(network):
+            vars(optimizer)["apply"] = partial(self._apply, optimizer, optimizer.apply)
+
+    def _apply(
+        self, optimizer: Any, apply: Any, grads: Sequence[Any], trainable_variables: Any = None
+    ) -> None:
+        self.by.append(optimizer)
+        pairs = zip(grads, trainable_variables or internals.trained_by(optimizer), strict=False)
+        self.without_gradient |= {variable.path for gradient, variable in pairs if gradient is None}
+        if self._is_small or all(gradient is None for gradient in grads):
+            apply(grads, trainable_variables)
+
+
+def _check_outputs(compiled: Compiled, setup: TrainSetup, batch: Batch) -> list[str]:
+    """Returns the keys of all outputs."""
+    outputs = forward.by_key(compiled.network, forward.run_once(compiled.network, batch.inputs))
+    for loss, head, label in zip(compiled.losses, setup.heads, batch.labels, strict=False):
+        output, name = outputs[head.key], loss.objective.name
+        values = forward.to_numpy(output)
+        if loss.objective.link == "probabilities" and ((values < 0) | (values > 1)).any():
+            raise ConfigError(
+                f"Loss {name} takes probabilities, but the model returns values from "
+                f"{values.min():.3g} to {values.max():.3g}. End it with a softmax or sigmoid, or "
+                "give the loss from_logits=True."
+            )
+        if batch.weight is not None:
+            pair = loss.aligned(ops.convert_to_tensor(label), output)
+            if not len(loss.call(*(ops.cast(each, loss.dtype) for each in pair)).shape):
+                raise ConfigError(
+                    f"weightCol needs a loss for each row, but {name} returns one number for the "
+                    "batch. Return a value per row."
+                )
+    return list(outputs)
+
+
+def _check_divisible(compiled: Compiled, setup: TrainSetup) -> None:
+    """Whether a batch in parts gives the gradient of the whole."""
+    config = setup.config
+    if config.workers == 1 and config.accumulation_steps == 1:
+        return
+    remedy = "or set numWorkers and accumulationSteps to 1"
+    for layer in internals.all_layers(compiled.network):
+        if config.workers > 1 and getattr(layer, "synchronized", False):
+            raise ConfigError(
+                f"Layer {layer.name!r} is a synchronized BatchNormalization, but each worker "
+                "normalizes with its own rows. Pass synchronized=False, or set numWorkers to 1."
+            )
+    for loss in compiled.losses:
+        if loss.reduction in ("sum", "none", None):
+            raise ConfigError(
+                f"Loss {loss.objective.name} has reduction={loss.reduction!r}, but the parts of a "
+                f"batch are averaged. Use the default reduction, {remedy}."
+            )
+        if loss.mass is not None and len(compiled.losses) > 1:
+            raise ConfigError(
+                f"Loss {loss.objective.name} leaves positions out or divides by weights (a mask, "
+                "ignore_class or mean_with_sample_weight), which beside other labels cannot be "
+                f"averaged over the parts of a batch. Train on one label, {remedy}."
+            )

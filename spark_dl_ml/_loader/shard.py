@@ -1,0 +1,187 @@
+"""A rank's rows as the batches of an epoch."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from spark_dl_ml._data import sharding
+from spark_dl_ml._data.manifest import RowGroup, count_rows
+from spark_dl_ml._errors import DataError
+from spark_dl_ml._loader import shuffle_buffer
+from spark_dl_ml._loader.collator import Batch, Collator
+from spark_dl_ml._loader.take import taker
+
+# Rows are converted several batches at a time: enough to spread the cost of a call, and few
+# enough to stay in the CPU's cache. For an accelerator only the first matters.
+_SPAN_BYTES = 1 << 20
+_ACCELERATOR_SPAN_BYTES = 1 << 24
+
+RowReader = Callable[[Iterable[RowGroup]], Iterator[pa.Table]]
+"""Yields the cleaned rows of these groups in order, in one table or more for each."""
+
+
+class Accelerator(Protocol):
+    """A device with memory of its own."""
+
+    def free_bytes(self) -> int: ...
+
+    def put(self, array: np.ndarray) -> Any:
+        """A tensor there. From another thread, the copy runs beside the device's other work."""
+
+
+class Shard:
+    """The rows that one rank owns. Making it reads them, once.
+
+    If they were `dealt` beforehand, `read` gives only this rank's rows of each group.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[RowGroup],
+        read: RowReader,
+        collator: Collator,
+        *,
+        rank: int,
+        world: int,
+        shuffle: bool,
+        seed: int,
+        memory_limit: int,
+        accelerator: Accelerator | None = None,
+        dealt: bool = False,
+    ) -> None:
+        self.total_rows = count_rows(groups)
+        self._collator, self._rank, self._world = collator, rank, world
+        self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
+        span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
+        self._span_bytes = min(span_bytes, memory_limit // 32)
+        self._largest_batch = max(_ACCELERATOR_SPAN_BYTES, memory_limit // 4)
+        if dealt:
+            tables = read(groups)
+        else:
+            rows = [group.rows for group in groups]
+            pieces = sharding.assign(rows, rank, world, seed if shuffle else None)
+            tables = _read_pieces(groups, pieces, read)
+        size = sum(group.bytes for group in groups) // world
+        self._buffer = shuffle_buffer.make_buffer(tables, size, memory_limit, self._random(epoch=0))
+        self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
+
+    def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
+        """Every row once, but those of the first `skip` steps. All ranks get as many batches."""
+        spans = self._spans(epoch, batch_size, skip)
+        if self._collator.preprocess or (self._accelerator and self._resident is None):
+            spans = shuffle_buffer.prefetch(spans)
+        for span, sizes in spans:
+            start = 0
+            for rows, total_rows in sizes:
+                yield span.slice(start, start + rows, total_rows)
+                start += rows
+
+    def close(self) -> None:
+        self._buffer.close()
+        self._resident = None
+
+    def _move_to(self, accelerator: Accelerator, memory_limit: int) -> Batch | None:
+        """All the rows, if they leave most of the device's memory to the network."""
+        size = (
+            sharding.share(self.total_rows, self._rank, self._world) * self._collator.bytes_per_row
+        )
+        fits = size <= min(memory_limit // 2, accelerator.free_bytes() // 4)
+        if self._collator.preprocess or not fits or self._buffer.whole is None:
+            return None
+        resident = self._collator.convert(self._buffer.whole).map(accelerator.put)
+        self._buffer.close()
+        return resident
+
+    def _spans(
+        self, epoch: int, batch_size: int, skip: int
+    ) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
+        """The rows of several steps, and those steps' sizes."""
+        steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
+        batch_bytes = self._collator.bytes_per_row * -(-batch_size // self._world)
+        skipped = sum(rows for rows, _ in islice(steps, skip))
+        take = self._source(self._random(epoch), skipped, batch_bytes > self._largest_batch)
+        # `preprocess` is promised one batch at a time, as it may pad to the longest row.
+        at_once = 1 if self._collator.preprocess else max(1, self._span_bytes // batch_bytes)
+        while sizes := list(islice(steps, at_once)):
+            yield take(sum(rows for rows, _ in sizes)), sizes
+
+    def _source(
+        self, random: np.random.Generator | None, skip: int, defers: bool
+    ) -> Callable[[int], Batch]:
+        """Gives an epoch's next so many rows. Their order is the same wherever they are held."""
+        accelerator, resident = self._accelerator, self._resident
+        if accelerator and resident:
+            left = accelerator.put(_order(resident.rows, random)[skip:])
+
+            def take(rows: int) -> Batch:
+                nonlocal left
+                chosen, left = left[:rows], left[rows:]
+                return resident.map(lambda tensor: tensor[chosen])
+
+            return take
+        cursor = _Cursor(self._buffer.read(random), random)
+        cursor.skip(skip)
+        if defers:
+            return lambda rows: self._collator.defer(cursor.take(rows))
+        if accelerator:
+            return lambda rows: self._collator.convert(cursor.take(rows)).map(accelerator.put)
+        return lambda rows: self._collator.convert(cursor.take(rows))
+
+    def _random(self, epoch: int) -> np.random.Generator | None:
+        # An epoch's order does not depend on the epochs before it, so training can resume at any.
+        return np.random.default_rng([self._seed, self._rank, epoch]) if self._shuffle else None
+
+
+def _read_pieces(
+    groups: Sequence[RowGroup], pieces: list[sharding.Piece], read: RowReader
+) -> Iterator[pa.Table]:
+    in_order = sorted(pieces, key=lambda piece: piece.group)
+    by_group = {group: list(same) for group, same in groupby(in_order, lambda piece: piece.group)}
+    tables = read([groups[group] for group in by_group])
+    for group, same_group in by_group.items():
+        rows, start = groups[group].rows, 0
+        mine = np.zeros(rows, dtype=bool)
+        for piece in same_group:
+            mine[piece.row_numbers(rows)] = True
+        while start < rows:
+            table = next(tables, None)
+            if table is None or start + len(table) > rows:
+                raise DataError("The Parquet files changed during the fit. Run it again.")
+            chosen, start = mine[start : start + len(table)], start + len(table)
+            if chosen.any():
+                yield table if chosen.all() else table.filter(chosen)
+
+
+def _order(rows: int, random: np.random.Generator | None) -> np.ndarray:
+    return random.permutation(rows) if random else np.arange(rows)
+
+
+class _Cursor:
+    """Takes any number of rows at a time from a sequence of windows, shuffling within each."""
+
+    def __init__(self, tables: Iterator[pa.Table], random: np.random.Generator | None) -> None:
+        self._tables = tables
+        self._random = random
+        self._take: Callable[[np.ndarray], pa.Table]
+        self._left = np.arange(0)
+
+    def take(self, rows: int) -> pa.Table:
+        parts = [self._take(chosen) for chosen in self._advance(rows)]
+        return pa.concat_tables(parts) if parts else pa.table({})
+
+    def skip(self, rows: int) -> None:
+        deque(self._advance(rows), maxlen=0)
+
+    def _advance(self, rows: int) -> Iterator[np.ndarray]:
+        """Row numbers, each time in the window that `_take` then stands for."""
+        while rows:
+            if not self._left.size:
+                window = next(self._tables)
+                self._take, self._left = taker(window), _order(len(window), self._random)
+            chosen, self._left = self._left[:rows], self._left[rows:]
+            rows -= len(chosen)
+            yield chosen

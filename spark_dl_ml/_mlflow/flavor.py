@@ -1,0 +1,88 @@
+"""Logs a model as an MLflow pyfunc, with its signature and requirements."""
+
+import pickletools
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import pyarrow as pa
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, DataType, Schema
+from mlflow.types.schema import Array, Object, Property
+
+from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._mlflow import pyfunc_format
+from spark_dl_ml._mlflow.pyfunc_model import column_type
+from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
+
+_PACKAGE = Path(__file__).parent.parent
+_ALWAYS = ("cloudpickle", "numpy", "pandas", "psutil", "pyarrow")
+_BY_HELPER = {"DecodeImages": "PIL", "Tokenize": "tokenizers"}
+_BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
+
+
+def log_model(name: str, scoring: ScoringPlan, options: dict[str, Any]) -> Any:
+    inputs = {column.name: _to_mlflow(column_type(column)) for column in scoring.columns}
+    required = scoring.handle_invalid == "error"  # MLflow lets nulls only into optional columns.
+    signature = ModelSignature(
+        inputs=Schema(
+            [ColSpec(data_type, column, required) for column, data_type in inputs.items()]
+        ),
+        outputs=Schema([ColSpec(_output_type(each), each.name) for each in scoring.outputs]),
+    )
+    options = {"signature": signature} | options
+    if not {"pip_requirements", "conda_env"} & options.keys():
+        extra = options.pop("extra_pip_requirements", None) or []
+        extra = [f"-r {extra}"] if isinstance(extra, str) else extra
+        options["pip_requirements"] = [*_requirements(scoring.networks[0]), *extra]
+    # The package travels with the model: as a requirement it would bring Spark along.
+    options["code_paths"] = [str(_PACKAGE), *(options.get("code_paths") or ())]
+    with tempfile.TemporaryDirectory() as temporary:
+        pyfunc_format.write(scoring, folder := Path(temporary, "scoring"))
+        return mlflow.pyfunc.log_model(
+            name=name, loader_module=_PACKAGE.name, data_path=str(folder), **options
+        )
+
+
+def _requirements(spec: NetworkSpec) -> list[str]:
+    modules = {*_ALWAYS, *_BY_FRAMEWORK[spec.framework], spec.variant or spec.framework}
+    # Whatever the user's code imports is named in its pickles.
+    code = [content for name, content in spec.fetch().items() if name.endswith(".pkl")]
+    if preprocess := spec.features.preprocess:
+        code.append(vars(preprocess.function)["content"])
+    named = {word for content in code for word in _words(content)}
+    modules |= {word.partition(".")[0] for word in named if word in sys.modules}
+    modules |= {module for helper, module in _BY_HELPER.items() if helper in named}
+    modules |= {"onnx", "onnxruntime", "onnxscript"} if spec.precision == "int8" else set()
+    installed = packages_distributions()
+    names = {name for module in modules - {_PACKAGE.name} for name in installed.get(module, ())}
+    return sorted(f"{name}=={version(name).partition('+')[0]}" for name in names)
+
+
+def _words(pickled: bytes) -> Iterator[str]:
+    return (value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str))
+
+
+def _to_mlflow(data_type: pa.DataType) -> Any:
+    """The widest of its kind, since MLflow refuses values that are wider than the signature."""
+    if is_list(data_type):
+        return Array(_to_mlflow(data_type.value_type))
+    if pa.types.is_struct(data_type):
+        return Object([Property(field.name, _to_mlflow(field.type)) for field in data_type])
+    kinds = (
+        (pa.types.is_floating, DataType.double),
+        (pa.types.is_integer, DataType.long),
+        (pa.types.is_boolean, DataType.boolean),
+        (pa.types.is_temporal, DataType.datetime),
+        (pa.types.is_binary, DataType.binary),
+    )
+    return next((theirs for matches, theirs in kinds if matches(data_type)), DataType.string)
+
+
+def _output_type(output: OutputColumn) -> Any:
+    return DataType.double if output.head.holds(output.role) == "double" else Array(DataType.double)

@@ -1,0 +1,99 @@
+"""One network's `ScoringPlan` as a folder, which is the data of a pyfunc model. See docs/saving.md."""
+
+import json
+import uuid
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.pickling import PREPROCESS_FILE, PickledFunction
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._errors import DataError
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
+
+FORMAT_VERSION = 1
+
+_DESCRIPTION = "scoring.json"
+_NETWORK = "network"
+
+
+def write(scoring: ScoringPlan, folder: Path) -> None:
+    (spec,), features = scoring.networks, scoring.networks[0].features
+    (folder / _NETWORK).mkdir(parents=True)
+    for name, content in spec.fetch().items():
+        (folder / _NETWORK / name).write_bytes(content)
+    if features.preprocess:
+        assert isinstance(features.preprocess.function, PickledFunction)
+        (folder / PREPROCESS_FILE).write_bytes(features.preprocess.function.content)
+    description = {
+        "formatVersion": FORMAT_VERSION,
+        "framework": spec.framework,
+        "backend": spec.variant,
+        "inputs": [list(map(_column_to_json, entry)) for entry in features.entries],
+        "inputShapes": features.shapes,
+        "inputTypes": features.types,
+        "preprocessKeys": features.preprocess and features.preprocess.names,
+        "heads": [asdict(head) for head in spec.heads],
+        "outputs": [[output.name, output.head.key, output.role] for output in scoring.outputs],
+        "threshold": scoring.threshold,
+        "handleInvalid": scoring.handle_invalid,
+        "inferenceBatchSize": spec.batch_size,
+        "device": spec.device,
+        "precision": spec.precision,
+    }
+    (folder / _DESCRIPTION).write_text(json.dumps(description, indent=1))
+
+
+def read(folder: Path) -> ScoringPlan:
+    saved = json.loads((folder / _DESCRIPTION).read_text())
+    if saved["formatVersion"] > FORMAT_VERSION:
+        raise DataError(
+            f"This model has format version {saved['formatVersion']}, but this release reads up to "
+            f"version {FORMAT_VERSION}. Upgrade spark_dl_ml."
+        )
+    entries = tuple(tuple(map(_column_from_json, entry)) for entry in saved["inputs"])
+    preprocess = None
+    if keys := saved["preprocessKeys"]:
+        function = PickledFunction((folder / PREPROCESS_FILE).read_bytes())
+        preprocess = Preprocess(function, sum(entries, ()), tuple(keys))
+    heads = {head.key: head for head in map(Head.from_json, saved["heads"])}
+    spec = NetworkSpec(
+        framework=saved["framework"],
+        variant=saved["backend"],
+        network_id=uuid.uuid4().hex,
+        fetch={file.name: file.read_bytes() for file in (folder / _NETWORK).iterdir()}.copy,
+        features=Features.of(entries, saved["inputShapes"], saved["inputTypes"], preprocess),
+        heads=tuple(heads.values()),
+        batch_size=saved["inferenceBatchSize"],
+        drops_invalid=saved["handleInvalid"] != "error",
+        device=saved["device"],
+        precision=saved["precision"],
+        gpu_fast_paths=False,
+    )
+    return ScoringPlan(
+        networks=(spec,),
+        outputs=tuple(OutputColumn(name, heads[key], role) for name, key, role in saved["outputs"]),
+        threshold=saved["threshold"],
+        handle_invalid=saved["handleInvalid"],
+    )
+
+
+def _column_to_json(column: Column) -> dict[str, Any]:
+    if column.kind == "vector":  # Outside Spark there are none.
+        column = replace(column, kind="array", depth=1)
+    described = {name: getattr(column, name) for name in ("name", "key", "kind", "dtype", "depth")}
+    if column.free_type is not None:
+        described["arrow"] = pa.schema({"value": column.free_type}).serialize().to_pybytes().hex()
+    return described
+
+
+def _column_from_json(described: dict[str, Any]) -> Column:
+    arrow = described.pop("arrow", None)
+    schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(arrow))) if arrow else None
+    return Column(free_type=None if schema is None else schema.types[0], **described)

@@ -1,0 +1,207 @@
+"""Matches the feature columns to a network's inputs, and finds its heads, with a trial batch."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, product
+from math import prod
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from spark_dl_ml._core.framework import Framework
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Column,
+    Inputs,
+    Shape,
+    Shapes,
+    TensorSpec,
+    assemble_inputs,
+    describe,
+    numpy_type,
+)
+from spark_dl_ml._data.limits import ROW_VALUES
+from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._errors import ConfigError, DataError, summarize
+from spark_dl_ml._network.features import Features
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+SAMPLE_ROWS = 5
+_MOST_ATTEMPTS = 64
+
+
+@dataclass(frozen=True)
+class InputMatch:
+    inputs: tuple[TensorSpec, ...]
+    heads: tuple[Head, ...]
+    rows: int
+    """Those of the trial batch that the network took."""
+
+
+def match_inputs(
+    framework: Framework,
+    network: Any,
+    features: Features,
+    sample: Arrays,
+    batch_rows: int | None = None,
+) -> InputMatch:
+    """The form in which the network accepts `sample`, and what it returns for it.
+
+    A network that refuses so few rows is tried with `batch_rows`, as it may be made for that many.
+    """
+    features, sample = features.preprocessed(sample)
+    try:
+        return _match_any_grouping(framework, network, features, sample)
+    except ConfigError:
+        row_values = sum(map(prod, shapes_of(sample).values()))
+        if batch_rows and batch_rows != SAMPLE_ROWS and batch_rows * row_values <= ROW_VALUES:
+            with suppress(ConfigError, DataError):
+                return _match_any_grouping(
+                    framework, network, features, resized(sample, batch_rows)
+                )
+        raise
+
+
+def _match_any_grouping(
+    framework: Framework, network: Any, features: Features, sample: Arrays
+) -> InputMatch:
+    counts = framework.input_counts(network)
+    fitted = features.fitted_to(framework, network)
+    if features.can_join and 1 in counts and len(features.entries) in counts:
+        # A network that does not say how many inputs it takes may want them as one. A copy finds
+        # out, since a call that fails may leave lazy layers built for the wrong input.
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                _match(framework, framework.copy(network), fitted, sample)
+        except ConfigError:
+            with suppress(ConfigError, DataError):
+                return _match(framework, network, features.joined(), sample)
+            raise
+    return _match(framework, network, fitted, sample)
+
+
+def _match(framework: Framework, network: Any, features: Features, sample: Arrays) -> InputMatch:
+    rows = len(next(iter(sample.values())))
+    declared = features.declared(framework, network)
+    shapes = features.input_shapes(shapes_of(sample), declared)
+    types = features.input_types(framework.float_type(network), declared)
+    choices = [
+        [
+            TensorSpec(columns=columns, shape=shapes[i], dtype=dtype, varies=features.varies(i))
+            for dtype in types[i]
+        ]
+        for i, columns in enumerate(features.entries)
+    ]
+
+    def attempt(specs: tuple[TensorSpec, ...]) -> tuple[tuple[TensorSpec, ...], Any]:
+        return specs, framework.probe(network, assemble_inputs(specs, sample))
+
+    def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
+        given = "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
+        return (
+            f"The model failed on a trial batch of {rows} rows ({given} per row). {error}\nIf "
+            "that is about shapes or types, check the first layer against the columns, or set "
+            "inputShapes and inputTypes. For a network that takes one batch size only, set "
+            "batchSize or inferenceBatchSize to that."
+        )
+
+    specs, outputs = first_that_works(choices, attempt, explain)
+    heads = tuple(
+        Head(key=key, shape=shape[1:], link=link)
+        for key, (shape, link) in outputs.items()
+        if shape[:1] == (rows,) and prod(shape)
+    )
+    if not heads:
+        raise ConfigError(
+            f"For a trial batch of {rows} rows the model returned shapes "
+            f"{[list(shape) for shape, _ in outputs.values()]}. It must return a tensor, or a "
+            "tuple or dict of tensors, with one row for each row of input."
+        )
+    more = (
+        output_shapes(framework, network, assemble_inputs(specs, resized(sample, rows + 2))) or {}
+    )
+    if any(shape[:1] == (rows + 2,) for shape in more.values()):  # It takes other batch sizes.
+        heads = _per_row(heads, rows, more)
+    return InputMatch(specs, heads, rows)
+
+
+def output_shapes(framework: Framework, network: Any, inputs: Inputs) -> dict[str, Shape] | None:
+    """With the batch axis. None if the network refuses these inputs."""
+    with suppress(Exception):
+        return {key: shape for key, (shape, _) in framework.probe(network, inputs).items()}
+    return None
+
+
+def _per_row(heads: tuple[Head, ...], rows: int, more: dict[str, Shape]) -> tuple[Head, ...]:
+    """Without the last outputs, if the shapes for two `more` rows show them not to be by row."""
+    kept = tuple(head for head in heads if more.get(head.key) == (rows + 2, *(head.shape or ())))
+    if not kept or kept != heads[: len(kept)]:
+        odd = next(head for head in heads if head not in kept)
+        raise ConfigError(
+            f"The model's output has shape {[rows, *(odd.shape or ())]} for {rows} rows and "
+            f"{list(more.get(odd.key, ()))} for {rows + 2}, but a row's output must not depend on "
+            "the batch. To compare rows, return their embeddings, and compare them in the loss."
+        )
+    return kept
+
+
+def first_that_works(
+    choices: Sequence[Sequence[T]],
+    attempt: Callable[[tuple[T, ...]], R],
+    explain: Callable[[tuple[T, ...], str], str],
+) -> R:
+    """Try one of each list of `choices`. If no combination works, quote the first and the last."""
+    last = tuple(options[-1] for options in choices)
+    errors: list[Exception] = []
+    for combination in dict.fromkeys([*islice(product(*choices), _MOST_ATTEMPTS), last]):
+        try:
+            return attempt(combination)
+        except Exception as error:
+            errors.append(error)
+    if isinstance(errors[0], ConfigError | DataError):
+        raise errors[0]
+    if isinstance(errors[-1], ConfigError):
+        raise errors[-1]
+    first = tuple(options[0] for options in choices)
+    quotes = dict.fromkeys(summarize(error) for error in (errors[0], errors[-1]))
+    raise ConfigError(explain(first, " With other types: ".join(quotes))) from errors[0]
+
+
+def shapes_of(sample: Arrays) -> dict[str, Shape]:
+    return {key: () if isinstance(rows, list) else rows.shape[1:] for key, rows in sample.items()}
+
+
+def resized(sample: Arrays, rows: int) -> Arrays:
+    """Its rows over and over, until there are so many."""
+    chosen = np.arange(rows) % len(next(iter(sample.values())))
+    return {
+        key: [cells[row] for row in chosen] if isinstance(cells, list) else cells[chosen]
+        for key, cells in sample.items()
+    }
+
+
+def dummy_batch(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarray]:
+    """Ones: valid as an id, a class, a length and a weight."""
+    return {
+        c.key: np.full((SAMPLE_ROWS, *shapes[c.key]), "1" if c.is_text else 1, numpy_type(c.dtype))
+        for c in columns
+    }
+
+
+def sample_batch(
+    table: pa.Table, columns: Iterable[Column], shapes: Shapes, row_filter: Preprocess | None = None
+) -> Arrays | None:
+    """A trial batch from cleaned rows, which may be fewer. It has none that `row_filter` rejects."""
+    candidates = row_filter.valid_rows(table, shapes) if row_filter else [np.arange(len(table))]
+    for rows in candidates:
+        if rows.size:
+            return to_arrays(table.take(np.resize(rows, SAMPLE_ROWS)), columns, shapes)
+    return None

@@ -1,0 +1,89 @@
+"""Builds the network, and tells a builder what it asks to know of the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._data.columns import Column, Shapes
+from spark_dl_ml._data.manifest import Manifest, count_rows
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network import labels, summary
+from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.features import Features
+
+_KINDS = {"classification": "classes", "multilabel": "binary", "regression": "values"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSizer:
+    builder: NetworkBuilder
+    labels: Sequence[Column]
+    objectives: Sequence[Objective]
+    """One for each label, as far as they are known."""
+    task: str
+    shapes: Shapes
+    manifest: Manifest
+
+    @property
+    def kinds(self) -> list[str | None]:
+        """For each label, what its output is to be. None where neither loss nor task says."""
+        told = _KINDS.get(self.task)
+        return [told if each.family == "unknown" else each.family for each in self.objectives]
+
+    @property
+    def guesses(self) -> list[str]:
+        """A warning for each label of which `data_summary` may well give a wrong idea."""
+        return [
+            f"The loss does not say what label column {label.name!r} holds, so the model is sized "
+            "to predict it as a number. Set task to 'classification' or 'regression'."
+            for label, kind in zip(self.labels, self.kinds, strict=True)
+            if "data_summary" in self.builder.needs
+            and (kind, self.task) == (None, "auto")
+            and labels.looks_like_classes(label, self.shapes[label.key], self.manifest)
+        ]
+
+    def build(self, features: Features) -> tuple[Any, Features]:
+        """How many inputs a network takes shows only once it is built, for some grouping."""
+        if not (features.can_join and {"input_shapes", "data_summary"} & self.builder.needs):
+            return self._build(features), features
+        try:
+            network = self._build(features)
+            if len(features.entries) in self.builder.framework.input_counts(network):
+                return network, features
+        except ConfigError as error:
+            try:
+                return self._build(features.joined()), features.joined()
+            except ConfigError:
+                raise error from error.__cause__
+        features = features.fitted_to(self.builder.framework, network)
+        return self._build(features), features
+
+    def _build(self, features: Features) -> Any:
+        needs, counts = self.builder.needs, []
+        for label, kind in zip(self.labels, self.kinds, strict=True):
+            if ("num_classes" in needs and kind != "values") or (
+                "data_summary" in needs and kind == "classes"
+            ):
+                labels.check_classes_occur(label, self.shapes[label.key], self.manifest)
+            counts.append(labels.count_classes(label, self.shapes[label.key], self.manifest))
+        facts: dict[str, Any] = {
+            "input_shapes": [list(shape) for shape in features.input_shapes(self.shapes)],
+            "num_classes": counts if len(counts) > 1 else counts[0],
+        }
+        if "data_summary" in needs:
+            facts["data_summary"] = self._summary(features, counts)
+        return self.builder.build(facts)
+
+    def _summary(self, features: Features, counts: list[int]) -> dict[str, Any]:
+        shapes, moments, described = self.shapes, self.manifest.moments, []
+        for label, objective, kind, count in zip(
+            self.labels, self.objectives, self.kinds, counts, strict=True
+        ):
+            outputs = count if kind == "classes" else prod(shapes[label.key])
+            head = {"outputs": outputs, "kind": kind or "values", "link": objective.link}
+            described.append(summary.describe([label], shapes[label.key], shapes, moments) | head)
+        pairs = zip(features.entries, features.input_shapes(shapes), strict=True)
+        inputs = [summary.describe(*pair, shapes, moments) for pair in pairs]
+        return {"inputs": inputs, "labels": described, "rows": count_rows(self.manifest.train)}

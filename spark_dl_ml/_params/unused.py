@@ -1,0 +1,46 @@
+"""Warns of Params that are set, but that the other Params or the network leave without effect."""
+
+import warnings
+from collections.abc import Sequence
+
+from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._params.auto_param import HasParams
+from spark_dl_ml._params.groups import EstimatorParams, OutputParams
+from spark_dl_ml._storage.locations import Location
+
+
+def warn_of_training_params(
+    params: EstimatorParams, config: TrainConfig, *places: Location | None
+) -> None:
+    if config.patience is None:
+        _warn(params, ("earlyStoppingMetric", "greaterIsBetter"), "without earlyStoppingPatience")
+    if config.workers == 1:
+        between_workers = ["networkInterface", "gradientCompression", "tensorParallel"]
+        between_workers += [] if config.parallelism.cpu_offload else ["strategy"]
+        _warn(params, between_workers, "while numWorkers is 1")
+    if path := params.getCheckpointPath():
+        places = (*places, Location.of(path, params.getStorageOptions()))
+    if not any(place and place.options for place in places):
+        _warn(params, ["storageOptions"], "while no path is a URL. Spark's own reads do not use it")
+
+
+def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:
+    tasks = ", ".join(sorted({repr(head.task) for head in heads}))
+    if not any("probability" in head.roles for head in heads):
+        named = [
+            name for name in ("probabilityCol", "rawPredictionCol") if params.getOrDefault(name)
+        ]
+        _warn(params, named, f"for task {tasks}. Set task, if the output is classes")
+    if not any(head.uses_threshold for head in heads):
+        _warn(
+            params,
+            ["threshold"],
+            f"for this output of task {tasks}: it is for two classes, or multilabel",
+        )
+
+
+def _warn(params: HasParams, names: Sequence[str], reason: str) -> None:
+    for name in filter(params.hasParam, names):
+        if params.isSet(name) and params.getOrDefault(name) != params._defaults()[name]:
+            warnings.warn(f"{name} does nothing {reason}.", stacklevel=3)

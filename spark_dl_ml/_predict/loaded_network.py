@@ -1,0 +1,201 @@
+"""A network that scores, in the process that has its device. It stays loaded for the next task."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from spark_dl_ml._core.framework import Files, Framework, Predict, load_framework
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
+from spark_dl_ml._worker import memory, server
+from spark_dl_ml._worker.rank import Resources
+
+_CACHED_NETWORKS = 8
+_CACHED_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkSpec:
+    """One of the networks that score: all that the driver tells a task of it."""
+
+    framework: str
+    variant: str | None
+    network_id: str
+    fetch: Callable[[], Files]
+    features: Features
+    heads: tuple[Head, ...]
+    batch_size: int | None
+    drops_invalid: bool
+    device: str
+    precision: str
+    gpu_fast_paths: bool
+
+    @property
+    def engine(self) -> str:
+        return self.variant or self.framework
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    heads: tuple[Head, ...]
+    per_token: bool = False
+    """Whether an output is as long as `preprocess` makes an input, padding included."""
+
+
+@dataclass(frozen=True)
+class _CacheEntry:
+    network: Any
+    predict: Predict
+    bytes: int
+
+
+_cache: OrderedDict[tuple[str, int | None, str], _CacheEntry] = OrderedDict()
+# A network that has left the cache is not loaded again while a task still uses it.
+_alive: WeakValueDictionary[tuple[str, int | None, str], _CacheEntry] = WeakValueDictionary()
+
+
+class LoadedNetwork:
+    """Calling it calls the named method, so that one stand-in serves for all in another process."""
+
+    def __init__(self, spec: NetworkSpec, gpu: int | None, resources: Resources | None) -> None:
+        self._spec, self._gpu, self._resources = spec, gpu, resources
+        self._most_rows: int | None = None
+        self._needs_full_batches = False
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            if self._gpu is not None and (advice := self._framework.explain(error)):
+                raise ConfigError(advice) from error
+            raise
+
+    def finds_gpu(self) -> bool:
+        return self._framework.gpu_count() > 0
+
+    def describe(self, sample: Arrays) -> Signature:
+        """Its inputs and heads. A trial batch finds out whatever the driver could not."""
+        spec, framework, network = self._spec, self._framework, self._loaded.network
+        features = spec.features.fitted_to(framework, network)
+        unprobed = spec.heads[0].shape is None
+        known = [
+            TensorSpec(columns=columns, shape=shape, dtype=dtype)
+            for columns, shape, dtype in zip(
+                features.entries, features.shapes or (), features.types or (), strict=False
+            )
+            if shape is not None and dtype is not None
+        ]
+        if len(known) == len(features.entries) and not unprobed and not features.preprocess:
+            return Signature(tuple(known), spec.heads)
+        features, sample = features.preprocessed(sample)
+        match = match_inputs(framework, network, features, sample, spec.batch_size)
+        heads = (_only_head(match.heads, spec.heads[0].task),) if unprobed else spec.heads
+        is_raw = any(head.task == "raw" for head in heads)
+        return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
+
+    def predict(self, inputs: Inputs, rows: int) -> list[tuple[slice, dict[str, np.ndarray]]]:
+        """The outputs, in as many parts as the device's memory demands."""
+        parts, start = [], 0
+        while start < rows:
+            part = slice(start, min(rows, start + (self._most_rows or rows)))
+            try:
+                some = map_inputs(itemgetter(part), inputs)
+                parts.append((part, self._predict(some, part.stop - start)))
+                start = part.stop
+            except Exception as error:
+                if part.stop - start == 1 or not self._framework.is_out_of_memory(error):
+                    raise
+                self._most_rows = (part.stop - start) // 2
+        return parts
+
+    def _predict(self, inputs: Inputs, rows: int) -> dict[str, np.ndarray]:
+        """A short batch is filled up for a network that takes `inferenceBatchSize` rows only."""
+        predict, full = self._loaded.predict, self._spec.batch_size or rows
+        if rows == full or self._most_rows:
+            return predict(inputs)
+        if not self._needs_full_batches:
+            try:
+                outputs = predict(inputs)
+                lengths = {each.shape[:1] for each in outputs.values()}
+                if (rows,) in lengths or (full,) not in lengths:
+                    return outputs
+            except Exception as error:
+                if self._framework.is_out_of_memory(error) or self._framework.explain(error):
+                    raise
+        outputs = predict(map_inputs(itemgetter(np.arange(full) % rows), inputs))
+        self._needs_full_batches = True
+        return {key: each[:rows] for key, each in outputs.items() if each.ndim}
+
+    def _is_per_token(self, match: InputMatch, sample: Arrays) -> bool:
+        """Tries the inputs of each length one step shorter."""
+        inputs = assemble_inputs(match.inputs, resized(sample, match.rows))
+        usual = {head.key: (match.rows, *(head.shape or ())) for head in match.heads}
+        for length in {spec.shape[0] for spec in match.inputs if spec.varies and spec.shape}:
+            other = map_inputs(partial(_with_another_length, length), inputs)
+            if (shapes := output_shapes(self._framework, self._loaded.network, other)) is None:
+                if any(length in shape[1:] for shape in usual.values()):
+                    return True
+            elif not usual.items() <= shapes.items():
+                return True
+        return False
+
+    @property
+    def _framework(self) -> Framework:
+        return load_framework(self._spec.framework, self._spec.variant)
+
+    @cached_property
+    def _loaded(self) -> _CacheEntry:
+        if self._resources:
+            self._resources.adopt_files()
+        # Outside Spark, the framework keeps the threads that this process gave it.
+        self._framework.claim(self._gpu, self._resources.cores if self._resources else None)
+        if self._gpu is not None:
+            # TensorFlow gives its memory back only when its process ends.
+            release = server.end if self._framework.needs_own_process else self._framework.release
+            server.when_idle(_cache.clear, release)
+        return _load(self._framework, self._spec, self._gpu)
+
+
+def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEntry:
+    key = (spec.network_id, gpu, spec.precision)
+    if (loaded := _alive.get(key)) is None:
+        files = spec.fetch()
+        size = sum(map(len, files.values()))
+        while _cache and (
+            len(_cache) >= _CACHED_NETWORKS
+            or size + sum(each.bytes for each in _cache.values()) > _CACHED_BYTES
+        ):
+            _cache.popitem(last=False)
+            memory.unfreeze()
+        network = framework.load(files, gpu)
+        loaded = _CacheEntry(network, framework.predictor(network, spec.precision), size)
+        _cache[key] = _alive[key] = loaded
+    elif key in _cache:
+        _cache.move_to_end(key)
+    return loaded
+
+
+def _with_another_length(length: int, array: np.ndarray) -> np.ndarray:
+    steps = np.arange(length - 1) if length > 1 else [0, 0]
+    return array.take(steps, axis=1) if array.shape[1:2] == (length,) else array
+
+
+def _only_head(heads: Sequence[Head], task: str) -> Head:
+    """The schema was fixed before the network first ran, on this assumption."""
+    if len(heads) > 1 or (task == "regression" and heads[0].size > 1):
+        raise ConfigError(
+            f"The network returns shapes {[list(head.shape or ()) for head in heads]} per row, but "
+            "without inputShapes it is taken to have one output, of one value for regression. Set "
+            "inputShapes, so that the output columns can be found out before scoring."
+        )
+    return replace(heads[0], task=task)

@@ -1,0 +1,137 @@
+"""From Arrow batches to output columns, with one network or the mean of several.
+
+Every way of scoring shares this: both kinds of Spark UDF, and MLflow's pyfunc.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from spark_dl_ml._core.heads import Head, Role
+from spark_dl_ml._data.arrays import list_array
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._predict.runner import BatchOutput, Runner, open_runner
+from spark_dl_ml._worker.rank import Resources
+
+
+@dataclass(frozen=True)
+class OutputColumn:
+    name: str
+    head: Head
+    role: Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringPlan:
+    """All that the driver tells a scoring task."""
+
+    networks: tuple[NetworkSpec, ...]
+    outputs: tuple[OutputColumn, ...]
+    """With the first member's heads."""
+    threshold: float
+    handle_invalid: str
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(column for spec in self.networks for column in spec.features.columns)
+
+
+@contextmanager
+def open_predictor(
+    scoring: ScoringPlan, resources: Resources | None, turn: int
+) -> Iterator[Callable[[pa.RecordBatch], Iterator[list[pa.Array]]]]:
+    """It gives which rows are valid, then an array for each output, with a filler in other rows.
+
+    It does so for one slice of the batch after another, as the outputs of all may be too large.
+    The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
+    """
+    with ExitStack() as stack:
+        runners = [stack.enter_context(open_runner(m, resources, turn)) for m in scoring.networks]
+        yield partial(_predict_in_slices, scoring, runners)
+
+
+def _predict_in_slices(
+    scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch
+) -> Iterator[list[pa.Array]]:
+    rows = max(1, min(runner.rows_at_once(batch) for runner in runners))
+    for start in range(0, max(1, len(batch)), rows):
+        yield _predict(scoring, runners, batch.slice(start, rows))
+
+
+def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch) -> list[pa.Array]:
+    runs = [runner(batch) for runner in runners]
+    valid = np.logical_and.reduce([run.valid for run in runs])
+    if not valid.any():
+        return [pa.array(valid), *(_filler(output, len(batch)) for output in scoring.outputs)]
+    outputs = runs[0].outputs if len(runs) == 1 else _average(runs, valid)
+    # By place, since the driver may not have known what a network calls its output.
+    pairs = zip(scoring.networks[0].heads, outputs.items(), strict=True)
+    if scoring.threshold != 0.5 and _was_taken_for_binary(scoring, outputs):
+        warnings.warn("threshold does nothing for more than two classes.", stacklevel=2)
+    roles = {output.role for output in scoring.outputs}
+    values = {k.key: head.interpret(each, scoring.threshold, roles) for k, (head, each) in pairs}
+    columns = [_to_arrow(values[output.head.key][output.role]) for output in scoring.outputs]
+    if not valid.all():
+        nearest = np.maximum(np.cumsum(valid) - 1, 0)
+        columns = [column.take(nearest) for column in columns]
+    return [pa.array(valid), *columns]
+
+
+def _was_taken_for_binary(scoring: ScoringPlan, heads: Iterable[Head]) -> bool:
+    """By the driver, which cannot count the outputs of a network that has never run."""
+    expected = any(head.uses_threshold for head in scoring.networks[0].heads)
+    return expected and not any(head.uses_threshold for head in heads)
+
+
+def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarray]:
+    """Of probabilities where a head has them, since logits are on no common scale."""
+    means: dict[Head, Any] = {}
+    for index, first in enumerate(runs[0].outputs):
+        parts = []
+        for run in runs:
+            head, output = list(run.outputs.items())[index]
+            output = output[valid[run.valid]]
+            parts.append(head.interpret(output, 0.5, ["probability"]).get("probability", output))
+        lengths = np.array([_lengths(part) for part in parts])
+        for row in np.flatnonzero(np.ptp(lengths, axis=0)):
+            widths = sorted(set(lengths[:, row].tolist()))
+            raise ConfigError(f"models return {widths} values per row. Make them agree.")
+        if any(part.dtype == object for part in parts):
+            mean = np.fromiter((np.mean(row, axis=0) for row in zip(*parts, strict=True)), object)
+        else:
+            mean = np.asarray(np.mean(parts, axis=0, dtype=np.float64))
+            mean = mean.astype(np.float32) if first.task == "raw" else mean
+        means[replace(first, link="probabilities")] = mean
+    return means
+
+
+def _filler(output: OutputColumn, rows: int) -> pa.Array:
+    holds = output.head.holds(output.role)
+    shape = (rows,) if holds == "double" else (rows, 0)
+    return _to_arrow(np.zeros(shape, np.float32 if holds == "array<float>" else np.float64))
+
+
+def _to_arrow(values: np.ndarray) -> pa.Array:
+    if values.dtype == object:
+        return list_array(pa.array(np.concatenate(list(values))), _lengths(values))
+    if values.ndim == 1:
+        return pa.array(values)
+    if values.dtype == bool:
+        lengths, flat = values.sum(axis=1), np.nonzero(values)[1].astype(np.float64)
+    else:
+        lengths, flat = _lengths(values), values.ravel()
+    return list_array(pa.array(flat), lengths)
+
+
+def _lengths(values: np.ndarray) -> np.ndarray:
+    if values.dtype == object:
+        return np.fromiter(map(len, values), int)
+    return np.full(len(values), values.shape[1])

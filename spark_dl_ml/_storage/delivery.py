@@ -1,0 +1,156 @@
+"""Takes rows to their ranks where machines share no folder.
+
+A first pass only lists the row groups that staging would write. A second cuts each partition into
+a Parquet file for each rank, by the usual deal, and sends the files as rows of a DataFrame. So a
+rank trains on the very rows, in the very order, that it would have read from a store.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spark_dl_ml._data import sharding
+from spark_dl_ml._data.manifest import Manifest, RowGroup
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import DataError
+from spark_dl_ml._storage.staging import FOLDERS, RowGroupWriter, in_groups
+from spark_dl_ml._storage.store import FileStore, temporary_store
+
+CHUNKS = "key long, name string, position long, content binary"
+_CHUNKS = pa.schema(
+    {"key": pa.int64(), "name": pa.string(), "position": pa.int64(), "content": pa.binary()}
+)
+
+# Spark 3.5 hands a task 10,000 rows at a time, however large they are.
+_CHUNK_BYTES = 1 << 13
+_CHUNKS_PER_BATCH = 512
+
+
+def survey(
+    batches: Iterable[pa.RecordBatch], partition: int, selection: Selection, sample_rows: int
+) -> tuple[Manifest, pa.Table | None]:
+    """Also gives the first training rows, since the driver has no file to read them from."""
+    manifest, sample = Manifest(selection.columns), None
+    for held_out, table in selection.split(batches, (partition,), manifest):
+        name = _file_name(partition, held_out)
+        manifest.add(RowGroup(name, 0, len(g), g.nbytes, held_out) for g in in_groups(table))
+        if sample is None and not held_out:
+            sample = table.take(np.arange(min(sample_rows, len(table))))
+    return manifest, sample
+
+
+@dataclass(frozen=True)
+class ShardAssignment:
+    """Which rank gets which rows."""
+
+    selection: Selection
+    keys: Sequence[Sequence[int]]
+    """For each shard, the values that Spark's shuffle takes to the ranks which train on it."""
+    groups: dict[str, list[tuple[int, list[tuple[int, sharding.Piece]]]]]
+    """By file: each row group's size, and its pieces with their ranks."""
+
+    @classmethod
+    def of(
+        cls,
+        selection: Selection,
+        manifest: Manifest,
+        keys: Sequence[Sequence[int]],
+        seed: int | None,
+    ) -> "ShardAssignment":
+        groups = defaultdict(list)
+        for side in (manifest.train, manifest.validation):
+            sizes, pieces = [group.rows for group in side], defaultdict(list)
+            for rank in range(len(keys)):
+                for piece in sharding.assign(sizes, rank, len(keys), seed):
+                    pieces[piece.group].append((rank, piece))
+            for index, group in enumerate(side):
+                groups[group.path].append((group.rows, pieces[index]))
+        return cls(selection, keys, dict(groups))
+
+    def chunks(self, batches: Iterable[pa.RecordBatch], partition: int) -> Iterator[pa.RecordBatch]:
+        if partition == 0:  # Spark may run no task for a rank that gets nothing.
+            yield from (_chunks(key, "", 0, b" ") for keys in self.keys for key in keys)
+        with temporary_store(None) as store:
+            for rank, name in self._cut(batches, partition, store):
+                with store.open(f"{rank}-{name}") as stream:
+                    while content := stream.read(_CHUNK_BYTES * _CHUNKS_PER_BATCH):
+                        start = stream.tell() - len(content)
+                        yield from (_chunks(key, name, start, content) for key in self.keys[rank])
+
+    def _cut(
+        self, batches: Iterable[pa.RecordBatch], partition: int, store: FileStore
+    ) -> list[tuple[int, str]]:
+        names = {held_out: _file_name(partition, held_out) for held_out in FOLDERS}
+        left = {held_out: self._owners(name) for held_out, name in names.items()}
+        writers: dict[tuple[int, str], RowGroupWriter] = {}
+        selection = self.selection
+        with ExitStack() as stack:
+            for held_out, table in selection.split(batches, (partition,), Manifest(())):
+                owners, left[held_out] = np.split(left[held_out], [len(table)])
+                if len(owners) < len(table):
+                    raise _changed()
+                for rank in np.unique(owners).tolist():
+                    if (file := (rank, names[held_out])) not in writers:
+                        writer = RowGroupWriter(store, f"{rank}-{names[held_out]}", held_out)
+                        writers[file] = stack.enter_context(closing(writer))
+                    writers[file].write(table.filter(owners == rank))
+        if any(map(len, left.values())):
+            raise _changed()
+        return list(writers)
+
+    def _owners(self, name: str) -> np.ndarray:
+        """The rank of each row."""
+        owners = [np.empty(0, np.uint16)]
+        for rows, pieces in self.groups.get(name, ()):
+            owners.append(np.empty(rows, np.uint16))
+            for rank, piece in pieces:
+                owners[-1][piece.row_numbers(rows)] = rank
+        return np.concatenate(owners)
+
+
+def receive(chunks: Iterable[pa.RecordBatch], store: FileStore) -> None:
+    """Into a local store. Chunks may come in any order."""
+    for batch in chunks:
+        by_name = defaultdict(list)
+        for row in batch.to_pylist():
+            by_name[row["name"]].append((row["position"], row["content"]))
+        for name in filter(None, by_name):
+            path = Path(store.location.path, name)
+            path.touch()
+            with store.explain_errors("write to"), path.open("r+b") as file:
+                for position, content in by_name[name]:
+                    file.seek(position)
+                    file.write(content)
+
+
+def read_received(store: FileStore, groups: Iterable[RowGroup]) -> Iterator[pa.Table]:
+    here = set(store.names())
+    for name in dict.fromkeys(group.path for group in groups if group.path in here):
+        with store.open(name) as stream:
+            file = pq.ParquetFile(stream)
+            for index in range(file.num_row_groups):
+                yield file.read_row_group(index, use_threads=False)
+
+
+def _file_name(partition: int, held_out: bool) -> str:
+    return f"{FOLDERS[held_out]}-{partition:05}.parquet"
+
+
+def _chunks(key: int, name: str, position: int, content: bytes) -> pa.RecordBatch:
+    starts = range(0, len(content), _CHUNK_BYTES)
+    chunks = [content[start : start + _CHUNK_BYTES] for start in starts]
+    columns = [[key] * len(starts), [name] * len(starts), [position + s for s in starts], chunks]
+    return pa.RecordBatch.from_arrays(columns, schema=_CHUNKS)
+
+
+def _changed() -> DataError:
+    return DataError(
+        "The DataFrame gave other rows when Spark computed it again. Write it to a table first, "
+        "or set storePath."
+    )

@@ -1,0 +1,93 @@
+"""Staged Parquet files: writing one partition's rows, and reading row groups back."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import groupby
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from spark_dl_ml._data.manifest import Manifest, RowGroup
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._storage.store import FileStore
+
+# A row group is the least that a worker can read, so it is small; but each of its columns has a
+# fixed cost, so it grows with their number.
+_GROUP_BYTES = 1 << 20
+_GROUP_BYTES_PER_COLUMN = 1 << 15
+
+FOLDERS = {False: "train", True: "validation"}
+"""By whether the rows are held out. Each is a plain Parquet data set."""
+
+
+def stage_partition(
+    batches: Iterable[pa.RecordBatch], partition: int, selection: Selection, store: FileStore
+) -> Manifest:
+    """Only files in the manifest count, so what a lost or duplicate attempt wrote is never read."""
+    store.check_reachable()
+    manifest = Manifest(selection.columns)
+    attempt = f"{partition:05}-{uuid.uuid4().hex[:12]}.parquet"
+    with ExitStack() as stack:
+        writers = {
+            held_out: stack.enter_context(
+                closing(RowGroupWriter(store, f"{folder}/{attempt}", held_out))
+            )
+            for held_out, folder in FOLDERS.items()
+        }
+        for held_out, table in selection.split(batches, (partition,), manifest):
+            writers[held_out].write(table)
+    manifest.add(group for writer in writers.values() for group in writer.groups)
+    return manifest
+
+
+def in_groups(table: pa.Table) -> Iterator[pa.Table]:
+    """Cut as row groups are."""
+    group_bytes = max(_GROUP_BYTES, _GROUP_BYTES_PER_COLUMN * table.num_columns)
+    step = max(1, table.num_rows * group_bytes // max(1, table.nbytes))
+    return (table.slice(start, step) for start in range(0, table.num_rows, step))
+
+
+def read_staged(store: FileStore, groups: Iterable[RowGroup]) -> Iterator[pa.Table]:
+    for name, same_file in groupby(groups, key=lambda group: group.path):
+        with store.open(name) as stream:
+            file = pq.ParquetFile(stream)
+            for group in same_file:
+                # A rank has only the cores that Spark gave it.
+                yield file.read_row_group(group.index, use_threads=False)
+
+
+class RowGroupWriter:
+    """A Parquet file that comes to exist with its first row, and lists its row groups."""
+
+    def __init__(self, store: FileStore, name: str, held_out: bool) -> None:
+        self._store, self._name, self._held_out = store, name, held_out
+        self._open = ExitStack()
+        self._file: pq.ParquetWriter | None = None
+        self.groups: list[RowGroup] = []
+
+    def write(self, table: pa.Table) -> None:
+        table = table.cast(pa.schema(map(_required, table.schema)))
+        with self._store.explain_errors("write to"):
+            self._file = self._file or self._start(table.schema)
+            for rows in in_groups(table):
+                self._file.write_table(rows, row_group_size=len(rows))
+                self.groups.append(
+                    RowGroup(self._name, len(self.groups), len(rows), rows.nbytes, self._held_out)
+                )
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _start(self, schema: pa.Schema) -> pq.ParquetWriter:
+        stream = self._open.enter_context(self._store.create(self._name))
+        # These files live for one fit: making them smaller costs more time than it saves.
+        plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+        return self._open.enter_context(pq.ParquetWriter(stream, schema, **plain))
+
+
+def _required(field: pa.Field) -> pa.Field:
+    """Cleaning leaves no null outside a struct, and a column that can have none reads faster."""
+    if pa.types.is_list(field.type):
+        field = field.with_type(pa.list_(_required(field.type.value_field)))
+    return field.with_nullable(False)

@@ -1,0 +1,162 @@
+"""A folder through which rows, weights and checkpoints pass between the driver and the workers."""
+
+import os
+import subprocess
+import tempfile
+import time
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+from pyarrow import fs
+
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._storage.locations import Location
+
+UNFINISHED = ".unfinished"
+_MARKER = "_owned_by_spark_dl_ml"
+
+
+@dataclass(frozen=True)
+class FileStore:
+    location: Location
+    param: str = "storePath"
+    """What error messages call it."""
+
+    def explain_errors(self, action: str) -> AbstractContextManager[None]:
+        remedy = "The driver and all executors must reach it. Check it, and storageOptions."
+        return self.location.explain_errors(f"{action} {self.param}", remedy)
+
+    def claim(self) -> "FileStore":
+        """Make the folder, and mark it for `check_reachable`."""
+        self.make_folder()
+        self.write({_MARKER: b""})
+        return self
+
+    def child(self, name: str) -> "FileStore":
+        location = Location(f"{self.location.url}/{name}", self.location.options)
+        return replace(self, location=location)
+
+    def check_reachable(self) -> None:
+        """On a worker: is this the driver's folder, and not just a path of the same name?"""
+        with self.explain_errors("reach, from a worker,"):
+            if self.location.filesystem.get_file_info(self._path(_MARKER)).type != fs.FileType.File:
+                raise FileNotFoundError("The folder that the driver made is not there.")
+
+    def make_folder(self, name: str = "") -> None:
+        with self.explain_errors("write to"):
+            self.location.filesystem.create_dir(self._path(name).rstrip("/"))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[pa.NativeFile]:
+        create = self.location.filesystem.open_output_stream
+        with self.explain_errors("write to"), create(self._path(name), compression=None) as stream:
+            yield stream
+
+    @contextmanager
+    def create_atomically(self, name: str) -> Iterator[pa.NativeFile]:
+        """An object store shows only whole files anyway, and its renaming is a copy."""
+        filesystem = self.location.filesystem
+        draft = name + UNFINISHED if filesystem.type_name in ("local", "hdfs") else name
+        try:
+            with self.create(draft) as stream:
+                yield stream
+        except BaseException:
+            self.discard([draft])
+            raise
+        if draft != name:
+            with self.explain_errors("write to"):
+                filesystem.move(self._path(draft), self._path(name))
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[pa.NativeFile]:
+        open_file = self.location.filesystem.open_input_file
+        with self.explain_errors("read from"), open_file(self._path(name)) as stream:
+            yield stream
+
+    def names(self) -> list[str]:
+        with self.explain_errors("read from"):
+            selector = fs.FileSelector(self.location.path, allow_not_found=True)
+            return [each.base_name for each in self.location.filesystem.get_file_info(selector)]
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        for name, content in files.items():
+            with self.create(name) as stream:
+                stream.write(content)
+
+    def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
+        """Write files, and return the receipt with which `get` reads them on any machine."""
+        stored_names = {name: f"{prefix}-{name}" for name in files}
+        self.write({stored_names[name]: content for name, content in files.items()})
+        return stored_names
+
+    def get(self, stored_names: Mapping[str, str]) -> dict[str, bytes]:
+        files = {}
+        for name, stored_name in stored_names.items():
+            with self.open(stored_name) as stream:
+                files[name] = stream.read()
+        return files
+
+    def discard(self, names: Iterable[str]) -> None:
+        """To make room. Whatever stays goes with the folder."""
+        for name in names:
+            with suppress(OSError):
+                self.location.filesystem.delete_file(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self.location.path}/{name}"
+
+
+@contextmanager
+def temporary_store(parent: Location | None) -> Iterator[FileStore]:
+    """A new folder under `parent`, or a private local one, that is removed afterwards."""
+    if parent is None:
+        folder = tempfile.mkdtemp(prefix="spark-dl-ml-", dir=scratch_folder())
+        store = FileStore(Location.of(folder, {}), "the temporary folder")
+    else:
+        store = FileStore(parent).child(f"spark-dl-ml-{uuid.uuid4().hex}")
+        store.make_folder()
+    with _removed_if_killed(store.location):
+        try:
+            yield store.claim()
+        finally:
+            _remove(store.location)
+
+
+def scratch_folder() -> str | None:
+    """In a task, a disk that the cluster has set aside for such files."""
+    first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+    return first if os.path.isdir(first) else None
+
+
+@contextmanager
+def _removed_if_killed(folder: Location) -> Iterator[None]:
+    """A shell that removes a local folder if this process is killed, as a cancelled task is."""
+    if not folder.url.startswith("file:") or os.name != "posix":
+        yield
+        return
+    command = ["/bin/sh", "-c", 'read -r _; rm -rf -- "$1"', "janitor", folder.path]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
+
+
+def _remove(folder: Location) -> None:
+    # A task that Spark is still killing may add a file while the folder is being emptied.
+    for pause in (0, 0.5, 4):
+        time.sleep(pause)
+        try:
+            with folder.explain_errors("remove the staging folder", "Remove it by hand."):
+                if folder.filesystem.get_file_info(folder.path).type != fs.FileType.NotFound:
+                    folder.filesystem.delete_dir(folder.path)
+            return
+        except ConfigError as error:
+            problem = str(error)
+    warnings.warn(problem, stacklevel=2)

@@ -1,0 +1,118 @@
+"""A rank's network with all that training adds to it, and its way into a checkpoint and back."""
+
+import warnings
+from itertools import chain
+from typing import Any
+
+import torch
+
+from spark_dl_ml._core.framework import Files, SavedState, TrainSetup
+from spark_dl_ml._core.pickling import CODE_FILE
+from spark_dl_ml._torch import loose_tensors, packing, state, strategies
+from spark_dl_ml._torch.group import Group
+from spark_dl_ml._torch.optimizers import make_scheduler
+from spark_dl_ml._torch.strategies import activation_checkpointing
+
+
+class ModelState:
+    def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
+        network, self._code = packing.unpack(files)[0], files[CODE_FILE]
+        assert network is not None
+        loose_tensors.move(network, group.device)
+        files.clear()  # The caller's reference would keep a second copy of the weights.
+        self._group, self._config = group, setup.config
+        config, parallelism = setup.config, setup.config.parallelism
+        self.network = network
+        self._undo = (
+            activation_checkpointing.recompute(network)
+            if parallelism.activation_checkpointing
+            else None
+        )
+        self.strategy = strategies.choose(parallelism)(network, group, config)
+        self.optimizer = self.strategy.make_optimizer()
+        self.scheduler = make_scheduler(config, self.optimizer, config.steps(setup.rows))
+        self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
+        # This starts the scaler, also on a rank that will have no loss to scale.
+        self.scaler.scale(torch.zeros((), device=group.device))
+        self._best: dict[str, Any] | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        compression = self.strategy.compression
+        return self.strategy.is_sharded or bool(compression and compression.has_memory)
+
+    def keep_weights(self) -> None:
+        self._best = None  # Its memory is free for the new one.
+        self._best = state.save_weights(self.network, copy=True)
+
+    def restore_weights(self) -> None:
+        assert self._best is not None
+        state.restore_weights(self.network, self._best, self._group.device)
+
+    def save(self) -> dict[str, Any]:
+        """What all ranks have alike is left to rank 0."""
+        saved: dict[str, Any] = {"buffers": dict(self.network.named_buffers())}
+        is_first, compression = self._group.rank == 0, self.strategy.compression
+        if compression and compression.has_memory:
+            saved["compression"] = {(self._group.rank, self._group.world): compression.save()}
+        if is_first or self.strategy.is_sharded:
+            stateful = self.strategy.stateful(self.optimizer)
+            saved["moments"] = state.save_moments(self.network, stateful)
+        if is_first or self._config.parallelism.splits_weights:
+            saved |= {"weights": state.save_weights(self.network), "best": self._best}
+        if is_first:
+            has_state = hasattr(self.scheduler, "state_dict")
+            saved |= {
+                "settings": state.save_settings(self.network),
+                "groups": state.save_groups(self.optimizer),
+                "scheduler": self.scheduler.state_dict() if has_state else None,
+                "scaler": self.scaler.state_dict(),
+                "epochs": self._config.epochs,
+            }
+        return saved
+
+    def restore(self, saved: SavedState, steps: int) -> None:
+        """To where it was after so many steps."""
+        first, device, compression = saved.first, self._group.device, self.strategy.compression
+        if first["best"]:
+            self.keep_weights()
+        for part in chain([first], saved.others):
+            if "weights" in part:
+                state.restore_weights(self.network, part["weights"], device)
+            if self._best and part.get("best"):
+                self._best |= {key: part["best"][key] for key in ("buffers", "extra")}
+                for name, piece in part["best"]["parameters"].items():
+                    state.fill(self._best["parameters"][name], piece)
+            stateful = self.strategy.stateful(self.optimizer)
+            state.restore_moments(self.network, stateful, part.get("moments", {}))
+            memory = part.get("compression", {}).get((self._group.rank, self._group.world))
+            if compression and memory:
+                compression.restore(memory)
+        state.restore_buffers(self.network, (saved.own or first)["buffers"], device)
+        state.restore_settings(self.network, first["settings"])
+        self.scaler.load_state_dict(first["scaler"])
+        self._restore_schedule(first, steps)
+
+    def _restore_schedule(self, first: dict[str, Any], steps: int) -> None:
+        # One of our own schedules is laid out anew if `epochs` has been raised.
+        stretched = first["epochs"] != self._config.epochs
+        anew = stretched and self._config.scheduler in ("cosine", "one_cycle")
+        if anew or (self.scheduler is not None and first["scheduler"] is None):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The optimizer has not been stepped.
+                for _ in range(steps):
+                    self.scheduler.step()
+        elif self.scheduler is not None:
+            self.scheduler.load_state_dict(first["scheduler"])
+        if not anew:
+            for group, settings in zip(self.optimizer.param_groups, first["groups"], strict=True):
+                group.update(settings)
+
+    def pack(self) -> Files:
+        """The network as an ordinary one. Its training state goes first, to make room."""
+        self.strategy.stateful(self.optimizer).state.clear()
+        self._best = None
+        if self._undo:
+            self._undo()
+        self.network.eval()
+        return self.strategy.pack(self._code)

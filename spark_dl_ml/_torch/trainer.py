@@ -1,0 +1,175 @@
+"""The training loop."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, Trainer, TrainSetup
+from spark_dl_ml._core.parallelism import Parallelism
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._network.builder import derive_seed, seed_python
+from spark_dl_ml._torch import graphs, state, transfer
+from spark_dl_ml._torch.buffers import hold_frozen_statistics, unify_buffers
+from spark_dl_ml._torch.builtin_modules import is_builtin
+from spark_dl_ml._torch.callback import TrainingState
+from spark_dl_ml._torch.forward import Forward
+from spark_dl_ml._torch.group import Group
+from spark_dl_ml._torch.loss_tracker import TorchLossTracker
+from spark_dl_ml._torch.model_state import ModelState
+from spark_dl_ml._torch.replayed_step import ReplayedStep
+from spark_dl_ml._torch.step import Step
+from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite, plateau_loss
+
+_IDLE_HINT = (
+    "The GPU mostly waits for Python. If your network and loss keep no state in Python and never "
+    "branch on a tensor's value, compile='cuda_graph' is likely to be much faster."
+)
+
+
+class TorchTrainer(Trainer):
+    def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
+        self._group, self._setup, self._config = group, setup, setup.config
+        config = setup.config
+        config.check_device(group.on_gpu)
+        self._model_state = model_state = ModelState(group, files, setup)
+        self._network, self._replicas = model_state.network, model_state.strategy.replicas
+        self.replica, self.is_sharded = self._replicas.rank, model_state.is_sharded
+        inductor = config.compile == "inductor"
+        forward = Forward(model_state.network, config.precision, inductor, group.device)
+        self._tracker = TorchLossTracker(setup, forward, self._replicas)
+        self._state = TrainingState(model_state.network, model_state.optimizer, group.rank, [])
+        self._step: Step | None = None
+        self._epoch = self._steps = self._rows = 0
+        self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
+        fast, plain = group.on_gpu and config.gpu_fast_paths, config.parallelism == Parallelism()
+        self._picks_graphs = fast and plain and config.compile == "auto"
+        if fast:
+            self.accelerator = transfer.accelerator(group.device.index)
+
+    def communication_seconds(self) -> float:
+        return self._group.stopwatch.read()
+
+    def broadcast(self, value: float) -> float:
+        shared = torch.tensor(value)
+        self._group.broadcast(shared)
+        return shared.item()
+
+    def begin(self, history: list[EpochRecord], saved: SavedState | None) -> None:
+        seed_python(self._seed(epoch=0))
+        hold_frozen_statistics(self._network.train())
+        self._call("onTrainBegin", history)
+        if saved:
+            self._unfinished = saved.own and saved.own["epoch"]
+            steps = len(history) * self._config.steps_per_epoch(self._setup.rows)
+            self._model_state.restore(saved, steps + (self._unfinished or {"steps": 0})["steps"])
+
+    def save(self, within_epoch: bool) -> Any:
+        if not within_epoch:
+            return self._model_state.save()
+        self._sync_loss()
+        epoch = {
+            "steps": self._steps,
+            "rows": self._rows,
+            "scores": self._tracker.save(),
+            "random": state.save_random(self._group.device),
+        }
+        return self._model_state.save() | {"epoch": epoch}
+
+    def train(
+        self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
+    ) -> dict[str, float]:
+        self._begin_epoch(epoch)
+        # Callbacks may have changed the network.
+        if (
+            self._step is None
+            or self._config.callbacks
+            or graphs.outdated_by_seeding(self._network)
+        ):
+            self._step = None  # Its memory is free for the new one.
+            self._step = self._make_step()
+        watches = self._picks_graphs and type(self._step) is Step and not self.hint
+        watch, scheduler = graphs.IdleDetector() if watches else None, self._model_state.scheduler
+        for step, batch in enumerate(batches, start=self._steps + 1):
+            self._step(batch)
+            if watch and step % STEPS_PER_SYNC == 0:
+                watch.look(STEPS_PER_SYNC)
+            if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+            self._steps, self._rows = step, self._rows + batch.rows
+            if step == 1 or step % STEPS_PER_SYNC == 0:
+                self._sync_loss()
+            after_step(step)
+        self._sync_loss()
+        unify_buffers(self._network, self._replicas, self._rows / self._setup.rows)
+        if self._config.compile == "inductor":
+            self.compiled_as = "inductor"
+        elif isinstance(self._step, ReplayedStep) and self._step.replayed:
+            self.compiled_as = "cuda_graph"
+        else:
+            self.compiled_as = "off"
+        if watch and watch.mostly_idle:
+            self.hint = _IDLE_HINT
+        return self._tracker.finish()
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self._seed(epoch)
+        self._epoch, self._steps, self._rows = epoch, 0, 0
+        if left := self._unfinished:
+            self._steps, self._rows, self._unfinished = left["steps"], left["rows"], None
+            self._tracker.restore(left["scores"])
+            state.restore_random(left["random"], self._group.device)
+
+    def _make_step(self) -> Step:
+        replays = self._config.compile == "cuda_graph" or (
+            self._picks_graphs and is_builtin(self._network) and self._tracker.losses_are_builtin
+        )
+        return (ReplayedStep if replays else Step)(self._model_state, self._tracker, self._setup)
+
+    def _sync_loss(self) -> None:
+        check_finite(self._tracker.flush(), self._epoch, self._steps)
+        self.running_loss = self._tracker.losses()["loss"]
+
+    @torch.no_grad()
+    def validate(self, batches: Iterator[Batch]) -> dict[str, float]:
+        assert self._step is not None
+        modes = [(module, module.training) for module in self._network.modules()]
+        self._network.eval()
+        for step, batch in enumerate(batches, start=1):
+            self._step.validate(batch)
+            if step % STEPS_PER_SYNC == 0:
+                self._tracker.flush()
+        for module, training in modes:  # A callback may have put single layers in eval mode.
+            module.training = training
+        return self._tracker.finish()
+
+    def end_epoch(self, history: list[EpochRecord]) -> bool:
+        if isinstance(self._model_state.scheduler, ReduceLROnPlateau):
+            self._model_state.scheduler.step(plateau_loss(history[-1]))
+        self._call("onEpochEnd", history)
+        return bool(self._config.callbacks) and any(self._group.gather(self._state._stop_requested))
+
+    def keep_weights(self) -> None:
+        self._model_state.keep_weights()
+
+    def restore_weights(self) -> None:
+        self._model_state.restore_weights()
+
+    def end(self, history: list[EpochRecord]) -> None:
+        self._call("onTrainEnd", history)
+
+    def pack(self) -> Files:
+        self._step = None
+        return self._model_state.pack()
+
+    def _call(self, event: str, history: list[EpochRecord]) -> None:
+        self._state.history = history
+        for callback in self._config.callbacks:
+            getattr(callback, event)(self._state)
+
+    def _seed(self, epoch: int) -> int:
+        """Replicas draw different dropout masks, and an epoch's do not depend on the one before."""
+        seed = derive_seed(self._config.seed, self.replica, epoch)
+        torch.manual_seed(seed)
+        return seed

@@ -1,0 +1,65 @@
+"""Counts an epoch's rows and seconds, and reports on the way."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from spark_dl_ml._core.framework import EpochRecord, Trainer
+from spark_dl_ml._loader.collator import Batch
+
+BOOKKEEPING = (
+    *("epoch", "rows", "compile"),
+    *("seconds", "data_seconds", "compute_seconds", "communication_seconds"),
+)
+"""The entries of a `EpochRecord` that say nothing of how good the network is."""
+
+_REPORT_SECONDS = 0.25
+
+
+def quality_metrics(record: EpochRecord) -> EpochRecord:
+    return {name: value for name, value in record.items() if name not in BOOKKEEPING}
+
+
+class EpochTimer:
+    def __init__(
+        self,
+        epoch: int,
+        trainer: Trainer,
+        report: Callable[[EpochRecord], object],
+        rows: int,
+        earlier: EpochRecord,
+    ) -> None:
+        """For an epoch that has had so many `rows`, when `read` gave `earlier`."""
+        self._epoch, self._trainer, self._report, self._rows = epoch, trainer, report, rows
+        self._started = time.perf_counter() - earlier.get("seconds", 0)
+        self._talked = trainer.communication_seconds() - earlier.get("communication_seconds", 0)
+        self._waited = earlier.get("data_seconds", 0.0)
+
+    def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """For the training rows, which a callback may cut short."""
+        last = self._started
+        for batch in self.time(batches):
+            self._rows += batch.total_rows
+            yield batch
+            if (now := time.perf_counter()) - last > _REPORT_SECONDS:
+                last, so_far = now, {"rows": self._rows, "seconds": now - self._started}
+                loss = self._trainer.running_loss
+                self._report({"epoch": self._epoch, "partial": True, "loss": loss} | so_far)
+
+    def time(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def read(self) -> EpochRecord:
+        talked = self._trainer.communication_seconds() - self._talked
+        seconds = time.perf_counter() - self._started
+        return {
+            "rows": self._rows,
+            "seconds": seconds,
+            "data_seconds": self._waited,
+            "compute_seconds": max(0.0, seconds - self._waited - talked),
+            "communication_seconds": talked,
+            "compile": self._trainer.compiled_as,
+        }

@@ -1,0 +1,85 @@
+"""Runs a user's own training function as one rank, in a fresh process."""
+
+import json
+import os
+import socket
+from collections import deque
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import cloudpickle
+
+from spark_dl_ml._core.pickling import Unpickler
+from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._worker import network
+from spark_dl_ml._worker.isolation import run_in_a_fresh_process
+from spark_dl_ml._worker.rank import Rank
+
+_MOST_UNSENT_LINES = 1000
+
+_servers: list[Any] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    call: bytes = field(repr=False)
+    """A pickled function of no arguments. It is opened only once the environment is set."""
+    framework: str
+
+
+def run_rank(program: Program, rank: Rank) -> tuple[bytes, list[str]]:
+    """The pickled result, and the last lines of output that could not reach the driver."""
+    unsent = deque[str](maxlen=_MOST_UNSENT_LINES)
+
+    def show(line: str) -> None:
+        line = f"[rank {rank.index}] {line}"
+        if not rank.send({"output": line}):
+            unsent.append(line)
+
+    return run_in_a_fresh_process(partial(_call, program), rank, show), list(unsent)
+
+
+def _call(program: Program, rank: Rank) -> bytes:
+    if rank.listener is None:  # The same function is to work on one worker.
+        listener = socket.create_server((network.LOOPBACK, 0))
+        rank = replace(rank, listener=listener, addresses=(listener.getsockname(),))
+    os.environ.update(rank.network_settings())
+    os.environ.setdefault("OMP_NUM_THREADS", str(rank.resources.cores))
+    {"torch": _as_torchrun, "tensorflow": _with_tf_config}[program.framework](rank)
+    result = Unpickler.loads(program.call)()
+    try:
+        return cloudpickle.dumps(result)
+    except Exception as error:
+        raise ConfigError(
+            f"What fn returned cannot be sent to the driver. {summarize(error)}"
+        ) from None
+
+
+def _as_torchrun(rank: Rank) -> None:
+    """Each rank is a node with one process, and sees only its own GPU."""
+    host, port = rank.addresses[0]
+    settings = {
+        **dict.fromkeys(("RANK", "GROUP_RANK", "NODE_RANK", "ROLE_RANK"), rank.index),
+        **dict.fromkeys(("WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"), rank.world),
+        **dict.fromkeys(
+            ("LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0
+        ),
+        "LOCAL_WORLD_SIZE": 1,
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": f"spark-dl-ml-{port}",
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    os.environ.update({name: str(value) for name, value in settings.items()})
+    # As torchrun's agent does, this serves the store for as long as the process lives.
+    _servers.append(import_module("spark_dl_ml._torch.group").open_store(rank))
+
+
+def _with_tf_config(rank: Rank) -> None:
+    assert rank.listener is not None
+    rank.listener.close()
+    cluster = {"worker": [f"{host}:{port}" for host, port in rank.addresses]}
+    task = {"type": "worker", "index": rank.index}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})

@@ -1,0 +1,67 @@
+"""The columns that `transform` adds: their names, types and ML metadata."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pyspark import sql
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import functions, types
+
+from spark_dl_ml._core.heads import Head, prefix
+from spark_dl_ml._params.groups import OutputParams
+from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
+
+
+def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputColumn, ...]:
+    return tuple(
+        OutputColumn(prefix(head, heads) + name, head, role)
+        for head in heads
+        for role in head.roles
+        if (name := params.getOrDefault(f"{role}Col"))
+    )
+
+
+def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> ScoringPlan:
+    return ScoringPlan(
+        networks=tuple(networks),
+        outputs=output_columns(params, networks[0].heads),
+        threshold=params.getThreshold(),
+        handle_invalid=params.getHandleInvalid(),
+    )
+
+
+def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
+    """Where a UDF cannot return `vectors`, they leave Python as arrays."""
+    holds = output.head.holds(output.role)
+    if holds == "double":
+        return types.DoubleType()
+    if holds == "vector" and vectors:
+        return VectorUDT()
+    return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
+
+
+def finish(
+    output: OutputColumn, value: sql.Column, valid: sql.Column | None, vectors: bool
+) -> sql.Column:
+    """From what the UDF returned to the column that the user sees."""
+    if output.head.holds(output.role) == "vector" and not vectors:
+        value = array_to_vector(value)
+    if valid is not None:
+        value = functions.when(valid, value)
+    attributes = _ml_attributes(output)
+    return value.alias(output.name, metadata={"ml_attr": attributes} if attributes else {})
+
+
+def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
+    head = output.head
+    if head.shape is None:
+        return {}
+    if head.holds(output.role) == "vector":
+        return {"num_attrs": head.width}
+    if head.task != "classification":
+        return {}
+    # IndexToString finds the classes' names here.
+    classes = {"vals": list(head.class_names)} if head.class_names else {"num_vals": head.width}
+    return {"type": "nominal", "name": output.name, **classes}

@@ -1,0 +1,125 @@
+"""The predictor as a Spark UDF: an Arrow one where Spark has them, and else a pandas one."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyspark import TaskContext, __version__
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql import DataFrame, functions, types
+from pyspark.util import VersionUtils
+
+from spark_dl_ml._cluster import versions
+from spark_dl_ml._cluster.launch import resources_of
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
+from spark_dl_ml._schema.expressions import expressions
+from spark_dl_ml._transform import pandas_arguments
+from spark_dl_ml._transform.outputs import finish, udf_type
+from spark_dl_ml._worker import memory
+from spark_dl_ml._worker.rank import Resources
+
+HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
+_RETURNS_VECTORS = VersionUtils.majorMinorVersion(__version__) >= (4, 3)
+
+
+def score(dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
+    """`dataset` with the output columns."""
+    vectors = HAS_ARROW_UDF and _RETURNS_VECTORS
+    fields = [types.StructField("valid", types.BooleanType())]
+    for index, output in enumerate(scoring.outputs):
+        fields.append(types.StructField(f"o{index}", udf_type(output, vectors)))
+    name = f"scores_{uuid.uuid4().hex}"
+    scores = functions.col(name)
+    scored = _call(dataset, scoring, types.StructType(fields), name)
+    if scoring.handle_invalid == "skip":
+        scored = scored.where(scores["valid"])
+    valid = scores["valid"] if scoring.handle_invalid == "keep" else None
+    added = [
+        finish(output, scores[f"o{i}"], valid, vectors) for i, output in enumerate(scoring.outputs)
+    ]
+    return scored.select("*", *added).drop(name)
+
+
+def _call(
+    dataset: DataFrame, scoring: ScoringPlan, result: types.StructType, name: str
+) -> DataFrame:
+    arguments = expressions(dataset, scoring.columns)
+    helper = f"{name}_helper"
+    if '"udt"' in dataset.schema.json() + result.json():
+        # Spark 4.3 fails when a Parquet scan feeds an Arrow UDF directly and either has a Vector.
+        # This puts a projection between them, which Spark keeps because its result is used twice.
+        first = scoring.columns[0]
+        value = arguments[first.size_key if first.kind == "vector" else first.key]
+        digest = functions.hash(functions.size(value) if first.kind == "array" else value)
+        dataset = dataset.select("*", digest.alias(helper))
+        arguments["unused"] = functions.greatest(helper, helper)
+    start = partial(_start, versions.SameRelease(), scoring, resources_of(dataset.sparkSession))
+    if HAS_ARROW_UDF:
+        udf = _arrow_udf(start, list(arguments), result)
+    else:
+        arguments = pandas_arguments.guarded(arguments, scoring.columns)
+        udf = _pandas_udf(start, list(arguments), scoring.columns, result)
+    if scoring.handle_invalid == "skip":
+        # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
+        udf = udf.asNondeterministic()
+    return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
+
+
+def _start(
+    _: versions.SameRelease, scoring: ScoringPlan, resources: Callable[[], Resources]
+) -> Any:
+    memory.freeze_imports()
+    task = TaskContext.get()
+    assert task is not None
+    return open_predictor(scoring, resources(), turn=task.taskAttemptId())
+
+
+def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
+    names = result.fieldNames()
+    is_vector = [isinstance(field.dataType, VectorUDT) for field in result]
+
+    def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
+        with start() as predictor:
+            for arrays in batches:
+                batch = pa.RecordBatch.from_arrays(_as_list(arrays), names=keys)
+                for columns in predictor(batch):
+                    pairs = zip(columns, is_vector, strict=True)
+                    outputs = [_as_vectors(each) if vector else each for each, vector in pairs]
+                    yield pa.StructArray.from_arrays(outputs, names=names)
+
+    return functions.arrow_udf(predict, result)  # type: ignore[call-overload]
+
+
+def _as_vectors(values: pa.Array) -> pa.Array:
+    """Dense Vectors, as Spark stores them."""
+    rows = len(values)
+    size, indices = pa.nulls(rows, pa.int32()), pa.nulls(rows, pa.list_(pa.int32()))
+    fields = [pa.array(np.ones(rows, np.int8)), size, indices, values]
+    return pa.StructArray.from_arrays(fields, names=["type", "size", "indices", "values"])
+
+
+def _pandas_udf(
+    start: Any, keys: list[str], inputs: tuple[Column, ...], result: types.StructType
+) -> Any:
+    names = result.fieldNames()
+
+    def predict(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
+        with start() as predictor:
+            for series in batches:
+                arguments = dict(zip(keys, _as_list(series), strict=True))
+                for outputs in predictor(pandas_arguments.to_arrow(arguments, inputs)):
+                    # Backed by Arrow, a list goes back to Spark with no Python object per row.
+                    columns = map(pd.arrays.ArrowExtensionArray, outputs)
+                    yield pd.DataFrame(dict(zip(names, columns, strict=True)))
+
+    return functions.pandas_udf(predict, result)  # type: ignore[call-overload]
+
+
+def _as_list(arguments: Any) -> list[Any]:
+    """Spark passes a lone argument bare."""
+    return list(arguments) if isinstance(arguments, tuple) else [arguments]

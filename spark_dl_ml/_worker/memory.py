@@ -1,0 +1,67 @@
+"""Steers Python's collector and glibc's allocator in a process that holds a framework."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+# From glibc's malloc.h. Its own tuning of the two thresholds stops at 32 and 64 MiB.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+_WORTH_A_COLLECTION = 1 << 26
+_MANY_MODULES = 200
+_frozen_modules = 0
+
+
+def freeze_imports() -> None:
+    """Call when a task begins. Does something only after large imports.
+
+    Spark collects garbage after every task, and takes a fifth of a second to go through torch.
+    """
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + _MANY_MODULES:
+        gc.collect()
+        gc.freeze()
+        _frozen_modules = len(sys.modules)
+
+
+def unfreeze() -> None:
+    """Call on dropping something large that an earlier task made, since that may be frozen."""
+    global _frozen_modules
+    gc.unfreeze()
+    _frozen_modules = 0
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Otherwise glibc gives activations back to the kernel, and faults them in, at every step."""
+    if (libc := _glibc()) is None:
+        yield
+        return
+    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def releasing_memory() -> Iterator[None]:
+    """Frees the networks that a block has dropped. Each is a cycle, and glibc keeps its pages."""
+    process = psutil.Process()
+    before = process.memory_info().rss
+    yield
+    if process.memory_info().rss > before + _WORTH_A_COLLECTION:
+        gc.collect()
+        if libc := _glibc():
+            libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None

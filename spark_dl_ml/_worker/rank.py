@@ -1,0 +1,113 @@
+"""What a worker knows of its place in the cluster, with no reference to Spark."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._worker import gpus, network
+from spark_dl_ml._worker.channel import Message
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+IDLE_SECONDS = 60.0
+
+
+def nothing(*_: object) -> None:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What Spark gave to one task."""
+
+    cores: int
+    gpu_address: str | None
+    local: bool
+    owner: int = field(default_factory=os.getpid)
+    """The id of a process. Tasks with the same one share their warm processes."""
+    idle_seconds: float = IDLE_SECONDS
+    """How long a warm process waits for the next task."""
+    adopt_files: Callable[[], None] = nothing
+    """Makes the files of `addFile` available in another process that works for the task."""
+
+    def usable_gpus(self, device: str) -> list[str]:
+        """Those that this task may choose from. With none it runs on the CPU."""
+        if device == "cpu" or (device == "auto" and not (self.local or self.gpu_address)):
+            return []
+        if self.gpu_address is not None:
+            return [gpus.from_address(self.gpu_address)]
+        if not (names := gpus.visible()) and device == "cuda":
+            raise ConfigError(
+                f"device is 'cuda', but {socket.gethostname()} has no GPU in CUDA_VISIBLE_DEVICES "
+                "or, where that is unset, in nvidia-smi. Use 'auto' or 'cpu', or GPU machines."
+            )
+        return names
+
+    def default_memory_limit(self) -> int:
+        """A quarter of this task's part of the memory: Spark and the model need the rest."""
+        memory = psutil.virtual_memory().total * self.cores // max(self.cores, os.cpu_count() or 1)
+        for path in _CONTAINER_LIMITS:
+            with suppress(OSError, ValueError):
+                memory = min(memory, int(Path(path).read_text()) // 2)
+        return memory // 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    index: int
+    world: int
+    resources: Resources
+    slot: gpus.Slot = field(default_factory=gpus.Slot)
+    own_gpus: bool = False
+    """Whether every rank has a GPU that no other has, as NCCL requires."""
+    timeout: float
+    """The longest wait for a silent peer."""
+    secret: str = field(repr=False)
+    """Known only to the ranks of this stage."""
+    chosen_interface: str | None = None
+    send: Callable[[Message], object]
+    inbox: Iterable[Any] = ()
+    """The task's input, in Arrow batches."""
+    addresses: tuple[tuple[str, int], ...] = ()
+    """Every rank's host and port. Empty if this is the only rank."""
+    listener: socket.socket | None = None
+    """Bound to this rank's entry in `addresses`."""
+    wait_for_all: Callable[[], None] = nothing
+
+    def warn(self, text: str) -> None:
+        """Has the driver raise a warning."""
+        self.send({"warning": text})
+
+    def network_settings(self) -> dict[str, str]:
+        """Environment variables. The cluster's own interface gives way only to a chosen one."""
+        interface = network.own_addresses()[self.addresses[self.index][0]]
+        wanted = network.interface_settings(interface).items()
+        settings = {n: value for n, value in wanted if self.chosen_interface or n not in os.environ}
+        # gRPC would otherwise reach for the other ranks through the machine's web proxy.
+        return settings | {"no_grpc_proxy": ",".join(host for host, _ in self.addresses)}
+
+
+@contextmanager
+def batch_scheduling() -> Iterator[None]:
+    """Threads that start in this block do not push others off a core when they wake.
+
+    With a rank on every core, a framework's polling thread otherwise displaces the very thread
+    that it waits for, and a small all-reduce takes several times as long.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # Only Linux has this, and a sandbox may forbid it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -1,0 +1,171 @@
+"""The main program of a process that runs a framework for tasks.
+
+It ends at its first error, and when a task is killed in the midst of a call. Either may have left a
+broken CUDA context or a collective that never finishes, so no later task gets this process.
+"""
+
+import ctypes
+import os
+import pickle
+import queue
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from spark_dl_ml._worker.rpc import Connection
+
+_SET_PARENT_DEATH_SIGNAL = 1  # From Linux's prctl.h.
+_CREDENTIALS = struct.Struct("iII")  # A process, a user and a group.
+_PULSE_SECONDS = 1
+# One task of a query follows another within this time.
+_LINGER_SECONDS = 3
+
+_calls: queue.Queue[Callable[[], None]] = queue.Queue()
+_callers: set["Caller"] = set()
+_current: "Caller | None" = None
+_when_idle: list[Callable[[], None]] = []
+
+
+class Caller:
+    """A task that is connected. A thread reads its calls, and the main thread runs them."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._connection = Connection(connected)
+        self._function: Callable[..., Any] | None = self._open
+        self.listener: socket.socket | None = None
+        """The port that the task handed over, if any."""
+        _callers.add(self)
+        threading.Thread(target=self._converse, daemon=True).start()
+
+    def tell(self, message: Any) -> None:
+        self._connection.send("tell", message)
+
+    def ask(self, question: Any) -> Any:
+        self._connection.send("ask", question)
+        return self._connection.receive()[0]
+
+    def _open(self, paths: list[str], function: bytes) -> int:
+        sys.path[:] = dict.fromkeys([*paths, *sys.path])
+        self._function = pickle.loads(function)
+        return os.getpid()
+
+    def _converse(self) -> None:
+        with suppress(OSError):
+            for descriptor in socket.recv_fds(self._connection.socket, 1, 1)[1]:
+                self.listener = socket.socket(fileno=descriptor)
+            while True:
+                self._wait_for(self._connection.receive_later())
+        _calls.put(self._close)
+
+    def _wait_for(self, arguments: Callable[[], tuple[Any, ...]]) -> None:
+        outcome: queue.Queue[Any] = queue.Queue()
+        _calls.put(partial(self._run, arguments, outcome.put))
+        while True:
+            with suppress(queue.Empty):
+                return self._reply(outcome.get(timeout=_PULSE_SECONDS))
+            if _current is self and self._connection.has_hung_up():
+                end(1)
+            with suppress(OSError):
+                self._connection.send("pulse")
+
+    def _run(self, arguments: Callable[[], tuple[Any, ...]], done: Callable[[Any], None]) -> None:
+        global _current
+        _current = self
+        try:
+            assert self._function is not None
+            result = self._function(*arguments())
+        except Exception as error:
+            self._fail(error)
+        _current = None
+        done(result)
+
+    def _reply(self, result: Any) -> None:
+        try:
+            self._connection.send("result", result)
+        except OSError:
+            raise
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        with suppress(OSError):
+            self._connection.send("error", type(error).__name__, str(error), traceback.format_exc())
+        end(1)
+
+    def _close(self) -> None:
+        self._function = None
+        for each in filter(None, [self._connection.socket, self.listener]):
+            each.close()
+        _callers.discard(self)
+
+
+def caller() -> Caller:
+    """The task whose call is running."""
+    assert _current is not None
+    return _current
+
+
+def when_idle(*steps: Callable[[], None]) -> None:
+    """Has these called in order, a moment after the last task has left, instead of any others."""
+    _when_idle[:] = steps
+
+
+def is_own_user(connected: socket.socket) -> bool:
+    """Any user can reach a name in the abstract namespace, and both ends unpickle."""
+    credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
+
+
+def serve_parent(descriptor: int) -> None:
+    """Serves the one task that started this process."""
+    if sys.platform == "linux":  # This ends even a child that is frozen.
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    Caller(socket.socket(fileno=descriptor))
+    while _callers:
+        _calls.get()()
+
+
+def serve_all(descriptor: int, idle_seconds: float) -> None:
+    """Serves every task that connects, until none has for so long."""
+    listener = socket.socket(fileno=descriptor)
+    listener.set_inheritable(False)
+    _accept(listener)
+    threading.Thread(target=_accept_all, args=(listener,), daemon=True).start()
+    busy = time.monotonic()
+    while _callers or time.monotonic() - busy < idle_seconds:
+        try:
+            call = _calls.get(timeout=0.2)
+        except queue.Empty:
+            while _when_idle and not _callers and time.monotonic() - busy > _LINGER_SECONDS:
+                _when_idle.pop(0)()
+        else:
+            call()
+            del call  # It holds a batch.
+            busy = time.monotonic()
+    end()
+
+
+def _accept_all(listener: socket.socket) -> None:
+    while True:
+        _accept(listener)
+
+
+def _accept(listener: socket.socket) -> None:
+    connected = listener.accept()[0]
+    if is_own_user(connected):
+        Caller(connected)
+    else:
+        connected.close()
+
+
+def end(status: int = 0) -> NoReturn:
+    """Python's own way out runs destructors, and NCCL's waits for the other ranks."""
+    os._exit(status)

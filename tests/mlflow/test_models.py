@@ -1,0 +1,108 @@
+import io
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+from mlflow.pyfunc.scoring_server import predictions_to_json
+from pyspark.ml import Pipeline
+from pyspark.ml.feature import StandardScaler
+from pyspark.ml.functions import vector_to_array
+
+import spark_dl_ml
+from spark_dl_ml import ConfigError
+from tests.frames import blobs, frame, values
+from tests.mlflow.servers import running
+
+X = blobs()[0]
+COLUMNS = ["rawPrediction", "probability", "prediction"]
+
+
+def assert_same_columns(found, scored):
+    assert list(found.columns) == COLUMNS
+    for name in COLUMNS:
+        np.testing.assert_allclose(found[name].tolist(), values(scored, name), atol=1e-6)
+
+
+def test_a_registered_model_is_served_without_spark(df, kit, estimator, run, tmp_path):
+    model = estimator(preprocess=lambda columns: columns["features"] / 2).fit(df)
+    model.logModel("net", registered_model_name=kit.NAME)
+    uri = f"models:/{kit.NAME}/1"
+    pins = Path(mlflow.pyfunc.get_model_dependencies(uri)).read_text()
+    assert re.search(rf"^{kit.NAME}==\d", pins, re.MULTILINE)
+    assert "spark" not in pins
+
+    (tmp_path / "pyspark.py").write_text("raise ImportError('There is no Spark here.')")
+    serve = "models", "serve", f"--model-uri={uri}", "--env-manager=local"
+    with running(*serve, PYTHONPATH=str(tmp_path)) as url:
+        body = json.dumps({"dataframe_records": [{"features": row} for row in X.tolist()]})
+        request = Request(f"{url}/invocations", body.encode(), {"Content-Type": "application/json"})
+        found = pd.DataFrame(json.load(urlopen(request))["predictions"])
+    assert_same_columns(found, model.transform(df))
+
+
+@pytest.mark.one_framework
+def test_a_logged_model_is_a_spark_udf(spark, df, estimator, run):
+    model = estimator().fit(df)
+    udf = mlflow.pyfunc.spark_udf(spark, model.logModel("net").model_uri)
+    found = df.select(udf(vector_to_array("features")).alias("out")).select("out.*").toPandas()
+    assert_same_columns(found, model.transform(df))
+
+
+@pytest.mark.one_framework
+def test_a_wrapped_network_takes_the_columns_of_a_dataframe(spark, kit, run):
+    def prepare(columns):
+        days = columns["at"].astype("datetime64[D]").astype(int) % 7
+        sizes = [[len(cell) for cell in columns[name]] for name in ("word", "blob", "ids")]
+        return np.column_stack([days, *sizes, columns["n"], [p["x"] for p in columns["point"]]])
+
+    given = {
+        "at": [datetime(2024, 3, day, 12) for day in (1, 2, 3)],
+        "word": ["a", "bcd", None],
+        "blob": [b"\0\1", b"", b"x"],
+        "ids": [[1, 2, 3], [4], None],
+        "n": [1, 2, 3],
+    }
+    df = frame(spark, **given).selectExpr("*", "named_struct('x', n / 2) point")
+    model = kit.Model(model=kit.mlp(6, 2), task="classification", handleInvalid="skip")
+    model.setParams(featuresCols=df.columns, preprocess=prepare)
+    with pytest.raises(ConfigError, match=r"logModel\(name, dataset\)"):
+        model.logModel("net")
+    loaded = mlflow.pyfunc.load_model(model.logModel("net", df).model_uri)
+    found = loaded.predict(pd.DataFrame(given | {"point": [{"x": n / 2} for n in given["n"]]}))
+    assert_same_columns(found[:2], model.transform(df))
+    assert found.iloc[2].isna().all()
+
+
+@pytest.mark.one_framework
+def test_mlflows_spark_flavor_holds_a_pipeline_with_our_stage(df, estimator, run, tmp_path):
+    scaler = StandardScaler(inputCol="features", outputCol="x")
+    model = Pipeline(stages=[scaler, estimator(featuresCol="x")]).fit(df)
+    options = {"pip_requirements": [], "dfs_tmpdir": str(tmp_path)}
+    uri = mlflow.spark.log_model(model, "pipeline", **options).model_uri
+    loaded = mlflow.spark.load_model(uri, dfs_tmpdir=str(tmp_path))
+    assert loaded.transform(df).collect() == model.transform(df).collect()
+
+
+def test_format_version_1_is_served():
+    served = spark_dl_ml._load_pyfunc(Path(__file__).parents[1] / "fixtures" / "pyfunc_v1")
+    found = served.predict(pd.DataFrame({"features": [[1.0, 1.0], [2.0, -1.0]]}))
+    assert found["rawPrediction"].tolist() == [[3.5, -1], [0.5, 10]]
+    assert found["prediction"].tolist() == [0, 1]
+
+
+@pytest.mark.one_framework
+def test_a_served_null_is_null_and_a_missing_column_is_an_error(df, estimator, run):
+    logged = estimator(handleInvalid="keep").fit(df).logModel("net")
+    served, output = mlflow.pyfunc.load_model(logged.model_uri), io.StringIO()
+    predictions_to_json(served.predict(pd.DataFrame({"features": [[1.0] * 4, None]})), output)
+    first, second = json.loads(output.getvalue())["predictions"]
+    assert first["prediction"] in (0, 1, 2)
+    assert second == dict.fromkeys(COLUMNS)
+    with pytest.raises(spark_dl_ml.DataError, match=r"lacks the columns \['features'\]"):
+        served.predict(pd.DataFrame({"feature": [[1.0] * 4]}))

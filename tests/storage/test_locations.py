@@ -1,0 +1,77 @@
+"""Which file system and path a URL stands for. Nothing here connects to anything."""
+
+import os
+
+import pytest
+from pyarrow import fs
+
+from spark_dl_ml import ConfigError, TorchEstimator
+from spark_dl_ml._storage.locations import Location
+
+
+@pytest.mark.parametrize("prefix", ["", "file:", "file://", "file://localhost"])
+def test_a_local_path_is_taken_as_it_is_written(prefix):
+    assert Location.of(f"{prefix}/a b/100%25?x=1#y/", {}).path == "/a b/100%25?x=1#y"
+
+
+def test_a_relative_path_is_fixed_on_the_driver():
+    assert Location.of("rows", {}).url == f"file://{os.getcwd()}/rows"
+
+
+@pytest.mark.parametrize(
+    ("url", "name", "arguments", "path"),
+    [
+        ("gs://bucket/a b", "GcsFileSystem", [], "bucket/a b"),
+        ("hdfs://name:8020/user/me@realm", "HadoopFileSystem", ["name", 8020], "/user/me@realm"),
+        ("hdfs:///rows", "HadoopFileSystem", ["default", 0], "/rows"),
+        ("hdfs:/rows", "HadoopFileSystem", ["default", 0], "/rows"),
+        ("abfss://box@account.dfs.example/rows", "AzureFileSystem", ["account"], "box/rows"),
+    ],
+)
+def test_a_scheme_gets_pyarrows_file_system_with_the_options(
+    monkeypatch, url, name, arguments, path
+):
+    monkeypatch.setattr(fs, name, lambda *given, **named: [*given, *named.values()], raising=False)
+    location = Location.of(url, {"option": 1})
+    assert (location.filesystem, location.path) == ([*arguments, 1], path)
+
+
+def test_dbfs_is_its_mount_where_there_is_one(monkeypatch):
+    monkeypatch.setattr(os.path, "isdir", lambda path: path == "/dbfs")
+    assert Location.of("dbfs:/tmp/rows", {}).path == "/dbfs/tmp/rows"
+
+
+def test_an_unknown_scheme_is_explained():
+    with pytest.raises(ConfigError, match="Cannot open 'nosuch://x'.*fsspec"):
+        assert Location.of("nosuch://x", {}).path
+
+
+@pytest.mark.parametrize(
+    ("given", "url"), [("S3://Bucket/X", "s3://Bucket/X"), ("FILE:/A", "file:///A")]
+)
+def test_a_scheme_is_taken_in_any_case(given, url):
+    assert Location.of(given, {}).url == url
+
+
+@pytest.mark.parametrize("url", ["simplecache::s3://bucket/x", " s3://bucket/x", "s3:bucket/x"])
+def test_what_is_nearly_a_url_is_no_local_folder(url):
+    with pytest.raises(ConfigError, match="neither a path nor a plain URL"):
+        Location.of(url, {})
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("https://SECRET@host/x", "https://SEC/RET@host/x", "HTTPS://host/x?SECRET"),
+        *("s3://key:12/SECRET@bucket/x", "S3://key:a/SECRET@bucket", "gs://SECRET@bucket"),
+        *(
+            "simplecache::s3://key:SECRET@bucket",
+            "sftp://me:SECRET@host",
+            "abfs://a@b/c?x-sig=SECRET",
+        ),
+    ],
+)
+def test_a_secret_in_a_url_is_refused_and_not_quoted(url):
+    with pytest.raises(ConfigError, match="cannot hold a password") as caught:
+        TorchEstimator(storePath=url)
+    assert "SEC" not in str(caught.value)
