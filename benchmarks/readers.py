@@ -19,11 +19,12 @@ from benchmarks.harness import report, session, timed
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._loader.shard import Shard, read_shard
 from spark_dl_ml._schema.lookup import narrow
 from spark_dl_ml._sources.dataframe import FrameSource
-from spark_dl_ml._sources.source import Rows
 from spark_dl_ml._storage.store import temporary_store
+from spark_dl_ml._transport.shared_store import SharedStore
+from spark_dl_ml._transport.transport import Rows
 
 
 def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:
@@ -35,7 +36,9 @@ def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:
         shapes=rows.manifest.shapes,
     )
     settings = {"rank": 0, "world": 1, "shuffle": True, "seed": 0, "memory_limit": 1 << 30}
-    with closing(Shard(rows.manifest.train, rows.read, collator, **settings)) as shard:
+    with closing(
+        Shard(rows.manifest.train, partial(read_shard, rows.read), collator, **settings)
+    ) as shard:
         for epoch in range(epochs):
             for batch in shard.batches(epoch + 1, workload.BATCH_SIZE):
                 torch.from_numpy(batch.labels[0])
@@ -83,7 +86,7 @@ def main(folder: str) -> None:
         drop_invalid=False,
         seed=0,
     )
-    with temporary_store(None) as store, source.open(selection, store) as rows:
+    with temporary_store(None) as store, source.open(selection, SharedStore(spark, store)) as rows:
         for epochs, baseline in best.items():
             seconds = seconds_for(partial(ours, rows), epochs)
             report(f"{epochs} epoch(s): BatchedDataLoader, best of 1, 2, 4 threads", baseline, "s")

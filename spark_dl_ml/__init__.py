@@ -43,7 +43,7 @@ _ON_SPARK = {
 
 
 def _load_pyfunc(path: str) -> Any:
-    """MLflow calls this by name, for every model that `logModel` has ever logged."""
+    """Load a pyfunc model. MLflow calls this by name, for all that `logModel` has ever logged."""
     return import_module(f"{__name__}._tracking.serving").Served(path)
 
 

@@ -1,8 +1,14 @@
 """The errors that users catch, and the wording that they share."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
+from typing import Any
+
+from spark_dl_ml._version import __version__
 
 _MOST_LISTED = 60
 
@@ -50,7 +56,7 @@ class SlotsLost(WorkerLost):
 
 
 class InvalidRows(DataError):
-    """Raised within `preprocess`. `invalid` says of each row in the batch whether it is meant."""
+    """Some rows cannot be preprocessed. `invalid` is a mask of them within the batch."""
 
     def __init__(self, message: str, invalid: Sequence[bool] = ()) -> None:
         super().__init__(message)
@@ -69,8 +75,38 @@ class Crashed(PeerLost):
     """This rank's own process ended."""
 
 
+class ForeignError(Exception):
+    """Stands for another process's error whose class this one may be unable to import."""
+
+
+ERROR_KINDS = (ConfigError, DataError, SlotsLost, Crashed, PeerLost, TrainingError, ForeignError)
+"""The classes that keep their meaning between processes. A subclass comes before its base."""
+
+
+def portable(error: Exception) -> Exception:
+    """Copy an error into one of `ERROR_KINDS`, which any process can unpickle."""
+    kind = next((each for each in ERROR_KINDS if isinstance(error, each)), None)
+    return kind(str(error)) if kind else ForeignError(f"{type(error).__name__}: {error}")
+
+
+def warn(text: str, stacklevel: int = 2) -> None:
+    warnings.warn(text, stacklevel=stacklevel + 1)
+
+
+def private_name(package: str, owner: Any, name: str) -> Any:
+    """Look up a name that `package` does not promise, on an object or in a module given by name."""
+    try:
+        return attrgetter(name)(import_module(owner) if isinstance(owner, str) else owner)
+    except (AttributeError, ImportError) as error:
+        raise ConfigError(
+            f"spark_dl_ml {__version__} needs {name!r}, a private name that {package} "
+            f"{import_module(package).__version__} lacks. Upgrade spark_dl_ml, or install a "
+            f"version of {package} that it is tested with."
+        ) from error
+
+
 def nearest(name: object, known: Iterable[str]) -> str | None:
-    """The known name of which this one is a misspelling, another casing or a short form."""
+    """Find the known name of which this one is a misspelling, another casing or a short form."""
 
     def plain(text: object) -> str:
         return str(text).lower().replace("_", "")
@@ -84,7 +120,7 @@ def nearest(name: object, known: Iterable[str]) -> str | None:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the one that is meant, or else lists them."""
+    """Make a sentence that suggests the name that is meant, or else lists the known ones."""
     options = list(known)
     if meant := nearest(name, options):
         return f"Did you mean {meant!r}?"
@@ -98,5 +134,5 @@ def require(package: str, feature: str) -> None:
 
 
 def summarize(error: BaseException) -> str:
-    """Somebody else's error, short enough to quote inside one of ours."""
+    """Shorten somebody else's error, to quote it inside one of ours."""
     return f"{type(error).__name__}: {str(error).strip()[:600]}"

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import settings
 
 from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._sources import dataframe
+from spark_dl_ml._transform import udf
+from spark_dl_ml._transport.shared_store import SharedStore
 from spark_dl_ml._worker import gpus
 from tests import processes, simulated_gpu, tables, warm_daemon
 from tests.deployed.hosts import QUICK_JAVA
@@ -145,14 +146,14 @@ def rows():
 @pytest.fixture
 def stagings(monkeypatch):
     """A list that grows each time that rows are staged."""
-    calls, stage = [], dataframe.stage
-    monkeypatch.setattr(dataframe, "stage", lambda *args: calls.append(args) or stage(*args))
+    calls, stage = [], SharedStore.stage
+    monkeypatch.setattr(SharedStore, "stage", lambda *args: calls.append(args) or stage(*args))
     return calls
 
 
 @pytest.fixture
 def no_staging(monkeypatch):
-    monkeypatch.setattr(dataframe, "stage", lambda *_: pytest.fail("Rows were staged."))
+    monkeypatch.setattr(SharedStore, "stage", lambda *_: pytest.fail("Rows were staged."))
 
 
 @pytest.fixture

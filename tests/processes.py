@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-from spark_dl_ml._cluster import jobs
-from spark_dl_ml._errors import PeerLost, WorkerLost
+from spark_dl_ml._cluster.failures import CRASHED, Failure
+from spark_dl_ml._errors import WorkerLost
 from spark_dl_ml._worker import gpus, isolation
 from spark_dl_ml._worker.rank import Rank, Resources, nothing
 
@@ -62,14 +62,14 @@ def _collect(pipes, receive):
             try:
                 kind, value = pipe.recv()
             except EOFError:
-                raise WorkerLost(jobs.CRASHED, pipes[pipe]) from None
+                raise WorkerLost(CRASHED, pipes[pipe]) from None
             if kind == "message" and "warning" in value:
                 warnings.warn(value["warning"], stacklevel=1)
             elif kind == "message":
                 receive(value)
             elif kind == "result":
                 results[pipes.pop(pipe)] = value
-            elif value.kind == PeerLost.__name__:  # That peer's own error is the one to show.
+            elif value.is_secondary:  # That peer's own error is the one to show.
                 lost = value
                 del pipes[pipe]
             else:
@@ -86,5 +86,5 @@ def _run(main, rank, pipe):
         rank = replace(rank, send=lambda message: pipe.send(("message", message)))
         pipe.send(("result", cloudpickle.loads(main)(rank)))
     except Exception as error:
-        pipe.send(("failure", jobs._Failure.of(error, rank.index)))
+        pipe.send(("failure", Failure.of(error, rank.index)))
     signal.pause()  # The others may still need its server. It is killed once all have answered.

@@ -17,15 +17,16 @@ from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.manifest import Manifest
-from spark_dl_ml._fit import fit
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._predict.predictor import open_predictor
 from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._schema.spark_types import from_parquet
-from spark_dl_ml._sources.source import Rows, Source
+from spark_dl_ml._sources.source import Source
 from spark_dl_ml._storage.staging import FOLDERS, read_staged, stage_partition
 from spark_dl_ml._transform import udf
+from spark_dl_ml._transport import shared_store
+from spark_dl_ml._transport.transport import Rows
 from spark_dl_ml._worker.rank import Resources
 from tests import processes
 
@@ -88,7 +89,8 @@ class _TableSource(Source):
         return clean(first.slice(0, SAMPLE_ROWS), selection.columns, drop_invalid=True)
 
     @contextmanager
-    def open(self, selection, store):
+    def open(self, selection, transport):
+        store = transport.store
         for folder in FOLDERS.values():
             store.make_folder(folder)
         batches = enumerate(self._rows.select(selection.columns))
@@ -127,6 +129,6 @@ def install(patch):
     divert(context, "setting", conf)
     divert(context, "shares_machine", lambda _: True)
     divert(Placement, "check", lambda *_: None)
-    divert(Placement, "on_what_remains", lambda placement, _: placement)
-    divert(fit, "launch", lambda _, *rest: processes.launch(*rest))
+    divert(Placement, "shrink_to_free_slots", lambda placement, _: placement)
+    divert(shared_store, "launch", lambda _, *rest: processes.launch(*rest))
     divert(udf, "score", _score)

@@ -1,1 +1,1 @@
-"""Running work on Spark: slots, tasks, ranks, their devices, and their line to the driver."""
+"""The driver's dealings with Spark: slots, jobs, the barrier stage, failures and progress."""

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spark_dl_ml._cluster import internals
+
 # A full collection pauses the JVM. So it is asked for only for this much, and ever more rarely.
 _WORTH_A_COLLECTION = 1 << 23
 
@@ -30,7 +32,8 @@ _lock = threading.Lock()
 
 
 def watch(broadcast: Any, jvm: Any) -> None:
-    file, in_java = Path(broadcast._path), jvm.java.lang.ref.WeakReference(broadcast._jbroadcast)
+    path, held = internals.broadcast_parts(broadcast)
+    file, in_java = Path(path), jvm.java.lang.ref.WeakReference(held)
     with _lock:
         if not _watched:
             threading.Thread(target=_sweep, daemon=True).start()

@@ -10,17 +10,17 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql import SparkSession, functions
 
-from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster import chunks, context, internals
 
-_CHUNK_BYTES = 1 << 20
 _CHUNKS_PER_UPLOAD = 32
 _CHUNKS = "position long, content binary"
 
@@ -30,6 +30,8 @@ def folder_at(spark: SparkSession, path: str) -> "Folder":
 
 
 class Folder(ABC):
+    """A saved stage's folder, reached in the way that this kind of session allows."""
+
     writes_chunks: bool
 
     def __init__(self, spark: SparkSession, path: str) -> None:
@@ -42,7 +44,7 @@ class Folder(ABC):
     def replace_with(
         self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
     ) -> None:
-        """`complete` is given a path, to add to what is there."""
+        """Replace the folder's content. `complete` is given a path, where it may add more."""
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...
@@ -51,10 +53,12 @@ class Folder(ABC):
     def read_metadata(self) -> str: ...
 
     def read_chunks(self, name: str) -> bytes:
-        return _joined(self._spark.read.schema(_CHUNKS).parquet(self._literal(name)))
+        return chunks.join(
+            self._spark.read.schema(_CHUNKS).parquet(self._literal(name)).toLocalIterator()
+        )
 
     def _literal(self, name: str) -> str:
-        """Spark's readers take patterns."""
+        """Return the path with special characters escaped, as Spark's readers take patterns."""
         return re.sub(r"[][{}*?\\]", r"\\\g<0>", f"{self._path}/{name}")
 
 
@@ -63,7 +67,7 @@ class _ThroughHadoop(Folder):
 
     def __init__(self, spark: SparkSession, path: str) -> None:
         super().__init__(spark, path)
-        jvm, settings = context.hadoop(spark)
+        jvm, settings = internals.hadoop(spark)
         self._new_path = jvm.org.apache.hadoop.fs.Path
         self._root = self._new_path(path)
         self._filesystem = self._root.getFileSystem(settings)
@@ -78,7 +82,7 @@ class _ThroughHadoop(Folder):
     def replace_with(
         self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
     ) -> None:
-        """What was here is deleted only once all that replaces it is in place.
+        """Upload beside the old content, and delete that only once the new one is in place.
 
         A folder that exists is kept, and its entries are swapped: it may be a mount point.
         """
@@ -126,7 +130,7 @@ class _ThroughHadoop(Folder):
         ]
 
     def _rename_all(self, moves: list[tuple[Any, Any]]) -> None:
-        """All, or none. Hadoop tells of most failures by answering false."""
+        """Make all the moves, or none. Hadoop tells of most failures by answering false."""
         with ExitStack() as undo:
             for source, target in moves:
                 if not self._filesystem.rename(source, target):
@@ -161,16 +165,14 @@ class _ThroughFrames(Folder):
     def replace_with(
         self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
     ) -> None:
-        """Nothing can be renamed, so the old content goes first. The metadata comes last."""
+        """Delete the old content first, as nothing can be renamed. The metadata comes last."""
         if self.exists():  # A partitioned table with no rows leaves no data file.
             nothing = self._spark.createDataFrame([], _CHUNKS).write.partitionBy("position")
             nothing.option("partitionOverwriteMode", "static").parquet(self._path, "overwrite")
         for name, content in files.items():
-            starts = range(0, max(1, len(content)), _CHUNK_BYTES)
-            for first in range(0, len(starts), _CHUNKS_PER_UPLOAD):
-                some = starts[first : first + _CHUNKS_PER_UPLOAD]
-                chunks = [content[start : start + _CHUNK_BYTES] for start in some]
-                rows = pd.DataFrame({"position": some, "content": chunks})
+            left = chunks.split(content)
+            while some := list(islice(left, _CHUNKS_PER_UPLOAD)):
+                rows = pd.DataFrame(some, columns=["position", "content"])
                 writer = self._spark.createDataFrame(rows, _CHUNKS).coalesce(1).write
                 writer.parquet(f"{self._path}/{name}", "append")
         complete(self._path)
@@ -179,15 +181,12 @@ class _ThroughFrames(Folder):
 
     def read(self, name: str) -> bytes:
         whole = self._spark.read.format("binaryFile").load(self._literal(name))
-        starts = functions.sequence(functions.lit(0), "length", functions.lit(_CHUNK_BYTES))
+        starts = functions.sequence(functions.lit(0), "length", functions.lit(chunks.CHUNK_BYTES))
         cut = whole.select(functions.explode(starts).alias("position"), "content")
-        return _joined(cut.selectExpr("position", f"substr(content, position + 1, {_CHUNK_BYTES})"))
+        content = f"substr(content, position + 1, {chunks.CHUNK_BYTES})"
+        return chunks.join(cut.selectExpr("position", content).toLocalIterator())
 
     def read_metadata(self) -> str:
         return "".join(
             line for (line,) in self._spark.read.text(self._literal("metadata")).collect()
         )
-
-
-def _joined(chunks: DataFrame) -> bytes:
-    return b"".join(content for _, content in sorted(chunks.toLocalIterator()))

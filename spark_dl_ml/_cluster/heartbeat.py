@@ -29,8 +29,8 @@ def every_second(action: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def beating(send: Callable[[Message], object], partition: int, attempt: int) -> Iterator[None]:
-    beat = {"heartbeat": partition, "attempt": attempt, "last": False}
+def beating(send: Callable[[Message], object], partition: int) -> Iterator[None]:
+    beat = {"heartbeat": partition, "last": False}
     try:
         with every_second(lambda: send(beat)):
             yield
@@ -39,29 +39,22 @@ def beating(send: Callable[[Message], object], partition: int, attempt: int) -> 
 
 
 class HeartbeatMonitor:
-    """It knows only the tasks that it has heard, since others may have no way to the driver."""
+    """Notices a task whose heartbeats stop. One that never reached the driver is not watched."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._looked = timeout, time.monotonic()
         self._heard: dict[int, float] = {}
-        self._attempts: dict[int, int] = {}
-
-    @property
-    def has_heard_any(self) -> bool:
-        return bool(self._attempts)
-
-    def is_a_retry(self, message: Message) -> bool:
-        first = self._attempts.setdefault(message["heartbeat"], message["attempt"])
-        return message["attempt"] != first
+        self.has_heard_any = False
 
     def receive(self, message: Message) -> None:
+        self.has_heard_any = True
         if message["last"]:
             self._heard.pop(message["heartbeat"], None)
         else:
             self._heard[message["heartbeat"]] = time.monotonic()
 
     def silent_task(self) -> int | None:
-        """To be called every second."""
+        """Return a task that has been silent for too long, if any. Call this every second."""
         now, heard = time.monotonic(), self._heard.copy()
         stalled, self._looked = now - self._looked > 2 * _SECONDS, now
         if stalled:  # The driver itself was held up, and has yet to read what came meanwhile.

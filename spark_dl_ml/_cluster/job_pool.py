@@ -44,7 +44,7 @@ def run_in_pool(
 
 
 class Results(Iterator[tuple[int, T]]):
-    """`(index, result)` in the order of finishing. Several threads may take from it."""
+    """Yields `(index, result)` in the order of finishing. Several threads may take from it."""
 
     def __init__(self, pool: "_Pool[T]") -> None:
         self._pool = pool
@@ -61,7 +61,7 @@ class Results(Iterator[tuple[int, T]]):
 
 
 class _Pool(Generic[T]):
-    """Its threads are daemons: an executor's would finish all the works before Python exits."""
+    """A pool of daemon threads. A `ThreadPoolExecutor` finishes all work before Python exits."""
 
     def __init__(
         self,

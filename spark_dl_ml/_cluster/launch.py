@@ -2,29 +2,22 @@
 
 import json
 import os
-import re
 import secrets
 import socket
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from pyspark import BarrierTaskContext, TaskContext
+from pyspark import BarrierTaskContext
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_dl_ml._cluster import context, jobs
+from spark_dl_ml._cluster import context, internals, jobs
+from spark_dl_ml._cluster.failures import CRASHED
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._errors import (
-    ConfigError,
-    DataError,
-    PeerLost,
-    TrainingError,
-    WorkerLost,
-)
+from spark_dl_ml._errors import ConfigError, DataError, PeerLost, TrainingError, WorkerLost, warn
 from spark_dl_ml._worker import gpus, network
-from spark_dl_ml._worker.channel import Message
+from spark_dl_ml._worker.channel import Message, Receiver
 from spark_dl_ml._worker.rank import IDLE_SECONDS, Rank, Resources
 
 T = TypeVar("T")
@@ -34,7 +27,7 @@ def launch(
     spark: SparkSession,
     placement: Placement,
     main: Callable[[Rank], T],
-    receive: Callable[[Message], None],
+    receive: Receiver,
     inbox: DataFrame | None = None,
 ) -> list[T]:
     """Call `main` on every rank at once, and return the results by rank.
@@ -45,8 +38,8 @@ def launch(
     driver = None if context.is_local(spark) else context.setting(spark, "spark.driver.host") or ""
     secret = secrets.token_hex(16)
 
-    def stranded() -> str | None:
-        """Spark would wait for ever for slots that went away after it accepted the job."""
+    def lost_slots() -> str | None:
+        """Say why to give up. Spark would wait for ever for slots that have gone away."""
         slots = placement.slots(spark) if workers > 1 else None
         return "An executor was lost." if slots is not None and slots < workers else None
 
@@ -56,7 +49,7 @@ def launch(
         if "warning" not in message:
             receive(message)
         elif message["warning"] not in warned:
-            warnings.warn(message["warning"], stacklevel=2)
+            warn(message["warning"])
             warned.add(message["warning"])
 
     try:
@@ -67,7 +60,7 @@ def launch(
             final=(Exception,),
             barrier=workers > 1,
             profile=placement.profile(spark),
-            watch=jobs.Watchdog(timeout=placement.timeout, reason_to_stop=stranded),
+            watch=jobs.Watchdog(timeout=placement.timeout, reason_to_stop=lost_slots),
             receive=handle,
         )
     except (ConfigError, DataError, TrainingError):
@@ -86,23 +79,20 @@ def _explain(text: str) -> Exception:
             "What the workers return is larger than spark.driver.maxResultSize. Raise that, or for "
             "a fit set storePath."
         )
-    if ours := re.search(r"spark_dl_ml\.DataError: (.*)", text):
-        return DataError(ours[1])
     if "Job aborted" not in text or "Traceback (most recent call last)" in text:
         return TrainingError("Spark could not run the training stage.", traceback=text[:4000])
-    return WorkerLost(f"Spark ended the training stage. {jobs.CRASHED}", traceback=text[:2000])
+    return WorkerLost(f"Spark ended the training stage. {CRASHED}", traceback=text[:2000])
 
 
 def resources_of(spark: SparkSession) -> Callable[[], Resources]:
-    """On the driver. Returns what tells a task of its resources."""
+    """On the driver, make the function with which a task finds out its `Resources`."""
     idle_seconds = context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS)
     return partial(task_resources, context.is_local(spark), idle_seconds)
 
 
 def task_resources(local: bool, idle_seconds: float = IDLE_SECONDS) -> Resources:
-    """What Spark gave to the task that calls this."""
-    task = TaskContext.get()
-    assert task is not None
+    """Describe what Spark gave to the task that calls this."""
+    task = context.task()
     assigned = task.resources().get("gpu")
     return Resources(
         cores=max(1, int(task.cpus())),
@@ -110,7 +100,7 @@ def task_resources(local: bool, idle_seconds: float = IDLE_SECONDS) -> Resources
         local=local,
         owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
         idle_seconds=idle_seconds,
-        adopt_files=context.files_for_another_process(),
+        adopt_files=internals.files_for_another_process(),
     )
 
 
@@ -122,11 +112,9 @@ def _start_rank(
     secret: str,
     task: jobs.Task,
 ) -> tuple[T, list[Message]]:
-    """The result and the warnings. `driver` is its host, or None in local mode."""
-    attempt = TaskContext.get()
-    assert attempt is not None
-    if attempt.attemptNumber():  # Spark retries a lone task, but restarts are for `maxRestarts`.
-        raise PeerLost(jobs.CRASHED)
+    """Run `main` in this task, and return its result and warnings. `driver` is that one's host."""
+    if context.task().attemptNumber():  # Spark retries a lone task, but restarts are `Fit`'s.
+        raise PeerLost(CRASHED)
     warned: list[Message] = []
 
     def send(message: Message) -> object:

@@ -1,7 +1,6 @@
 """Where ranks are to run, and whether the cluster can give them that."""
 
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context, jobs, versions
-from spark_dl_ml._errors import ConfigError, WorkerLost
+from spark_dl_ml._errors import ConfigError, WorkerLost, warn
 from spark_dl_ml._worker import network
 
 # In the first moments of an application, its executors have not all registered yet.
@@ -26,7 +25,7 @@ _ENCRYPTION = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Placement:
     workers: int
     device: str
@@ -34,7 +33,7 @@ class Placement:
     timeout: float
 
     def profile(self, spark: SparkSession) -> Any:
-        """A whole GPU for each rank, where Spark's other tasks get a part of one or none."""
+        """Ask for a whole GPU for each rank, where Spark's other tasks get less."""
         gpus = int(context.setting(spark, "spark.executor.resource.gpu.amount") or 0)
         usual = float(context.setting(spark, "spark.task.resource.gpu.amount") or 0)
         if self.device == "cpu" or not gpus or usual >= 1 or context.is_local(spark):
@@ -50,10 +49,9 @@ class Placement:
         """Refuses what cannot work, with at most one tiny job."""
         local = context.is_local(spark)
         for name in filter(partial(context.is_on, spark), _ENCRYPTION):
-            warnings.warn(
+            warn(
                 f"{name} is set, but it does not cover training: ranks talk to each other and to "
-                "the driver, and stage rows, without encryption.",
-                stacklevel=2,
+                "the driver, and stage rows, without encryption."
             )
         dynamic = context.is_on(spark, "spark.dynamicAllocation.enabled") and not local
         if dynamic and self.workers > 1:
@@ -75,7 +73,7 @@ class Placement:
         versions.compare(found)
 
     def shrink_to_free_slots(self, spark: SparkSession) -> "Placement":
-        """After the loss of a worker."""
+        """Wait briefly for a lost worker's replacement, and else return a placement with fewer."""
         patience = min(self.timeout, _REPLACEMENT_SECONDS)
         if (slots := self._wait_for_slots(spark, patience)) is not None:
             return replace(self, workers=max(1, min(slots, self.workers)))

@@ -14,7 +14,7 @@ _LINE_SECONDS = 30
 
 
 def make_bar(plain_format: str, **options: Any) -> tqdm:
-    """On standard error. Where that cannot be redrawn, it writes lines of `plain_format`."""
+    """Make a bar on standard error, or lines of `plain_format` where that cannot be redrawn."""
     in_notebook = hasattr(sys.stderr, "parent_header")  # Jupyter's stream, and those built on it.
     if in_notebook or sys.stderr.isatty():
         return tqdm(**options)

@@ -2,27 +2,26 @@
 
 import re
 import socket
-import warnings
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._version import __version__
 
 _OTHER_NAMES = {"tensorflow": ("tensorflow-cpu",)}
 
 
 class SameRelease:
-    """Put first among a task's arguments: it is checked as it is unpickled, before the rest is."""
+    """Checks the executor's release as it is unpickled. Put it first among a task's arguments."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return check_release, (__version__,)
 
 
 def check_release(on_driver: str) -> None:
-    """Other releases call this by name."""
+    """Refuse a driver of another release. Other releases call this by name."""
     if on_driver != __version__:
         raise ConfigError(
             f"The driver has spark_dl_ml {on_driver}, but the executor on {socket.gethostname()} "
@@ -31,7 +30,7 @@ def check_release(on_driver: str) -> None:
 
 
 def installed(packages: Iterable[str]) -> dict[str, str | None]:
-    """Without importing them. None stands for one that is missing."""
+    """Look up versions without importing the packages. None stands for one that is missing."""
     return {name: _version(name) if find_spec(name) else None for name in packages}
 
 
@@ -41,15 +40,14 @@ def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
             raise ConfigError(_lacking(name, name))
         ours = installed([name])[name]
         if ours and theirs and ours.split(".")[:2] != theirs.split(".")[:2]:
-            warnings.warn(
+            warn(
                 f"The driver has {name} {ours}, but an executor has {theirs}. If a network fails "
-                "to load on either side, install the same version on both.",
-                stacklevel=2,
+                "to load on either side, install the same version on both."
             )
 
 
 def explain(error: BaseException) -> ConfigError | None:
-    """For an error of Spark's from before our code could run in a task."""
+    """Explain an error that Spark raised before our code could run in a task, if it is known."""
     text = str(error)
     if missing := re.search(r"No module named '(spark_dl_ml|pyarrow|pandas|numpy|psutil)", text):
         return ConfigError(_lacking(missing[1], "spark_dl_ml"))
@@ -65,6 +63,6 @@ def _lacking(module: str, package: str) -> str:
 
 
 def _version(package: str) -> str:
-    """Empty if it was shipped without its metadata."""
+    """Return a package's version, which is empty if it was shipped without its metadata."""
     names = (package, *_OTHER_NAMES.get(package, ()))
     return next((each.version for name in names for each in metadata.distributions(name=name)), "")

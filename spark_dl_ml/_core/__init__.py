@@ -1,1 +1,1 @@
-"""What every framework shares: rehearsal, the epoch loop and prediction. No pyspark here."""
+"""The terms that all phases share, and the interface that a framework implements."""

@@ -30,7 +30,7 @@ class TrainConfig:
     patience: int | None
     monitor: str
     greater_is_better: bool | None
-    """Of `monitor`, if the user has said."""
+    """Whether early stopping wants `monitor` high. It is None until the user or the fit says."""
     threshold: float
     workers: int
     device: str
@@ -57,7 +57,7 @@ class TrainConfig:
             )
 
     def metrics_for(self, label: int) -> list[Any]:
-        """`metrics` is one list for all labels, or a list for each."""
+        """Return one label's metrics. `metrics` is one list for all labels, or a list for each."""
         if not any(isinstance(entry, list | tuple) for entry in self.metrics):
             return self.metrics
         if len(self.metrics) != len(self.losses):
@@ -76,7 +76,7 @@ class TrainConfig:
             )
 
     def steps(self, rows: int) -> int:
-        """Optimizer steps in the whole fit."""
+        """Count the optimizer steps in the whole fit."""
         return self.epochs * self.steps_per_epoch(rows)
 
     def steps_per_epoch(self, rows: int) -> int:

@@ -17,7 +17,7 @@ from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._data.columns import Inputs, Shape
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._loader.shard import Accelerator
 from spark_dl_ml._worker.rank import Rank
@@ -48,19 +48,19 @@ class DeclaredInput:
     dtype: str | None = None
     name: str | None = None
     open_axes: tuple[int, ...] = (0,)
-    """Those of a batch that may have any length."""
+    """The axes of a batch that may have any length."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSetup:
-    """All that a learner is told beside the network."""
+    """All that a `Trainer` is given beside the network."""
 
     config: TrainConfig
     heads: tuple[Head, ...]
-    """Those with a label, in the labels' order."""
+    """The outputs that have a label, in the labels' order."""
     rows: int
     rows_are_known: bool
-    """Before staging, `rows` is made up."""
+    """False before staging, when `rows` is made up."""
     validates: bool
     example: Batch
     """One of the training rows, or as many as the network must get."""
@@ -70,12 +70,12 @@ class TrainSetup:
 
 @dataclass(frozen=True)
 class DryRunReport:
-    """What a trial step on the driver has shown."""
+    """What a framework's dry run on the driver has shown."""
 
     directions: dict[str, bool | None]
     """The names that `Trainer.train` will report, and whether greater is better, if they say."""
     warnings: list[str]
-    """Of what the user passed and training will not use."""
+    """Warnings of what the user passed and training will not use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,30 +84,30 @@ class SavedState:
 
     first: Any
     others: Iterator[Any]
-    """Each is read only when it is asked for."""
+    """The other ranks' parts. Each is read only when it is asked for."""
     own: Any
-    """This rank's, if the checkpoint is from within an epoch, and else None."""
+    """This rank's part, if the checkpoint is from within an epoch, and else None."""
 
 
 class Trainer(ABC):
-    """One rank's network and optimizer. All ranks make the same calls, and get the same answers."""
+    """Trains one rank's copy of the network. All ranks make the same calls, in the same order."""
 
     replica: int
-    """Ranks that have the same take the same rows."""
+    """The data-parallel index. Ranks of one tensor-parallel group share it, and their rows."""
     is_sharded = False
     """Whether every rank has state of its own to save, even between epochs."""
     running_loss: float | None = None
-    """So far in this epoch."""
+    """The mean loss so far in this epoch."""
     compiled_as = "off"
-    """What ran the latest epoch's steps."""
+    """What ran the latest epoch's steps, as `history` shows it under `compile`."""
     hint: str | None = None
     """Advice for the user, who sees it once."""
     accelerator: Accelerator | None = None
-    """Where batches should be put beforehand."""
+    """The device to which the loader should copy batches ahead of time, if any."""
 
     @abstractmethod
     def communication_seconds(self) -> float:
-        """Since training began. This includes waiting for slower ranks."""
+        """Return the time spent on other ranks since training began, waiting included."""
 
     @abstractmethod
     def broadcast(self, value: float) -> float: ...
@@ -117,28 +117,28 @@ class Trainer(ABC):
 
     @abstractmethod
     def save(self, within_epoch: bool) -> Any:
-        """This rank's part of a checkpoint. It names no class of ours, and is written at once."""
+        """Return this rank's part of a checkpoint. It must name no class of ours."""
 
     @abstractmethod
     def train(
         self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
     ) -> dict[str, float]:
-        """An epoch, or its rest. Returns the loss and metrics over all ranks' rows."""
+        """Train an epoch, or its rest. Returns the loss and metrics over all ranks' rows."""
 
     @abstractmethod
     def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
 
     @abstractmethod
     def end_epoch(self, history: list[EpochRecord]) -> bool:
-        """Returns whether a callback on any rank wants to stop."""
+        """Run the callbacks, and return whether one on any rank wants to stop."""
 
     def kept_epoch(self) -> int | None:
-        """The one whose weights a callback puts back at the end, if any does."""
+        """Return the epoch whose weights a callback puts back at the end, if any does."""
         return None
 
     @abstractmethod
     def keep_weights(self) -> None:
-        """A copy of them, for `restore_weights`."""
+        """Keep a copy of the current weights, for `restore_weights`."""
 
     @abstractmethod
     def restore_weights(self) -> None: ...
@@ -148,15 +148,15 @@ class Trainer(ABC):
 
     @abstractmethod
     def pack(self) -> Files:
-        """Called last. Only rank 0 returns files."""
+        """Serialize the trained network. This is called last, and only rank 0 returns files."""
 
 
 class Framework(ABC):
     name: str
     variant: str | None = None
-    """What a worker must know, beside the name, to load the same framework."""
+    """Keras's backend, which a worker needs to load the same framework."""
     packages: tuple[str, ...]
-    """What executors must have."""
+    """The packages that executors must have."""
     needs_own_process = False
     """Whether a process is tied for good to the first devices and peers that it uses."""
     takes_strings = False
@@ -175,16 +175,16 @@ class Framework(ABC):
     def is_network(self, candidate: object) -> bool: ...
 
     def adopt(self, model: Any) -> Any:
-        """The network within a wrapper that is none itself. Anything else is returned as it is."""
+        """Take a network out of a wrapper, such as an exported program. All else stays as is."""
         return model
 
     def declared_rows(self, network: Any) -> int | None:
-        """The one batch size that it takes, if it says so."""
+        """Return the one batch size that the network takes, if it declares one."""
         return None
 
     @abstractmethod
     def unused_methods(self, network: Any, trains: bool) -> list[str]:
-        """Those that the user wrote for a loop which `fit`, or else `transform`, does not run."""
+        """Name the network's own methods that `fit`, or else `transform`, will never call."""
 
     @abstractmethod
     def seeded(self, seed: int) -> AbstractContextManager[None]:
@@ -192,21 +192,21 @@ class Framework(ABC):
 
     @abstractmethod
     def copy(self, network: Any) -> Any:
-        """An independent copy on the CPU."""
+        """Make an independent copy of the network on the CPU."""
 
     @abstractmethod
     def input_counts(self, network: Any) -> range:
-        """How many inputs it can be called with."""
+        """Return the numbers of inputs that the network can be called with."""
 
     def declared_inputs(self, network: Any, count: int) -> list[DeclaredInput]:
         return [DeclaredInput()] * count
 
     def parameter_names(self, network: Any) -> list[str]:
-        """The names of the parameters that take its inputs by position, if it has such."""
+        """Name the parameters that take the network's inputs by position, if it has such."""
         return []
 
     def takes_by_name(self, network: Any, names: Sequence[str]) -> bool:
-        """Whether columns of these names are to be its keyword arguments."""
+        """Whether columns of these names are to be the network's keyword arguments."""
         return False
 
     @abstractmethod
@@ -214,19 +214,23 @@ class Framework(ABC):
 
     @abstractmethod
     def outline(self, network: Any) -> list[str]:
-        """Its layers and their sizes, in words that are the same in any process."""
+        """List the network's layers and their sizes, in words that are the same in any process."""
 
     @abstractmethod
     def settings_of(self, value: object) -> Any:
-        """For a fingerprint: what defines one of this framework's objects. None for any other."""
+        """Return what defines one of this framework's objects, for a fingerprint. Else None."""
+
+    @abstractmethod
+    def learning_rates(self, value: object) -> list[Any]:
+        """Return an optimizer's learning rates, and none for any other object."""
 
     def network_settings(self, network: Any, inputs: Inputs) -> Any:
-        """Likewise, and without the state that a call with these inputs changes."""
+        """As `settings_of`, but without the state that a call with these inputs changes."""
         return self.settings_of(network)
 
     @abstractmethod
     def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
-        """`extras` are other objects of the user's, which may refer to the network."""
+        """Serialize a network, and `extras`: other objects of the user's, which may refer to it."""
 
     @abstractmethod
     def unpack(self, files: Files) -> tuple[Any | None, dict[str, Any]]: ...
@@ -244,48 +248,57 @@ class Framework(ABC):
         """Whether this process has taken all of a GPU's memory, to use or not."""
         return False
 
+    def warn_of_hoarding(self) -> None:
+        """Warn a driver that holds all memory of the GPUs which its tasks are to use."""
+        if self.hoards_gpu_memory():
+            warn(
+                "TensorFlow has taken nearly all GPU memory in this process, so Spark's tasks will "
+                "find little. Restart Python, and set the environment variable "
+                "TF_FORCE_GPU_ALLOW_GROWTH=true before you build a model."
+            )
+
     @abstractmethod
     def probe(self, network: Any, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
-        """Run a trial batch. For each output: its whole shape, and its link if that is evident."""
+        """Run a sample batch. Return each output's whole shape, and its link if that is evident."""
 
     @abstractmethod
     def claim(self, gpu: int | None, cores: int | None) -> None:
-        """Use these from now on. Without `cores`, the threads stay as they are."""
+        """Use this GPU and so many threads from now on. Without `cores`, the threads stay."""
 
     @abstractmethod
     def load(self, files: Files, gpu: int | None) -> Any:
-        """The packed network, on a device that has been claimed."""
+        """Load the packed network onto a device that has been claimed."""
 
     @abstractmethod
     def predictor(self, network: Any, precision: str) -> Predict:
-        """It may change the network."""
+        """Make the function that scores a batch. This may change the network."""
 
     @abstractmethod
     def export_onnx(self, network: Any, inputs: Inputs, path: str) -> None:
-        """Inputs are named by keyword or as `input_0`, and outputs as `output_<key>`."""
+        """Write ONNX. Inputs are named by keyword or `input_0`, and outputs `output_<key>`."""
 
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
     @abstractmethod
     def explain(self, error: Exception) -> str | None:
-        """The cause and the remedy, for an error that only a GPU gives."""
+        """Give the cause and the remedy of an error that only a GPU gives. Else None."""
 
     # Training
 
     @abstractmethod
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
-        """Check what needs no network, and cut the recipe's ties to the `model` Param's objects."""
+        """Check what needs no network, and cut the config's ties to the `model` Param's objects."""
 
     @abstractmethod
     def objective_of(self, loss: Any) -> Objective:
-        """As far as it is known before there is a network."""
+        """Describe a loss, as far as is known before there is a network."""
 
     @abstractmethod
     def objectives(
         self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
-        """One for each of the labels' `heads`. `inputs` are a trial batch."""
+        """Describe the loss of each of the labels' `heads`. `inputs` are a sample batch."""
 
     @abstractmethod
     def dry_run(self, network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
@@ -295,7 +308,7 @@ class Framework(ABC):
     def join(
         self, rank: Rank, gpu: int | None
     ) -> AbstractContextManager[Callable[[Files, TrainSetup], Trainer]]:
-        """Take this rank's device and connect to the others. Yields what makes the learner."""
+        """Take this rank's device and connect to the others. Yields what makes the `Trainer`."""
 
     @abstractmethod
     def write_state(self, state: Any, stream: Any) -> None: ...
@@ -305,7 +318,7 @@ class Framework(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Give back the device memory of learners that are gone."""
+        """Give back the device memory of trainers that are gone."""
 
 
 @cache

@@ -19,10 +19,12 @@ Role = Literal["rawPrediction", "probability", "prediction"]
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
+    """One output of a network. Its `link` says whether that holds logits or probabilities."""
+
     key: str
     """Its key in the dict that the network returns, or else its index."""
     shape: Shape | None
-    """None for a network that was trained elsewhere and has not run yet."""
+    """The shape of a row. None for a network that was trained elsewhere and has not run yet."""
     link: Link | None = None
     task: str = "raw"
     label: str | None = None
@@ -50,7 +52,7 @@ class Head:
 
     @property
     def width(self) -> int:
-        """Values per row in its columns: one logit gives two classes."""
+        """The number of values per row in its columns. One logit gives two classes."""
         return max(2, self.size) if self.task == "classification" else self.size
 
     @property
@@ -69,7 +71,7 @@ class Head:
     def interpret(
         self, output: np.ndarray, threshold: float, roles: Collection[Role]
     ) -> dict[Role, np.ndarray]:
-        """From (rows, values) to these roles' values. A multilabel prediction is a mask."""
+        """Turn (rows, values) into each role's column. A multilabel prediction is a mask."""
         if self.task == "raw":
             return {"prediction": output}
         if self.task == "classification" and self.size > 2 and set(roles) <= {"prediction"}:
@@ -104,7 +106,7 @@ class Head:
 
 
 def prefix(head: Head, heads: Sequence[Head]) -> str:
-    """What stands before the names of a head's columns and metrics."""
+    """Return what stands before the names of a head's columns and metrics."""
     labels = sum(each.label is not None for each in heads)
     if len(heads) == 1 or (head.label is not None and labels == 1):
         return ""
@@ -112,7 +114,7 @@ def prefix(head: Head, heads: Sequence[Head]) -> str:
 
 
 def check_alike(models: Sequence[Sequence[Head]]) -> None:
-    """Whether these models' heads can be averaged, as far as is known of them."""
+    """Refuse models whose heads cannot be averaged, as far as those are known."""
 
     def describe(heads: Sequence[Head]) -> str:
         return ", ".join(

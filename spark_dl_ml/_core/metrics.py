@@ -1,14 +1,13 @@
 """The metric names that all frameworks know, and which head each entry of `metrics` measures."""
 
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._errors import ConfigError, suggest, warn
 
 CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc")
 NAMES = (*CLASSIFICATION, "mae", "mse", "rmse", "r2")
@@ -23,7 +22,7 @@ def classifies(head: Head, objective: Objective) -> bool:
 
 
 def assign_metrics(setup: TrainSetup, objectives: Sequence[Objective]) -> list[tuple[int, Any]]:
-    """Pairs of a label's index and a metric. A name goes to the labels whose task it suits."""
+    """Pair each metric with its label's index. A name goes to the labels whose task it suits."""
     asked = [(i, given) for i in range(len(objectives)) for given in setup.config.metrics_for(i)]
     pairs = [
         (index, given)
@@ -40,7 +39,7 @@ def assign_metrics(setup: TrainSetup, objectives: Sequence[Objective]) -> list[t
 
 
 def unique_name(setup: TrainSetup, label: int, metric: str, taken: Collection[str]) -> str:
-    """A metric's key in `history`."""
+    """Make a metric's key in `history`."""
     name = prefix(setup.heads[label], setup.heads) + metric
     return f"{name}_{len(taken)}" if name in taken else name
 
@@ -55,7 +54,7 @@ def direction_by_name(name: str) -> bool | None:
 def greater_is_better(
     param: str, name: str, directions: Mapping[str, bool | None], given: bool | None
 ) -> bool:
-    """For the entry of `history` that `param` names. `given` is the Param `greaterIsBetter`."""
+    """Decide which way the entry that `param` names improves. `given` is `greaterIsBetter`."""
     if name not in directions:
         raise ConfigError(
             f"{param} is {name!r}, which this fit does not compute. {suggest(name, directions)} "
@@ -67,7 +66,7 @@ def greater_is_better(
     problem = f"{param} is {name!r}, which does not say whether greater is better"
     if (guess := direction_by_name(name)) is None:
         raise ConfigError(f"{problem}. Set greaterIsBetter to True or False.")
-    warnings.warn(f"{problem}. By its name, greaterIsBetter is taken as {guess}.", stacklevel=2)
+    warn(f"{problem}. By its name, greaterIsBetter is taken as {guess}.")
     return guess
 
 

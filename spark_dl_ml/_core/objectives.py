@@ -20,7 +20,7 @@ _IN_WORDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """A loss, in terms that no framework owns."""
+    """What a loss takes and means, described alike for all frameworks."""
 
     name: str
     family: Literal["classes", "binary", "values", "unknown"]
@@ -28,13 +28,13 @@ class Objective:
     takes_indices: bool = True
     takes_one_hot: bool = True
     class_axis: int = -1
-    """Within a row."""
+    """The axis of a row that has the classes."""
     ignored_label: int | None = None
     link_advice: str = ""
     """What to use instead, for an output that is not what this loss takes."""
 
     def attach(self, head: Head, label: Column, task: str) -> Head:
-        """The head as this loss trains it."""
+        """Return the head with the task, link and label that this loss gives it."""
         self._check_link(head)
         link = self.link or head.link
         if task == "auto":
@@ -67,7 +67,7 @@ class Objective:
         return "multilabel" if self.family == "binary" and head.size > 1 else "classification"
 
     def align(self, head: Head, label: Column, shape: Shape, float_type: str) -> list[TensorSpec]:
-        """The forms in which the loss may take the label, likeliest first. Never a broadcast."""
+        """List the forms in which the loss may take the label, likeliest first. None broadcasts."""
         output = head.shape or ()
 
         def spec(shape: Shape, dtype: str) -> TensorSpec:

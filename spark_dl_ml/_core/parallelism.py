@@ -24,12 +24,17 @@ class Parallelism:
     def splits_weights(self) -> bool:
         return self.strategy == "fsdp" or bool(self.tensor_plan)
 
+    @property
+    def needs_fresh_process(self) -> bool:
+        """DTensor's caches outlive a process group, and PowerSGD fails on CPUs if it sees a GPU."""
+        return self.splits_weights or self.compression == "powersgd"
+
     def tensor_ranks(self, workers: int) -> int:
-        """Those that share a replica. A restart may leave too few for `tensor_size`."""
+        """Count the ranks that share a replica. A restart may leave too few for `tensor_size`."""
         return gcd(self.tensor_size or workers, workers) if self.tensor_plan else 1
 
     def replicas(self, workers: int) -> int:
-        """Each has rows of its own, and consecutive ranks."""
+        """Count the data-parallel replicas. Each has rows of its own, and consecutive ranks."""
         return workers // self.tensor_ranks(workers)
 
     def check(self, workers: int, precision: str, compile: str) -> None:

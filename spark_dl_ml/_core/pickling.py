@@ -19,7 +19,7 @@ PREPROCESS_FILE = "preprocess.pkl"
 
 
 class Pickler(cloudpickle.Pickler):
-    """Frameworks extend this pair to keep weights out of the pickle."""
+    """Pickles the user's objects. Frameworks extend it to keep weights out of the pickle."""
 
     @classmethod
     def dumps(cls, value: object, what: str, *args: Any) -> bytes:
@@ -55,7 +55,7 @@ class Unpickler(pickle.Unpickler):
 
 @dataclass(frozen=True)
 class PickledFunction:
-    """A function of the user's that is unpickled when first called, so errors there are ours."""
+    """A function of the user's, unpickled at its first call so that we can explain a failure."""
 
     content: bytes = field(repr=False)
 

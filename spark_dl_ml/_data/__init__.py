@@ -1,1 +1,1 @@
-"""From Arrow rows to NumPy batches: checking, staging, sharding and reading. No pyspark here."""
+"""A row's way from Arrow to NumPy: columns, checks, statistics and sharding. No Spark here."""

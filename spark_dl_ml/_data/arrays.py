@@ -14,12 +14,12 @@ from spark_dl_ml._data.columns import Arrays, Column, Shape, Shapes
 
 
 def to_arrays(table: pa.Table, columns: Iterable[Column], shapes: Shapes) -> Arrays:
-    """Dense arrays of shape (rows, *row shape), which may be read-only views."""
+    """Convert columns to dense arrays of shape (rows, *row shape), which may be read-only views."""
     return {column.key: _to_array(table, column, shapes[column.key]) for column in columns}
 
 
 def leaf_values(column: pa.ChunkedArray) -> np.ndarray:
-    """All the values that a cleaned column stores, in order."""
+    """Return all the values that a cleaned column stores, in order."""
     if pa.types.is_nested(column.type):
         column = pc.list_flatten(column)
     return column.to_numpy()
@@ -52,7 +52,7 @@ def _to_array(table: pa.Table, column: Column, shape: Shape) -> Any:
 
 
 def _to_cells(array: pa.Array) -> Any:
-    """Numbers and times as far as they are regular in an array, and all else in lists."""
+    """Convert a column for `preprocess`: regular numbers and times to arrays, all else to lists."""
     if pa.types.is_primitive(array.type):
         return array.to_numpy(zero_copy_only=False, writable=True)
     if not is_list(array.type):

@@ -14,7 +14,7 @@ def with_leaves(
     leaf: Callable[[pa.DataType], pa.DataType],
     make_list: Callable[[pa.DataType], pa.DataType] = pa.list_,
 ) -> pa.DataType:
-    """The same nest of lists and structs around other innermost types."""
+    """Return the same nest of lists and structs around other innermost types."""
     if is_list(data_type):
         return make_list(with_leaves(data_type.value_type, leaf, make_list))
     if pa.types.is_struct(data_type):
@@ -23,12 +23,12 @@ def with_leaves(
 
 
 def plain(data_type: pa.DataType) -> pa.DataType:
-    """What Spark and Petastorm use."""
+    """Return the type with 32-bit offsets, which Spark and Petastorm use."""
     small = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
     return with_leaves(data_type, lambda leaf: small.get(leaf, leaf))
 
 
 def large(data_type: pa.DataType) -> pa.DataType:
-    """One chunk of a plain type ends at 2**31 values or bytes."""
+    """Return the type with 64-bit offsets. A plain chunk ends at 2**31 values or bytes."""
     wide = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
     return with_leaves(data_type, lambda leaf: wide.get(leaf, leaf), pa.large_list)

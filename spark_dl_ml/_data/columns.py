@@ -31,16 +31,16 @@ class Column:
     key: str
     """What Arrow batches and staged files call it, so that no user's text is ever parsed."""
     kind: Literal["scalar", "array", "vector", "free", "made"]
-    """A free column goes to `preprocess` in any shape, and a made one comes from there."""
+    """A "free" column goes to `preprocess` in any shape, and a "made" one comes from there."""
     dtype: str
     """The NumPy type in which its values travel, or "string"."""
     depth: int = 0
     """How many lists and structs are around a value."""
     free_type: pa.DataType | None = None
     keyword: str | None = None
-    """Under which the network gets it, if not by position."""
+    """The keyword under which the network gets it, if not by position."""
     shape: Shape | None = None
-    """Known before any row is read for a scalar, and for a Vector with ML metadata."""
+    """A row's shape, if the schema gives it: for a scalar, or a Vector with ML metadata."""
     num_classes: int | None = None
     class_names: tuple[str, ...] | None = None
     categories: tuple[tuple[int, int], ...] = ()
@@ -87,7 +87,7 @@ class TensorSpec:
     """Whether each batch keeps the shape that `preprocess` gave it. `shape` is then an example."""
 
     def assemble(self, arrays: Arrays) -> np.ndarray:
-        """A new array, which the network is free to overwrite."""
+        """Join the columns into a new array, which the network is free to overwrite."""
         shapes = {column.key: arrays[column.key].shape[1:] for column in self.columns}
         shape = shapes[self.columns[0].key] if self.varies else self.shape
         check_size(self.columns, shapes, shape)
@@ -119,7 +119,7 @@ def numpy_type(dtype: str) -> np.dtype:
 
 
 def natural_shape(columns: tuple[Column, ...], shapes: Shapes) -> Shape:
-    """The shape of an input for which `inputShapes` names none."""
+    """Return the shape of an input for which `inputShapes` names none."""
     if len(columns) == 1 and shapes[columns[0].key]:
         return shapes[columns[0].key]
     return (sum(prod(shapes[column.key]) for column in columns),)
@@ -166,7 +166,7 @@ def check_text(columns: tuple[Column, ...], dtype: str | None) -> None:
 
 
 def describe(columns: Iterable[Column]) -> str:
-    """Columns as an error message names them."""
+    """Name columns for an error message."""
     names = [repr(column.name) for column in columns]
     if len(names) > 4:
         names[3:-1] = ["..."]

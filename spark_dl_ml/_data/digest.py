@@ -15,7 +15,7 @@ _BLOCK_VALUES = 1 << 17
 @dataclass(frozen=True)
 class Digest:
     content: int = 0
-    """The same for the same rows in any order."""
+    """A hash that is the same for the same rows in any order."""
     order: int = 0
 
     @classmethod
@@ -36,7 +36,7 @@ def _side_by_side(arrays: list[pa.Array], rows: int) -> np.ndarray:
 
 
 def _hash(array: pa.Array) -> np.ndarray:
-    """A number for each row."""
+    """Hash each row."""
     if pa.types.is_struct(array.type):
         return _side_by_side(array.flatten(), len(array))
     if is_list(array.type):
@@ -49,7 +49,7 @@ def _hash(array: pa.Array) -> np.ndarray:
 
 
 def _hash_lists(array: pa.Array) -> np.ndarray:
-    """The sum of a number for each value at its place. A block at a time, as a row may be huge."""
+    """Sum a hash of each value at its place. This goes by blocks, as a row may be huge."""
     lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
     ends, flat, sums = np.cumsum(lengths), array.flatten(), np.zeros(len(array), np.uint64)
     for start in range(0, len(flat), _BLOCK_VALUES):
@@ -63,7 +63,7 @@ def _hash_lists(array: pa.Array) -> np.ndarray:
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64."""
+    """Mix the bits with SplitMix64."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)

@@ -22,7 +22,7 @@ def pillow() -> Any:
 
 
 def open_image(content: bytes) -> Any:
-    """With only its header read. Raises an OSError or ValueError if that is no good."""
+    """Read an image's header. Raises an OSError or ValueError if that is no good."""
     module = pillow()
     try:
         with warnings.catch_warnings():

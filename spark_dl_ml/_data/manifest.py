@@ -73,7 +73,7 @@ class ValueRange:
 
 @dataclass
 class Manifest:
-    """Each task fills one for its partition, and the driver merges them in order."""
+    """Describes a fit's rows. Each task fills one for its partition, and the driver merges them."""
 
     columns: tuple[Column, ...]
     train: list[RowGroup] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Manifest:
     dropped: int = 0
     digest: Digest = field(default_factory=Digest)
     moments: dict[str, Moments] = field(default_factory=dict)
-    """Of the training rows. Like `digest`, they are there only if the selection asks."""
+    """Statistics of the training rows. Like `digest`, they are there only if the selection asks."""
 
     @classmethod
     def merged(cls, columns: tuple[Column, ...], parts: Iterable["Manifest"]) -> "Manifest":

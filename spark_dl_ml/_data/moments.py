@@ -47,7 +47,7 @@ class Moments:
 def measure(
     table: pa.Table, columns: Iterable[Column], shapes: Shapes
 ) -> Iterator[tuple[str, Moments]]:
-    """For the columns of numbers. A few rows at a time, since a sparse Vector becomes dense."""
+    """Measure the columns of numbers, a few rows at a time, since a sparse Vector becomes dense."""
     for column in (each for each in columns if each.kind != "free" and not each.is_text):
         step = max(1, _DENSE_VALUES // prod(shapes[column.key]))
         slices = (table.slice(start, step) for start in range(0, len(table), step))

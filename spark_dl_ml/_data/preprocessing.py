@@ -26,7 +26,7 @@ class Preprocess:
         return {_key(place): values for place, values in self._outputs(arrays).items()}
 
     def try_out(self, sample: Arrays) -> tuple[tuple[Column, ...], Arrays]:
-        """What it makes of a trial batch, and a column for each part of that."""
+        """Run it on a sample batch. Returns a column for each of its results, and their values."""
         try:
             outputs = self._outputs(sample)
         except (ConfigError, DataError):
@@ -49,7 +49,7 @@ class Preprocess:
         return columns, {_key(place): values for place, values in outputs.items()}
 
     def without_invalid(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
-        """The numbers of the rows that it accepts, and what it makes of those."""
+        """Return the numbers of the rows that it accepts, and what it makes of those."""
         kept = np.arange(len(table))
         while kept.size:
             try:
@@ -62,7 +62,7 @@ class Preprocess:
         return kept, {}
 
     def valid_rows(self, table: pa.Table, shapes: Shapes) -> Iterator[np.ndarray]:
-        """Their numbers, a few at a time."""
+        """Yield the numbers of the rows that it accepts, a few at a time."""
         step = max(16, min(256, len(table) * _CHECK_BYTES // max(1, table.nbytes)))
         for start in range(0, len(table), step):
             yield start + self.without_invalid(table.slice(start, step), shapes)[0]

@@ -42,7 +42,7 @@ class Selection:
 
     @property
     def cache_key(self) -> "Selection":
-        """Equal for two selections that give the same rows."""
+        """A value that is equal for two selections that give the same rows."""
         return replace(
             self,
             seed=self.seed if self.validation_fraction else 0,
@@ -51,7 +51,7 @@ class Selection:
 
     @property
     def without_extras(self) -> "Selection":
-        """For a second pass over the same rows."""
+        """The same selection without statistics, for a second pass over the rows."""
         return replace(self, wants_digest=False, wants_moments=False)
 
     def is_wider_than(self, other: "Selection") -> bool:
@@ -61,7 +61,7 @@ class Selection:
     def split(
         self, batches: Iterable[pa.RecordBatch], place: tuple[int, ...], manifest: Manifest
     ) -> Iterator[tuple[bool, pa.Table]]:
-        """The valid rows, in tables that are held out or not. `manifest` learns of their values.
+        """Yield the valid rows in tables that are held out or not, and describe them in `manifest`.
 
         The same rows at the same `place` in the data split the same way, in batches of any size.
         """

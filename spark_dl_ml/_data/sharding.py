@@ -31,26 +31,26 @@ class Piece:
 
 
 def share(rows: int, rank: int, world: int) -> int:
-    """How many of the first `rows` rows fall to `rank`, when they are dealt out in turn."""
+    """Count the rows that fall to `rank`, when the first `rows` are dealt out in turn."""
     return (rows - rank + world - 1) // world
 
 
 def step_sizes(rows: int, batch_size: int, rank: int, world: int) -> Iterator[tuple[int, int]]:
-    """For each step of an epoch: this rank's rows, which may be none, and all ranks' rows."""
+    """Yield for each step of an epoch this rank's rows, which may be none, and all ranks' rows."""
     for start in range(0, rows, batch_size):
         stop = min(start + batch_size, rows)
         yield share(stop, rank, world) - share(start, rank, world), stop - start
 
 
 def assign(group_rows: Sequence[int], rank: int, world: int, seed: int | None) -> list[Piece]:
-    """Without a seed, the rows are not shuffled."""
+    """List the pieces that make up a rank's shard. Without a seed, the rows are not shuffled."""
     if seed is None:
         return assign_in_order(group_rows, rank, world)
     return assign_evenly(group_rows, rank, world, seed)
 
 
 def assign_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piece]:
-    """Every `world`-th row, so that a step's rows are consecutive ones for any worker count."""
+    """Take every `world`-th row, so that a step's rows are consecutive for any worker count."""
     pieces, before = [], 0
     for group, rows in enumerate(group_rows):
         if positions := range((rank - before) % world, rows, world):
@@ -60,7 +60,7 @@ def assign_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Pi
 
 
 def assign_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -> list[Piece]:
-    """A fair sample of the rows. Groups are cut only if few, as each reader pays in full."""
+    """Take a fair sample of the rows. Groups are cut only if few, as each reader pays in full."""
     cuts = min(world, -(-_PIECES_PER_RANK * world // max(1, len(group_rows))))
     parts = [
         (group, range(start, stop))

@@ -1,157 +1,217 @@
-"""A fit that is ready to train: at once, or a few epochs at a time."""
+"""One fit on the driver, from top to bottom: check, stage, launch, collect."""
 
 import uuid
-import warnings
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
-
 from spark_dl_ml._cluster import context
-from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._core.framework import EpochRecord, PackedNetwork
-from spark_dl_ml._core.heads import Head
-from spark_dl_ml._data.columns import TensorSpec
+from spark_dl_ml._cluster.progress import ProgressBar
+from spark_dl_ml._core.framework import EpochRecord, Framework, PackedNetwork
+from spark_dl_ml._core.metrics import greater_is_better
+from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
-from spark_dl_ml._errors import ConfigError, SlotsLost, TrainingError, WorkerLost
+from spark_dl_ml._errors import ConfigError, SlotsLost, TrainingError, WorkerLost, warn
+from spark_dl_ml._fit import decisions, from_params, narrowing
+from spark_dl_ml._fit.devices import check_device
+from spark_dl_ml._fit.recovery import Recovery, next_attempt
+from spark_dl_ml._fit.workspace import Workspace
+from spark_dl_ml._log import log, phase
 from spark_dl_ml._mlflow.fit_logger import FitLogger
-from spark_dl_ml._train.rank_main import TrainJob, TrainResult, train_rank, train_rank_apart
-from spark_dl_ml._worker.channel import Message
+from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.dry_run import DryRun, TrainPlan
+from spark_dl_ml._network.inputs import sample_batch
+from spark_dl_ml._params import unused
+from spark_dl_ml._params.groups import EstimatorParams
+from spark_dl_ml._sources.source import Source
+from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._train.job import TrainJob, TrainResult
+from spark_dl_ml._transform.outputs import output_columns
+from spark_dl_ml._worker import memory
+from spark_dl_ml._worker.channel import Message, Receiver
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fitted:
-    network: PackedNetwork
-    inputs: tuple[TensorSpec, ...]
-    feature_keys: list[str]
-    """The feature columns in the order that the Params gave."""
-    fields: list[dict[str, Any]]
-    heads: tuple[Head, ...]
-    history: list[EpochRecord]
-    fixed_rows: int | None
-
-
-@dataclass(kw_only=True)
+@dataclass(eq=False)
 class Fit:
-    """Its weights are in the store, so the driver can hold many."""
+    """A fit, whose phases are called in order. A search calls `launch` for a few epochs at a time.
 
-    spark: SparkSession
-    job: TrainJob
-    placement: Placement
-    epochs: int
-    restarts: int
-    shares_store: bool
-    """Whether the workers reach the job's store."""
-    deliver: Callable[[int], DataFrame] | None
-    """The rows for so many workers, if they cannot read them."""
-    directions: dict[str, bool | None]
-    """As `TrainPlan.directions`."""
-    float_type: str
-    describe: Callable[..., Fitted]
-    """Takes the `network` and the `history`."""
-    log: FitLogger
-    outcome: TrainResult = field(default_factory=TrainResult)
+    Once it is staged, its weights are in the store, so that the driver can hold many fits.
+    """
+
+    params: EstimatorParams
+    framework: Framework
+    source: Source
+    workspace: Workspace
+    logger: FitLogger
+    grid_point: list[Any] | None
+    result: TrainResult = field(default_factory=TrainResult)
+
+    @phase("check")
+    def check(self) -> None:
+        """Refuse Params, columns, a cluster or a network that cannot work, before rows are read."""
+        params, framework, spark, schema = (
+            self.params,
+            self.framework,
+            self.source.spark,
+            self.source.schema,
+        )
+        if params.getModel() is None:
+            raise ConfigError(
+                "model is required: a network, or a class or function that builds one."
+            )
+        features, model = schema.features(params, framework), framework.adopt(params.getModel())
+        builder = NetworkBuilder(framework, model, params.getModelParams(), params.getSeed())
+        selection = from_params.selection_of(
+            params, schema, features, "data_summary" in builder.needs
+        )
+        config = framework.prepare(from_params.config_of(params, selection, spark), model)
+        for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
+            framework.pickler.dumps(params.getOrDefault(name), name)
+
+        interface, timeout = params.getNetworkInterface(), params.getTimeout()
+        self._placement = Placement(config.workers, config.device, interface, timeout)
+        check_device(context.shares_machine(spark), framework, config)
+        self.workspace.check(spark, self._placement, framework.packages)
+        path = params.getStorePath() or context.setting(spark, "spark.dlml.storePath")
+        self._store_path = Location.of(path, params.getStorageOptions()) if path else None
+        unused.warn_of_training_params(params, config, self.source.location, self._store_path)
+
+        self._dry_run = DryRun(builder, features, selection, config, params.getTask())
+        self._recovery = Recovery(params, self._dry_run, self.grid_point, self.workspace)
+        with memory.releasing_memory():
+            self._narrowed = narrowing.before_staging(self._dry_run, self.source, self._check_plan)
+
+    @phase("stage")
+    @memory.releasing_memory()
+    def stage(self) -> None:
+        """Put the rows and the starting weights where ranks get them, and make the ranks' job."""
+        self._transport = self.workspace.transport(self.source.spark, self._store_path)
+        plan = self._stage_rows(self._narrowed)
+        # Only real rows may have shown that the network takes doubles or integers.
+        wider = narrowing.for_network(self._dry_run, plan.network)
+        if wider.selection.is_wider_than(self._narrowed.selection):
+            log.info("The rows are staged again, since the network needs them as doubles")
+            plan = self._stage_rows(wider)
+        plan = self._check_plan(plan)
+        for warning in plan.warnings:
+            warn(warning)
+        manifest = self._rows.manifest
+        decisions.log_plan(plan, manifest, self._transport)
+        self.logger.note_data(self.source.schema.describe(manifest.columns), manifest)
+        self._job = self._make_job(plan)
+        self.plan = replace(plan, network=None)
+
+    @phase("launch")
+    def launch(self, until: int | None = None, verbose: int = 0) -> None:
+        """Train to the end, or pause after epoch `until`."""
+
+        def receive(message: Message) -> None:
+            if "log" in message:
+                return log.info("%s", message["log"])
+            self.logger.receive(message)
+            bar.receive(message)
+
+        rows = count_rows(self._rows.manifest.train)
+        self.logger.begin()
+        with closing(ProgressBar(verbose, self.params.getEpochs(), rows)) as bar:
+            try:
+                self.result = self._launch_with_restarts(until, receive)
+            except BaseException as error:
+                self.logger.end("FAILED" if isinstance(error, Exception) else "KILLED")
+                raise
+            bar.finish(self.history)
+        self.logger.catch_up(self.history)
+        if self.has_ended:
+            self.logger.end("FINISHED")
+
+    @phase("collect")
+    def collect(self) -> PackedNetwork:
+        """Take the trained weights out of the store, and empty it."""
+        log.info(
+            "The weights are those of epoch %d of %d", self.result.kept_epoch, len(self.history)
+        )
+        store = self._job.store
+        files = store.get(self.result.network or {})
+        store.discard(store.names())
+        return PackedNetwork(self.framework.name, files, self.plan.float_type)
 
     @property
     def workers(self) -> int:
-        return self.placement.workers
-
-    @property
-    def rows(self) -> int:
-        return count_rows(self.job.manifest.train)
+        return self._placement.workers
 
     @property
     def history(self) -> list[EpochRecord]:
-        return list(self.outcome.history)
+        return list(self.result.history)
 
     @property
     def has_ended(self) -> bool:
-        return self.outcome.network is not None
+        return self.result.network is not None
 
-    def train(
-        self, until: int | None = None, show: Callable[[Message], None] | None = None
-    ) -> None:
-        """To the end, or to the end of that epoch."""
+    @property
+    def feature_columns(self) -> tuple[Column, ...]:
+        """The features in the Params' order, which may not be that of the network's inputs."""
+        return self._dry_run.features.columns
 
-        def receive(message: Message) -> None:
-            self.log.receive(message)
-            if show:
-                show(message)
+    def _check_plan(self, plan: TrainPlan) -> TrainPlan:
+        """Check the Params that depend on the network's outputs, and decide which way is better."""
+        self.source.schema.check_free(each.name for each in output_columns(self.params, plan.heads))
+        unused.warn_of_output_params(self.params, plan.heads)
+        if (config := plan.setup.config).patience is None:
+            return plan
+        up = greater_is_better(
+            "earlyStoppingMetric", config.monitor, plan.directions, config.greater_is_better
+        )
+        return replace(
+            plan, setup=replace(plan.setup, config=replace(config, greater_is_better=up))
+        )
 
-        self.log.begin()
-        try:
-            self.outcome = self._with_restarts(until, receive)
-        except BaseException as error:
-            self.log.end("FAILED" if isinstance(error, Exception) else "KILLED")
-            raise
-        self.log.catch_up(self.history)
-        if self.has_ended:
-            self.log.end("FINISHED")
+    def _stage_rows(self, dry_run: DryRun) -> TrainPlan:
+        self._rows = rows = self.workspace.rows(self.source, dry_run.selection, self._transport)
+        manifest = rows.manifest
+        sample = sample_batch(
+            next(rows.read(manifest.train[:1])), manifest.columns, manifest.shapes
+        )
+        assert sample is not None
+        return dry_run.run(sample, manifest)
 
-    def collect(self) -> Fitted:
-        """Takes the weights out of the store, and empties it."""
-        store = self.job.store
-        files = store.get(self.outcome.network or {})
-        store.discard(store.names())
-        network = PackedNetwork(self.job.framework, files, self.float_type)
-        return self.describe(network=network, history=self.history)
+    def _make_job(self, plan: TrainPlan) -> TrainJob:
+        framework, config, manifest = self.framework, plan.setup.config, self._rows.manifest
+        store = self._transport.store.child(uuid.uuid4().hex).claim()
+        resumes = self.params.getMaxRestarts() and self._transport.is_shared
+        return TrainJob(
+            framework=framework.name,
+            variant=framework.variant,
+            needs_own_process=framework.needs_own_process,
+            parallelism=config.parallelism,
+            device=config.device,
+            setup=framework.pickler.dumps(plan.setup, "A Param"),
+            shuffle_seed=config.seed if config.shuffle else None,
+            collator=plan.collator,
+            manifest=manifest,
+            store=store,
+            network=store.put("initial", framework.pack(plan.network, {})),
+            checkpoints=self._recovery.checkpoints(store, plan, manifest),
+            checkpoints_for="new drivers"
+            if self._recovery.folder
+            else "restarts"
+            if resumes
+            else "pauses",
+            checkpoint_seconds=context.seconds(
+                self.source.spark, "spark.dlml.checkpointSeconds", 180
+            ),
+        )
 
-    def _with_restarts(self, until: int | None, receive: Callable[[Message], None]) -> TrainResult:
-        restarts = 0
+    def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:
+        restarts, most = 0, self.params.getMaxRestarts()
         while True:
+            self._job = next_attempt(self._job, self.workers, self.params.getEpochs(), until)
             try:
-                return self._launch(self._job_from_checkpoint(until), receive)
+                return self._transport.launch(self._job, self._rows, self._placement, receive)
             except WorkerLost as lost:
                 restarts += not isinstance(lost, SlotsLost)
-                if restarts > self.restarts:
-                    problem = (
-                        f"{lost.args[0]} Gave up after {self.restarts} restarts (maxRestarts)."
-                    )
+                if restarts > most:
+                    problem = f"{lost.args[0]} Gave up after {most} restarts (maxRestarts)."
                     raise TrainingError(problem, lost.rank, lost.traceback) from lost.__cause__
-                self.placement = self.placement.shrink_to_free_slots(self.spark)
-                warnings.warn(
-                    f"Training restarts on {self.workers} worker(s). {lost.args[0][:300]}",
-                    stacklevel=2,
-                )
-
-    def _job_from_checkpoint(self, until: int | None) -> TrainJob:
-        layout = self.job.checkpoints.layout | {"workers": self.workers}
-        checkpoints = replace(self.job.checkpoints, layout=layout)
-        resume = checkpoints.latest()
-        if resume and resume.position > (self.epochs, 0):
-            raise ConfigError(
-                f"epochs is {self.epochs}, but checkpointPath holds a checkpoint from after "
-                f"{resume.epoch} epochs. Raise epochs, or choose another folder."
-            )
-        if resume and resume.epoch == self.epochs and self.job.checkpoints_for == "new drivers":
-            warnings.warn(
-                f"checkpointPath holds all {self.epochs} epochs already, so this fit trains none "
-                "and returns those weights.",
-                stacklevel=2,
-            )
-        # From now on, what any other fit writes there is neither resumed nor deleted.
-        attempt = uuid.uuid4().hex[:12]
-        attempts = (checkpoints.attempts or checkpoints.attempts_present()) | {attempt}
-        checkpoints = replace(checkpoints, attempts=attempts)
-        self.job = replace(self.job, checkpoints=checkpoints)
-        return replace(self.job, resume=resume, attempt=attempt, pause_after=until)
-
-    def _launch(self, job: TrainJob, receive: Callable[[Message], None]) -> TrainResult:
-        if self.shares_store:
-            outcome = launch(self.spark, self.placement, partial(train_rank, job), receive)[0]
-            assert outcome is not None
-            return outcome
-        names = list(job.network.values())
-        if job.resume and job.checkpoints.store == job.store:
-            names += job.resume.names
-        with closing(context.share(self.spark, job.store.get({n: n for n in names}))) as shared:
-            main = partial(train_rank_apart, job, shared.fetch)
-            inbox = self.deliver(self.workers) if self.deliver else None
-            results = launch(self.spark, self.placement, main, receive, inbox)
-        for _, files in results:
-            job.store.write(files)
-        return results[0][0]
+                self._placement = self._placement.shrink_to_free_slots(self.source.spark)
+                warn(f"Training restarts on {self.workers} worker(s). {lost.args[0][:300]}")

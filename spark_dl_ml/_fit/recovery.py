@@ -1,41 +1,38 @@
-"""Where a trial's checkpoints go, and what tells them from those of any other fit."""
+"""Decides where a fit's checkpoints go, whether those there are its own, and where it resumes."""
 
 import hashlib
 import json
 import uuid
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pyspark.ml.param import Param
 
+from spark_dl_ml._core.framework import Framework
 from spark_dl_ml._data.manifest import Manifest, count_rows
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._fit.lease import lease
 from spark_dl_ml._loader import shuffle_buffer
-from spark_dl_ml._ml.persistence import is_json
+from spark_dl_ml._log import log
 from spark_dl_ml._network.dry_run import DryRun, TrainPlan
+from spark_dl_ml._params.converters import is_json
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml._train.fingerprints import Fingerprint
+from spark_dl_ml._train.job import TrainJob
 
 # A checkpoint would overrule a change to one of these, or make no sense after it. The folders of
 # a grid's points are named for them, so the list must stay as it is.
 _DEFINING = (
     *("modelParams", "loss", "lossWeights", "optimizer", "optimizerParams", "learningRate"),
-    *(
-        "lrScheduler",
-        "lrSchedulerParams",
-        "metrics",
-        "batchSize",
-        "seed",
-        "precision",
-        "maxGradNorm",
-    ),
-    *("preprocess", "validationFraction", "earlyStoppingMetric", "earlyStoppingPatience"),
+    *("lrScheduler", "lrSchedulerParams", "metrics", "batchSize", "seed", "precision"),
+    *("maxGradNorm", "preprocess", "validationFraction"),
+    *("earlyStoppingMetric", "earlyStoppingPatience"),
 )
 # These count by content too: a function's body, a loss's class weights, an optimizer's momentum.
 _BY_CONTENT = (
@@ -44,82 +41,88 @@ _BY_CONTENT = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
 class Recovery:
-    restarts: int
-    folder: Location | None
-    params: dict[str, Any]
-    fingerprints: dict[str, str]
-    layout: dict[str, Any]
-    point: list[Any] | None
-    """What tells a point of a grid from the others. None for a fit that stands alone."""
+    """A fit's hold on `checkpointPath`. Making one refuses a folder of a fit with other Params."""
 
-    @classmethod
-    def of(cls, given: EstimatorParams, rehearsal: DryRun, point: list[Any] | None) -> "Recovery":
-        path, options = given.getCheckpointPath(), given.getStorageOptions()
-        objects = {name: given.getOrDefault(name) for name in _BY_CONTENT}
-        objects["optimizer"] = rehearsal.config.optimizer
-        return cls(
-            restarts=given.getMaxRestarts(),
-            folder=Location.of(path, options) if path else None,
-            params={name: _describe(given.getOrDefault(name)) for name in _DEFINING},
-            fingerprints=_fingerprints(objects, rehearsal) if path else {},
-            layout={name: given.getOrDefault(name) for name in ("shuffle", "memoryLimit")},
-            point=None if point is None else [*point, given.getEpochs()],
-        )
-
-    def check_early(self, workspace: ExitStack) -> None:
-        if self.folder:
-            store = FileStore(self.folder, "checkpointPath").claim()
-            if self.point is None:
-                workspace.enter_context(lease(store))
-                known = CheckpointFolder(
-                    store=store, identity=self.params, fingerprints=self.fingerprints
-                )
-                _compare(known, known.peek())
-
-    def checkpoints(
-        self,
-        trial: FileStore,
-        rehearsal: DryRun,
-        plan: TrainPlan,
-        manifest: Manifest,
-        workspace: ExitStack,
-    ) -> CheckpointFolder:
+    def __init__(
+        self, given: EstimatorParams, dry_run: DryRun, point: list[Any] | None, workspace: ExitStack
+    ) -> None:
+        """`point` tells a point of a grid from the others. It is None for a fit on its own."""
+        self._given, self._dry_run, self._point, self._workspace = given, dry_run, point, workspace
+        path = given.getCheckpointPath()
+        self.folder = Location.of(path, given.getStorageOptions()) if path else None
         if self.folder is None:
-            return CheckpointFolder(store=trial)
+            return
+        by_name = partial(_by_name, dry_run.builder.framework)
+        self._identity = {name: _describe(given.getOrDefault(name), by_name) for name in _DEFINING}
+        objects = {name: given.getOrDefault(name) for name in _BY_CONTENT}
+        self._fingerprints = _fingerprints(
+            objects | {"optimizer": dry_run.config.optimizer}, dry_run
+        )
+        self._store = FileStore(self.folder, "checkpointPath").claim()
+        if point is None:
+            workspace.enter_context(lease(self._store))
+            known = CheckpointFolder(self._store, self._identity, fingerprints=self._fingerprints)
+            _compare(known, known.peek())
+
+    def checkpoints(self, own: FileStore, plan: TrainPlan, manifest: Manifest) -> CheckpointFolder:
+        """Return where checkpoints go: `checkpointPath` if set, or else the fit's `own` store."""
+        if self.folder is None:
+            return CheckpointFolder(own)
+        given, dry_run, store = self._given, self._dry_run, self._store
         rows = count_rows(manifest.train + manifest.validation)
-        identity = self.params | {
-            "network": f"fingerprint {_hash(rehearsal.builder.framework.outline(plan.network))}",
+        identity = self._identity | {
+            "network": f"fingerprint {_hash(dry_run.builder.framework.outline(plan.network))}",
             "data": f"{rows} rows with fingerprint {manifest.digest.content:x}",
         }
-        store = FileStore(self.folder, "checkpointPath")
-        if self.point is not None:
-            store = store.child(f"trial-{_hash([identity, self.point])}").claim()
-            workspace.enter_context(lease(store))
-        own = CheckpointFolder(
-            store=store,
-            identity=identity,
-            fingerprints=self.fingerprints | _fingerprints(_network(rehearsal, plan), rehearsal),
-            layout=self.layout | _order(manifest, rehearsal.config.memory_limit),
-        )
-        earlier = own.peek()
-        for doubt in _compare(own, earlier):
-            warnings.warn(doubt, stacklevel=2)
-        reordered = earlier and earlier["layout"]["order"] != own.layout["order"]
-        if reordered and self.params["validationFraction"]:
-            warnings.warn(
+        if self._point is not None:
+            name = _hash([identity, [*self._point, given.getEpochs()]])
+            store = store.child(f"trial-{name}").claim()
+            self._workspace.enter_context(lease(store))
+        layout = {name: given.getOrDefault(name) for name in ("shuffle", "memoryLimit")}
+        layout |= _order(manifest, dry_run.config.memory_limit)
+        fingerprints = self._fingerprints | _fingerprints(_network(dry_run, plan), dry_run)
+        folder = CheckpointFolder(store, identity, layout, fingerprints)
+        for doubt in _compare(folder, earlier := folder.peek()):
+            warn(doubt)
+        if (
+            earlier
+            and earlier["layout"]["order"] != layout["order"]
+            and given.getValidationFraction()
+        ):
+            warn(
                 "The rows are in another order or other partitions than in the checkpoint, so "
                 "validationFraction now holds out rows that were trained on. Use "
-                "validationIndicatorCol to keep them apart.",
-                stacklevel=2,
+                "validationIndicatorCol to keep them apart."
             )
-        return own
+        return folder
 
 
-def _network(rehearsal: DryRun, plan: TrainPlan) -> dict[str, Any]:
-    builder = rehearsal.builder
-    if rehearsal.selection.wants_moments:  # What it has from them depends on the order of rows.
+def next_attempt(job: TrainJob, workers: int, epochs: int, until: int | None) -> TrainJob:
+    """Return the job for a first launch or a restart, which resumes from the latest checkpoint."""
+    checkpoints = replace(job.checkpoints, layout=job.checkpoints.layout | {"workers": workers})
+    if resume := checkpoints.latest():
+        log.info("Training resumes after %d epochs and %d steps", *resume.position)
+    if resume and resume.position > (epochs, 0):
+        raise ConfigError(
+            f"epochs is {epochs}, but checkpointPath holds a checkpoint from after "
+            f"{resume.epoch} epochs. Raise epochs, or choose another folder."
+        )
+    if resume and resume.epoch == epochs and job.checkpoints_for == "new drivers":
+        warn(
+            f"checkpointPath holds all {epochs} epochs already, so this fit trains none and "
+            "returns those weights."
+        )
+    # From now on, what any other fit writes there is neither resumed nor deleted.
+    attempt = uuid.uuid4().hex[:12]
+    attempts = (checkpoints.attempts or checkpoints.attempts_present()) | {attempt}
+    checkpoints = replace(checkpoints, attempts=attempts)
+    return replace(job, checkpoints=checkpoints, resume=resume, attempt=attempt, pause_after=until)
+
+
+def _network(dry_run: DryRun, plan: TrainPlan) -> dict[str, Any]:
+    builder = dry_run.builder
+    if dry_run.selection.wants_moments:  # What it has from them depends on the order of rows.
         settings: Any = builder.model, builder.params
     else:
         with builder.seeded():
@@ -138,8 +141,8 @@ def _order(manifest: Manifest, memory_limit: int | None) -> dict[str, Any]:
     )
 
 
-def _fingerprints(objects: dict[str, Any], rehearsal: DryRun) -> dict[str, str]:
-    settings_of = rehearsal.builder.framework.settings_of
+def _fingerprints(objects: dict[str, Any], dry_run: DryRun) -> dict[str, str]:
+    settings_of = dry_run.builder.framework.settings_of
     return {name: str(Fingerprint.of(each, settings_of)) for name, each in objects.items()}
 
 
@@ -163,22 +166,20 @@ def _compare(own: CheckpointFolder, header: dict[str, Any] | None) -> list[str]:
 
 
 def describe_map(extra: Mapping[Param, Any]) -> list[Any]:
-    """An object cannot be recognized in another process, so its point shares with none."""
+    """Describe a grid's point. One with an object, which cannot be recognized, matches no other."""
     return [
         [param.name, _describe(value, lambda _: uuid.uuid4().hex)] for param, value in extra.items()
     ]
 
 
-def _by_name(value: Any) -> Any:
-    """With an optimizer's learning rates."""
-    name = getattr(value, "__name__", type(value).__name__)
-    rates = [float(group["lr"]) for group in getattr(value, "param_groups", ())]
-    if hasattr(value, "apply_gradients") and not isinstance(value, type):
-        rates = [value.get_config().get("learning_rate")]
+def _by_name(framework: Framework, value: Any) -> Any:
+    """Describe an object by its name, and an optimizer by its learning rates too."""
+    name, rates = getattr(value, "__name__", type(value).__name__), framework.learning_rates(value)
     return [name, *filter(is_json, rates)] if rates else name
 
 
-def _describe(value: Any, other: Callable[[Any], Any] = _by_name) -> Any:
+def _describe(value: Any, other: Callable[[Any], Any]) -> Any:
+    """Turn a Param's value into JSON, with `other` for what has no such form."""
     if isinstance(value, Mapping):
         return {str(key): _describe(each, other) for key, each in value.items()}
     if isinstance(value, list | tuple):

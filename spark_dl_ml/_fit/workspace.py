@@ -4,19 +4,23 @@ from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
 
+from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._sources.source import Rows, Source, check_counts
+from spark_dl_ml._sources.source import Source, check_counts
 from spark_dl_ml._storage.locations import Location
-from spark_dl_ml._storage.store import FileStore, temporary_store
+from spark_dl_ml._storage.store import temporary_store
+from spark_dl_ml._transport.shared_store import SharedStore
+from spark_dl_ml._transport.through_spark import ThroughSpark
+from spark_dl_ml._transport.transport import Rows, Transport
 
 
 class Workspace(ExitStack):
-    """All in it is removed when it closes, and so is never stale for a later fit."""
+    """Holds staged rows. All is removed when it closes, and so is never stale for a later fit."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._stores: dict[str | None, FileStore] = {}
+        self._transports: dict[str | None, Transport] = {}
         self._rows: dict[object, Rows] = {}
         self._checked: set[object] = set()
 
@@ -25,16 +29,19 @@ class Workspace(ExitStack):
             placement.check(spark, packages)
             self._checked.add((placement, packages))
 
-    def store(self, parent: Location | None) -> FileStore:
+    def transport(self, spark: SparkSession, parent: Location | None) -> Transport:
+        """Choose how rows and weights reach the ranks. `parent` is `storePath`, if that is set."""
         url = parent.url if parent else None
-        if url not in self._stores:
-            self._stores[url] = self.enter_context(temporary_store(parent))
-        return self._stores[url]
+        if url not in self._transports:
+            kind = SharedStore if parent or context.shares_machine(spark) else ThroughSpark
+            self._transports[url] = kind(spark, self.enter_context(temporary_store(parent)))
+        return self._transports[url]
 
-    def rows(self, source: Source, selection: Selection, store: FileStore | None) -> Rows:
-        key = source.identity, selection.cache_key, store and store.location.url
+    def rows(self, source: Source, selection: Selection, transport: Transport) -> Rows:
+        """Stage the rows, unless another fit in this workspace has staged the same."""
+        key = source.identity, selection.cache_key, id(transport)
         if key not in self._rows:
-            rows = self.enter_context(source.open(selection, store))
+            rows = self.enter_context(source.open(selection, transport))
             check_counts(rows.manifest, selection)
             self._rows[key] = rows
         return self._rows[key]

@@ -1,4 +1,4 @@
-"""The little in which Keras's backends differ for us."""
+"""The interface for the few things in which Keras's backends differ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,18 +18,18 @@ from spark_dl_ml._worker.rank import Rank
 
 @dataclass(frozen=True)
 class Peers:
-    """The ranks of one fit. All of them must make the same calls in the same order."""
+    """The ranks of one fit and their all-reduce. All must make the same calls in one order."""
 
     rank: int = 0
     world: int = 1
     sum: Callable[[Any], Any] = lambda tensor: tensor
     """The backend's own all-reduce. It may overwrite its argument."""
     seconds: Callable[[], float] = lambda: 0.0
-    """Spent in `sum` so far."""
+    """Returns the time spent in `sum` so far."""
     gpu: int | None = None
 
     def total(self, values: Any) -> np.ndarray:
-        """`sum` for NumPy values, outside any traced function."""
+        """Sum NumPy values over the ranks, outside any traced function."""
         values = np.array(values, dtype=np.float64)
         if self.world == 1 or not values.size:
             return values
@@ -54,40 +54,40 @@ class Backend(ABC):
 
     @abstractmethod
     def claim(self, gpu: int | None, cores: int | None) -> None:
-        """As `Framework.claim`. The driver leaves `cores` open."""
+        """Take a device, as `Framework.claim` does. The driver leaves `cores` open."""
 
     @abstractmethod
     def device_name(self, gpu: int | None) -> str:
-        """For `keras.device`, once the GPU is claimed."""
+        """Name a claimed GPU, or the CPU, for `keras.device`."""
 
     @abstractmethod
     def device_of(self, variable: keras.Variable) -> str: ...
 
     @abstractmethod
     def seeded(self, seed: int) -> AbstractContextManager[None]:
-        """For code that draws from the backend itself. Keras's layers draw from Python's."""
+        """Seed the backend's own random numbers for a block. Keras's layers draw from Python's."""
 
     @abstractmethod
     def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
-        """`function` at its fastest, to be called with nests of arrays and tensors, and flags."""
+        """Compile `function`, to be called with nests of arrays and tensors, and flags."""
 
     @abstractmethod
     def recording_activations(self) -> AbstractContextManager[Activations]:
         """Notes the results of the sigmoids and softmaxes that run eagerly in a block."""
 
     def reseed(self, seed: int) -> None:
-        """For a backend on which Keras's dropout ignores its own random state."""
+        """Seed a backend on which Keras's dropout ignores its own random state."""
         return None
 
     def random_state(self) -> Any:
-        """Of what `reseed` seeds."""
+        """Return the state of what `reseed` seeds."""
         return None
 
     def set_random_state(self, saved: Any) -> None:
         return None
 
     def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
-        """As `callable`. A call raises `XlaRefusal`, having done nothing, if XLA cannot run it."""
+        """Compile with XLA. A call that XLA cannot run does nothing, and raises `XlaRefusal`."""
         return None
 
     def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
@@ -107,7 +107,7 @@ class Backend(ABC):
         return False
 
     def reduce_on_cpu(self, value: object) -> Any:
-        """How to pickle a tensor that would otherwise need its GPU to load. Else None."""
+        """Say how to pickle a tensor that would otherwise need its GPU to load. Else None."""
         return None
 
     @abstractmethod
@@ -130,7 +130,7 @@ def backend() -> Backend:
 
 
 def on_cpu() -> AbstractContextManager[None]:
-    """For the driver, which takes no GPU."""
+    """Keep a block on the CPU, as the driver takes no GPU."""
     backend().claim(None, cores=None)
     return keras.device(backend().device_name(None))
 

@@ -38,7 +38,7 @@ def check_callback(given: Any) -> None:
 
 
 def check_monitor(callback: Any, directions: Mapping[str, bool | None]) -> list[str]:
-    """Returns warnings. Keras's own would stay on the workers."""
+    """Check the metric that a callback monitors. Returns warnings, as Keras's stay on workers."""
     name, monitor = type(callback).__name__, getattr(callback, "monitor", "")
     if not isinstance(callback, _REMEMBERING) or not getattr(callback, "save_best_only", True):
         return []
@@ -79,7 +79,7 @@ class Callbacks:
             vars(each).update(memory)
 
     def save(self) -> list[dict[str, Any]]:
-        """What Keras's own callbacks remember from one epoch to the next."""
+        """Return what Keras's own callbacks remember from one epoch to the next."""
         return [
             {name: vars(each)[name] for name in _MEMORY if name in vars(each)}
             if isinstance(each, _REMEMBERING)
@@ -97,7 +97,7 @@ class Callbacks:
         return self._may_stop_midway and self._stop()
 
     def end_epoch(self, record: EpochRecord, is_upward: Callable[[str], bool | None]) -> bool:
-        """Returns whether to stop. Numbers that callbacks add to the logs go into `record`."""
+        """Run the callbacks, and return whether to stop. Numbers that they log go into `record`."""
         logs = quality_metrics(record)
         for each in self.all.callbacks:
             # Keras would look for the direction among its metrics, under other names than ours.

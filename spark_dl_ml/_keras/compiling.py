@@ -32,13 +32,13 @@ class Outputs:
         self._names = [{key, layer} for key, layer in zip(keys, layers, strict=True)]
 
     def arrange(self, per_head: Sequence[Any]) -> Any:
-        """In the structure of the outputs, with None for those that have no label."""
+        """Put values into the structure of the outputs, with None for those that have no label."""
         by_place = dict(zip(self._places, per_head, strict=True))
         flat = [by_place.get(place) for place in range(len(self._names))]
         return keras.tree.pack_sequence_as(self._structure, flat)
 
     def losses(self, config: TrainConfig) -> list[Any]:
-        """For each head. All are None if the model computes its loss by itself."""
+        """Choose each head's loss. All are None if the model computes its loss by itself."""
         chosen = list(config.losses)
         if isinstance(chosen[0], Mapping):
             chosen = losses.for_heads(chosen[0], "loss", self._names, self._places)
@@ -63,16 +63,18 @@ class Outputs:
 
 @dataclass(frozen=True, kw_only=True)
 class Compiled:
+    """A model that is compiled for training, with handles on its losses and metrics."""
+
     network: keras.Model
     outputs: Outputs
     losses: list[RecordingLoss]
     metrics: dict[str, HeadMetric]
-    """Those of the `metrics` Param, by their names in `history`."""
+    """The metrics of the `metrics` Param, by their names in `history`."""
     callbacks: list[keras.callbacks.Callback]
-    """Those that make up `lrScheduler`."""
+    """The callbacks that make up `lrScheduler`."""
 
     def data(self, batch: Batch) -> tuple[Any, ...]:
-        """As `train_step` takes it."""
+        """Arrange a batch as `train_step` takes it."""
         batch = batch.ready()
         pair = forward.as_given(self.network, batch.inputs), self.outputs.arrange(batch.labels)
         return pair if batch.weight is None else (*pair, batch.weight)

@@ -15,17 +15,17 @@ LOCK = threading.RLock()
 
 
 def scope(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    """Keras's scope, but it adds to the one around it."""
+    """Enter Keras's custom object scope, keeping the objects of the scope around it."""
     return keras.saving.custom_object_scope(internals.scoped_objects() | dict(objects))
 
 
 def look_up(given: Any) -> Any:
-    """The user's object of this name, or else what was given."""
+    """Return the user's object of this name, or else what was given."""
     return (isinstance(given, str) and keras.saving.get_registered_object(given)) or given
 
 
 def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
-    """The config of `root` that `serialize` returns, and what is needed to rebuild from it.
+    """Return the config of `root` that `serialize` gives, and the objects needed to rebuild it.
 
     A config names classes and functions. Meanwhile, each that shares its name has a unique one.
     So has each lambda, which Keras would otherwise save without the variables that it uses.
@@ -55,7 +55,7 @@ def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, An
 
 
 def code_in(root: Any) -> Iterator[Any]:
-    """The classes of all that has a config within `root`, and the functions that they hold."""
+    """Yield the classes of all that has a config within `root`, and the functions in them."""
     seen, waiting = set(), [root]
     while waiting:
         item = waiting.pop()
@@ -72,8 +72,8 @@ def code_in(root: Any) -> Iterator[Any]:
         elif hasattr(type(item), "get_config") and hasattr(item, "__dict__"):
             yield type(item)
             waiting += vars(item).values()
-        elif type(item).__name__ == "SerializableDict":  # A subclass's constructor arguments.
-            waiting.append(item.config)
+        elif arguments := internals.constructor_arguments(item):
+            waiting.append(arguments)
 
 
 def is_from_keras(code: Any) -> bool:

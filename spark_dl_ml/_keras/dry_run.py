@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from unittest.mock import Mock
 
 import keras
 from keras import ops
@@ -32,10 +31,9 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
     )
     compiled, optimizer = trainer.compiled, trainer.compiled.network.optimizer
     keys = _check_outputs(compiled, setup, batch)
-    vars(optimizer)["scale_loss"] = scale_loss = Mock(wraps=optimizer.scale_loss)
     updates = _Updates(compiled.network)
     trainer.learn(batch)
-    if config.precision == "fp16" and not scale_loss.called:
+    if config.precision == "fp16" and not updates.scales_loss:
         raise ConfigError(
             "precision is 'fp16', but the model's train_step does not scale its loss. Take the "
             "gradient of self.optimizer.scale_loss(loss), or use 'bf16'."
@@ -51,7 +49,7 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
     spare = [key for key in keys if key not in {head.key for head in setup.heads}]
     if spare and updates.without_gradient:
         found.append(of_output(", ".join(spare), sorted(updates.without_gradient)))
-    directions = {name: trainer.scores.is_upward(name) for name in trainer.scores.finish()}
+    directions = {name: trainer.tracker.is_upward(name) for name in trainer.tracker.finish()}
     held_out = {f"val_{name}": up for name, up in directions.items() if setup.validates}
     for callback in config.callbacks + compiled.callbacks:
         found += check_monitor(callback, directions | held_out)
@@ -66,9 +64,15 @@ class _Updates:
     def __init__(self, network: keras.Model) -> None:
         self.by: list[keras.Optimizer] = []
         self.without_gradient: set[str] = set()
+        self.scales_loss = False
+        vars(network.optimizer)["scale_loss"] = partial(self._scale, network.optimizer.scale_loss)
         self._is_small = network.count_params() <= _MOST_WEIGHTS_TO_UPDATE
         for optimizer in internals.all_optimizers(network):
             vars(optimizer)["apply"] = partial(self._apply, optimizer, optimizer.apply)
+
+    def _scale(self, scale_loss: Any, loss: Any) -> Any:
+        self.scales_loss = True
+        return scale_loss(loss)
 
     def _apply(
         self, optimizer: Any, apply: Any, grads: Sequence[Any], trainable_variables: Any = None
@@ -81,7 +85,7 @@ class _Updates:
 
 
 def _check_outputs(compiled: Compiled, setup: TrainSetup, batch: Batch) -> list[str]:
-    """Returns the keys of all outputs."""
+    """Check the outputs against their losses, and return the keys of all outputs."""
     outputs = forward.by_key(compiled.network, forward.run_once(compiled.network, batch.inputs))
     for loss, head, label in zip(compiled.losses, setup.heads, batch.labels, strict=False):
         output, name = outputs[head.key], loss.objective.name
@@ -103,7 +107,7 @@ def _check_outputs(compiled: Compiled, setup: TrainSetup, batch: Batch) -> list[
 
 
 def _check_divisible(compiled: Compiled, setup: TrainSetup) -> None:
-    """Whether a batch in parts gives the gradient of the whole."""
+    """Refuse a model for which a batch in parts would not give the gradient of the whole."""
     config = setup.config
     if config.workers == 1 and config.accumulation_steps == 1:
         return

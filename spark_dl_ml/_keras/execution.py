@@ -20,7 +20,7 @@ _MOST_WEIGHTS = 2_000_000
 
 
 class Execution:
-    """A function that learns, run with XLA if that is wanted and for as long as it works."""
+    """A training function, run with XLA if that is wanted and for as long as it works."""
 
     def __init__(self, function: Callable[..., Any], *, eager: bool, xla: bool) -> None:
         self._plain = backend().callable(function, eager=eager, learns=True)
@@ -40,7 +40,7 @@ class Execution:
 
 
 def wants_xla(network: keras.Model, asked: bool, config: TrainConfig, peers: Peers) -> bool:
-    """XLA cannot hold the all-reduce, so it is for a single worker."""
+    """Whether to try XLA. It cannot hold the all-reduce, so it is for a single worker."""
     return (
         config.compile == "auto"
         and peers.world == 1
@@ -50,7 +50,7 @@ def wants_xla(network: keras.Model, asked: bool, config: TrainConfig, peers: Pee
 
 
 def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, example: Batch) -> bool:
-    """As Keras's `steps_per_execution`."""
+    """Whether to run many steps in one call, as Keras's `steps_per_execution` does."""
     return (
         backend().traces
         and config.compile == "auto"
@@ -61,7 +61,7 @@ def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, exampl
 
 
 def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-    """Full groups of batches that have one shape, and the rest singly.
+    """Yield full groups of batches that have one shape, and the rest singly.
 
     So is the first, since a step may make variables, which cannot happen inside a loop.
     """
@@ -72,5 +72,5 @@ def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
 
 
 def stacked(group: list[Batch]) -> list[np.ndarray]:
-    """As `Batch.arrays`, with an axis for the steps before that of the rows."""
+    """Stack the batches' arrays along a new first axis, for the steps."""
     return list(map(np.stack, zip(*(batch.arrays for batch in group), strict=True)))

@@ -51,7 +51,7 @@ def _layer(layer: keras.Layer) -> list[Any]:
 
 
 def _without_names(config: Any) -> Any:
-    """Keras numbers names through the whole process. Here they are numbered as they appear."""
+    """Renumber a config's names as they appear, since Keras numbers them through the process."""
     paths = keras.tree.flatten_with_path(config)
     leaves = [
         (path, leaf)

@@ -19,7 +19,7 @@ from spark_dl_ml._network.links import link_of
 
 
 def float_type(network: keras.Model) -> str:
-    """Under any other policy, layers narrow their inputs themselves."""
+    """Return the inputs' float type. Under a mixed policy, layers narrow their own inputs."""
     return "float64" if network.compute_dtype == "float64" else "float32"
 
 
@@ -51,7 +51,7 @@ def _inputs(network: keras.Model) -> list[DeclaredInput]:
 
 
 def _input_structure(network: keras.Model) -> Any:
-    """A nest with a leaf for each input. Of a subclass it is known once that has been called."""
+    """Return a nest with a leaf for each input. A subclass has one only once it has been called."""
     structure = internals.input_structure(network)
     if structure is not None:
         return structure
@@ -60,7 +60,7 @@ def _input_structure(network: keras.Model) -> Any:
 
 
 def as_given(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
-    """The inputs in the list, tuple or dict that the model takes."""
+    """Put the inputs into the list, tuple or dict that the model takes."""
     structure = _input_structure(network)
     if isinstance(inputs, dict):
         if structure is None:
@@ -78,7 +78,7 @@ def as_given(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> An
 
 
 def output_keys(network: keras.Model, outputs: Any) -> list[str]:
-    """For each flattened output: its key, the name that its layer was given, or its index."""
+    """Name each flattened output: by its key, the name that its layer was given, or its index."""
     paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
     keys = ["_".join(map(str, path)) or "0" for path in paths]
     if isinstance(outputs, Mapping) or internals.input_structure(network) is None:
@@ -91,7 +91,7 @@ def output_keys(network: keras.Model, outputs: Any) -> list[str]:
 
 
 def _has_own_name(layer: Any) -> bool:
-    """Keras's own are like `conv2d_3`."""
+    """Whether the user named the layer. Keras's own names are like `conv2d_3`."""
     return not re.fullmatch(
         rf"{re.escape(type(layer).__name__.lower().strip('_'))}\d*", layer.name.replace("_", "")
     )
@@ -102,7 +102,7 @@ def call(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
 
 
 def run_once(network: keras.Model, inputs: Inputs) -> Any:
-    """Eagerly, in the model's own structure. It leaves no state in a stateful layer."""
+    """Call the model eagerly, and leave no state in a stateful layer."""
     with on_device_of(network):
         outputs = backend().callable(lambda x: call(network, x), eager=True, learns=False)(inputs)
         for layer in stateful_layers(network):
@@ -111,7 +111,7 @@ def run_once(network: keras.Model, inputs: Inputs) -> Any:
 
 
 def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
-    """In the order of a dict's keys, where Keras would sort them."""
+    """Name the outputs, in the order of a dict's keys, where Keras would sort them."""
     named = dict(zip(output_keys(network, outputs), keras.tree.flatten(outputs), strict=True))
     first = (
         [str(key) for key in outputs if str(key) in named] if isinstance(outputs, Mapping) else []
@@ -136,7 +136,7 @@ def stateful_layers(network: keras.Model) -> list[keras.Layer]:
 
 
 def declared_rows(network: keras.Model) -> int | None:
-    """Only a stateful layer holds a model to the batch size of its `Input`."""
+    """Return the batch size of the `Input`, if a stateful layer holds the model to it."""
     tensors = keras.tree.flatten(internals.input_structure(network))
     return tensors[0].shape[0] if tensors[0] is not None and stateful_layers(network) else None
 

@@ -73,7 +73,7 @@ class Keras(Framework):
             return packing.duplicate(network)[0]
 
     def outline(self, network: keras.Model) -> list[str]:
-        """Without names, which Keras numbers through the whole process."""
+        """List the layers without their names, which Keras numbers through the whole process."""
 
         def name(value: Any) -> str:
             is_plain = value is None or isinstance(value, str | float)
@@ -88,6 +88,11 @@ class Keras(Framework):
             parts += [optimizer, internals.learning_rate(optimizer)]
         parts += keras.tree.flatten(internals.compile_arguments(network).get("loss"))
         return [*map(name, parts), *(f"{list(each.shape)}" for each in network.weights)]
+
+    def learning_rates(self, value: object) -> list[Any]:
+        return (
+            [value.get_config().get("learning_rate")] if isinstance(value, keras.Optimizer) else []
+        )
 
     def write_state(self, state: Any, stream: Any) -> None:
         pickle.dump(state, stream, protocol=5)
@@ -156,4 +161,6 @@ class Keras(Framework):
     @contextmanager
     def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
         with backend().connect(rank, gpu) as peers:
-            yield lambda files, setup: KerasTrainer(peers, *packing.unpack_with_notes(files), setup)
+            yield lambda files, setup: KerasTrainer(
+                peers, *packing.unpack_with_metadata(files), setup
+            )

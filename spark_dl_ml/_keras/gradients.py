@@ -14,7 +14,7 @@ from spark_dl_ml._keras.backend import Peers, backend
 
 
 class GradientMean:
-    """Stands before `optimizer.apply`, so that clipping and loss scaling come after it.
+    """Averages gradients before `optimizer.apply`, so that clipping and loss scaling come after.
 
     Each micro-batch on each rank gives a mean. Those are averaged by their mass, in one flat buffer
     and with one all-reduce for each call of `apply`.
@@ -28,7 +28,7 @@ class GradientMean:
         self.expect(lambda: 1.0, [], last=True)
 
     def expect(self, mass: Callable[[], Any], earlier: list[Any], last: bool) -> list[Any]:
-        """Call before `train_step`. The returned list fills with the next one's `earlier`."""
+        """Announce a micro-batch. The returned list fills with the next one's `earlier`."""
         self._mass, self._earlier, self._last = mass, list(earlier), last
         self._sums: list[Any] = []
         return self._sums
@@ -53,7 +53,7 @@ class GradientMean:
             self._inside = False
 
     def _flatten(self, grads: Sequence[Any], variables: Sequence[Any]) -> Any:
-        """The gradients, then for each whether there is one, then 1: all times the mass."""
+        """Join the gradients, a flag for each that says it exists, and a 1: all times the mass."""
         dtype = "float64" if any(v.dtype == "float64" for v in variables) else "float32"
         parts = [
             ops.zeros(prod(variable.shape), dtype)

@@ -42,7 +42,7 @@ def in_the_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
 def in_a_step(
     compiled: Compiled, setup: TrainSetup, weighted: bool, applied: bool
 ) -> Iterator[str]:
-    """What the model's own `train_step` passed over. `applied` is of the compiled optimizer."""
+    """Warn of Params that `train_step` passed over. `applied` says if it used the optimizer."""
     config = setup.config
     computed = [loss for loss in compiled.losses if loss.value is not None]
     tuning: dict[str, Any] = {

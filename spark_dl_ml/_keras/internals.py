@@ -3,55 +3,75 @@
 import json
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import IO, Any
 
 import keras
 import numpy as np
-from keras.src.backend.common import global_state, variables
-from keras.src.saving import saving_lib, serialization_lib
 
-# Unlike their public namesakes, these take a file object.
-save_model, load_model = saving_lib.save_model, saving_lib.load_model
+from spark_dl_ml._errors import private_name
+
+_private = partial(private_name, "keras")
+_saving = partial(_private, "keras.src.saving.saving_lib")
+
+
+def save_model(network: keras.Model, file: IO[bytes]) -> None:
+    """Write a `.keras` archive. Unlike its public namesake, this takes a file object."""
+    _saving("save_model")(network, file)
+
+
+def load_model(file: IO[bytes]) -> keras.Model:
+    return _saving("load_model")(file, compile=False, safe_mode=False)
+
+
+def tensorflow(module: str, name: str) -> Any:
+    """Look up a name in a module of `tensorflow.python`."""
+    return private_name("tensorflow", f"tensorflow.python.{module}", name)
+
+
+def tensorflow_has_started() -> bool:
+    return private_name("tensorflow", tensorflow("eager.context", "context")(), "_initialized")
 
 
 def mend_for_numpy_1() -> None:
-    """Keras 3.16 passes `copy=None`, which NumPy 1 refuses, so it could save no weights there."""
+    """Let Keras 3.16 save weights under NumPy 1, which refuses the `copy=None` that it passes."""
     if np.__version__.startswith("1."):
-        variables.Variable.__array__.__kwdefaults__ = {"copy": True}
+        array = _private("keras.src.backend.common.variables", "Variable.__array__")
+        array.__kwdefaults__ = {"copy": True}
 
 
 def all_layers(network: keras.Layer) -> list[keras.Layer]:
-    """The network itself, and its layers at any depth."""
-    return network._flatten_layers()
+    """List the network itself, and its layers at any depth."""
+    return _private(network, "_flatten_layers")()
 
 
 def all_optimizers(network: keras.Layer) -> list[keras.Optimizer]:
-    """The compiled one, and any that a layer holds for a custom `train_step`."""
+    """List the compiled optimizer, and any that a layer holds for a custom `train_step`."""
     held = (value for layer in all_layers(network) for value in vars(layer).values())
     found = {id(each): each for each in held if isinstance(each, keras.Optimizer)}
     return list(found.values())
 
 
 def trained_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return optimizer._trainable_variables if optimizer.built else []
+    return _private(optimizer, "_trainable_variables") if optimizer.built else []
 
 
 def compile_arguments(network: keras.Layer) -> dict[str, Any]:
-    """What `compile` was given. Empty if it has not been called."""
+    """Return what `compile` was given, which is empty if it has not been called."""
     compiled = getattr(network, "compiled", False) and hasattr(network, "_compile_config")
-    return dict(network._compile_config.config) if compiled else {}
+    return dict(_private(network, "_compile_config.config")) if compiled else {}
 
 
 def asks_for_xla(network: keras.Model) -> bool:
-    """Where TensorFlow lists a GPU, `compile` turns its default into True, which is no request."""
+    """Whether the user chose XLA. With a GPU, `compile` turns its default into True by itself."""
     is_on = compile_arguments(network).get("jit_compile") is True
-    return is_on and not network._resolve_auto_jit_compile()
+    return is_on and not _private(network, "_resolve_auto_jit_compile")()
 
 
 def compile_unseen(network: keras.Model, **arguments: Any) -> None:
     """Compile anew, while `save` goes on describing the way it was compiled before."""
-    described = network._compile_config
+    described = _private(network, "_compile_config")
     network._compile_metrics = None
     network.compile(**arguments)
     network._compile_config = described
@@ -59,39 +79,49 @@ def compile_unseen(network: keras.Model, **arguments: Any) -> None:
 
 @contextmanager
 def with_arguments(model: keras.Model, arguments: dict[str, Any]) -> Iterator[None]:
-    """Meanwhile, the stock `get_config` gives these as the constructor's."""
-    before = model._auto_config
+    """Make the stock `get_config` give these as the constructor's arguments, for a block."""
+    before = _private(model, "_auto_config")
     known = (before.config if before else {}) | arguments
-    vars(model)["_auto_config"] = serialization_lib.SerializableDict(**known)
+    vars(model)["_auto_config"] = _arguments_class()(**known)
     try:
         yield
     finally:
         vars(model)["_auto_config"] = before
 
 
+def _arguments_class() -> Any:
+    return _private("keras.src.saving.serialization_lib", "SerializableDict")
+
+
+def constructor_arguments(value: Any) -> Any:
+    """Return the arguments, if this is the object in which a subclass keeps those. Else None."""
+    return value.config if isinstance(value, _arguments_class()) else None
+
+
 def output_loss_names(network: keras.Model) -> set[str]:
-    """Under which Keras logs the loss of each of several outputs."""
-    compiled = network._compile_loss
+    """Return the names under which Keras logs the loss of each of several outputs."""
+    compiled = _private(network, "_compile_loss")
     return {metric.name for metric in compiled.metrics} if compiled else set()
 
 
 def keep_to_this_rank(network: keras.Model) -> None:
-    """On torch, Keras would otherwise talk to the other ranks by itself, even in `predict`."""
+    """Stop Keras on torch from talking to the other ranks by itself, even in `predict`."""
     if keras.backend.backend() == "torch":
-        from keras.src.trainers.trainer import BaseTrainer
-
+        own_result = _private("keras.src.trainers.trainer", "BaseTrainer.get_metrics_result")
         vars(network)["_initialize_ddp"] = lambda: None
-        vars(network)["get_metrics_result"] = lambda: BaseTrainer.get_metrics_result(network)
+        vars(network)["get_metrics_result"] = lambda: own_result(network)
 
 
 def input_structure(network: keras.Model) -> Any:
-    """The `Input`s as they were given to a functional or built sequential model, or else None."""
+    """Return the `Input`s as a functional or built sequential model has them, or else None."""
     functional = getattr(network, "_functional", None) or network
     return getattr(functional, "_inputs_struct", None)
 
 
 def output_layers(network: keras.Model) -> list[Any]:
-    return [tensor._keras_history.operation for tensor in getattr(network, "outputs", [])]
+    return [
+        _private(tensor, "_keras_history.operation") for tensor in getattr(network, "outputs", [])
+    ]
 
 
 def mask_of(tensor: Any) -> Any:
@@ -108,84 +138,81 @@ def direction(metric: keras.Metric) -> str | None:
 
 
 def wrapper_arguments(metric: keras.metrics.MeanMetricWrapper) -> dict[str, Any]:
-    return {"fn": metric._fn, "name": metric.name, "dtype": metric.dtype, **metric._fn_kwargs}
+    return {
+        "fn": _private(metric, "_fn"),
+        "name": metric.name,
+        "dtype": metric.dtype,
+        **_private(metric, "_fn_kwargs"),
+    }
 
 
 def wrapped_function(value: Any) -> dict[str, Any]:
-    """The function within a metric or a loss that wraps one, and its arguments."""
+    """Return the function within a metric or a loss that wraps one, and its arguments."""
     return {name: vars(value)[name] for name in ("_fn", "_fn_kwargs") if name in vars(value)}
 
 
 def learning_rate(optimizer: keras.Optimizer) -> Any:
-    """A number, or the schedule itself."""
-    rate = optimizer._learning_rate
+    """Return the learning rate as a number, or the schedule itself."""
+    rate = _private(optimizer, "_learning_rate")
     return rate if callable(rate) else float(keras.ops.convert_to_numpy(rate))
 
 
 def without_decay(optimizer: keras.Optimizer) -> tuple[bool, str | None]:
-    """Whether weight decay leaves out single variables, and the pattern of names that it does."""
+    """Return whether weight decay leaves out single variables, and the names that it skips."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     return bool(getattr(optimizer, "_exclude_from_weight_decay", ())), pattern and pattern.pattern
 
 
 def scoped_objects() -> dict[str, Any]:
-    """Those of the innermost `custom_object_scope`."""
-    return global_state.get_global_attribute("custom_objects_scope_dict", {})
+    """Return the objects of the innermost `custom_object_scope`."""
+    get = _private("keras.src.backend.common.global_state", "get_global_attribute")
+    return get("custom_objects_scope_dict", {})
 
 
 def config_of(network: keras.Model) -> Any:
-    """As in an archive."""
-    return json.loads(saving_lib._serialize_model_as_json(network)[0])
+    """Return the model's config as an archive would hold it."""
+    return json.loads(_saving("_serialize_model_as_json")(network)[0])
 
 
 def copy_of(network: keras.Model, config: Any) -> keras.Model:
-    """As loaded from an archive. TensorFlow shares a variable's memory until one side writes."""
-    copy = saving_lib._model_from_config(json.dumps(config), None, compile=False, safe_mode=False)
-    weights, assets = _Variables(), saving_lib.DiskIOStore("assets", mode="w")
-    try:
-        saving_lib._save_state(network, weights, assets, "", set())
-        saving_lib._load_state(copy, weights, assets, "", visited_saveables=set())
-    finally:
-        assets.close()
+    """Copy a model as if through an archive. TensorFlow shares the memory until one side writes."""
+    copy = _saving("_model_from_config")(json.dumps(config), None, compile=False, safe_mode=False)
+    weights, assets = _variable_store(), _saving("DiskIOStore")("assets", mode="w")
+    with closing(assets):
+        _saving("_save_state")(network, weights, assets, "", set())
+        _saving("_load_state")(copy, weights, assets, "", visited_saveables=set())
     return copy
 
 
-class _Variables(saving_lib.H5IOStore):
-    """Holds what layers save, by their paths, and writes no file."""
+def _variable_store() -> Any:
+    """Make a store that holds what layers save, by their paths, and writes no file."""
 
-    def __init__(self) -> None:
-        self._by_path: dict[str, dict[str, Any]] = {}
+    class Variables(_saving("H5IOStore")):  # type: ignore[misc]
+        def __init__(self) -> None:
+            self.by_path: dict[str, dict[str, Any]] = {}
 
-    def __bool__(self) -> bool:
-        return True
+        def __bool__(self) -> bool:
+            return True
 
-    def has_path(self, path: str) -> bool:
-        return any(f"{each}/".startswith(f"{path}/") for each in self._by_path)
+        def has_path(self, path: str) -> bool:
+            return any(f"{each}/".startswith(f"{path}/") for each in self.by_path)
 
-    def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
-        return self._by_path.setdefault(path, {})
+        def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
+            return self.by_path.setdefault(path, {})
 
-    def get(self, path: str) -> dict[str, Any]:
-        saved = self._by_path.get(path, {}).items()
-        return {key: v if isinstance(v, keras.Variable) else np.array(v) for key, v in saved}
+        def get(self, path: str) -> dict[str, Any]:
+            saved = self.by_path.get(path, {}).items()
+            return {key: v if isinstance(v, keras.Variable) else np.array(v) for key, v in saved}
+
+    return Variables()
 
 
 def load_state(network: keras.Model, archive: zipfile.ZipFile) -> list[str]:
-    """As `load_weights`, but with vocabularies too. Returns what went wrong."""
-    weights = saving_lib.H5IOStore("model.weights.h5", archive, mode="r")
-    assets = saving_lib.DiskIOStore("assets", archive=archive, mode="r")
+    """Load weights and vocabularies from an archive, and return what went wrong."""
+    weights = _saving("H5IOStore")("model.weights.h5", archive, mode="r")
+    assets = _saving("DiskIOStore")("assets", archive=archive, mode="r")
     errors: dict[int, tuple[Any, Exception]] = {}
-    try:
-        saving_lib._load_state(
-            network,
-            weights_store=weights,
-            assets_store=assets,
-            inner_path="",
-            visited_saveables=set(),
-            failed_saveables=set(),
-            error_msgs=errors,
-        )
-    finally:
-        weights.close()
-        assets.close()
+    with closing(weights), closing(assets):
+        found = {"visited_saveables": set[int](), "failed_saveables": set[int]()}
+        _saving("_load_state")(network, weights, assets, "", error_msgs=errors, **found)
     return [str(error) for _, error in errors.values()]

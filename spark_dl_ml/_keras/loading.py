@@ -10,7 +10,7 @@ _BACKENDS = ("tensorflow", "torch")
 
 
 def load(wanted: str | None) -> Framework:
-    """A worker is told the driver's backend. The driver takes the one that Keras is set to."""
+    """Import Keras on the driver's backend, if that is `wanted`, or else on its usual one."""
     if wanted and "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = wanted
     try:

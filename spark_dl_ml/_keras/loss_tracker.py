@@ -19,7 +19,7 @@ from spark_dl_ml._keras.variables import add_up_metrics, assign, values
 
 
 class KerasLossTracker:
-    """For training, or for validation."""
+    """Adds up the loss and metrics of an epoch's training, or of its validation."""
 
     def __init__(self, compiled: Compiled, setup: TrainSetup, peers: Peers) -> None:
         self._compiled, self._peers = compiled, peers
@@ -30,7 +30,7 @@ class KerasLossTracker:
         self._sums: Any = 0.0
 
     def summarize(self, logs: Any) -> Any:
-        """Within a step: what `train_step` or `test_step` returned, as one vector."""
+        """Turn what `train_step` or `test_step` returned into one vector, within the step."""
         figures = dict(_numbers(logs)) if isinstance(logs, Mapping) else {}
         if "loss" not in figures:
             raise ConfigError("train_step and test_step must return a dict with an entry 'loss'.")
@@ -49,7 +49,7 @@ class KerasLossTracker:
         self._pending.append(parts)
 
     def latest(self) -> dict[str, float]:
-        """This rank's own figures after the last step."""
+        """Return this rank's own figures after the last step."""
         return dict(zip(self._names, to_numpy(self._pending[-1][-1][1]).tolist(), strict=True))
 
     def flush(self) -> np.ndarray:
@@ -64,7 +64,7 @@ class KerasLossTracker:
         return steps[:, 0] / steps[:, -1]
 
     def finish(self) -> dict[str, float]:
-        """The figures over all that was noted, after which noting starts anew."""
+        """Return the figures over all noted steps, and start anew."""
         network = self._compiled.network
         self.flush()
         add_up_metrics(network, self._peers)
@@ -84,7 +84,7 @@ class KerasLossTracker:
         return {name: float(to_numpy(value)) for name, value in figures.items()}
 
     def save(self) -> dict[str, Any]:
-        """After `flush`."""
+        """Return the state for a checkpoint. Call `flush` first."""
         return {"sums": self._sums, "metrics": values(self._compiled.network.metrics_variables)}
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -108,7 +108,7 @@ class KerasLossTracker:
 
 
 def _numbers(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Its single numbers. Keras nests the compiled metrics in a dict of their own."""
+    """Yield the logs' single numbers. Keras nests the compiled metrics in a dict of their own."""
     for name, value in logs.items():
         if isinstance(value, Mapping):
             yield from _numbers(value)

@@ -31,7 +31,7 @@ _NAMES = ("mse", "mae", *(name for name in dir(losses) if "_" in name.strip("_")
 
 
 def resolve(given: Any) -> Any:
-    """A function or a `keras.HeadLoss`."""
+    """Turn the `loss` Param into a function or a `keras.Loss`."""
     try:
         loss = losses.get(custom_objects.look_up(given))
     except (TypeError, ValueError):
@@ -44,7 +44,7 @@ def resolve(given: Any) -> Any:
 
 
 def for_heads(given: Any, what: str, names: Sequence[set[str]], places: Sequence[int]) -> list[Any]:
-    """From any form that `compile` takes to one entry for each labelled output.
+    """Turn any form that `compile` takes into one entry for each labelled output.
 
     `names` has the names of every output, and `places` says which outputs have the labels.
     """
@@ -70,7 +70,7 @@ def for_heads(given: Any, what: str, names: Sequence[set[str]], places: Sequence
 
 
 def objective_of(loss: Any, link: Link | None) -> Objective:
-    """`link` is the output's, if the loss is known to suit that."""
+    """Describe a loss. `link` is the output's, if the loss is known to suit that."""
     if loss is None:
         return Objective(name="train_step", family="unknown")
     function = getattr(loss, "fn", loss)
@@ -102,7 +102,7 @@ class RecordingLoss(keras.Loss):
         self._loss, self._head = loss, head
         self.value: Any = None
         self.mass: Any = None
-        """None if the loss is a mean over the rows."""
+        """What the latest value was divided by. None if that is the number of rows."""
         self.was_weighted = False
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
@@ -118,7 +118,7 @@ class RecordingLoss(keras.Loss):
         return value
 
     def aligned(self, y_true: Any, y_pred: Any) -> tuple[Any, Any]:
-        """Keras's losses average over the last axis, which must not be the batch's."""
+        """Give scalars a last axis, or Keras's losses would average over the batch."""
         if self._head.shape == () and self.objective.family != "unknown":
             return ops.reshape(y_true, (-1, 1)), ops.reshape(y_pred, (-1, 1))
         return y_true, y_pred
@@ -134,7 +134,7 @@ class RecordingLoss(keras.Loss):
 
 
 def counted_positions(objective: Objective, y_true: Any, y_pred: Any) -> Any:
-    """1 where neither a mask nor `ignore_class` leaves a position out. None if neither can."""
+    """Return 1 where no mask or `ignore_class` leaves a position out, or None if neither can."""
     mask = internals.mask_of(y_pred)
     if objective.ignored_label is not None:
         kept = ops.not_equal(y_true, objective.ignored_label)

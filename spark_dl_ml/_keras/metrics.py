@@ -23,7 +23,7 @@ _BETAS = {"precision": 1e-4, "f1": 1.0, "recall": 1e4}
 
 
 def resolve(given: Any) -> Any:
-    """One of our names, or a `keras.GatheredMetric`."""
+    """Turn an entry of `metrics` into one of our names, or a `keras.Metric`."""
     if isinstance(given, str) and (given in NAMES or given == "acc"):
         return "accuracy" if given == "acc" else given
     try:
@@ -44,14 +44,14 @@ def resolve(given: Any) -> Any:
 
 
 def is_upward(name: str, metric: keras.Metric | None) -> bool | None:
-    """None for a metric that does not say, and whose name is none of the usual ones."""
+    """Whether greater is better. None if the metric does not say, and has no usual name."""
     if direction := metric and internals.direction(metric):
         return direction == "up"
     return direction_by_name(name) if name in (*NAMES, "acc") or name.endswith("loss") else None
 
 
 class HeadMetric(keras.Metric):
-    """Updated by Keras as any compiled metric is, but read by us, under a name of our choosing."""
+    """One head's metric. Keras updates it as any compiled one, but we read it and name it."""
 
     def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class HeadMetric(keras.Metric):
         return metrics.BinaryAccuracy(threshold=threshold)
 
     def _by_class(self, label: Any, output: Any) -> tuple[Any, Any]:
-        """Zeros and ones, and probabilities. Each has a column for each class, or one for two."""
+        """Return one-hot labels and probabilities, with a column for each class, or one for two."""
         axis, classes = self._objective.class_axis, self._classes
         axis += axis >= 0  # The batch's comes first.
         label, output = ops.cast(label, "float32"), ops.cast(output, "float32")

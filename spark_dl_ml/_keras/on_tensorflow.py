@@ -10,11 +10,10 @@ from typing import Any
 import keras
 import psutil
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework import op_callbacks
 
 from spark_dl_ml._core.heads import Link
 from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
 from spark_dl_ml._network.links import Activations
 from spark_dl_ml._worker.rank import Rank, batch_scheduling
@@ -57,7 +56,7 @@ class OnTensorFlow(Backend):
 
     def hoards_gpu_memory(self) -> bool:
         grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
-        if grows or not context.context()._initialized:
+        if grows or not internals.tensorflow_has_started():
             return False
         return any(
             not tf.config.experimental.get_memory_growth(device)
@@ -74,7 +73,7 @@ class OnTensorFlow(Backend):
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        before = context.global_seed()
+        before = internals.tensorflow("eager.context", "global_seed")()
         tf.random.set_seed(seed)
         try:
             yield
@@ -106,11 +105,11 @@ class OnTensorFlow(Backend):
                 if operation != "Sub" or not getattr(inputs[0], "ndim", 0):  # As in 1 - p.
                     recorded.note_arithmetic(outputs[0], floats)
 
-        op_callbacks.add_op_callback(note)
+        internals.tensorflow("framework.op_callbacks", "add_op_callback")(note)
         try:
             yield recorded
         finally:
-            op_callbacks.remove_op_callback(note)
+            internals.tensorflow("framework.op_callbacks", "remove_op_callback")(note)
 
     def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any]:
         compiled = tf.function(function, autograph=False, reduce_retracing=True, jit_compile=True)
@@ -152,11 +151,11 @@ class OnTensorFlow(Backend):
             raise PeerLost.of(error.message[:300]) from error
 
     def release(self) -> None:
-        """TensorFlow never gives GPU memory back, so it trains in a process that then ends."""
+        """Do nothing. TensorFlow never frees GPU memory, so its process ends instead."""
 
 
 def _start_server(rank: Rank, listener: socket.socket) -> None:
-    """What MultiWorkerMirroredStrategy does, without the strategy: `model.fit` fails under it."""
+    """Connect the ranks as MultiWorkerMirroredStrategy would, under which `model.fit` fails."""
     port = listener.getsockname()[1]
     server = tf.train.ServerDef(
         cluster=tf.train.ClusterSpec(
@@ -166,21 +165,22 @@ def _start_server(rank: Rank, listener: socket.socket) -> None:
         task_index=rank.index,
         protocol="grpc",
     )
-    context.context().configure_collective_ops(
+    context = internals.tensorflow("eager.context", "context")()
+    context.configure_collective_ops(
         collective_leader="/job:worker/replica:0/task:0",
         device_filters=(f"/job:worker/task:{rank.index}",),
     )
-    server.default_session_config.CopyFrom(context.context().config)
+    server.default_session_config.CopyFrom(context.config)
     os.environ.update(rank.network_settings())
     listener.close()
-    context.context().enable_collective_ops(server)
+    context.enable_collective_ops(server)
     context.ensure_initialized()
     if rank.resources.local:
         _keep_to_loopback(port)
 
 
 def _keep_to_loopback(port: int) -> None:
-    """TensorFlow listens on every interface, whatever address it is given. Linux can undo that."""
+    """Bind TensorFlow's port to loopback, since it listens on every interface by itself."""
     with suppress(AttributeError, OSError):
         for each in psutil.Process().net_connections("tcp"):
             if each.status == psutil.CONN_LISTEN and each.laddr.port == port:

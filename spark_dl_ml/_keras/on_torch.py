@@ -67,10 +67,7 @@ class OnTorch(Backend):
 
     @contextmanager
     def connect(self, rank: Rank, gpu: int | None) -> Iterator[Peers]:
-        with (
-            group.connect(rank, gpu) as ranks,
-            keras.device(self.device_name(gpu)),
-        ):
+        with group.connect(rank, gpu) as ranks, keras.device(self.device_name(gpu)):
             yield Peers(ranks.rank, ranks.world, ranks.sum, ranks.stopwatch.read, gpu)
 
 

@@ -84,7 +84,7 @@ class KerasOptimizerSpec:
 
 
 def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec:
-    """The Params' optimizer, or else the compiled one, before any schedule."""
+    """Describe the Params' optimizer, or else the compiled one, before any schedule."""
     spec = KerasOptimizerSpec.of(config.optimizer or compiled or "adam").changed(
         **config.optimizer_params
     )
@@ -98,7 +98,7 @@ def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec
 def schedule(
     config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
 ) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
-    """`lrScheduler` as Keras has it: a part of the optimizer, or a callback."""
+    """Turn `lrScheduler` into what Keras has for it: a part of the optimizer, or a callback."""
     given: Any = config.scheduler
     if given is None:
         return spec, []

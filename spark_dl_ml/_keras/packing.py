@@ -36,18 +36,21 @@ _PUBLIC_MODULES = (
 def pack(network: keras.Model | None, extras: dict[str, Any]) -> Files:
     if network is None:
         return {pickling.CODE_FILE: KerasPickler.dumps((None, extras), "A Param")}
-    archive, notes = _save(network)
-    return {MODEL_FILE: archive, pickling.CODE_FILE: KerasPickler.dumps((notes, extras), "model")}
+    archive, metadata = _save(network)
+    return {
+        MODEL_FILE: archive,
+        pickling.CODE_FILE: KerasPickler.dumps((metadata, extras), "model"),
+    }
 
 
 def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
-    notes, extras = KerasUnpickler.loads(files[pickling.CODE_FILE])
-    return notes and _load(files[MODEL_FILE], notes), extras
+    metadata, extras = KerasUnpickler.loads(files[pickling.CODE_FILE])
+    return metadata and _load(files[MODEL_FILE], metadata), extras
 
 
-def unpack_with_notes(files: Files) -> tuple[keras.Model, ModelMetadata]:
-    notes, _ = KerasUnpickler.loads(files[pickling.CODE_FILE])
-    return _load(files[MODEL_FILE], notes), notes
+def unpack_with_metadata(files: Files) -> tuple[keras.Model, ModelMetadata]:
+    metadata, _ = KerasUnpickler.loads(files[pickling.CODE_FILE])
+    return _load(files[MODEL_FILE], metadata), metadata
 
 
 def restore(network: keras.Model, files: Files) -> None:
@@ -61,13 +64,13 @@ def restore(network: keras.Model, files: Files) -> None:
 
 
 def duplicate(network: keras.Model) -> tuple[keras.Model, ModelMetadata]:
-    """What saving and loading would give, without an archive of the weights in between."""
-    config, notes, guessed = _describe(network, partial(internals.config_of, network))
-    notes = KerasUnpickler.loads(KerasPickler.dumps(notes, "model"))
-    copy = _rebuild(partial(internals.copy_of, network, config), notes)
+    """Copy a model as saving and loading would, without an archive of the weights in between."""
+    config, metadata, guessed = _describe(network, partial(internals.config_of, network))
+    metadata = KerasUnpickler.loads(KerasPickler.dumps(metadata, "model"))
+    copy = _rebuild(partial(internals.copy_of, network, config), metadata)
     if guessed:
         subclasses.check_same(network, copy)
-    return copy, notes
+    return copy, metadata
 
 
 def _save(network: keras.Model) -> tuple[bytes, ModelMetadata]:
@@ -79,18 +82,18 @@ def _save(network: keras.Model) -> tuple[bytes, ModelMetadata]:
             return json.loads(archive.read("config.json"))
 
     with tempfile.TemporaryFile() as file:  # Keras holds a copy of the weights while it writes.
-        _, notes, guessed = _describe(network, save)
+        _, metadata, guessed = _describe(network, save)
         file.seek(0)
         content = file.read()
     if guessed:
-        subclasses.check_same(network, _load(content, notes))
-    return content, notes
+        subclasses.check_same(network, _load(content, metadata))
+    return content, metadata
 
 
 def _describe(
     network: keras.Model, serialize: Callable[[], Any]
 ) -> tuple[Any, ModelMetadata, bool]:
-    """Its config, the notes, and whether a subclass's arguments had to be guessed for it."""
+    """Return the config, the metadata, and whether a subclass's arguments had to be guessed."""
 
     def without_optimizers() -> Any:
         with uncompiled(network):
@@ -102,7 +105,7 @@ def _describe(
         subclasses.guessing_arguments(network) as guessed,
     ):
         config, objects = custom_objects.describe(network, without_optimizers)
-    notes = {
+    metadata = {
         "objects": objects,
         # Compiled on one backend, an archive does not open on another.
         "compile": internals.compile_arguments(network),
@@ -111,28 +114,27 @@ def _describe(
         "policy": network.dtype_policy.name,
         "frozen": [not layer.trainable for layer in internals.all_layers(network)],
     }
-    return config, notes, guessed
+    return config, metadata, guessed
 
 
-def _load(archive: bytes, notes: ModelMetadata) -> keras.Model:
-    load = partial(internals.load_model, io.BytesIO(archive), compile=False, safe_mode=False)
-    return _rebuild(load, notes)
+def _load(archive: bytes, metadata: ModelMetadata) -> keras.Model:
+    return _rebuild(partial(internals.load_model, io.BytesIO(archive)), metadata)
 
 
-def _rebuild(load: Callable[[], keras.Model], notes: ModelMetadata) -> keras.Model:
+def _rebuild(load: Callable[[], keras.Model], metadata: ModelMetadata) -> keras.Model:
     policy = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(notes["policy"])
+    keras.config.set_dtype_policy(metadata["policy"])
     try:
-        with _explained("rebuilt from its config"), custom_objects.scope(notes["objects"]):
+        with _explained("rebuilt from its config"), custom_objects.scope(metadata["objects"]):
             with subclasses.noting_arguments():
                 network = load()
-            if notes["compile"] and not overrides_compile(network):
-                network.compile(**notes["compile"])
+            if metadata["compile"] and not overrides_compile(network):
+                network.compile(**metadata["compile"])
     finally:
         keras.config.set_dtype_policy(policy)
     layers = internals.all_layers(network)
-    if len(layers) == len(notes["frozen"]):
-        for layer, frozen in zip(layers, notes["frozen"], strict=True):  # Outer ones come first.
+    if len(layers) == len(metadata["frozen"]):
+        for layer, frozen in zip(layers, metadata["frozen"], strict=True):  # Outer ones come first.
             if layer.trainable == frozen:
                 layer.trainable = not frozen
     return network
@@ -172,7 +174,7 @@ def _explained(what: str) -> Iterator[None]:
 
 
 class KerasPickler(pickling.Pickler):
-    """Keras's objects go by their settings and public names, which any backend reads."""
+    """Pickles Keras's objects by their settings and public names, which any backend reads."""
 
     def persistent_id(self, value: object) -> tuple[Any, ...] | None:
         if isinstance(value, keras.Model):

@@ -7,22 +7,19 @@ from typing import Any
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._fit.fit import Fit
-from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.persistence import SavedStage
 from spark_dl_ml._params.frameworks import KerasParams
 from spark_dl_ml._params.keywords import KerasKeywords, ModelKeywords
-from spark_dl_ml._sources.source import Source
 
 
 class KerasModel(NetworkModel):
     """Scores DataFrames with a Keras model.
 
-    `KerasEstimator.fit` returns one. For a model that was trained elsewhere, make one with
-    `KerasModel(model=net, task="classification")`; `customObjects` may name what that model needs
-    and does not hold. `explainParams()` lists the Params.
+    `KerasEstimator.fit` returns one, or make one for a model that was trained elsewhere;
+    `customObjects` may name what that needs and does not hold. `explainParams()` lists the Params.
+
+    >>> KerasModel(model=compiled_model, task="classification").transform(test)
     """
 
     _framework = "keras"
@@ -44,7 +41,8 @@ class KerasModel(NetworkModel):
 class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
     """Trains a Keras 3 model on a DataFrame, on one Spark worker or many.
 
-    `model` is required, and `loss` unless it is compiled; `explainParams()` lists the other Params.
+    `model` is required, and `loss` unless it is compiled. It reads the columns `features` and
+    `label`, and `fit` returns a `KerasModel`. `explainParams()` lists the Params.
 
     >>> net = KerasEstimator(model=compiled_model, numWorkers=2)
     >>> net.fit(train).transform(test)
@@ -61,13 +59,8 @@ class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
         """Set several Params by name."""
         return self._set(**params)
 
-    def _prepare(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
-        with custom_object_scope(self.getCustomObjects()):
-            return super()._prepare(source, workspace, alone)
-
-    def _contents(self) -> SavedStage:
-        with custom_object_scope(self.getCustomObjects()):
-            return super()._contents()
+    def _custom_object_scope(self) -> AbstractContextManager[Any]:
+        return custom_object_scope(self.getCustomObjects())
 
 
 def custom_object_scope(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:

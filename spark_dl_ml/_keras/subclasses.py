@@ -42,7 +42,7 @@ def noting_arguments() -> Iterator[None]:
 
 @contextmanager
 def guessing_arguments(network: keras.Model) -> Iterator[bool]:
-    """Meanwhile, other models take an attribute for the argument of its name. Yields if any do."""
+    """Take models' attributes for their arguments of those names. Yields whether any needs it."""
     unnoted = [each for each in internals.all_layers(network) if _has_lost_arguments(each)]
     with ExitStack() as stack:
         for model in unnoted:

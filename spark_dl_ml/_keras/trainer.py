@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, Trainer, TrainSetup
+from spark_dl_ml._core.seeds import derive_seed
 from spark_dl_ml._keras import custom_objects, execution, packing, precision, variables
 from spark_dl_ml._keras.backend import Peers, backend
 from spark_dl_ml._keras.callbacks import Callbacks
@@ -17,7 +18,6 @@ from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.gradients import GradientMean
 from spark_dl_ml._keras.loss_tracker import KerasLossTracker
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._network.builder import derive_seed
 from spark_dl_ml._train.epoch_timer import quality_metrics
 from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite
 
@@ -32,23 +32,23 @@ class KerasTrainer(Trainer):
         self,
         peers: Peers,
         network: keras.Model,
-        notes: packing.ModelMetadata,
+        metadata: packing.ModelMetadata,
         setup: TrainSetup,
         eager: bool = False,
     ) -> None:
-        self._network, self._objects = network, notes["objects"]
+        self._network, self._objects = network, metadata["objects"]
         self._peers, self._setup, self._config = peers, setup, setup.config
         self._widen = precision.narrow(network, setup.config.precision)
         with custom_objects.scope(self._objects):
             self.compiled = compile_for(network, setup)
-        self.scores, self._val_tracker = (
+        self.tracker, self._val_tracker = (
             KerasLossTracker(self.compiled, setup, peers) for _ in range(2)
         )
         whole = peers.world == 1 and self._config.accumulation_steps == 1
         self._gradients = None if whole else GradientMean(network, peers)
         eager = eager or network.run_eagerly
-        xla = execution.wants_xla(network, notes["xla"], self._config, peers)
-        if notes["compile"].get("jit_compile") and not notes["xla"] and not xla:
+        xla = execution.wants_xla(network, metadata["xla"], self._config, peers)
+        if metadata["compile"].get("jit_compile") and not metadata["xla"] and not xla:
             self.hint = _XLA_HINT
         self._train_step = execution.Execution(self._train_on, eager=eager, xla=xla)
         self._train_steps = execution.Execution(self._train_on_group, eager=eager, xla=xla)
@@ -94,7 +94,7 @@ class KerasTrainer(Trainer):
             self._sync_loss()
             saved["epoch"] = {
                 "counts": (self._steps, self._rows, self._total_rows),
-                "scores": self.scores.save(),
+                "scores": self.tracker.save(),
                 "random": backend().random_state(),
             }
         if self._peers.rank > 0:
@@ -116,7 +116,7 @@ class KerasTrainer(Trainer):
             else:
                 self._learn_group(group)
             if callbacks.watch_batches:
-                callbacks.all.on_train_batch_end(self._steps, self.scores.latest())
+                callbacks.all.on_train_batch_end(self._steps, self.tracker.latest())
             self._rows += sum(batch.rows for batch in group)
             self._total_rows += sum(batch.total_rows for batch in group)
             self._steps += len(group)
@@ -129,7 +129,7 @@ class KerasTrainer(Trainer):
         self.compiled_as = "xla" if self._train_step.uses_xla else "off"
         self._sync_loss()
         variables.unify_weights(self._network, self._peers, self._rows / self._total_rows)
-        return self.scores.finish()
+        return self.tracker.finish()
 
     def _begin_epoch(self, epoch: int) -> None:
         left, self._unfinished, self._epoch = self._unfinished, None, epoch
@@ -138,7 +138,7 @@ class KerasTrainer(Trainer):
             # Metrics get their variables in their first update.
             if self._setup.validates or self.compiled.losses:
                 self._test_step(self.compiled.data(self._setup.example))
-            self.scores.restore(left["scores"])
+            self.tracker.restore(left["scores"])
             backend().set_random_state(left["random"])
         else:
             variables.reseed(self._network, derive_seed(self._config.seed, self.replica, epoch))
@@ -155,18 +155,18 @@ class KerasTrainer(Trainer):
                     self.compiled.data(part), np.array(rows, np.float32), earlier, part is parts[-1]
                 )
                 noted.append((rows, summary))
-        self.scores.record(noted)
+        self.tracker.record(noted)
 
     def _learn_group(self, group: list[Batch]) -> None:
         summaries = to_numpy(self._train_steps(execution.stacked(group)))
         for batch, summary in zip(group, summaries, strict=True):
-            self.scores.record([(batch.rows, summary)])
+            self.tracker.record([(batch.rows, summary)])
 
     def _train_on_group(self, stacks: list[Any]) -> Any:
         def step(arrays: list[Any]) -> Any:
             parts = iter(arrays)
             data = self.compiled.data(self._setup.example.map(lambda _: next(parts)))
-            return self.scores.summarize(self._network.train_step(data))
+            return self.tracker.summarize(self._network.train_step(data))
 
         return backend().for_each(step, stacks)
 
@@ -178,10 +178,10 @@ class KerasTrainer(Trainer):
             return self.compiled.losses[0].mass * ops.sign(rows) if uneven else rows
 
         sums = self._gradients.expect(mass, earlier, last) if self._gradients else []
-        return self.scores.summarize(self._network.train_step(data)), sums
+        return self.tracker.summarize(self._network.train_step(data)), sums
 
     def _sync_loss(self) -> None:
-        if len(recent := self.scores.flush()):
+        if len(recent := self.tracker.flush()):
             check_finite(recent, self._epoch, self._steps)
             self.running_loss = float(recent[-1])
 
@@ -213,12 +213,12 @@ class KerasTrainer(Trainer):
         return self._val_tracker.summarize(self._network.test_step(data))
 
     def _parts(self, batch: Batch) -> list[Batch]:
-        """A rank with no rows joins the step with a stand-in row, which counts for nothing."""
+        """Split a batch. A rank with no rows joins the step with a dummy row of no weight."""
         return batch.split(self._config.accumulation_steps) or [self._setup.example]
 
     def end_epoch(self, history: list[EpochRecord]) -> bool:
         with custom_objects.scope(self._objects):
-            stop = self._callbacks.end_epoch(history[-1], self.scores.is_upward)
+            stop = self._callbacks.end_epoch(history[-1], self.tracker.is_upward)
         self._network.reset_metrics()  # A callback may have evaluated the model.
         return stop
 

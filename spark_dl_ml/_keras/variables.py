@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from spark_dl_ml._core.seeds import derive_seed
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Peers, backend
 from spark_dl_ml._keras.forward import to_numpy
-from spark_dl_ml._network.builder import derive_seed
 
 
 def unify_weights(network: keras.Model, peers: Peers, share: float) -> None:
@@ -43,7 +43,7 @@ def unify_weights(network: keras.Model, peers: Peers, share: float) -> None:
 
 
 def add_up_metrics(network: keras.Model, peers: Peers) -> None:
-    """Afterwards each rank's metrics hold all ranks' rows, as under Keras's own distribution."""
+    """Sum the metrics' variables over the ranks, as Keras's own distribution does."""
     if peers.world == 1:
         return
     variables = list({id(each): each for each in network.metrics_variables}.values())
@@ -75,7 +75,7 @@ def discarding_statistics(network: keras.Model) -> Iterator[None]:
 
 
 def reseed(network: keras.Model, seed: int) -> None:
-    """Dropout and its kin keep their random state in variables, which came with the model."""
+    """Reseed dropout and its kin, which keep their random state in the model's variables."""
     backend().reseed(seed)
     states = (each for each in network.variables if each.name == "seed_generator_state")
     for index, state in enumerate(states):

@@ -1,4 +1,4 @@
-"""What a step is given, and how cleaned rows become that."""
+"""The `Batch` that a step is given, and the `Collator` that makes it from cleaned rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Batch:
         return [*inputs, *self.labels, *([] if self.weight is None else [self.weight])]
 
     def ready(self) -> "Batch":
-        """With its inputs. Call this on a micro-batch just before the network gets it."""
+        """Return the batch with its inputs made. Call this just before the network gets it."""
         return self
 
     def map(self, change: Callable[[Any], Any], total_rows: int | None = None) -> "Batch":
@@ -56,7 +56,7 @@ class Batch:
         return self.map(lambda array: array[start:stop], total_rows)
 
     def split(self, parts: int) -> list["Batch"]:
-        """At most `parts` micro-batches of nearly equal size, none of them empty."""
+        """Cut it into at most `parts` micro-batches of nearly equal size, none of them empty."""
         parts = min(parts, self.rows)
         if parts == 1:
             return [self]
@@ -89,7 +89,7 @@ class _Deferred(Batch):
 
 @dataclass(frozen=True, kw_only=True)
 class Collator:
-    """How cleaned rows become what the network and its loss take."""
+    """Turns cleaned rows into the arrays that the network and its loss take."""
 
     inputs: tuple[TensorSpec, ...]
     labels: tuple[TensorSpec, ...]
@@ -103,7 +103,7 @@ class Collator:
 
     @property
     def bytes_per_row(self) -> int:
-        """Once it is dense, in what `preprocess` gets and in what the step does."""
+        """A dense row's size: the larger of what `preprocess` gets and what the step does."""
         given = self.preprocess.columns if self.preprocess else ()
         return max(
             1,
@@ -112,7 +112,7 @@ class Collator:
         )
 
     def defer(self, table: pa.Table, total_rows: int = 0) -> Batch:
-        """As `convert`, but the inputs are made only by `Batch.ready`."""
+        """Convert the labels now, and leave the inputs to `Batch.ready`."""
         if not table.num_rows:
             return replace(self.convert(table), total_rows=total_rows)
         targets = self.specs[len(self.inputs) :]

@@ -23,6 +23,9 @@ _ACCELERATOR_SPAN_BYTES = 1 << 24
 RowReader = Callable[[Iterable[RowGroup]], Iterator[pa.Table]]
 """Yields the cleaned rows of these groups in order, in one table or more for each."""
 
+ShardReader = Callable[[Sequence[RowGroup], int, int, int | None], Iterator[pa.Table]]
+"""Yields a rank's rows, given the groups, the rank, the number of ranks and the shuffle's seed."""
+
 
 class Accelerator(Protocol):
     """A device with memory of its own."""
@@ -30,19 +33,16 @@ class Accelerator(Protocol):
     def free_bytes(self) -> int: ...
 
     def put(self, array: np.ndarray) -> Any:
-        """A tensor there. From another thread, the copy runs beside the device's other work."""
+        """Copy an array to the device. From another thread, this overlaps the device's work."""
 
 
 class Shard:
-    """The rows that one rank owns. Making it reads them, once.
-
-    If they were `dealt` beforehand, `read` gives only this rank's rows of each group.
-    """
+    """The rows that one rank owns. They are read once, when it is made."""
 
     def __init__(
         self,
         groups: Sequence[RowGroup],
-        read: RowReader,
+        read: ShardReader,
         collator: Collator,
         *,
         rank: int,
@@ -51,7 +51,6 @@ class Shard:
         seed: int,
         memory_limit: int,
         accelerator: Accelerator | None = None,
-        dealt: bool = False,
     ) -> None:
         self.total_rows = count_rows(groups)
         self._collator, self._rank, self._world = collator, rank, world
@@ -59,18 +58,13 @@ class Shard:
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
         self._span_bytes = min(span_bytes, memory_limit // 32)
         self._largest_batch = max(_ACCELERATOR_SPAN_BYTES, memory_limit // 4)
-        if dealt:
-            tables = read(groups)
-        else:
-            rows = [group.rows for group in groups]
-            pieces = sharding.assign(rows, rank, world, seed if shuffle else None)
-            tables = _read_pieces(groups, pieces, read)
+        tables = read(groups, rank, world, seed if shuffle else None)
         size = sum(group.bytes for group in groups) // world
         self._buffer = shuffle_buffer.make_buffer(tables, size, memory_limit, self._random(epoch=0))
         self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
 
     def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
-        """Every row once, but those of the first `skip` steps. All ranks get as many batches."""
+        """Yield an epoch's batches after the first `skip`. All ranks get equally many."""
         spans = self._spans(epoch, batch_size, skip)
         if self._collator.preprocess or (self._accelerator and self._resident is None):
             spans = shuffle_buffer.prefetch(spans)
@@ -85,7 +79,7 @@ class Shard:
         self._resident = None
 
     def _move_to(self, accelerator: Accelerator, memory_limit: int) -> Batch | None:
-        """All the rows, if they leave most of the device's memory to the network."""
+        """Put all the rows on the device, if they leave most of its memory to the network."""
         size = (
             sharding.share(self.total_rows, self._rank, self._world) * self._collator.bytes_per_row
         )
@@ -99,7 +93,7 @@ class Shard:
     def _spans(
         self, epoch: int, batch_size: int, skip: int
     ) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
-        """The rows of several steps, and those steps' sizes."""
+        """Yield the rows of several steps at a time, with those steps' sizes."""
         steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
         batch_bytes = self._collator.bytes_per_row * -(-batch_size // self._world)
         skipped = sum(rows for rows, _ in islice(steps, skip))
@@ -112,7 +106,7 @@ class Shard:
     def _source(
         self, random: np.random.Generator | None, skip: int, defers: bool
     ) -> Callable[[int], Batch]:
-        """Gives an epoch's next so many rows. Their order is the same wherever they are held."""
+        """Make what gives an epoch's next rows, in the same order wherever they are held."""
         accelerator, resident = self._accelerator, self._resident
         if accelerator and resident:
             left = accelerator.put(_order(resident.rows, random)[skip:])
@@ -136,9 +130,11 @@ class Shard:
         return np.random.default_rng([self._seed, self._rank, epoch]) if self._shuffle else None
 
 
-def _read_pieces(
-    groups: Sequence[RowGroup], pieces: list[sharding.Piece], read: RowReader
+def read_shard(
+    read: RowReader, groups: Sequence[RowGroup], rank: int, world: int, seed: int | None
 ) -> Iterator[pa.Table]:
+    """Read the row groups in which this rank has rows, and yield just those rows."""
+    pieces = sharding.assign([group.rows for group in groups], rank, world, seed)
     in_order = sorted(pieces, key=lambda piece: piece.group)
     by_group = {group: list(same) for group, same in groupby(in_order, lambda piece: piece.group)}
     tables = read([groups[group] for group in by_group])
@@ -177,7 +173,7 @@ class _Cursor:
         deque(self._advance(rows), maxlen=0)
 
     def _advance(self, rows: int) -> Iterator[np.ndarray]:
-        """Row numbers, each time in the window that `_take` then stands for."""
+        """Yield the next row numbers, window by window. `_take` reads from the current window."""
         while rows:
             if not self._left.size:
                 window = next(self._tables)

@@ -25,7 +25,7 @@ class ShuffleBuffer(Protocol):
     """All the rows, if they are in memory."""
 
     def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
-        """Every row once. Given `random`, each window is a fair sample; else order is kept."""
+        """Yield every row once, in windows: fair samples given `random`, and else in order."""
 
     def close(self) -> None: ...
 
@@ -46,7 +46,7 @@ def samples_some_runs(size: int, limit: int) -> bool:
 
 
 def _window_bytes(limit: int) -> int:
-    """One window is in use while the next is joined, and batches are cut from the first."""
+    """Size a window: one is in use while the next is joined, and batches are cut from the first."""
     return max(1, limit // 5)
 
 
@@ -55,7 +55,7 @@ def _most_slices(window: int) -> int:
 
 
 def prefetch(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each one prepared in a thread while the one before is in use."""
+    """Yield the same items, preparing each in a thread while the one before is in use."""
     with ThreadPoolExecutor(max_workers=1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:
@@ -129,7 +129,7 @@ class _OnDisk:
 
 
 def _runs(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
-    """The same rows, in tables of about `size` bytes."""
+    """Yield the same rows, in tables of about `size` bytes."""
     pending, held = [], 0
     for table in tables:
         row_bytes = max(1, table.nbytes // len(table))
@@ -146,6 +146,6 @@ def _runs(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
 
 
 def _join(tables: list[pa.Table]) -> pa.Table:
-    """One chunk for each column, since `take` on several would join them anew at every call."""
+    """Join tables into one chunk per column, since `take` would join several at every call."""
     table = pa.concat_tables(tables)
     return table.cast(pa.schema([(f.name, large(f.type)) for f in table.schema])).combine_chunks()

@@ -9,7 +9,7 @@ from spark_dl_ml._data.arrow_types import is_list
 
 
 def taker(table: pa.Table) -> Callable[[np.ndarray], pa.Table]:
-    """What `table.take` does, for a table with one chunk of large types in each column."""
+    """Make a fast `table.take`, for a table with one chunk of large types in each column."""
     columns = [_column_taker(column.chunk(0)) for column in table.columns]
     return lambda rows: pa.Table.from_arrays([take(rows) for take in columns], schema=table.schema)
 
@@ -27,7 +27,7 @@ def _column_taker(array: pa.Array) -> Callable[[np.ndarray], pa.Array]:
 
 
 def _as_matrix(array: pa.Array) -> np.ndarray | None:
-    """A view, if these are lists of numbers that all have one length."""
+    """View the array as a matrix, if it holds lists of numbers that all have one length."""
     if not is_list(array.type) or array.null_count:
         return None
     values, lengths = array.flatten(), np.diff(array.offsets.to_numpy())

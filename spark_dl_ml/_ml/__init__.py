@@ -1,1 +1,1 @@
-"""The Spark ML surface: Params, the Estimator and Model bases, and persistence."""
+"""The Spark ML stages that each framework extends, their saving and loading, and `run`."""

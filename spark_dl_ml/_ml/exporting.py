@@ -16,7 +16,7 @@ _ROWS = 5
 
 
 def describe_inputs(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
-    """For a saved model: enough to make up an example."""
+    """Describe the inputs for a saved model, well enough to make up an example."""
     return [
         {"keyword": each.columns[0].keyword, "shape": list(each.shape), "dtype": each.dtype}
         for each in specs
@@ -35,7 +35,7 @@ def export(framework: Framework, network: Any, inputs: list[dict[str, Any]], pat
 
 
 def _example(inputs: list[dict[str, Any]], rows: int) -> Inputs:
-    """Floats are random, and all else is 1, which is valid as an id and as a mask."""
+    """Make up a batch: random floats, and else 1, which is valid as an id and as a mask."""
     random, arrays = np.random.default_rng(rows), []
     for each in inputs:
         shape, dtype = (rows, *each["shape"]), numpy_type(each["dtype"])

@@ -1,47 +1,38 @@
 """The Model that each framework's extends: a network, its heads, and the Params for scoring."""
 
-import warnings
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
-from weakref import WeakKeyDictionary
 
 from pyspark.ml import Model
-from pyspark.sql import DataFrame, SparkSession, types
+from pyspark.sql import DataFrame, types
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._cluster import context
 from spark_dl_ml._core.config import check_precision
 from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
-from spark_dl_ml._core.heads import Head, check_alike
+from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpickler
 from spark_dl_ml._data.columns import Column, Shapes, check_size
-from spark_dl_ml._errors import ConfigError, DataError, require
-from spark_dl_ml._fit.devices import warn_of_hoarding
-from spark_dl_ml._fit.fit import Fitted
+from spark_dl_ml._errors import ConfigError, DataError, require, warn
+from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._ml import exporting
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import dummy_batch, match_inputs, sample_batch
-from spark_dl_ml._params import unused
-from spark_dl_ml._params.groups import ModelParams, OutputParams
+from spark_dl_ml._params.groups import ModelParams
 from spark_dl_ml._params.keywords import ModelKeywords
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._schema.lookup import Schema, narrow_features
 from spark_dl_ml._sources.dataframe import first_rows
 from spark_dl_ml._train import plots
-from spark_dl_ml._transform import udf
 from spark_dl_ml._transform.outputs import plan_scoring
+from spark_dl_ml._transform.transform import transform
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-# A network is broadcast once, however many copies of its Model score with it.
-_shared: WeakKeyDictionary[PackedNetwork, tuple[object, context.SharedFiles]] = WeakKeyDictionary()
 
 
 class NetworkModel(Model, ModelParams, Persistent):
@@ -69,7 +60,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         return self._set(**params)
 
     def getModel(self) -> Any:
-        """A copy of the network, on the CPU."""
+        """Return a copy of the network, on the CPU."""
         return load_framework(self._framework).unpack(self._network.files)[0]
 
     def plotHistory(self, metric: str = "loss", ax: "Axes | None" = None) -> "Axes":
@@ -131,25 +122,29 @@ class NetworkModel(Model, ModelParams, Persistent):
         return StageReader(cls, model=model, preprocess=preprocess).load(path)
 
     @classmethod
-    def _from_fit(cls, estimator: ModelParams, fitted: Fitted) -> Self:
+    def _from_fit(cls, estimator: ModelParams, fit: Fit) -> Self:
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
-        model = estimator._copyValues(cls()._resetUid(estimator.uid))
-        model._packed, model._heads, model.history = fitted.network, fitted.heads, fitted.history
-        model._fields, model._inputs = fitted.fields, exporting.describe_inputs(fitted.inputs)
-        tasks = {head.task for head in fitted.heads if head.label is not None}
-        keys = [column.key for spec in fitted.inputs for column in spec.columns]
-        if keys != fitted.feature_keys and model.getPreprocess() is None:
+        model, inputs = (
+            estimator._copyValues(cls()._resetUid(estimator.uid)),
+            fit.plan.collator.inputs,
+        )
+        model._packed, model._heads, model.history = fit.collect(), fit.plan.heads, fit.history
+        model._fields = fit.source.schema.describe(fit.feature_columns)
+        model._inputs = exporting.describe_inputs(inputs)
+        tasks = {head.task for head in fit.plan.heads if head.label is not None}
+        keys = [column.key for spec in inputs for column in spec.columns]
+        if keys != [each.key for each in fit.feature_columns] and model.getPreprocess() is None:
             # Columns went to inputs by name. Now order is enough.
-            names = [[column.name for column in spec.columns] for spec in fitted.inputs]
+            names = [[column.name for column in spec.columns] for spec in inputs]
             model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])
-        shapes = [None if spec.varies else spec.shape for spec in fitted.inputs]
+        shapes = [None if spec.varies else spec.shape for spec in inputs]
         return model._set(
             device=None,
             precision=None,
             task=tasks.pop() if len(tasks) == 1 else "auto",
             inputShapes=None if set(shapes) == {None} else shapes,
-            inputTypes=[spec.dtype for spec in fitted.inputs],
-            inferenceBatchSize=model.getInferenceBatchSize() or fitted.fixed_rows,
+            inputTypes=[spec.dtype for spec in inputs],
+            inferenceBatchSize=model.getInferenceBatchSize() or fit.plan.fixed_rows,
         )
 
     @property
@@ -163,7 +158,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         if not framework.is_network(network := framework.adopt(model)):
             raise ConfigError(f"model must be a built {framework.name} network, not {network!r}.")
         for warning in ignored.of_methods(network, framework.unused_methods(network, False), False):
-            warnings.warn(warning, stacklevel=3)
+            warn(warning, stacklevel=3)
         self._set(
             inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
         )
@@ -174,10 +169,10 @@ class NetworkModel(Model, ModelParams, Persistent):
         )
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return score_with([self], self, dataset)
+        return transform([self], self, dataset)
 
     def _spec(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> NetworkSpec:
-        """As it scores in this process."""
+        """Check the Params against the columns, and describe the network for scoring."""
         network, framework = self._network, load_framework(self._framework)
         features = schema.features(self, framework, prefix)
         check_precision(self.getPrecision(), network.float_type)
@@ -206,7 +201,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         by_keyword = names <= set(self._parameter_names) and names & self._optional_names
         if not by_keyword and not features.preprocess:
             for warning in ignored.of_namesakes(features.entries, self._parameter_names):
-                warnings.warn(warning, stacklevel=2)
+                warn(warning)
 
     def _device(self, framework: Framework) -> str:
         if (precision := self.getPrecision()) not in framework.precisions:
@@ -225,7 +220,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         return [replace(h, task="raw" if task == "auto" else task) for h in self._probe(features)]
 
     def _probe(self, features: Features) -> tuple[Head, ...]:
-        """The heads of a network that was trained elsewhere, found without a Spark job."""
+        """Find the heads of a network that was trained elsewhere, without a Spark job."""
         if features.shapes is None or None in features.shapes:
             return (Head(key="0", shape=None),)
         # One column for each input stands in for those that are joined to make it.
@@ -278,34 +273,3 @@ class NetworkModel(Model, ModelParams, Persistent):
             network = NetworkBuilder(framework, framework.adopt(model), {}, seed=0).build({})
             framework.restore(network, files)
             self._take(network)
-
-
-def score_with(
-    models: Sequence[NetworkModel], params: OutputParams, dataset: DataFrame
-) -> DataFrame:
-    """The mean of the models' outputs, in the columns that `params` name."""
-    schema = Schema.of(dataset)
-    spark, drops = dataset.sparkSession, params.getHandleInvalid() != "error"
-    networks = [
-        replace(
-            model._spec(schema, drops, prefix=f"m{index}_"),
-            fetch=_share(spark, model._network).fetch,
-            gpu_fast_paths=context.gpu_fast_paths(spark),
-        )
-        for index, model in enumerate(models)
-    ]
-    for spec in networks:
-        if spec.device != "cpu" and context.shares_machine(spark):
-            warn_of_hoarding(load_framework(spec.framework))
-    check_alike([spec.heads for spec in networks])
-    unused.warn_of_output_params(params, networks[0].heads)
-    scoring = plan_scoring(networks, params)
-    schema.check_free(output.name for output in scoring.outputs)
-    return udf.score(dataset, scoring) if scoring.outputs else dataset
-
-
-def _share(spark: SparkSession, network: PackedNetwork) -> context.SharedFiles:
-    application = context.application(spark)
-    if network not in _shared or _shared[network][0] != application:
-        _shared[network] = application, context.share(spark, network.files)
-    return _shared[network][1]

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
@@ -17,6 +18,7 @@ from spark_dl_ml._core.framework import Files, load_framework
 from spark_dl_ml._core.pickling import CODE_FILE, holds_code
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._params.auto_param import HasParams
+from spark_dl_ml._params.converters import is_json
 
 FORMAT_VERSION = 1
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -43,6 +45,8 @@ class SavedStage:
 
 
 class Persistent(HasParams, MLWritable, MLReadable):
+    """A stage that saves itself through `_contents`, and loads through `_restore`."""
+
     def write(self) -> MLWriter:
         return _Writer(self)
 
@@ -58,9 +62,13 @@ class Persistent(HasParams, MLWritable, MLReadable):
 
 
 class HoldsObjects(Persistent):
-    """Its Params may be a network, and other objects that have no JSON form."""
+    """A stage whose Params may be a network, and other objects that have no JSON form."""
 
     _framework: ClassVar[str]
+
+    def _custom_object_scope(self) -> AbstractContextManager[Any]:
+        """Return the block within which the framework knows the user's classes by name."""
+        return nullcontext()
 
     def _contents(self) -> SavedStage:
         values = self._values_to_save()
@@ -70,9 +78,10 @@ class HoldsObjects(Persistent):
             return SavedStage(params=plain)
         framework = load_framework(self._framework)
         network = objects.pop("model") if framework.is_network(objects.get("model")) else None
-        for name, value in objects.items():
-            framework.pickler.dumps(value, name)
-        return SavedStage(params=plain, files=framework.pack(network, objects))
+        with self._custom_object_scope():
+            for name, value in objects.items():
+                framework.pickler.dumps(value, name)
+            return SavedStage(params=plain, files=framework.pack(network, objects))
 
     def _restore(self, contents: SavedStage) -> None:
         if contents.files:
@@ -82,15 +91,6 @@ class HoldsObjects(Persistent):
 
 
 P = TypeVar("P", bound=Persistent)
-
-
-def is_json(value: object) -> bool:
-    """Whether it comes back from JSON as it is: a tuple, for one, does not."""
-    if type(value) is dict:
-        return all(type(key) is str and is_json(entry) for key, entry in value.items())
-    if type(value) is list:
-        return all(map(is_json, value))
-    return value is None or type(value) in (bool, int, float, str)
 
 
 class _Writer(MLWriter):

@@ -34,6 +34,8 @@ def run(
     Each call has a fresh process, which sees only its own GPU, with torchrun's environment for
     "torch" and `TF_CONFIG` for "tensorflow". What it prints is shown here. The other arguments
     mean what the Params of those names do. A failure raises `TrainingError`, and is not retried.
+
+    >>> run(lambda: os.environ["RANK"], numWorkers=2)
     """
     if not callable(fn):
         raise ConfigError(f"fn must be a function, not {repr(fn)[:80]}.")

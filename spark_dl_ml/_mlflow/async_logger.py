@@ -11,7 +11,7 @@ PATIENCE_SECONDS = 20.0
 
 
 class AsyncLogger:
-    """Calls are made one by one, in order."""
+    """Makes the calls that it is sent one by one, in order."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -22,7 +22,7 @@ class AsyncLogger:
         self._calls.put(call)
 
     def wait(self) -> bool:
-        """Until all that was sent is done, or a single call has taken too long. Says which."""
+        """Wait until all calls are done, and return False if a single one takes too long."""
         done = threading.Event()
         self.send(done.set)
         while not done.wait(0.05):

@@ -5,7 +5,6 @@ import json
 import re
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 
 from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._data.manifest import Manifest, count_rows
-from spark_dl_ml._errors import summarize
+from spark_dl_ml._errors import summarize, warn
 from spark_dl_ml._mlflow.async_logger import PATIENCE_SECONDS, logger_for
 from spark_dl_ml._train.plots import plot_history
 from spark_dl_ml._worker.channel import Message
@@ -34,14 +33,14 @@ class MlflowRun:
 
 
 def active_run() -> MlflowRun | None:
-    """This thread's. Without MLflow imported there can be none, so this does not import it."""
+    """Return this thread's run. There is none unless the user has imported MLflow."""
     mlflow = sys.modules.get("mlflow")
     active = mlflow and mlflow.active_run()
     return MlflowRun(mlflow.get_tracking_uri(), active.info.run_id) if mlflow and active else None
 
 
 class FitLogger:
-    """It does nothing without a `parent`, never raises, and waits for the server only in `close`.
+    """Logs a fit under its `parent` run, if any. It never raises, and waits only in `close`.
 
     The first `direct` fit logs into the parent, and every other into a child run.
     """
@@ -55,7 +54,7 @@ class FitLogger:
         self._data: dict[str, Any] = {}
         self._open: bool | None = None
         self._problem: str | None = None
-        # Only the courier's thread touches these.
+        # Only the async logger's thread touches these.
         self._client: Any = None
         self._run_id: str | None = None
 
@@ -109,7 +108,7 @@ class FitLogger:
             self._problem = self._problem or "The server does not answer."
         if self._problem:
             problem = re.sub(r"(?<=://)[^/@\s]*@", "", self._problem)
-            warnings.warn(f"MLflow's record of this fit is incomplete. {problem}", stacklevel=2)
+            warn(f"MLflow's record of this fit is incomplete. {problem}")
 
     def _send(self, call: Callable[[], None]) -> None:
         def if_started() -> None:

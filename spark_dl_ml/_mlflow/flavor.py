@@ -69,7 +69,7 @@ def _words(pickled: bytes) -> Iterator[str]:
 
 
 def _to_mlflow(data_type: pa.DataType) -> Any:
-    """The widest of its kind, since MLflow refuses values that are wider than the signature."""
+    """Choose MLflow's widest type of this kind, as it refuses values wider than the signature."""
     if is_list(data_type):
         return Array(_to_mlflow(data_type.value_type))
     if pa.types.is_struct(data_type):

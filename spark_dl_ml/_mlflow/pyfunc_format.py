@@ -1,4 +1,4 @@
-"""One network's `ScoringPlan` as a folder, which is the data of a pyfunc model. See docs/saving.md."""
+"""Writes and reads a pyfunc model's data: a `ScoringPlan` as a folder. See docs/formats.md."""
 
 import json
 import uuid

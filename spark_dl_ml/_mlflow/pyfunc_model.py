@@ -1,4 +1,4 @@
-"""A logged model at work: from a pandas DataFrame to another, with no Spark."""
+"""The pyfunc model, which scores a pandas DataFrame without Spark."""
 
 import os
 import threading
@@ -23,7 +23,7 @@ class PyfuncModel:
         self._lock = threading.Lock()  # A server calls from several threads.
 
     def predict(self, data: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        """A row for each row. Where `transform` would skip an invalid one, it has nulls."""
+        """Return a row for each row. Where `transform` would skip an invalid one, it has nulls."""
         if missing := sorted({column.name for column in self._scoring.columns} - set(data.columns)):
             raise DataError(f"The input lacks the columns {missing}. Send them, if only as nulls.")
         arrays = {c.key: _to_arrow(data[c.name], c) for c in self._scoring.columns}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._core.framework import Framework
+from spark_dl_ml._core.seeds import seed_python
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 
 FILLED_IN = ("input_shapes", "num_classes", "data_summary")
@@ -77,15 +78,6 @@ class NetworkBuilder:
             finally:
                 random.setstate(before[0])
                 np.random.set_state(before[1])
-
-
-def seed_python(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0] >> 1)
 
 
 def check_keywords(

@@ -37,6 +37,7 @@ class TrainPlan:
     """A network and columns that are known to work together."""
 
     network: Any
+    float_type: str
     collator: Collator
     heads: tuple[Head, ...]
     setup: TrainSetup
@@ -47,8 +48,10 @@ class TrainPlan:
     warnings: list[str]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DryRun:
+    """Tries a few rows on the driver, so that a mistake shows before any rank starts."""
+
     builder: NetworkBuilder
     features: Features
     selection: Selection
@@ -56,7 +59,7 @@ class DryRun:
     task: str
 
     def known_shapes(self) -> Shapes | None:
-        """The row shapes, if a rehearsal is possible before any row is read."""
+        """Return the row shapes, if they allow a dry run before any row is read."""
         shapes = {column.key: column.shape for column in self.selection.columns}
         for columns, shape in zip(self.features.entries, self.features.shapes or (), strict=False):
             if len(columns) == 1 and columns[0].shape is None:
@@ -73,7 +76,7 @@ class DryRun:
         return known
 
     def rough_network(self) -> Any | None:
-        """Built for made-up sizes, which is enough to show the types that it takes."""
+        """Build the network for made-up sizes, which is enough to show the types that it takes."""
         shapes = {
             column.key: (_SOME_LENGTH,) * (column.depth or 1)
             if column.shape is None
@@ -141,6 +144,7 @@ class DryRun:
             by_key = {head.key: head for head in (*match.heads, *trained)}
             return TrainPlan(
                 network=network,
+                float_type=float_type,
                 collator=collator,
                 heads=tuple(by_key.values()),
                 setup=setup,

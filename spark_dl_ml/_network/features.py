@@ -51,7 +51,7 @@ class Features:
         types: Sequence[str | None] | None,
         preprocess: Preprocess | None = None,
     ) -> "Features":
-        """One shape or type for several entries says that they are one input."""
+        """Resolve the Params. One shape or type for several entries makes them one input."""
         if {len(given) for given in (shapes, types) if given is not None} == {1}:
             entries = (tuple(chain(*entries)),)
         tuples = [None if shape is None else tuple(shape) for shape in shapes or ()]
@@ -70,14 +70,14 @@ class Features:
         return replace(self, entries=(self.columns,))
 
     def preprocessed(self, sample: Arrays) -> tuple["Features", Arrays]:
-        """With what `preprocess` returns as the columns, and the sample with their values too."""
+        """Run `preprocess`. Returns its results as features, and the sample with them added."""
         if self.preprocess is None:
             return self, sample
         columns, made = self.preprocess.try_out(sample)
         return Features(tuple((each,) for each in columns), self.shapes, self.types), sample | made
 
     def varies(self, index: int) -> bool:
-        """As `TensorSpec.varies`."""
+        """Whether each batch of this input keeps the shape that `preprocess` gave it."""
         given = self.shapes[index] if self.shapes else None
         return self.entries[index][0].kind == "made" and given is None
 
@@ -89,7 +89,7 @@ class Features:
         return [by_name.get(column.keyword, DeclaredInput()) for column in self.columns]
 
     def fitted_to(self, framework: Framework, network: Any) -> "Features":
-        """Grouped as the network's inputs, and in their order. A column goes to its namesake."""
+        """Group and order the columns as the network's inputs, by name where those have one."""
         if self.preprocess or self.columns[0].keyword:
             return self
         single = len(self.columns) == len(self.entries)
@@ -138,7 +138,7 @@ class Features:
     def input_types(
         self, float_type: str, declared: Sequence[DeclaredInput] = ()
     ) -> list[list[str]]:
-        """For each input, the types to try."""
+        """List for each input the types to try."""
         result = []
         for index, columns in enumerate(self.entries):
             dtype = self.types[index] if self.types else None

@@ -1,4 +1,4 @@
-"""A network that takes only some batch sizes, such as a stateful RNN."""
+"""Checks the batches for a network that takes only some sizes, such as a stateful RNN."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from spark_dl_ml._errors import ConfigError
 
 
 def usual_rows(config: TrainConfig) -> int:
-    """What the network gets at once in a full step."""
+    """Count the rows that the network gets at once in a full step."""
     return max(_micro_batches(config.batch_size, config))
 
 

@@ -11,7 +11,7 @@ _SYNONYMS = (("start", "begin"), ("fit", "train"), ("trainepoch", "epoch"))
 
 
 def own_methods(instance: object, libraries: tuple[str, ...]) -> list[str]:
-    """The names of the methods that its class has from outside these packages."""
+    """Name the methods that an object's class has from outside these packages."""
     classes = (c for c in type(instance).__mro__[:-1] if not c.__module__.startswith(libraries))
     return sorted({name for cls in classes for name, each in vars(cls).items() if callable(each)})
 

@@ -1,4 +1,4 @@
-"""Matches the feature columns to a network's inputs, and finds its heads, with a trial batch."""
+"""Matches the feature columns to a network's inputs, and finds its heads, with a sample batch."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +42,7 @@ class InputMatch:
     inputs: tuple[TensorSpec, ...]
     heads: tuple[Head, ...]
     rows: int
-    """Those of the trial batch that the network took."""
+    """The size of the sample batch that the network took."""
 
 
 def match_inputs(
@@ -52,7 +52,7 @@ def match_inputs(
     sample: Arrays,
     batch_rows: int | None = None,
 ) -> InputMatch:
-    """The form in which the network accepts `sample`, and what it returns for it.
+    """Find the form in which the network accepts `sample`, and what it returns for it.
 
     A network that refuses so few rows is tried with `batch_rows`, as it may be made for that many.
     """
@@ -134,14 +134,14 @@ def _match(framework: Framework, network: Any, features: Features, sample: Array
 
 
 def output_shapes(framework: Framework, network: Any, inputs: Inputs) -> dict[str, Shape] | None:
-    """With the batch axis. None if the network refuses these inputs."""
+    """Return the outputs' shapes with the batch axis, or None if the network refuses the inputs."""
     with suppress(Exception):
         return {key: shape for key, (shape, _) in framework.probe(network, inputs).items()}
     return None
 
 
 def _per_row(heads: tuple[Head, ...], rows: int, more: dict[str, Shape]) -> tuple[Head, ...]:
-    """Without the last outputs, if the shapes for two `more` rows show them not to be by row."""
+    """Drop trailing outputs that are not by row, as the shapes for two `more` rows show."""
     kept = tuple(head for head in heads if more.get(head.key) == (rows + 2, *(head.shape or ())))
     if not kept or kept != heads[: len(kept)]:
         odd = next(head for head in heads if head not in kept)
@@ -180,7 +180,7 @@ def shapes_of(sample: Arrays) -> dict[str, Shape]:
 
 
 def resized(sample: Arrays, rows: int) -> Arrays:
-    """Its rows over and over, until there are so many."""
+    """Repeat a sample's rows until there are so many."""
     chosen = np.arange(rows) % len(next(iter(sample.values())))
     return {
         key: [cells[row] for row in chosen] if isinstance(cells, list) else cells[chosen]
@@ -189,7 +189,7 @@ def resized(sample: Arrays, rows: int) -> Arrays:
 
 
 def dummy_batch(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarray]:
-    """Ones: valid as an id, a class, a length and a weight."""
+    """Make up a batch of ones, which are valid as an id, a class, a length and a weight."""
     return {
         c.key: np.full((SAMPLE_ROWS, *shapes[c.key]), "1" if c.is_text else 1, numpy_type(c.dtype))
         for c in columns
@@ -199,7 +199,7 @@ def dummy_batch(columns: Iterable[Column], shapes: Shapes) -> dict[str, np.ndarr
 def sample_batch(
     table: pa.Table, columns: Iterable[Column], shapes: Shapes, row_filter: Preprocess | None = None
 ) -> Arrays | None:
-    """A trial batch from cleaned rows, which may be fewer. It has none that `row_filter` rejects."""
+    """Make a sample batch from cleaned rows, repeating few, without those `row_filter` rejects."""
     candidates = row_filter.valid_rows(table, shapes) if row_filter else [np.arange(len(table))]
     for rows in candidates:
         if rows.size:

@@ -14,7 +14,7 @@ _MOST_CLASSES_PER_SEEN = 100
 
 
 def heads_for(labels: Sequence[Column], heads: Sequence[Head]) -> list[Head]:
-    """A label goes to the output with its name, and the others take the rest in order."""
+    """Give each label the output with its name. The others take the rest in order."""
     if len(heads) < len(labels):
         raise ConfigError(
             f"labelCols has {len(labels)} labels, but the model returns {len(heads)} outputs. "
@@ -36,7 +36,7 @@ def count_classes(label: Column, shape: Shape, manifest: Manifest) -> int:
 
 
 def check_classes_occur(label: Column, shape: Shape, manifest: Manifest) -> None:
-    """Before a network is given an output for each number up to the highest label."""
+    """Refuse a stray label, before a network gets an output for each number up to that."""
     values, count = manifest.ranges.get(label.key), count_classes(label, shape, manifest)
     if values is None or label.num_classes or shape or count <= _MANY_CLASSES:
         return

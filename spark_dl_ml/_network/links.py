@@ -1,4 +1,4 @@
-"""Tells from a trial batch whether an output is probabilities, or their logarithms."""
+"""Tells from a sample batch whether an output is probabilities, or their logarithms."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -51,7 +51,7 @@ def link_of(
 
 
 def _is_taken_from(values: np.ndarray, sources: list[np.ndarray]) -> bool:
-    """Whether they were only reshaped, sliced, joined or cast. Zeros and ones prove little."""
+    """Whether the values are the sources reshaped, sliced or joined. 0 and 1 prove little."""
     if any(np.array_equal(values, source) for source in sources):
         return True
     inner = (values != 0) & (values != 1)
@@ -59,7 +59,7 @@ def _is_taken_from(values: np.ndarray, sources: list[np.ndarray]) -> bool:
 
 
 def _link_by_sums(output: np.ndarray) -> Link | None:
-    """For a softmax that is written by hand. Keras has its classes last, and torch first."""
+    """Recognize a softmax that is written by hand. Keras has its classes last, and torch first."""
     for axis in (axis for axis in (-1, 1) if output.ndim > 1 and output.shape[axis] > 1):
         if (output >= 0).all() and np.allclose(output.sum(axis), 1, atol=1e-5):
             return "probabilities"

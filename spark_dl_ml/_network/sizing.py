@@ -21,7 +21,7 @@ class NetworkSizer:
     builder: NetworkBuilder
     labels: Sequence[Column]
     objectives: Sequence[Objective]
-    """One for each label, as far as they are known."""
+    """An objective for each label, as far as they are known."""
     task: str
     shapes: Shapes
     manifest: Manifest
@@ -45,7 +45,7 @@ class NetworkSizer:
         ]
 
     def build(self, features: Features) -> tuple[Any, Features]:
-        """How many inputs a network takes shows only once it is built, for some grouping."""
+        """Build the network, and return it with the grouping of columns for which it was sized."""
         if not (features.can_join and {"input_shapes", "data_summary"} & self.builder.needs):
             return self._build(features), features
         try:

@@ -13,7 +13,7 @@ from spark_dl_ml._data.moments import Moments
 def describe(
     columns: Sequence[Column], shape: Shape, shapes: Shapes, moments: Mapping[str, Moments]
 ) -> dict[str, Any]:
-    """One input or label. What `preprocess` makes has not been measured, and counts as standard."""
+    """Summarize an input or label. What `preprocess` makes is taken to be standardized."""
     lists: dict[str, list[Any]] = {name: [] for name in ("mean", "std", "min", "max", "categories")}
     for column in columns:
         size, known = prod(shapes[column.key]), dict(column.categories)

@@ -1,0 +1,1 @@
+"""The stages' Params: each one's name, documentation, check and default."""

@@ -53,7 +53,7 @@ class Setter(Protocol[T_contra]):
 
 
 def accessors(setting: AutoParam[T]) -> tuple[Getter[T], Setter[T]]:
-    """The `getX` and `setX` methods, typed so that editors know them."""
+    """Make a Param's `getX` and `setX` methods, typed so that editors know them."""
 
     def getter(self: "HasParams") -> Any:
         return self.getOrDefault(setting.name)
@@ -67,6 +67,8 @@ def accessors(setting: AutoParam[T]) -> tuple[Getter[T], Setter[T]]:
 
 
 class HasParams(Params):
+    """A stage with `AutoParam`s, which checks each value as it is set."""
+
     _other_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
     """Where this class's default is not the Param's own."""
     _other_arguments: ClassVar[tuple[str, ...]] = ("model",)
@@ -94,7 +96,7 @@ class HasParams(Params):
         return own | dict(cls._other_defaults)
 
     def _either(self, one: str, several: str) -> list[Any]:
-        """The value of a pair such as `labelCol` and `labelCols`, as a list."""
+        """Return the value of a pair such as `labelCol` and `labelCols`, as a list."""
         if self.isSet(one) and self.isSet(several):
             raise ConfigError(f"Both {one} and {several} are set. Set one of them to None.")
         return self.getOrDefault(several) or [self.getOrDefault(one)]

@@ -133,10 +133,19 @@ def size(value: Any) -> int | str:
 
 
 def to_bytes(value: Any) -> int:
-    """Sizes as Spark writes them: "2g" is 2 GiB."""
+    """Read a size as Spark writes it: "2g" is 2 GiB."""
     if not isinstance(value, str):
         return whole(1)(value)
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", value.strip().lower())
     if not match or (result := int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))) < 1:
         raise TypeError("Expected a number of bytes, or a size such as '512m' or '2g'.")
     return result
+
+
+def is_json(value: object) -> bool:
+    """Whether it comes back from JSON as it is: a tuple, for one, does not."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(entry) for key, entry in value.items())
+    if type(value) is list:
+        return all(map(is_json, value))
+    return value is None or type(value) in (bool, int, float, str)

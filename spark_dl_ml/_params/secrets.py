@@ -8,7 +8,7 @@ from spark_dl_ml._params.auto_param import AutoParam
 
 
 class Secrets(Mapping[str, Any]):
-    """Reads as a dict. Its text shows no value, and its pickle is empty."""
+    """A mapping whose text shows no value, and whose pickle is empty."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)

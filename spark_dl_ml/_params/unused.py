@@ -1,10 +1,10 @@
 """Warns of Params that are set, but that the other Params or the network leave without effect."""
 
-import warnings
 from collections.abc import Sequence
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.heads import Head
+from spark_dl_ml._errors import warn
 from spark_dl_ml._params.auto_param import HasParams
 from spark_dl_ml._params.groups import EstimatorParams, OutputParams
 from spark_dl_ml._storage.locations import Location
@@ -43,4 +43,4 @@ def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:
 def _warn(params: HasParams, names: Sequence[str], reason: str) -> None:
     for name in filter(params.hasParam, names):
         if params.isSet(name) and params.getOrDefault(name) != params._defaults()[name]:
-            warnings.warn(f"{name} does nothing {reason}.", stacklevel=3)
+            warn(f"{name} does nothing {reason}.", stacklevel=3)

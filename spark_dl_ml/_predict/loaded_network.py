@@ -25,7 +25,7 @@ _CACHED_BYTES = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSpec:
-    """One of the networks that score: all that the driver tells a task of it."""
+    """All that the driver tells a task of one network that scores."""
 
     framework: str
     variant: str | None
@@ -46,6 +46,8 @@ class NetworkSpec:
 
 @dataclass(frozen=True)
 class Signature:
+    """The inputs and heads of a network, as a sample batch has confirmed them."""
+
     inputs: tuple[TensorSpec, ...]
     heads: tuple[Head, ...]
     per_token: bool = False
@@ -65,7 +67,7 @@ _alive: WeakValueDictionary[tuple[str, int | None, str], _CacheEntry] = WeakValu
 
 
 class LoadedNetwork:
-    """Calling it calls the named method, so that one stand-in serves for all in another process."""
+    """A network on its device. Calling it calls the named method, so one RPC stub serves all."""
 
     def __init__(self, spec: NetworkSpec, gpu: int | None, resources: Resources | None) -> None:
         self._spec, self._gpu, self._resources = spec, gpu, resources
@@ -84,7 +86,7 @@ class LoadedNetwork:
         return self._framework.gpu_count() > 0
 
     def describe(self, sample: Arrays) -> Signature:
-        """Its inputs and heads. A trial batch finds out whatever the driver could not."""
+        """Return the inputs and heads. A sample batch finds out whatever the driver could not."""
         spec, framework, network = self._spec, self._framework, self._loaded.network
         features = spec.features.fitted_to(framework, network)
         unprobed = spec.heads[0].shape is None
@@ -104,7 +106,7 @@ class LoadedNetwork:
         return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
 
     def predict(self, inputs: Inputs, rows: int) -> list[tuple[slice, dict[str, np.ndarray]]]:
-        """The outputs, in as many parts as the device's memory demands."""
+        """Score a batch, in as many parts as the device's memory demands."""
         parts, start = [], 0
         while start < rows:
             part = slice(start, min(rows, start + (self._most_rows or rows)))
@@ -119,7 +121,7 @@ class LoadedNetwork:
         return parts
 
     def _predict(self, inputs: Inputs, rows: int) -> dict[str, np.ndarray]:
-        """A short batch is filled up for a network that takes `inferenceBatchSize` rows only."""
+        """Score one part, which is padded for a network that takes one batch size only."""
         predict, full = self._loaded.predict, self._spec.batch_size or rows
         if rows == full or self._most_rows:
             return predict(inputs)
@@ -137,7 +139,7 @@ class LoadedNetwork:
         return {key: each[:rows] for key, each in outputs.items() if each.ndim}
 
     def _is_per_token(self, match: InputMatch, sample: Arrays) -> bool:
-        """Tries the inputs of each length one step shorter."""
+        """Whether an output's shape follows an input's length, which is tried one step shorter."""
         inputs = assemble_inputs(match.inputs, resized(sample, match.rows))
         usual = {head.key: (match.rows, *(head.shape or ())) for head in match.heads}
         for length in {spec.shape[0] for spec in match.inputs if spec.varies and spec.shape}:
@@ -191,7 +193,7 @@ def _with_another_length(length: int, array: np.ndarray) -> np.ndarray:
 
 
 def _only_head(heads: Sequence[Head], task: str) -> Head:
-    """The schema was fixed before the network first ran, on this assumption."""
+    """Return the single head that the driver assumed when it fixed the schema, or refuse."""
     if len(heads) > 1 or (task == "regression" and heads[0].size > 1):
         raise ConfigError(
             f"The network returns shapes {[list(head.shape or ()) for head in heads]} per row, but "

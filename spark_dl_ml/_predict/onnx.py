@@ -61,7 +61,7 @@ def at_least_two_rows(inputs: Inputs) -> Inputs:
 
 @contextmanager
 def muted_logging() -> Iterator[None]:
-    """Exporters log pages of advice that is not meant for users."""
+    """Mute exporters for a block, as they log pages of advice that is not meant for users."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -3,7 +3,6 @@
 Every way of scoring shares this: both kinds of Spark UDF, and MLflow's pyfunc.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ import pyarrow as pa
 from spark_dl_ml._core.heads import Head, Role
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.runner import BatchOutput, Runner, open_runner
 from spark_dl_ml._worker.rank import Resources
@@ -35,7 +34,7 @@ class ScoringPlan:
 
     networks: tuple[NetworkSpec, ...]
     outputs: tuple[OutputColumn, ...]
-    """With the first member's heads."""
+    """The output columns, with the first network's heads."""
     threshold: float
     handle_invalid: str
 
@@ -48,7 +47,7 @@ class ScoringPlan:
 def open_predictor(
     scoring: ScoringPlan, resources: Resources | None, turn: int
 ) -> Iterator[Callable[[pa.RecordBatch], Iterator[list[pa.Array]]]]:
-    """It gives which rows are valid, then an array for each output, with a filler in other rows.
+    """Yield a function from a batch to its mask of valid rows and an array for each output.
 
     It does so for one slice of the batch after another, as the outputs of all may be too large.
     The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
@@ -75,7 +74,7 @@ def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch)
     # By place, since the driver may not have known what a network calls its output.
     pairs = zip(scoring.networks[0].heads, outputs.items(), strict=True)
     if scoring.threshold != 0.5 and _was_taken_for_binary(scoring, outputs):
-        warnings.warn("threshold does nothing for more than two classes.", stacklevel=2)
+        warn("threshold does nothing for more than two classes.")
     roles = {output.role for output in scoring.outputs}
     values = {k.key: head.interpret(each, scoring.threshold, roles) for k, (head, each) in pairs}
     columns = [_to_arrow(values[output.head.key][output.role]) for output in scoring.outputs]
@@ -86,13 +85,13 @@ def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch)
 
 
 def _was_taken_for_binary(scoring: ScoringPlan, heads: Iterable[Head]) -> bool:
-    """By the driver, which cannot count the outputs of a network that has never run."""
+    """Whether the driver took a network that had never run for binary, and was wrong."""
     expected = any(head.uses_threshold for head in scoring.networks[0].heads)
     return expected and not any(head.uses_threshold for head in heads)
 
 
 def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarray]:
-    """Of probabilities where a head has them, since logits are on no common scale."""
+    """Average the networks' outputs, as probabilities if possible: logits share no scale."""
     means: dict[Head, Any] = {}
     for index, first in enumerate(runs[0].outputs):
         parts = []

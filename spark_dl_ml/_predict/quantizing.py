@@ -27,7 +27,7 @@ def quantize(source: str, target: str) -> None:
 
 
 def _scaling_each_row(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """onnxruntime has one scale for a whole batch, so one token's outlier would coarsen all."""
+    """Scale each row before a product. With one scale per batch, an outlier coarsens all."""
     weights, scaled = {each.name for each in graph.initializer if len(each.dims) == 2}, set()
     for node in graph.node:
         if node.op_type != "MatMul" or node.input[1] not in weights:

@@ -37,9 +37,9 @@ _BATCHES_TO_SORT = 16
 @dataclass(frozen=True)
 class BatchOutput:
     valid: np.ndarray
-    """For each row of the batch."""
+    """Whether each row of the batch was scored."""
     outputs: dict[Head, np.ndarray]
-    """Of shape (valid rows, values), in the member's order. Empty if no row is valid.
+    """By head, an array of shape (valid rows, values). Empty if no row is valid.
 
     Where rows differ in length, it is an array of objects, with an array for each.
     """
@@ -47,7 +47,7 @@ class BatchOutput:
 
 @contextmanager
 def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> Iterator["Runner"]:
-    """`resources` is None outside Spark. With no GPU assigned, one is taken by `turn`."""
+    """Load a network on the right device. Outside Spark `resources` is None; `turn` picks a GPU."""
     if resources is None:
         gpu = _gpu_of_this_process(spec, turn)
         yield Runner(spec, LoadedNetwork(spec, gpu, None), gpu is not None and spec.gpu_fast_paths)
@@ -91,7 +91,7 @@ class Runner:
         self._batch_size = 1
 
     def rows_at_once(self, batch: pa.RecordBatch) -> int:
-        """How many of these rows a call should get, for their outputs to stay small."""
+        """Choose how many of these rows a call should get, for their outputs to stay small."""
         if not self._signature.inputs:
             self._describe(batch)
         if not self._signature.inputs:
@@ -136,7 +136,7 @@ class Runner:
             self._batch_size = self._spec.batch_size or factor * _batch_size(self._signature)
 
     def _predict(self, cleaned: CleanedRows) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        """For each call of the network: which of the cleaned rows it got, and what it returned."""
+        """Yield for each call of the network which cleaned rows it got, and what it returned."""
         if not self._signature.inputs:
             return
         cut = self._unpadded_batches if self._signature.per_token else self._batches
@@ -157,7 +157,7 @@ class Runner:
     def _unpadded_batches(
         self, cleaned: CleanedRows, size: int
     ) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """Each row is preprocessed alone, so none is padded to another. Equal shapes are joined."""
+        """Preprocess each row alone, so that none is padded to another, and batch equal shapes."""
         singles = self._batches(cleaned, 1)
         while some := list(islice(singles, _BATCHES_TO_SORT * size)):
             by_shape = defaultdict(list)
@@ -190,7 +190,7 @@ def _batch_size(signature: Signature) -> int:
 
 
 def _by_row(head: Head, output: np.ndarray, rows: int) -> np.ndarray:
-    """The network may have squeezed away the batch axis of a single row."""
+    """Flatten an output to (rows, values), also if a single row has lost its batch axis."""
     has_rows = rows == 1 or output.shape[:1] == (rows,)
     if not has_rows or (head.task != "raw" and output.size != rows * head.size):
         raise ConfigError(

@@ -1,0 +1,1 @@
+"""A DataFrame's schema: looking up the Params' columns, their types, and selecting them."""

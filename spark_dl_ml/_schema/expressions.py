@@ -10,14 +10,11 @@ from spark_dl_ml._schema.spark_types import dtype_of
 
 
 def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.Column]:
-    """By key, what `cleaning.clean` reads."""
+    """Make the expressions, by key, for the Arrow columns that `cleaning.clean` reads."""
     data_types = {field.name: field.dataType for field in dataset.schema.fields}
     result = {}
     for column in columns:
-        source, data_type = (
-            by_name(column.name),
-            data_types[column.name],
-        )
+        source, data_type = (by_name(column.name), data_types[column.name])
         if column.kind == "vector":
             # Field by field: the whole struct, with its null indices, is many times slower.
             vector = functions.unwrap_udt(source)
@@ -35,7 +32,7 @@ def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.
 
 
 def by_name(name: str) -> sql.Column:
-    """Whatever is in the name, it is not parsed."""
+    """Refer to a column by a name that is not parsed, whatever is in it."""
     return functions.col(f"`{name.replace('`', '``')}`")
 
 

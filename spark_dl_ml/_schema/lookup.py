@@ -1,4 +1,4 @@
-"""From names in Params to `Column`s."""
+"""Turns the column names in Params into `Column`s."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -70,7 +70,7 @@ class Schema:
         return Features.of(columns, params.getInputShapes(), params.getInputTypes(), preprocess)
 
     def describe(self, columns: Iterable[Column]) -> list[dict[str, Any]]:
-        """These columns' fields as Spark writes them in JSON, without their metadata."""
+        """Give these columns' fields as Spark writes them in JSON, without their metadata."""
         wanted = {column.name for column in columns}
         fields = (field for field in self._fields if field.name in wanted)
         return [types.StructField(field.name, field.dataType).jsonValue() for field in fields]
@@ -108,7 +108,7 @@ class Schema:
 
 
 def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Column:
-    """A column that has the same shape in every row."""
+    """Describe a column that has the same shape in every row."""
     attributes = field.metadata.get("ml_attr", {})
     if isinstance(field.dataType, VectorUDT):
         size = attributes.get("num_attrs", 0)
@@ -159,7 +159,7 @@ def _for_preprocess(field: types.StructField, param: str, key: str) -> Column:
 
 
 def narrow(column: Column, needed: str) -> Column:
-    """Doubles travel as float32, at half the cost, unless they are to be doubles or integers."""
+    """Let doubles travel as float32, at half the cost, unless doubles or integers are needed."""
     if column.dtype == "float64" and "float" in needed and needed != "float64":
         return replace(column, dtype="float32")
     return column

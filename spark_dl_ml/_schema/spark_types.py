@@ -41,7 +41,7 @@ _SPARK: dict[pa.DataType, types.DataType] = {
 
 
 def innermost(data_type: types.DataType) -> types.DataType:
-    """What an array of any depth holds."""
+    """Return the type of the values in an array of any depth."""
     while isinstance(data_type, types.ArrayType):
         data_type = data_type.elementType
     return data_type
@@ -56,7 +56,7 @@ def depth(data_type: types.DataType) -> int:
 
 
 def dtype_of(data_type: types.DataType) -> str | None:
-    """As `Column.dtype`, if it is a number or a string."""
+    """Return the name that `Column.dtype` has for a number or a string. Else None."""
     if isinstance(data_type, types.DecimalType):
         # Databases hand over ids as decimals.
         return "int64" if data_type.scale == 0 and data_type.precision <= 18 else "float64"
@@ -64,7 +64,7 @@ def dtype_of(data_type: types.DataType) -> str | None:
 
 
 def to_arrow(data_type: types.DataType, nested: bool = False) -> pa.DataType | None:
-    """The type in which `preprocess` gets it, if it can."""
+    """Return the type in which `preprocess` gets such a column, or None if it cannot."""
     if isinstance(data_type, types.ArrayType):
         element = to_arrow(data_type.elementType, nested=True)
         return None if element is None else pa.list_(element)
@@ -78,7 +78,7 @@ def to_arrow(data_type: types.DataType, nested: bool = False) -> pa.DataType | N
 
 
 def from_parquet(schema: pa.Schema) -> types.StructType:
-    """Spark's own reading of the schema in a file would import the classes that it names."""
+    """Convert a file's schema. Spark's own reading of it would import the classes that it names."""
     metadata: dict[str, Any] = {}
     with suppress(KeyError, TypeError, ValueError):
         saved = json.loads(schema.metadata[b"org.apache.spark.sql.parquet.row.metadata"])

@@ -1,25 +1,22 @@
-"""A DataFrame as a source: one Spark job that leaves Parquet files and returns a manifest."""
+"""A DataFrame as a source: it selects the columns, and the transport stages them."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import context, jobs
+from spark_dl_ml._cluster import internals, jobs
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import DataError
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._schema.expressions import expressions
 from spark_dl_ml._schema.lookup import Schema
-from spark_dl_ml._sources.source import Rows, Source
-from spark_dl_ml._storage.staging import FOLDERS, read_staged, stage_partition
-from spark_dl_ml._storage.store import FileStore
-from spark_dl_ml._transport.through_spark import deliverable
+from spark_dl_ml._sources.source import Source
+from spark_dl_ml._transport.transport import Rows, Transport
 
 # Operators that read all their input before they give a row, or that run the user's Python.
 _COSTLY = re.compile(r"Exchange|Aggregate|Sort|TakeOrdered|Window|Join|Python|InPandas|InArrow")
@@ -39,20 +36,14 @@ class FrameSource(Source):
     @cached_property
     def is_costly(self) -> bool:
         # What lies below a cache is computed once, however often the cache is read.
-        plan = context.physical_plan(self._dataset).partition("InMemoryRelation")[0]
+        plan = internals.physical_plan(self._dataset).partition("InMemoryRelation")[0]
         return bool(_COSTLY.search(plan))
 
     def first_rows(self, selection: Selection) -> CleanedRows | None:
         return first_rows(self._dataset, selection.columns)
 
-    @contextmanager
-    def open(self, selection: Selection, store: FileStore | None) -> Iterator[Rows]:
-        selected = self._select(selection)
-        if store is None:
-            with deliverable(selected, selection) as rows:
-                yield rows
-        else:
-            yield Rows(stage(selected, selection, store), partial(read_staged, store))
+    def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
+        return transport.stage(self._select(selection), selection)
 
     def _select(self, selection: Selection) -> DataFrame:
         return _select(self._dataset, selection.columns)
@@ -66,17 +57,6 @@ def first_rows(dataset: DataFrame, columns: Sequence[Column]) -> CleanedRows | N
 def _select(dataset: DataFrame, columns: Sequence[Column]) -> DataFrame:
     wanted = expressions(dataset, columns)
     return dataset.select(*(expression.alias(key) for key, expression in wanted.items()))
-
-
-def stage(selected: DataFrame, selection: Selection, store: FileStore) -> Manifest:
-    for folder in FOLDERS.values():
-        store.make_folder(folder)
-    parts = jobs.run(selected, partial(_stage_task, selection, store))
-    return Manifest.merged(selection.columns, parts)
-
-
-def _stage_task(selection: Selection, store: FileStore, task: jobs.Task) -> Manifest:
-    return stage_partition(task.batches, task.partition, selection, store)
 
 
 def _sample_task(columns: Sequence[Column], task: jobs.Task) -> CleanedRows | None:

@@ -12,11 +12,11 @@ from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._schema.spark_types import from_parquet
-from spark_dl_ml._sources.source import Rows, Source
+from spark_dl_ml._sources.source import Source
 from spark_dl_ml._storage.dataset import Dataset
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.scanning import Scan
-from spark_dl_ml._storage.store import FileStore
+from spark_dl_ml._transport.transport import Rows, Transport
 
 _MOST_TASKS = 256
 
@@ -31,7 +31,7 @@ class ParquetSource(Source):
         return None if batch is None else clean(batch, selection.columns, drop_invalid=True)
 
     @contextmanager
-    def open(self, selection: Selection, store: FileStore | None) -> Iterator[Rows]:
+    def open(self, selection: Selection, transport: Transport) -> Iterator[Rows]:
         scan, tasks = Scan(self._dataset, selection), min(len(self._dataset.files), _MOST_TASKS)
         parts = jobs.run(self.spark.range(0, tasks, 1, tasks), partial(_survey_task, scan, tasks))
         yield Rows(Manifest.merged(selection.columns, parts), scan.read)

@@ -12,7 +12,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_dl_ml._cluster import context
@@ -21,11 +20,11 @@ from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._schema.spark_types import from_parquet
 from spark_dl_ml._sources.dataframe import FrameSource
-from spark_dl_ml._sources.source import Rows
 from spark_dl_ml._storage import petastorm
 from spark_dl_ml._storage.dataset import Dataset, open_file
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
+from spark_dl_ml._transport.transport import Rows, Transport
 
 _SETTING = "petastorm.spark.converter.parentCacheDirUrl"
 _SETTING_LOCK = threading.Lock()  # CrossValidator fits from several threads.
@@ -42,8 +41,9 @@ class PetastormSource(FrameSource):
             raise _cannot("writes through Spark's own file systems, which take no storageOptions")
 
     @contextmanager
-    def open(self, selection: Selection, store: FileStore | None) -> Iterator[Rows]:
-        if store is None:
+    def open(self, selection: Selection, transport: Transport) -> Iterator[Rows]:
+        store = transport.store
+        if not transport.is_shared:
             raise _cannot("needs a storePath on a cluster")
         for column in selection.columns:
             if column.kind == "free" and pa.types.is_nested(column.cleaned_type):
@@ -80,8 +80,7 @@ def _clean(
     note: Callable[[int, Any], None],
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    task, manifest = TaskContext.get(), Manifest(selection.columns)
-    assert task is not None
+    task, manifest = context.task(), Manifest(selection.columns)
     try:
         store.check_reachable()
         for held_out, table in selection.split(batches, (task.partitionId(),), manifest):
@@ -92,7 +91,7 @@ def _clean(
 
 
 def _convert(frame: DataFrame, folder: str) -> Any:
-    """The converter caches by query plan and folder, so a new folder means that it reads anew."""
+    """Run Petastorm's converter. It caches by query plan and folder, so give it a new folder."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from petastorm.spark import make_spark_converter

@@ -1,31 +1,17 @@
-"""Where a fit's rows come from. Each source gives a manifest, and a reader for its row groups."""
+"""The interface of a source: a schema, a few first rows, and all rows ready for the ranks."""
 
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
-from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._data.cleaning import CleanedRows
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._errors import DataError
-from spark_dl_ml._loader.shard import RowReader
+from spark_dl_ml._errors import DataError, warn
 from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._storage.locations import Location
-from spark_dl_ml._storage.store import FileStore
-
-
-@dataclass(frozen=True)
-class Rows:
-    manifest: Manifest
-    read: RowReader
-    """It is sent to the workers, unless there is `deliver`. Then it gives just a few rows."""
-    deliver: Callable[[TrainConfig, int], DataFrame] | None = None
-    """For so many ranks, a DataFrame with a partition for each."""
+from spark_dl_ml._transport.transport import Rows, Transport
 
 
 class Source(ABC):
@@ -36,7 +22,7 @@ class Source(ABC):
 
     @property
     def identity(self) -> object:
-        """Equal for two sources only if one can stand for the other."""
+        """A value that is equal for two sources only if one can stand for the other."""
         return self
 
     @property
@@ -46,14 +32,11 @@ class Source(ABC):
 
     @abstractmethod
     def first_rows(self, selection: Selection) -> CleanedRows | None:
-        """A few of them."""
+        """Fetch a few valid rows, for a dry run before staging."""
 
     @abstractmethod
-    def open(self, selection: Selection, store: FileStore | None) -> AbstractContextManager[Rows]:
-        """Check and count all rows, and keep them ready for the workers within this block.
-
-        There is no `store` where the machines share no folder.
-        """
+    def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
+        """Check and count all rows, and keep them ready for the workers within this block."""
 
 
 def check_counts(manifest: Manifest, selection: Selection) -> None:
@@ -67,8 +50,7 @@ def check_counts(manifest: Manifest, selection: Selection) -> None:
             f"{param} holds out no rows: there are {counts}. Hold out more, or unset it."
         )
     if manifest.dropped:
-        warnings.warn(
+        warn(
             f"Dropped {manifest.dropped} of {train + held_out + manifest.dropped} rows, which have "
-            "null, NaN, infinite or corrupt values.",
-            stacklevel=2,
+            "null, NaN, infinite or corrupt values."
         )

@@ -38,7 +38,7 @@ class Codec:
         return result
 
     def decode(self, cells: pa.Array, drop_invalid: bool) -> pa.Array:
-        """Nested lists, with a null for each cell that cannot be decoded."""
+        """Decode cells into nested lists, with a null for each that cannot be decoded."""
         arrays = [self._decode(cell, drop_invalid) for cell in cells.to_pylist()]
         good = [array for array in arrays if array is not None]
         if not good:
@@ -82,7 +82,7 @@ class Codec:
 
 
 def read_codecs(pickled: bytes) -> dict[str, Codec]:
-    """By column. One that holds no numbers is left out, and so stays binary."""
+    """Read each column's codec. A column that holds no numbers is left out, and so stays binary."""
     try:
         fields = _StandInUnpickler(io.BytesIO(pickled), encoding="latin1").load().state["_fields"]
         codecs = [_codec(field) for field in fields.values()]

@@ -19,9 +19,9 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 class Dataset:
     location: Location
     files: tuple[str, ...]
-    """In order. Each is what follows the location's path, so it is empty if that is a file."""
+    """The files in order, each as what follows the location's path: empty if that is a file."""
     stored: pa.Schema
-    """The first file's."""
+    """The first file's schema."""
     partitions: dict[str, pa.DataType]
     codecs: dict[str, codecs.Codec]
 
@@ -43,7 +43,7 @@ class Dataset:
 
     @property
     def schema(self) -> pa.Schema:
-        """With the partition columns, and with encoded columns as they are once decoded."""
+        """The schema with the partition columns, and with encoded columns as decoded."""
         fields = [
             field.with_type(self.codecs[field.name].arrow_type)
             if field.name in self.codecs

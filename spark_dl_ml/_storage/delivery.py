@@ -1,8 +1,8 @@
 """Takes rows to their ranks where machines share no folder.
 
 A first pass only lists the row groups that staging would write. A second cuts each partition into
-a Parquet file for each rank, by the usual deal, and sends the files as rows of a DataFrame. So a
-rank trains on the very rows, in the very order, that it would have read from a store.
+a Parquet file for each rank, and sends the files as rows of a DataFrame. So a rank trains on the
+very rows, in the very order, that it would have read from a store.
 """
 
 from collections import defaultdict
@@ -35,7 +35,7 @@ _CHUNKS_PER_BATCH = 512
 def survey(
     batches: Iterable[pa.RecordBatch], partition: int, selection: Selection, sample_rows: int
 ) -> tuple[Manifest, pa.Table | None]:
-    """Also gives the first training rows, since the driver has no file to read them from."""
+    """List a partition's row groups, and return its first training rows for the dry run."""
     manifest, sample = Manifest(selection.columns), None
     for held_out, table in selection.split(batches, (partition,), manifest):
         name = _file_name(partition, held_out)
@@ -47,7 +47,7 @@ def survey(
 
 @dataclass(frozen=True)
 class ShardAssignment:
-    """Which rank gets which rows."""
+    """Says which rank gets which rows, and cuts a partition accordingly."""
 
     selection: Selection
     keys: Sequence[Sequence[int]]
@@ -105,7 +105,7 @@ class ShardAssignment:
         return list(writers)
 
     def _owners(self, name: str) -> np.ndarray:
-        """The rank of each row."""
+        """Return the rank that gets each row of a file."""
         owners = [np.empty(0, np.uint16)]
         for rows, pieces in self.groups.get(name, ()):
             owners.append(np.empty(rows, np.uint16))
@@ -115,7 +115,7 @@ class ShardAssignment:
 
 
 def receive(chunks: Iterable[pa.RecordBatch], store: FileStore) -> None:
-    """Into a local store. Chunks may come in any order."""
+    """Write this rank's files into a local store. Their chunks may come in any order."""
     for batch in chunks:
         by_name = defaultdict(list)
         for row in batch.to_pylist():
@@ -129,7 +129,8 @@ def receive(chunks: Iterable[pa.RecordBatch], store: FileStore) -> None:
                     file.write(content)
 
 
-def read_received(store: FileStore, groups: Iterable[RowGroup]) -> Iterator[pa.Table]:
+def read_received(store: FileStore, groups: Iterable[RowGroup], *_: object) -> Iterator[pa.Table]:
+    """Read the received files, as a `ShardReader`. They hold this rank's rows and no others."""
     here = set(store.names())
     for name in dict.fromkeys(group.path for group in groups if group.path in here):
         with store.open(name) as stream:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import PurePosixPath
@@ -10,7 +9,7 @@ from urllib.parse import unquote
 
 from pyarrow import fs
 
-from spark_dl_ml._errors import DataError
+from spark_dl_ml._errors import DataError, warn
 from spark_dl_ml._storage.locations import Location
 
 # Such a table's folder also holds the files of rows that were deleted or replaced.
@@ -29,7 +28,7 @@ def explain_errors(location: Location) -> AbstractContextManager[None]:
 
 
 def list_files(location: Location) -> dict[str, int]:
-    """Their sizes, by what follows the location's path, which is empty if that is a file."""
+    """Return the files' sizes, by what follows the location's path, which is empty for a file."""
     with explain_errors(location):
         root = location.filesystem.get_file_info(location.path)
         if root.type != fs.FileType.Directory:
@@ -39,7 +38,7 @@ def list_files(location: Location) -> dict[str, int]:
 
 
 def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
-    """In order. A folder whose rows only a table format or a commit protocol knows is refused."""
+    """List the files with rows, in order. Refuse a folder whose rows only a table format knows."""
     names = [*sizes, *(_logs_above(location) if "" not in sizes else ())]
     for kind, log in _TABLE_LOGS.items():
         if any(re.search(log, name) for name in names):
@@ -59,23 +58,22 @@ def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
             f"{stray.lstrip('/')!r}. {_REMEDY}"
         )
     if None in _folder_keys(files[0]):
-        warnings.warn(
+        warn(
             f"{location.url!r} has subfolders that are no partitions, as for {files[0][1:]!r}. "
-            "Spark would not read them, but this fit trains on them all.",
-            stacklevel=2,
+            "Spark would not read them, but this fit trains on them all."
         )
     return tuple(files)
 
 
 def _is_hidden(name: str) -> bool:
-    """As to Spark."""
+    """Whether Spark passes over this file."""
     parts = name.split("/")
     hidden = any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts)
     return hidden or name.endswith("._COPYING_")
 
 
 def _logs_above(location: Location) -> list[str]:
-    """The log files of a table of which this folder is a partition, or Iceberg's `data`."""
+    """List the log files of a table of which this folder is a partition, or Iceberg's `data`."""
     folder, found = PurePosixPath(location.path), list[str]()
     while "=" in folder.name or folder.name == "data":
         folder = folder.parent
@@ -88,7 +86,7 @@ def _logs_above(location: Location) -> list[str]:
 
 
 def _committed_by_stream(location: Location, names: Sequence[str]) -> set[str]:
-    """The file names in a streaming sink's log. A `.compact` entry repeats all before it."""
+    """Read the file names in a streaming sink's log. A `.compact` entry repeats all before it."""
     entries = (re.fullmatch(r"/_spark_metadata/(\d+)(\.compact)?", name) for name in names)
     committed: set[str] = set()
     for entry in sorted(filter(None, entries), key=lambda each: -int(each[1])):
@@ -100,7 +98,7 @@ def _committed_by_stream(location: Location, names: Sequence[str]) -> set[str]:
 
 
 def _uncommitted(location: Location, names: Sequence[str], files: Sequence[str]) -> str | None:
-    """A file that Databricks' commit markers hide, or a marker that cannot be read."""
+    """Find a file that Databricks' commit markers hide, or a marker that cannot be read."""
     started, added, removed = set[str](), set[str](), set[str]()
     for marker in filter(None, (re.fullmatch(r"(.*)/_(started|committed)_(.*)", n) for n in names)):
         folder, kind, transaction = marker.groups()
@@ -120,7 +118,7 @@ def _uncommitted(location: Location, names: Sequence[str], files: Sequence[str])
 
 
 def _misplaced(files: Sequence[str]) -> str | None:
-    """A file that is not under the same partition columns as the others."""
+    """Find a file that is not under the same partition columns as the others."""
     return next((name for name in files if _folder_keys(name) != _folder_keys(files[0])), None)
 
 

@@ -24,16 +24,8 @@ _S3_OPTIONS = {
 }
 # Before an @, these have a container's or a user's name. In any other, that is a key or a token.
 _NAME_BEFORE_HOST = (
-    "abfs",
-    "abfss",
-    "wasb",
-    "wasbs",
-    "hdfs",
-    "webhdfs",
-    "ftp",
-    "sftp",
-    "ssh",
-    "smb",
+    *("abfs", "abfss", "wasb", "wasbs", "hdfs", "webhdfs"),
+    *("ftp", "sftp", "ssh", "smb"),
 )
 _NOT_SECRET = ("endpoint", "region", "scheme")
 _FULL = re.compile(r"no space|quota|insufficient ?storage|storage ?full", re.IGNORECASE)
@@ -48,7 +40,7 @@ class Location:
 
     @classmethod
     def of(cls, given: str, options: Mapping[str, Any]) -> "Location":
-        """A local path is made absolute here, since a worker has another working directory."""
+        """Parse a path or URL. A local path is made absolute, as workers run elsewhere."""
         check_no_credentials(given)
         if scheme := re.match(r"[a-z][a-z0-9+.-]+(?=:/)", given, re.IGNORECASE):
             given = scheme[0].lower() + given[scheme.end() :]
@@ -70,7 +62,7 @@ class Location:
 
     @property
     def path(self) -> str:
-        """As `filesystem` knows it."""
+        """The path as `filesystem` knows it."""
         return self._connection[1]
 
     @contextmanager
@@ -114,7 +106,7 @@ def check_no_credentials(url: str) -> None:
 
 
 def _has_credentials(scheme: str, rest: str) -> bool:
-    """A secret may have slashes in it, so the first one need not end the authority."""
+    """Whether a URL holds a secret. That may have slashes, so the first need not end the host."""
     if scheme == "file":
         return False
     if scheme in ("http", "https"):

@@ -54,7 +54,7 @@ def stored_schema(columns: Sequence[Column]) -> pa.Schema:
 def to_stored(
     table: pa.Table, held_out: bool, columns: Sequence[Column], shapes: Shapes
 ) -> Iterator[pa.RecordBatch]:
-    """A few rows at a time, since a sparse Vector becomes dense."""
+    """Convert rows for Petastorm, a few at a time, since a sparse Vector becomes dense."""
     schema = stored_schema(columns)
     step = max(1, _BATCH_VALUES // sum(prod(shape) for shape in shapes.values()))
     for start in range(0, len(table), step):
@@ -68,7 +68,7 @@ def to_stored(
 @dataclass(frozen=True)
 class PetastormReader:
     folder: str
-    """A URL."""
+    """The folder's URL."""
     groups_in_file: dict[str, int]
     columns: tuple[Column, ...]
 

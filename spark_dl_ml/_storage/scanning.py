@@ -60,7 +60,7 @@ class Scan:
         return self.selection.split(self._batches(name, file, index), place, manifest)
 
     def _batches(self, name: str, file: pq.ParquetFile, index: int) -> Iterator[pa.RecordBatch]:
-        """As Spark would hand them over."""
+        """Read a row group in the layout in which Spark would hand it over."""
         dataset, columns = self.dataset, self.selection.columns
         stored = list(dict.fromkeys(c.name for c in columns if c.name not in dataset.partitions))
         self._check_types(name, file.schema_arrow, stored)

@@ -18,13 +18,13 @@ _GROUP_BYTES = 1 << 20
 _GROUP_BYTES_PER_COLUMN = 1 << 15
 
 FOLDERS = {False: "train", True: "validation"}
-"""By whether the rows are held out. Each is a plain Parquet data set."""
+"""The folders by whether their rows are held out. Each is a plain Parquet data set."""
 
 
 def stage_partition(
     batches: Iterable[pa.RecordBatch], partition: int, selection: Selection, store: FileStore
 ) -> Manifest:
-    """Only files in the manifest count, so what a lost or duplicate attempt wrote is never read."""
+    """Write a partition's rows. Only files in the manifest count, so a retry adds no row twice."""
     store.check_reachable()
     manifest = Manifest(selection.columns)
     attempt = f"{partition:05}-{uuid.uuid4().hex[:12]}.parquet"
@@ -42,7 +42,7 @@ def stage_partition(
 
 
 def in_groups(table: pa.Table) -> Iterator[pa.Table]:
-    """Cut as row groups are."""
+    """Cut a table as its row groups are cut."""
     group_bytes = max(_GROUP_BYTES, _GROUP_BYTES_PER_COLUMN * table.num_columns)
     step = max(1, table.num_rows * group_bytes // max(1, table.nbytes))
     return (table.slice(start, step) for start in range(0, table.num_rows, step))
@@ -87,7 +87,7 @@ class RowGroupWriter:
 
 
 def _required(field: pa.Field) -> pa.Field:
-    """Cleaning leaves no null outside a struct, and a column that can have none reads faster."""
+    """Mark a field as without nulls, which reads faster. Cleaning leaves none outside a struct."""
     if pa.types.is_list(field.type):
         field = field.with_type(pa.list_(_required(field.type.value_field)))
     return field.with_nullable(False)

@@ -5,7 +5,6 @@ import subprocess
 import tempfile
 import time
 import uuid
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 from pyarrow import fs
 
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._storage.locations import Location
 
 UNFINISHED = ".unfinished"
@@ -41,7 +40,7 @@ class FileStore:
         return replace(self, location=location)
 
     def check_reachable(self) -> None:
-        """On a worker: is this the driver's folder, and not just a path of the same name?"""
+        """Check on a worker that this is the driver's folder, and no other of the same name."""
         with self.explain_errors("reach, from a worker,"):
             if self.location.filesystem.get_file_info(self._path(_MARKER)).type != fs.FileType.File:
                 raise FileNotFoundError("The folder that the driver made is not there.")
@@ -58,7 +57,7 @@ class FileStore:
 
     @contextmanager
     def create_atomically(self, name: str) -> Iterator[pa.NativeFile]:
-        """An object store shows only whole files anyway, and its renaming is a copy."""
+        """Write a file that appears whole or not at all, as any does in an object store."""
         filesystem = self.location.filesystem
         draft = name + UNFINISHED if filesystem.type_name in ("local", "hdfs") else name
         try:
@@ -88,7 +87,7 @@ class FileStore:
                 stream.write(content)
 
     def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
-        """Write files, and return the receipt with which `get` reads them on any machine."""
+        """Write files under a prefix, and return the names with which `get` reads them anywhere."""
         stored_names = {name: f"{prefix}-{name}" for name in files}
         self.write({stored_names[name]: content for name, content in files.items()})
         return stored_names
@@ -101,7 +100,7 @@ class FileStore:
         return files
 
     def discard(self, names: Iterable[str]) -> None:
-        """To make room. Whatever stays goes with the folder."""
+        """Delete files to make room, ignoring failures. Whatever stays goes with the folder."""
         for name in names:
             with suppress(OSError):
                 self.location.filesystem.delete_file(self._path(name))
@@ -112,7 +111,7 @@ class FileStore:
 
 @contextmanager
 def temporary_store(parent: Location | None) -> Iterator[FileStore]:
-    """A new folder under `parent`, or a private local one, that is removed afterwards."""
+    """Make a folder under `parent`, or a private local one, and remove it after the block."""
     if parent is None:
         folder = tempfile.mkdtemp(prefix="spark-dl-ml-", dir=scratch_folder())
         store = FileStore(Location.of(folder, {}), "the temporary folder")
@@ -127,14 +126,14 @@ def temporary_store(parent: Location | None) -> Iterator[FileStore]:
 
 
 def scratch_folder() -> str | None:
-    """In a task, a disk that the cluster has set aside for such files."""
+    """In a task, return the folder that the cluster has set aside for temporary files."""
     first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
     return first if os.path.isdir(first) else None
 
 
 @contextmanager
 def _removed_if_killed(folder: Location) -> Iterator[None]:
-    """A shell that removes a local folder if this process is killed, as a cancelled task is."""
+    """Have a shell remove a local folder if this process is killed, as a cancelled task is."""
     if not folder.url.startswith("file:") or os.name != "posix":
         yield
         return
@@ -159,4 +158,4 @@ def _remove(folder: Location) -> None:
             return
         except ConfigError as error:
             problem = str(error)
-    warnings.warn(problem, stacklevel=2)
+    warn(problem)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from spark_dl_ml._core.heads import Link
 from spark_dl_ml._network.links import Activations
+from spark_dl_ml._torch import internals
 
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(("softmax", "sigmoid", "hardsigmoid"), "probabilities"),
@@ -22,29 +23,17 @@ _ARITHMETIC = (
 
 @contextmanager
 def recording() -> Iterator[Activations]:
-    with _Recorder() as recorder:
-        yield recorder.activations
+    activations = Activations(torch.clone)  # The network may go on to scale one in place.
+    with internals.operator_watcher()(partial(_note, activations)):
+        yield activations
 
 
-class _Recorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.activations = Activations(torch.clone)  # The network may scale one in place.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first call imports the compiler, which takes seconds.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = func.__name__.partition(".")[0].strip("_")
-        if name in _LINKS:
-            tensor = result if isinstance(result, torch.Tensor) else result[0]
-            if not tensor.is_nested:
-                self.activations.note(tensor, _LINKS[name])
-        elif name in _ARITHMETIC and isinstance(result, torch.Tensor) and not result.is_nested:
-            operands = args[0] if name in ("cat", "stack") else args
-            self.activations.note_arithmetic(result, [x for x in operands if getattr(x, "ndim", 0)])
-        return result
+def _note(activations: Activations, operator: Any, arguments: Any, result: Any) -> None:
+    name = operator.__name__.partition(".")[0].strip("_")
+    if name in _LINKS:
+        tensor = result if isinstance(result, torch.Tensor) else result[0]
+        if not tensor.is_nested:
+            activations.note(tensor, _LINKS[name])
+    elif name in _ARITHMETIC and isinstance(result, torch.Tensor) and not result.is_nested:
+        operands = arguments[0] if name in ("cat", "stack") else arguments
+        activations.note_arithmetic(result, [x for x in operands if getattr(x, "ndim", 0)])

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.group import Group
 
 
@@ -20,7 +20,7 @@ def unify_buffers(network: nn.Module, group: Group, share: float) -> None:
         if _is_frozen_norm(module) and not module.training:
             continue
         for name, buffer in module.named_buffers(recurse=False):
-            if isinstance(module, _NormBase) and module.training and name.startswith("running_"):
+            if internals.is_norm(module) and module.training and name.startswith("running_"):
                 group.sum(buffer.mul_(share))
             elif buffer.layout == torch.strided:
                 shared = buffer.contiguous()
@@ -30,21 +30,21 @@ def unify_buffers(network: nn.Module, group: Group, share: float) -> None:
 
 
 def hold_frozen_statistics(network: nn.Module) -> None:
-    """A normalization whose weights are frozen would otherwise still drift."""
+    """Put normalizations with frozen weights in eval mode, so that their statistics stay too."""
     for module in filter(_is_frozen_norm, network.modules()):
         module.eval()
 
 
 def _is_frozen_norm(module: nn.Module) -> bool:
-    if not isinstance(module, _NormBase) or not (module.affine and module.track_running_stats):
+    if not internals.is_norm(module) or not (module.affine and module.track_running_stats):
         return False
     return not any(parameter.requires_grad for parameter in module.parameters())
 
 
 @contextmanager
 def discarding_statistics(network: nn.Module) -> Iterator[None]:
-    """Meanwhile, running statistics are copies that are then thrown away."""
-    layers = [m for m in network.modules() if isinstance(m, _NormBase) and m.training]
+    """Let running statistics be copies for a block, and throw those away."""
+    layers = [m for m in network.modules() if internals.is_norm(m) and m.training]
     held = [(m, name, each) for m in layers for name, each in m.named_buffers(recurse=False)]
     for module, name, buffer in held:
         setattr(module, name, buffer.clone())
@@ -57,14 +57,14 @@ def discarding_statistics(network: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def allowing_single_row(network: nn.Module) -> Iterator[None]:
-    """One value has no variance, so BatchNorm uses its running statistics for such a batch."""
+    """Have BatchNorm use its running statistics for a single value, which has no variance."""
     paused: list[nn.Module] = []
 
     def pause(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         if module.training and inputs[0].numel() == module.num_features:
             paused.append(module.eval())
 
-    layers = [module for module in network.modules() if isinstance(module, _BatchNorm)]
+    layers = [module for module in network.modules() if internals.is_batch_norm(module)]
     hooks = [layer.register_forward_pre_hook(pause) for layer in layers]
     try:
         yield

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class TrainingState:
-    """What a callback is given."""
+    """What a callback is given: `model`, `optimizer`, `rank`, `history` and `stop()`."""
 
     model: Any
     optimizer: Any
@@ -20,10 +20,16 @@ class TrainingState:
 
 
 class Callback:
-    """Subclass this and override any of its methods. Each worker runs its own copy.
+    """Hooks into a `TorchEstimator`'s training. Subclass it; each worker runs its own copy.
 
     `state` has `model`, `optimizer`, `rank`, `history` and `stop()`. Use `state.rank == 0` for
     what should happen once.
+
+    >>> class StopWhenGood(Callback):
+    ...     def onEpochEnd(self, state):
+    ...         if state.history[-1]["loss"] < 0.1:
+    ...             state.stop()
+    >>> net.setCallbacks([StopWhenGood()])
     """
 
     # A saved subclass refers to its base class by this name.

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
+
+from spark_dl_ml._torch import internals
 
 _ROWS = "fixed_batch_size"
 
@@ -24,7 +25,7 @@ def declared_rows(network: nn.Module) -> int | None:
 
 
 def reduce(value: Any) -> Any:
-    """How to pickle one of these. Else None."""
+    """Say how to pickle a captured network. Else None."""
     if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         torch.jit.save(value, archive := io.BytesIO())
         archive.seek(0)
@@ -39,7 +40,7 @@ def _is_exported(module: object) -> bool:
 
 
 def _plain_graph(exported: Any) -> fx.GraphModule:
-    """With the same weights. It has no modes, and asserts the sizes that the export fixed."""
+    """Rebuild an exported program: with its weights, no modes, and asserts of its fixed sizes."""
     graph, copies, rows = fx.Graph(), dict[fx.Node, fx.Node](), None
     inputs = exported.graph.find_nodes(op="placeholder")
     copies |= {node: graph.placeholder(node.name) for node in inputs}
@@ -48,12 +49,12 @@ def _plain_graph(exported: Any) -> fx.GraphModule:
             if isinstance(size, int):
                 found: Any = fx.Proxy(copies[node]).size(axis)
                 problem = f"The exported program takes size {size} on axis {axis} of {node.name}."
-                graph.call_function(torch._assert, ((found == size).node, problem))
+                graph.call_function(internals.graph_assert(), ((found == size).node, problem))
                 rows = size if axis == 0 else rows
     for node in exported.graph.nodes:
         if node.op == "output":
             flat = fx.map_arg(node.args[0], copies.__getitem__)
-            graph.output(pytree.tree_unflatten(list(flat), exported._out_spec))
+            graph.output(internals.as_returned(exported, list(flat)))
         elif node.op != "placeholder" and node.target != "_guards_fn":
             copies[node] = graph.node_copy(node, copies.__getitem__)
     plain = fx.GraphModule(exported, graph)

@@ -47,7 +47,7 @@ def _is_the_users(frame: FrameType) -> bool:
 
 
 def _cpu_tensors(frame: FrameType) -> Iterator[str]:
-    """The names under which the frame's code can reach one."""
+    """Yield the names under which the frame's code can reach a tensor on the CPU."""
     used, owner = frame.f_code.co_names, frame.f_locals.get("self")
     attributes = vars(owner) if isinstance(owner, nn.Module) else {}
     values = {name: frame.f_globals.get(name) for name in used} | dict(frame.f_locals)

@@ -1,4 +1,4 @@
-"""Runs a trial batch through the loss, metrics and optimizer, and finds what will not train."""
+"""Runs a sample batch through the loss, metrics and optimizer, and finds what will not train."""
 
 import warnings
 from collections.abc import Mapping
@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from spark_dl_ml._core.framework import DryRunReport, TrainSetup
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored
-from spark_dl_ml._torch import packing, strategies
+from spark_dl_ml._torch import internals, packing, strategies
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.forward import Forward, by_key
 from spark_dl_ml._torch.group import Group
@@ -31,14 +30,14 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     # A loss or a metric may hold tensors on the driver's GPU, or state that a call changes.
     setup = packing.copy_on_cpu(setup, "A Param")
     config = setup.config
-    scores = TorchLossTracker(setup, Forward(network), Group(torch.device("cpu")))
+    tracker = TorchLossTracker(setup, Forward(network), Group(torch.device("cpu")))
     if setup.rows_are_known:
-        scores.check_room()
+        tracker.check_room()
     with rolled_back(network.eval()), torch.no_grad():
-        scores.record(batch, [scores.evaluate(batch)], scores.masses(batch))
+        tracker.record(batch, [tracker.evaluate(batch)], tracker.masses(batch))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
-        scores.finish()
+        tracker.finish()
     found = shadowed_params(config, network, config.steps(setup.rows))
     strategies.choose(config.parallelism).check(network, config)
     if config.parallelism.activation_checkpointing:
@@ -46,7 +45,7 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     found += ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
     for callback in config.callbacks:
         found += ignored.of_hooks(callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS)
-    return DryRunReport(scores.directions, found + _untrained(network, scores, batch))
+    return DryRunReport(tracker.directions, found + _untrained(network, tracker, batch))
 
 
 def unused_methods(network: nn.Module, trains: bool) -> list[str]:
@@ -54,8 +53,8 @@ def unused_methods(network: nn.Module, trains: bool) -> list[str]:
     return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
 
 
-def _untrained(network: nn.Module, scores: TorchLossTracker, batch: Batch) -> list[str]:
-    """By the autograd graph of a call in training mode, which keeps no activations here."""
+def _untrained(network: nn.Module, tracker: TorchLossTracker, batch: Batch) -> list[str]:
+    """Warn of what gets no gradient, by the autograd graph of a call in training mode."""
     forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     returned = None
     # In training a network may need the other ranks, or a callback's help.
@@ -65,7 +64,7 @@ def _untrained(network: nn.Module, scores: TorchLossTracker, batch: Batch) -> li
         if returned is None:
             return []
         try:
-            totals = scores.compare(by_key(returned), batch).totals
+            totals = tracker.compare(by_key(returned), batch).totals
         except ConfigError:
             raise
         except Exception:
@@ -98,8 +97,8 @@ def _entries(returned: Any) -> dict[str, Any]:
 
 
 def _leaves(nest: Any) -> set[Tensor]:
-    """The tensors that a backward pass from those in `nest` would give a gradient."""
-    waiting = [each.grad_fn for each in pytree.tree_leaves(nest) if isinstance(each, Tensor)]
+    """Find the tensors that a backward pass from those in `nest` would give a gradient."""
+    waiting = [each.grad_fn for each in internals.tree_leaves(nest) if isinstance(each, Tensor)]
     seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:

@@ -1,4 +1,4 @@
-"""A module as an ONNX file."""
+"""Exports a module as an ONNX file."""
 
 import warnings
 from typing import Any
@@ -31,7 +31,7 @@ class _Plain(nn.Module):
 
 
 def export_onnx(network: nn.Module, inputs: Inputs, path: str, call: Any = None) -> None:
-    """Every axis can vary that the network leaves open. `call` stands in for calling it."""
+    """Export with every axis open that the network leaves open. `call` stands in for calling it."""
     require("onnxscript", "Exporting to ONNX")
     keywords = list(inputs) if isinstance(inputs, dict) else None
     tensors = tuple(map(torch.tensor, inputs.values() if isinstance(inputs, dict) else inputs))

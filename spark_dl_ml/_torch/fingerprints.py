@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
 from spark_dl_ml._data.columns import Inputs
+from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.forward import Forward
+from spark_dl_ml._torch.optimizers import TorchOptimizerSpec
 from spark_dl_ml._torch.rollback import members, rolled_back
 from spark_dl_ml._train.fingerprints import attributes
 
@@ -19,11 +20,13 @@ def settings_of(value: object) -> Any:
     if isinstance(value, Tensor):
         return _tensor(value)
     if not isinstance(value, nn.Module):
-        return None
+        return vars(value) if isinstance(value, TorchOptimizerSpec) else None
     # Without a trial call, a metric's sums and a normalization's statistics are known as state.
     state = {(each, name) for each in value.modules() for name in getattr(each, "_defaults", ())}
-    norms = (each for each in value.modules() if isinstance(each, _NormBase))
-    return _modules(value, state | {(each, name) for each in norms for name in each._buffers})
+    norms = (each for each in value.modules() if internals.is_norm(each))
+    return _modules(
+        value, state | {(each, name) for each in norms for name in internals.own_buffers(each)}
+    )
 
 
 def network_settings(network: nn.Module, inputs: Inputs) -> Any:
@@ -41,7 +44,7 @@ def _twice(inputs: Any) -> Any:
 
 def _modules(network: nn.Module, state: set[tuple[nn.Module, str]]) -> list[Any]:
     def fixed(module: nn.Module) -> dict[str, Any]:
-        shown = {*attributes(module), *module._buffers.keys()} - {"training"}
+        shown = {*attributes(module), *internals.own_buffers(module).keys()} - {"training"}
         pairs = members(module).items()
         return {name: v for name, v in pairs if name in shown and (module, name) not in state}
 

@@ -20,7 +20,7 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Forward:
-    """A module, and where and in which type it takes its tensors."""
+    """Calls a module with arrays, which it moves to the module's device and float type."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Forward:
         }
 
     def unnamed(self, inputs: Inputs) -> Any:
-        """Just what the module returns."""
+        """Return just what the module returns."""
         if isinstance(inputs, dict):
             return self._run(**{name: self.tensor(array) for name, array in inputs.items()})
         return self._run(*map(self.tensor, inputs))
@@ -79,7 +79,7 @@ def parameter_names(network: nn.Module) -> list[str]:
 
 
 def takes_by_name(network: nn.Module, names: Sequence[str]) -> bool:
-    """Where some are optional, as with Hugging Face's models, their order says too little."""
+    """Whether to pass these by keyword, as optional parameters' order says too little."""
     parameters = {p.name: p for p in _parameters(network) if p.kind != p.POSITIONAL_ONLY}
     if not set(names) <= parameters.keys() or len(set(names)) < len(names):
         return False

@@ -62,13 +62,16 @@ class Torch(Framework):
     read_state = staticmethod(state.read)
     adopt = staticmethod(captured.adopt)
     declared_rows = staticmethod(captured.declared_rows)
-    dry_run = staticmethod(dry_run.dry_run)
     unused_methods = staticmethod(dry_run.unused_methods)
+    dry_run = staticmethod(dry_run.dry_run)
     settings_of = staticmethod(fingerprints.settings_of)
     network_settings = staticmethod(fingerprints.network_settings)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)
+
+    def learning_rates(self, value: object) -> list[Any]:
+        return [float(group["lr"]) for group in getattr(value, "param_groups", ())]
 
     def gpu_count(self) -> int:
         return torch.cuda.device_count()

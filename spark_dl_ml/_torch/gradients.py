@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.group import Group
 
 BUCKET_BYTES = 25 << 20
@@ -29,7 +30,7 @@ class Gradients(Protocol):
 
 
 StartSum = Callable[["Bucket"], Callable[[], None]]
-"""Sets a bucket on its way, and returns what waits for it."""
+"""Starts a bucket's all-reduce, and returns what waits for it."""
 
 
 class GradientSum:
@@ -64,7 +65,7 @@ class GradientSum:
 
     @contextmanager
     def overlapping(self) -> Iterator[None]:
-        """Around a step's last backward pass: buckets set out as soon as they are complete."""
+        """Wrap a step's last backward pass, in which buckets set out once they are complete."""
         if len(self._buckets) < 2 or self._overlaps is False:
             yield
             return
@@ -131,10 +132,12 @@ class GradientSum:
 
 
 def scale_down(gradients: list[Tensor], norm: Tensor, max_norm: float) -> None:
-    torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+    internals.multiply_all(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
 class Bucket:
+    """Several parameters' gradients in one flat tensor, for one all-reduce."""
+
     def __init__(self, parameters: list[nn.Parameter], number: int) -> None:
         self.parameters, self.number = parameters, number
         sizes = [parameter.numel() for parameter in parameters]
@@ -189,7 +192,7 @@ def _densify(parameters: list[nn.Parameter]) -> None:
 
 
 def sparse_parameters(network: nn.Module) -> set[int]:
-    """Sparse embeddings' weights, unless a tie to another layer makes their gradient dense."""
+    """Find sparse embeddings' weights, unless a tie to another layer makes their gradient dense."""
     owners: Counter[int] = Counter()
     weights: list[Tensor] = []
     for module in network.modules():

@@ -73,7 +73,7 @@ def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
 
 @contextmanager
 def on_side_stream() -> Iterator[None]:
-    """On the stream that captures, which cannot be the default one, and in order with that."""
+    """Run a block on the stream that captures, in order with the default one, which cannot."""
     main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
     side.wait_stream(main)
     with torch.cuda.stream(side):
@@ -87,23 +87,23 @@ def _side_stream(gpu: int) -> torch.cuda.Stream:
 
 
 def outdated_by_seeding(network: torch.nn.Module) -> bool:
-    """cuDNN keeps a recurrent layer's dropout state in memory that a new seed replaces."""
+    """Whether a new seed spoils a graph: cuDNN then replaces an RNN's dropout state."""
     return any(isinstance(each, torch.nn.RNNBase) and each.dropout for each in network.modules())
 
 
 def has_room() -> bool:
-    """A graph keeps a step's memory to itself, so eager steps and validation need as much again."""
+    """Whether memory suffices for a graph, beside which eager steps and validation need as much."""
     return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]
 
 
 class IdleDetector:
-    """A busy GPU falls behind Python. One that has next to nothing left to do is waiting for it."""
+    """Tells whether the GPU waits for Python, in which case it has no backlog."""
 
     def __init__(self) -> None:
         self._since, self._idle = time.perf_counter(), list[bool]()
 
-    def look(self, steps: int) -> None:
-        """After so many steps since the last look."""
+    def sample(self, steps: int) -> None:
+        """Take a sample, so many steps after the last."""
         asked = time.perf_counter()
         torch.cuda.current_stream().synchronize()
         per_step, self._since = (asked - self._since) / steps, time.perf_counter()

@@ -13,13 +13,13 @@ import torch
 # Imported while a group exists, as making an optimizer would do, this keeps its ports open forever.
 import torch.distributed.nn
 from torch import distributed
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from spark_dl_ml._errors import PeerLost
-from spark_dl_ml._torch import process
+from spark_dl_ml._torch import internals, process
 from spark_dl_ml._torch.stopwatch import Stopwatch
 from spark_dl_ml._worker import network
 from spark_dl_ml._worker.rank import Rank, batch_scheduling
+from spark_dl_ml._worker.rendezvous import open_store
 
 T = TypeVar("T")
 
@@ -45,19 +45,19 @@ class Group:
         return self.device.type == "cuda"
 
     def share_timeout(self, handles: list[Any]) -> None:
-        """torch gives new groups half an hour."""
+        """Give new process groups our timeout. torch gives them half an hour."""
         for handle in handles:
-            _set_pg_timeout(timedelta(seconds=self.timeout), handle)
+            internals.set_group_timeout(handle, self.timeout)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Sum a tensor over the ranks, in place."""
         if self.world > 1:
             with self.waiting():
                 distributed.all_reduce(tensor, group=self.handle)
         return tensor
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
-        """As `sum`, beside other work. Returns what waits for its end."""
+        """Start `sum` beside other work, and return what waits for its end."""
         with _talking():
             work = distributed.all_reduce(tensor, group=self.handle, async_op=True)
 
@@ -68,13 +68,13 @@ class Group:
         return wait
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        """From rank 0, in place."""
+        """Overwrite a tensor with rank 0's."""
         if self.world > 1:
             with self.waiting():
                 distributed.broadcast(tensor, group=self.handle, group_src=0)
 
     def gather(self, value: T) -> list[T]:
-        """Tensors and plain values only: unlike `all_gather_object`, this runs no peer's code."""
+        """Collect tensors or plain values. Unlike `all_gather_object`, this runs no peer's code."""
         if self.world == 1:
             return [value]
         buffer = io.BytesIO()
@@ -135,24 +135,10 @@ def _join(rank: Rank, device: torch.device) -> Group:
 
 
 def connect_to_itself(device: torch.device) -> None:
-    """For a lone rank that uses torch's distributed tensors, in a process of its own."""
+    """Make a group of one, for a lone rank that uses distributed tensors."""
     os.environ.update(network.interface_settings(network.own_addresses()[network.LOOPBACK]))
     backend = _WITH_NCCL if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-
-
-def open_store(rank: Rank) -> distributed.Store:
-    """Where ranks first meet. Rank 0 serves it."""
-    assert rank.listener is not None
-    return distributed.TCPStore(
-        *rank.addresses[0],
-        rank.world,
-        is_master=rank.index == 0,
-        timeout=timedelta(seconds=rank.timeout),
-        wait_for_workers=False,
-        # Left to open a socket by itself, the store would listen on every interface.
-        master_listen_fd=rank.listener.detach() if rank.index == 0 else None,
-    )
 
 
 @contextmanager
@@ -168,14 +154,14 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 
 def _is_lost_peer(error: BaseException) -> bool:
-    """For collectives that torch starts by itself, in the midst of the user's code."""
+    """Recognize a lost peer in a collective that torch started within the user's code."""
     return isinstance(error, distributed.DistError) or (
         type(error) is RuntimeError and "gloo/transport" in str(error)
     )
 
 
 def _blame(error: BaseException) -> Exception:
-    """A kernel's error shows at a later call, which may well be a collective."""
+    """Find the error to raise. A kernel's shows at a later call, which may well be a collective."""
     return process.device_error() or PeerLost.of(str(error))
 
 

@@ -12,7 +12,7 @@ from spark_dl_ml._torch import packing
 
 
 def move(owner: object, device: torch.device) -> None:
-    """In place, so that a callback which shares state with a loss goes on sharing it."""
+    """Move an object's tensors in place, so that a callback that shares one goes on sharing it."""
     if device.type == "cpu":
         return
     finder = _Finder(io.BytesIO())

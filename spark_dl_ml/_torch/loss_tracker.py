@@ -31,7 +31,7 @@ class StepOutput(NamedTuple):
 
 
 class TorchLossTracker:
-    """Tensors here have one entry for each label. Only `flush` and `finish` wait for a GPU."""
+    """Computes each label's loss and adds it up. Only `flush` and `finish` wait for a GPU."""
 
     def __init__(self, setup: TrainSetup, forward: Forward, group: Group) -> None:
         self._setup, self._forward, self._group = setup, forward, group
@@ -62,7 +62,7 @@ class TorchLossTracker:
             metric.check_room(self._setup.rows)
 
     def masses(self, batch: Batch) -> Tensor:
-        """This rank's part of what each label's total is divided by."""
+        """Return this rank's part of what each label's total is divided by."""
         if self._mass_is_rows or not batch.rows:
             if batch.rows not in self._row_masses:
                 full = np.full(len(self._losses), float(batch.rows))
@@ -73,13 +73,13 @@ class TorchLossTracker:
         return torch.stack([loss.mass(label, weight) for loss, label in pairs])
 
     def overall(self, masses: Tensor) -> Tensor | None:
-        """All ranks' masses, unless they are just the step's rows."""
+        """Sum the masses over all ranks, unless they are just the step's rows."""
         return None if self._mass_is_rows else self._group.sum(masses.clone())
 
-    def loss(self, outcome: StepOutput, rows: int, overall: Tensor | None) -> Tensor:
-        """This outcome's part of the loss of a step with so many rows."""
+    def loss(self, result: StepOutput, rows: int, overall: Tensor | None) -> Tensor:
+        """Return a micro-batch's part of the loss of a step with so many rows."""
         parts = []
-        for index, (loss, total) in enumerate(zip(self._losses, outcome.totals, strict=True)):
+        for index, (loss, total) in enumerate(zip(self._losses, result.totals, strict=True)):
             factor = float(self._weights[index])
             if loss.is_sum or overall is None:
                 parts.append(total * (factor if loss.is_sum else factor / rows))
@@ -96,12 +96,12 @@ class TorchLossTracker:
         triples = zip(self._losses, outputs, labels, strict=True)
         return StepOutput([loss.total(output, y, weight) for loss, output, y in triples], outputs)
 
-    def record(self, batch: Batch, outcomes: list[StepOutput], masses: Tensor) -> None:
-        """Note one step. Nothing of `outcomes` is kept, so they may be overwritten."""
-        first, *rest = [torch.stack(each.totals) for each in outcomes] or [torch.zeros_like(masses)]
+    def record(self, batch: Batch, results: list[StepOutput], masses: Tensor) -> None:
+        """Note one step. Nothing of `results` is kept, so they may be overwritten."""
+        first, *rest = [torch.stack(each.totals) for each in results] or [torch.zeros_like(masses)]
         self._pending.append((sum(rest, first), masses))
-        if self._metrics and outcomes:
-            outputs = [torch.cat(p) for p in zip(*(each.outputs for each in outcomes), strict=True)]
+        if self._metrics and results:
+            outputs = [torch.cat(p) for p in zip(*(each.outputs for each in results), strict=True)]
             self._unmeasured.append(outputs + self._targets(batch)[0])
             if len(self._unmeasured) * sum(map(torch.numel, outputs)) > _MOST_PENDING_VALUES:
                 self._measure()
@@ -126,14 +126,14 @@ class TorchLossTracker:
         return {"loss": 0.0} | each | {"loss": float(means @ self._weights)}
 
     def finish(self) -> dict[str, float]:
-        """The figures over all that was noted, after which noting starts anew."""
+        """Return the figures over all noted steps, and start anew."""
         self.flush()
         figures = self.losses()
         self._sums[:] = 0
         return figures | {name: m.compute(self._group) for name, (_, m) in self._metrics.items()}
 
     def save(self) -> dict[str, Any]:
-        """After `flush`."""
+        """Return the state for a checkpoint. Call `flush` first."""
         metrics = {name: metric.save() for name, (_, metric) in self._metrics.items()}
         return {"sums": self._sums.tolist(), "metrics": metrics}
 
@@ -166,7 +166,7 @@ class TorchLossTracker:
 
 
 def _output_for(head: Head, returned: dict[str, Tensor], rows: int) -> Tensor:
-    """A network may wrap its output otherwise in training, as Inception does in a named tuple."""
+    """Find a head's output, also if training wraps it otherwise, as Inception does."""
     if head.key in returned:
         output = returned[head.key]
     elif head.key.isdigit() and int(head.key) < len(returned):

@@ -74,7 +74,7 @@ class HeadLoss:
 
     @property
     def is_sum(self) -> bool:
-        """With `reduction="sum"` the gradient is not divided by the mass."""
+        """Whether it has `reduction="sum"`, with which the gradient is not divided by the mass."""
         return self._reduction == "sum"
 
     @property
@@ -110,7 +110,7 @@ class HeadLoss:
         return (values if weight is None else values * weight).sum()
 
     def mass(self, label: Tensor, weight: Tensor | None) -> Tensor:
-        """How much these rows count: torch's class weights and `ignore_index` act here too."""
+        """Return how much these rows count, given torch's class weights and `ignore_index`."""
         label = self._as_taken(label)
         if self._counts_labels(label) and not self.is_sum:
             counted = label != self._function.ignore_index

@@ -59,7 +59,7 @@ class GatheredMetric:
         self._binary = type(self._metric).__name__.startswith("Binary")
 
     def check_room(self, rows: int) -> None:
-        """For a metric that holds every score until the epoch ends."""
+        """Refuse a metric that would hold too many scores until the epoch ends."""
         holds_all = any(isinstance(each, list) for each in self._metric._defaults.values())
         if holds_all and self._head.size > 2 and rows * self._head.size > _MOST_HELD_SCORES:
             raise ConfigError(
@@ -86,7 +86,7 @@ class GatheredMetric:
             self._metric.update(output, label)
 
     def compute(self, group: Group) -> float:
-        """The value over all ranks' updates since the last call."""
+        """Compute the value over all ranks' updates since the last call."""
         metric = self._metric
         # The library's own synchronization hangs, or mixes types, when a rank has had no rows.
         states = [state for state in group.gather(self.save()) if state is not None]
@@ -137,7 +137,7 @@ class GatheredMetric:
         return getattr(torchmetrics, _CLASSIFICATION[name])(**options)
 
     def _as_probabilities(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        """Torchmetrics would guess, batch by batch, whether these are logits."""
+        """Apply the link, as torchmetrics would guess batch by batch whether these are logits."""
         head = self._head
         independent = head.task == "multilabel" or head.size == 1
         independent |= self._objective.family == "binary"
@@ -158,7 +158,7 @@ class GatheredMetric:
 
 
 def _counts_pairs_of_classes(metric: Any) -> bool:
-    """As torchmetrics' precision, recall and F-score do, on the way to four counts for each."""
+    """Whether it builds a whole confusion matrix on the way to four counts for each class."""
     if type(metric).update.__qualname__ != "MulticlassStatScores.update":
         return False
     return metric.average != "micro" and (metric.top_k, metric.multidim_average) == (1, "global")

@@ -50,7 +50,7 @@ class ModelState:
         state.restore_weights(self.network, self._best, self._group.device)
 
     def save(self) -> dict[str, Any]:
-        """What all ranks have alike is left to rank 0."""
+        """Return this rank's part of a checkpoint. What all ranks have alike is left to rank 0."""
         saved: dict[str, Any] = {"buffers": dict(self.network.named_buffers())}
         is_first, compression = self._group.rank == 0, self.strategy.compression
         if compression and compression.has_memory:
@@ -72,7 +72,7 @@ class ModelState:
         return saved
 
     def restore(self, saved: SavedState, steps: int) -> None:
-        """To where it was after so many steps."""
+        """Load a checkpoint that was written after so many steps."""
         first, device, compression = saved.first, self._group.device, self.strategy.compression
         if first["best"]:
             self.keep_weights()
@@ -109,7 +109,7 @@ class ModelState:
                 group.update(settings)
 
     def pack(self) -> Files:
-        """The network as an ordinary one. Its training state goes first, to make room."""
+        """Serialize the network as an ordinary one. Its training state goes first, to make room."""
         self.strategy.stateful(self.optimizer).state.clear()
         self._best = None
         if self._undo:

@@ -26,12 +26,12 @@ class TorchOptimizerSpec:
     cls: type[optim.Optimizer]
     settings: dict[str, Any] = field(default_factory=dict)
     groups: list[dict[str, Any]] | None = None
-    """Each with its parameters' names, and the settings in which it differs."""
+    """The parameter groups, each with its parameters' names and its own settings."""
 
     def build(
         self, network: nn.Module, make: Any = None, only_trainable: bool = False, fuse: bool = True
     ) -> optim.Optimizer:
-        """`make` stands in for the class."""
+        """Make the optimizer for this network. `make` stands in for its class."""
         named = dict(network.named_parameters())
         if not any(parameter.requires_grad for parameter in named.values()):
             raise ConfigError("model has no trainable parameters. To score it, use TorchModel.")

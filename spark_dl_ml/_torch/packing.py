@@ -106,7 +106,7 @@ def _named_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Safetensors takes only contiguous tensors that each own their memory."""
+    """Copy the tensors that safetensors refuses: those that share memory or are not contiguous."""
     result, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
@@ -119,7 +119,7 @@ def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def reduce_on_cpu(value: object) -> Any:
-    """How to pickle a tensor that is on a GPU, or part of a graph, as a plain one. Else None."""
+    """Say how to pickle a tensor on a GPU, or in a graph, as a plain one. Else None."""
     if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or is_lazy(value):
         return None  # A parameter is pickled as its data, which comes by here.
     if value.is_cpu and value.is_leaf:
@@ -128,7 +128,7 @@ def reduce_on_cpu(value: object) -> Any:
 
 
 class TorchPickler(pickling.Pickler):
-    """Tensors travel on the CPU. Those in `names` are left to the file of weights."""
+    """Pickles tensors on the CPU, and leaves those in `names` to the file of weights."""
 
     def __init__(self, file: IO[bytes], names: dict[int, str] | None = None) -> None:
         super().__init__(file)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from spark_dl_ml._torch import internals
+
 
 def claim(gpu: int | None, cores: int | None) -> None:
     if cores:
@@ -26,7 +28,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def device_error() -> RuntimeError | None:
-    """The error that has broken this process's CUDA context, if any has. This does not wait."""
+    """Return the error that has broken this process's CUDA context, if any, without waiting."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().query()
@@ -38,5 +40,5 @@ def device_error() -> RuntimeError | None:
 def release() -> None:
     if torch.cuda.is_initialized():
         gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()
+        internals.clear_cublas_workspaces()
         torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ from torch import Tensor, optim
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.graphs import CaptureError, Replay, has_room
 from spark_dl_ml._torch.loss_tracker import StepOutput
 from spark_dl_ml._torch.step import Step
@@ -20,7 +21,7 @@ _MOST_SHAPES = 4
 
 @dataclass
 class _Graphs:
-    """For batches of one shape."""
+    """The graphs and their input tensors, for batches of one shape."""
 
     batch: Batch
     overall: Tensor | None
@@ -42,7 +43,7 @@ class ReplayedStep(Step):
             group["fused"] for group in groups
         )
         is_sgd = type(optimizer) is optim.SGD and not self._scaler.is_enabled()
-        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        hooked = internals.has_step_hooks(optimizer)
         self._replays_update = (
             (self._is_fused_adam or is_sgd) and not hooked and self._gradients.are_dense
         )
@@ -56,15 +57,15 @@ class ReplayedStep(Step):
             return super()._backward(batch, overall)
 
         def work() -> tuple[list[StepOutput], list[Tensor | None]]:
-            outcomes = Step._backward(self, graphs.batch, graphs.overall, overlap=False)
-            return outcomes, [parameter.grad for parameter in self._parameters]
+            results = Step._backward(self, graphs.batch, graphs.overall, overlap=False)
+            return results, [parameter.grad for parameter in self._parameters]
 
         replays = graphs.backward.is_warm
         if replays and not self.replayed and self._config.compile == "auto" and not has_room():
             self._failed = True
             return super()._backward(batch, overall)
         try:
-            outcomes, gradients = graphs.backward(work)
+            results, gradients = graphs.backward(work)
         except CaptureError as error:
             self._give_up(error)
             self._forget_gradients()
@@ -73,7 +74,7 @@ class ReplayedStep(Step):
             self._latest, self.replayed = graphs, True
             for parameter, gradient in zip(self._parameters, gradients, strict=True):
                 parameter.grad = gradient
-        return outcomes
+        return results
 
     def _update(self) -> None:
         graphs, groups = self._latest, self._optimizer.param_groups
@@ -117,7 +118,7 @@ class ReplayedStep(Step):
 
     @contextmanager
     def _rates_on_the_device(self) -> Iterator[None]:
-        """Outside this block, schedulers and callbacks find plain numbers."""
+        """Make the learning rates tensors for a block. Schedulers outside it find numbers."""
         groups = self._optimizer.param_groups
         plain = [{"lr": group["lr"], "capturable": group["capturable"]} for group in groups]
         for group, rate in zip(groups, self._rates, strict=True):

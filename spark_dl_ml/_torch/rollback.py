@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from spark_dl_ml._torch import internals
+
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 # A larger buffer is a table, which no call changes.
 _LARGEST_STATE = 1 << 22
@@ -15,7 +17,7 @@ _LARGEST_STATE = 1 << 22
 
 @contextmanager
 def rolled_back(network: nn.Module) -> Iterator[set[tuple[nn.Module, str]]]:
-    """Afterwards the set holds the attributes and buffers that had changed, with their modules.
+    """Undo a block's changes. Afterwards the set holds the modules and names that had changed.
 
     A call that makes the network's parameters, as for lazy layers, is not undone.
     """
@@ -33,10 +35,10 @@ def rolled_back(network: nn.Module) -> Iterator[set[tuple[nn.Module, str]]]:
 
 
 def members(module: nn.Module) -> dict[str, Any]:
-    """Its buffers and plain attributes."""
+    """Return a module's buffers and plain attributes."""
     is_script = isinstance(module, torch.jit.ScriptModule)
     plain = {} if is_script else {k: v for k, v in vars(module).items() if k not in _TORCHS_OWN}
-    return plain | dict(module._buffers.items())
+    return plain | dict(internals.own_buffers(module).items())
 
 
 def _parameters(network: nn.Module) -> list[tuple[int, bool]]:
@@ -47,7 +49,7 @@ def _parameters(network: nn.Module) -> list[tuple[int, bool]]:
 
 
 def _copy(value: Any) -> Any:
-    """Of what a call may change in place. None for all else."""
+    """Copy a value that a call may change in place. None for all else."""
     if type(value) in (list, dict):
         return value.copy()
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
@@ -62,7 +64,11 @@ def _restore(module: nn.Module, saved: dict[str, tuple[Any, Any]]) -> Iterator[s
         yield name
     for name, (value, content) in saved.items():
         if name not in now or now[name] is not value:
-            (module._buffers if name in module._buffers else vars(module))[name] = value
+            (
+                internals.own_buffers(module)
+                if name in internals.own_buffers(module)
+                else vars(module)
+            )[name] = value
             yield name
         if isinstance(content, torch.Tensor):
             if not torch.equal(value, content):

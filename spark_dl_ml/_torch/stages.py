@@ -2,7 +2,6 @@
 
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._params.frameworks import TorchParams
@@ -12,8 +11,11 @@ from spark_dl_ml._params.keywords import TorchKeywords
 class TorchModel(NetworkModel):
     """Scores DataFrames with a PyTorch network.
 
-    `TorchEstimator.fit` returns one. For a network that was trained elsewhere, make one with
-    `TorchModel(model=net, task="classification")`. `explainParams()` lists the Params.
+    `TorchEstimator.fit` returns one, or make one for a network that was trained elsewhere. A
+    classifier adds `rawPrediction`, `probability` and `prediction`, and any other network just
+    `prediction`. `explainParams()` lists the Params.
+
+    >>> TorchModel(model=Net(), task="classification").transform(test)
     """
 
     _framework = "torch"
@@ -22,7 +24,8 @@ class TorchModel(NetworkModel):
 class TorchEstimator(NetworkEstimator[TorchModel], TorchParams):
     """Trains a PyTorch network on a DataFrame, on one Spark worker or many.
 
-    `model` and `loss` are required; `explainParams()` lists the other Params.
+    `model` and `loss` are required. It reads the columns `features` and `label`, and `fit` returns
+    a `TorchModel`. `batchSize` is over all workers. `explainParams()` lists the Params.
 
     >>> net = TorchEstimator(model=Net, loss="cross_entropy", numWorkers=2)
     >>> net.fit(train).transform(test)
@@ -39,13 +42,3 @@ class TorchEstimator(NetworkEstimator[TorchModel], TorchParams):
     def setParams(self, **params: Unpack[TorchKeywords]) -> Self:
         """Set several Params by name."""
         return self._set(**params)
-
-    def _parallelism(self) -> Parallelism:
-        return Parallelism(
-            strategy=self.getStrategy(),
-            cpu_offload=self.getCpuOffload(),
-            activation_checkpointing=self.getActivationCheckpointing(),
-            tensor_plan=self.getTensorParallel(),
-            tensor_size=self.getTensorParallelSize(),
-            compression=self.getGradientCompression(),
-        )

@@ -10,7 +10,8 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn, optim
-from torch.nn.modules.dropout import _DropoutNd
+
+from spark_dl_ml._torch import internals
 
 Piece = dict[str, Any]
 
@@ -27,14 +28,14 @@ def read(stream: Any) -> Any:
 
 def outline(network: nn.Module) -> list[str]:
     layers = [
-        f"{name} {type(module).__name__} {module.p if isinstance(module, _DropoutNd) else ''}"
+        f"{name} {type(module).__name__} {module.p if internals.is_dropout(module) else ''}"
         for name, module in network.named_modules()
     ]
     return layers + [f"{name} {list(each.shape)}" for name, each in network.named_parameters()]
 
 
 def piece_of(tensor: Any, copy: bool = False) -> Piece:
-    """This rank's. Unless it is a `copy`, writing to it changes the tensor."""
+    """Return this rank's piece of a tensor. Unless it is a `copy`, writing to it changes that."""
     offset, values = [0] * tensor.ndim, tensor.detach()
     if hasattr(tensor, "placements"):
         mesh, values = tensor.device_mesh, values.to_local()
@@ -71,7 +72,7 @@ def save_weights(network: nn.Module, copy: bool = False) -> dict[str, Any]:
 
 
 def restore_weights(network: nn.Module, saved: dict[str, Any], device: torch.device) -> None:
-    """As far as this part has them."""
+    """Load the weights that one part of a checkpoint has."""
     for name, parameter in network.named_parameters():
         if name in saved["parameters"]:
             fill(piece_of(parameter), saved["parameters"][name])
@@ -81,7 +82,7 @@ def restore_weights(network: nn.Module, saved: dict[str, Any], device: torch.dev
 
 
 def save_settings(network: nn.Module) -> dict[str, Any]:
-    """What a callback may have changed: frozen layers, modes, a dropout rate."""
+    """Save what a callback may have changed: frozen layers, modes, a dropout rate."""
     return {
         "frozen": [name for name, each in network.named_parameters() if not each.requires_grad],
         "attributes": {
@@ -101,7 +102,7 @@ def restore_settings(network: nn.Module, saved: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def restore_buffers(network: nn.Module, saved: dict[str, Tensor], device: torch.device) -> None:
-    """Unlike a state dict, they include those that are not persistent, and may have grown."""
+    """Load buffers, also those that a state dict lacks, and those that have grown."""
     for name, value in saved.items():
         path, _, attribute = name.rpartition(".")
         module = network.get_submodule(path)
@@ -113,7 +114,7 @@ def restore_buffers(network: nn.Module, saved: dict[str, Tensor], device: torch.
 
 
 def save_moments(network: nn.Module, optimizer: optim.Optimizer) -> dict[str, dict[str, Any]]:
-    """By parameter: pieces for the state that has its shape, and the rest as it is."""
+    """Save the optimizer's state by parameter: as pieces where it has that one's shape."""
     return {
         name: {
             key: piece_of(value)
@@ -133,7 +134,7 @@ def _is_like(value: Any, parameter: Tensor) -> bool:
 def restore_moments(
     network: nn.Module, optimizer: optim.Optimizer, saved: dict[str, dict[str, Any]]
 ) -> None:
-    """As far as this part has them, and this optimizer has their parameters."""
+    """Load the optimizer's state that one part has, for the parameters that this optimizer has."""
     groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
     for name, parameter in network.named_parameters():
         if (group := groups.get(id(parameter))) is None or name not in saved:
@@ -154,7 +155,7 @@ def restore_moments(
 
 
 def save_groups(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
-    """Their settings, such as the learning rate, but not how this strategy runs the update."""
+    """Save the groups' settings, such as the learning rate, but not how the update is run."""
     skipped = ("params", "param_names", "fused", "foreach", "capturable")
     return [
         {k: v for k, v in group.items() if k not in skipped} for group in optimizer.param_groups

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""PyTorch's `Trainer`: an epoch's steps, validation and callbacks."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,8 +8,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, Trainer, TrainSetup
 from spark_dl_ml._core.parallelism import Parallelism
+from spark_dl_ml._core.seeds import derive_seed, seed_python
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._network.builder import derive_seed, seed_python
 from spark_dl_ml._torch import graphs, state, transfer
 from spark_dl_ml._torch.buffers import hold_frozen_statistics, unify_buffers
 from spark_dl_ml._torch.builtin_modules import is_builtin
@@ -94,7 +94,7 @@ class TorchTrainer(Trainer):
         for step, batch in enumerate(batches, start=self._steps + 1):
             self._step(batch)
             if watch and step % STEPS_PER_SYNC == 0:
-                watch.look(STEPS_PER_SYNC)
+                watch.sample(STEPS_PER_SYNC)
             if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
             self._steps, self._rows = step, self._rows + batch.rows
@@ -169,7 +169,7 @@ class TorchTrainer(Trainer):
             getattr(callback, event)(self._state)
 
     def _seed(self, epoch: int) -> int:
-        """Replicas draw different dropout masks, and an epoch's do not depend on the one before."""
+        """Seed an epoch. Replicas draw different dropout masks, and no epoch depends on another."""
         seed = derive_seed(self._config.seed, self.replica, epoch)
         torch.manual_seed(seed)
         return seed

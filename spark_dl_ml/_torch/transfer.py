@@ -10,7 +10,7 @@ _MOST_PINNED_BYTES = 1 << 27
 
 
 class Gpu:
-    """An `Accelerator`."""
+    """The `Accelerator` for one GPU."""
 
     def __init__(self, index: int) -> None:
         self._device = torch.device("cuda", index)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class CheckpointTimer:
-    """Rank 0's clock decides. Asking it costs a message, so the looks at it grow ever rarer."""
+    """Goes by rank 0's clock. Asking that costs a message, so it is asked ever more rarely."""
 
     def __init__(self, seconds: float, broadcast: Callable[[float], float], step: int) -> None:
         self._seconds, self._broadcast = seconds, broadcast

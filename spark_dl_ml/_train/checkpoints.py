@@ -5,7 +5,6 @@ Ranks write their parts without talking to each other. A checkpoint counts once 
 
 import json
 import re
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._storage.store import UNFINISHED, FileStore
 
 FORMAT_VERSION = 1
@@ -29,9 +28,9 @@ _LONGEST_HEADER = 1 << 20
 @dataclass(frozen=True, order=True)
 class Checkpoint:
     epoch: int
-    """How many are done."""
+    """The number of epochs that are done."""
     step: int
-    """How many of the next epoch's are done."""
+    """The number of the next epoch's steps that are done."""
     attempt: str
     parts: int
 
@@ -50,7 +49,7 @@ class Checkpoint:
         return [f"{stem}-part-{part}-of-{self.parts}.checkpoint" for part in range(self.parts)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class CheckpointFolder:
     store: FileStore
     identity: dict[str, Any] = field(default_factory=dict)
@@ -58,15 +57,15 @@ class CheckpointFolder:
     layout: dict[str, Any] = field(default_factory=dict)
     """What decides which rows come in which step. Only with the same can an epoch be continued."""
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """Of the functions and objects that `identity` knows only by name."""
+    """Fingerprints of the functions and objects that `identity` knows only by name."""
     attempts: frozenset[str] | None = None
-    """Those whose files this fit may go on from, or delete. None stands for all."""
+    """The attempts whose files this fit may go on from, or delete. None stands for all."""
 
     def latest(self) -> Checkpoint | None:
         for checkpoint in self._complete():
             headers = [self._header(name, verify=True) for name in checkpoint.names]
             if not all(headers):
-                warnings.warn(f"Ignored {checkpoint.names[0]}, which is damaged.", stacklevel=2)
+                warn(f"Ignored {checkpoint.names[0]}, which is damaged.")
                 continue
             self._check(headers[0])
             if not checkpoint.step or headers[0]["layout"] == self.layout:
@@ -74,7 +73,7 @@ class CheckpointFolder:
         return None
 
     def peek(self) -> dict[str, Any] | None:
-        """The newest one's header. Refuses another fit's, by what is known of `identity` so far."""
+        """Read the newest header, and refuse another fit's by what `identity` has so far."""
         for header in filter(None, (self._header(each.names[0]) for each in self._complete())):
             self._check(header)
             return header
@@ -98,13 +97,13 @@ class CheckpointFolder:
 
     @contextmanager
     def open(self, checkpoint: Checkpoint, part: int) -> Iterator[pa.NativeFile]:
-        """At what `dump` wrote."""
+        """Open a part, at the start of what `dump` wrote."""
         with self.store.open(checkpoint.names[part]) as stream:
             _read_header(stream)
             yield stream
 
     def prune(self, newest: Checkpoint, before: Checkpoint | None) -> None:
-        """Keeps these two, and the starts of their epochs, which any number of workers can use."""
+        """Delete all but these two, and their epochs' starts, which any worker count can use."""
         between_epochs = [(each.epoch, 0) for each in (newest, before) if each and each.step]
 
         def is_spare(found: Checkpoint | None) -> bool:
@@ -121,13 +120,13 @@ class CheckpointFolder:
         )
 
     def _complete(self) -> list[Checkpoint]:
-        """The newest first."""
+        """List the checkpoints that have all their parts, newest first."""
         finished = (name for name in self.store.names() if not name.endswith(UNFINISHED))
         found = Counter(filter(None, map(self._own, finished)))
         return sorted((each for each in found if found[each] == each.parts), reverse=True)
 
     def _header(self, name: str, verify: bool = False) -> dict[str, Any]:
-        """Empty if the file is damaged."""
+        """Read a file's header, which is empty if the file is damaged."""
         with self.store.open(name) as stream:
             try:
                 header = _read_header(stream)

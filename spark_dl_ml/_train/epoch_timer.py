@@ -10,7 +10,7 @@ BOOKKEEPING = (
     *("epoch", "rows", "compile"),
     *("seconds", "data_seconds", "compute_seconds", "communication_seconds"),
 )
-"""The entries of a `EpochRecord` that say nothing of how good the network is."""
+"""The entries of an `EpochRecord` that say nothing of how good the network is."""
 
 _REPORT_SECONDS = 0.25
 
@@ -28,14 +28,14 @@ class EpochTimer:
         rows: int,
         earlier: EpochRecord,
     ) -> None:
-        """For an epoch that has had so many `rows`, when `read` gave `earlier`."""
+        """Start timing. A resumed epoch has had so many `rows`, and `earlier` holds its timings."""
         self._epoch, self._trainer, self._report, self._rows = epoch, trainer, report, rows
         self._started = time.perf_counter() - earlier.get("seconds", 0)
         self._talked = trainer.communication_seconds() - earlier.get("communication_seconds", 0)
         self._waited = earlier.get("data_seconds", 0.0)
 
     def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """For the training rows, which a callback may cut short."""
+        """Pass the training batches on and count their rows, as a callback may stop early."""
         last = self._started
         for batch in self.time(batches):
             self._rows += batch.total_rows

@@ -11,14 +11,14 @@ import numpy as np
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import EpochRecord, Trainer
+from spark_dl_ml._core.seeds import derive_seed, seed_python
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._loader.shard import Shard
-from spark_dl_ml._network.builder import derive_seed, seed_python
 from spark_dl_ml._train.checkpoint_timer import CheckpointTimer
 from spark_dl_ml._train.epoch_timer import EpochTimer
 
 STEPS_PER_SYNC = 32
-"""Reading the loss waits for the device and for the other ranks, so it is done this seldom."""
+"""How often the loss is read, which waits for the device and for the other ranks."""
 
 
 @dataclass(kw_only=True)
@@ -29,11 +29,11 @@ class TrainProgress:
     best_score: float = -math.inf
     best_epoch: int = 0
     stopped: bool = False
-    """By early stopping or a callback."""
+    """Whether early stopping or a callback has ended training."""
     memory_limit: int
-    """The order of rows within an epoch depends on it."""
+    """The limit in force, on which the order of rows within an epoch depends."""
     step: int = 0
-    """Within the next epoch. The fields below mean something only if this is not 0."""
+    """The steps done in the next epoch. The fields below mean something only if this is not 0."""
     timings: EpochRecord = field(default_factory=dict)
     random: Any = None
 
@@ -42,17 +42,16 @@ class TrainProgress:
 class EpochLoop:
     trainer: Trainer
     config: TrainConfig
-    greater_is_better: bool
     train: Shard
     validation: Shard | None
     progress: TrainProgress
     report: Callable[[EpochRecord], object]
     checkpoint: Callable[[], None]
     checkpoint_seconds: float | None
-    """Between two within an epoch. None if there are to be none."""
+    """The time between two checkpoints within an epoch. None if there are to be none."""
 
     def run(self, last: int) -> Iterator[None]:
-        """Up to that epoch. Yields after each."""
+        """Train up to epoch `last`, and yield after each."""
         progress, trainer = self.progress, self.trainer
         while len(progress.history) < last and not progress.stopped:
             record = self._epoch(len(progress.history) + 1)
@@ -98,11 +97,11 @@ class EpochLoop:
             checkpoint_timer.restart(step)
 
     def _observe(self, record: EpochRecord) -> bool:
-        """Early stopping. Returns whether to stop."""
+        """Apply early stopping to an epoch's record, and return whether to stop."""
         progress, patience = self.progress, self.config.patience
         if patience is None:
             return False
-        score = record[self.config.monitor] * (1 if self.greater_is_better else -1)
+        score = record[self.config.monitor] * (1 if self.config.greater_is_better else -1)
         if math.isnan(score):
             problem = (
                 f"earlyStoppingMetric {self.config.monitor!r} is NaN, which is no improvement."
@@ -116,7 +115,7 @@ class EpochLoop:
 
 
 def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:
-    """`losses` are those of the latest steps."""
+    """Refuse a NaN or an infinity among the `losses` of the latest steps."""
     for index in np.flatnonzero(~np.isfinite(losses)).tolist():
         step = last_step - len(losses) + index + 1
         raise TrainingError(

@@ -26,11 +26,11 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *_PACKAGES)
 class Fingerprint:
     content: str
     versions: str
-    """Of Python and the libraries that were met. Under others, `content` may differ by itself."""
+    """A hash of Python's and the libraries' versions, which alone may change `content`."""
 
     @classmethod
     def of(cls, value: object, settings_of: Callable[[object], Any]) -> "Fingerprint":
-        """`settings_of` gives what defines one of a framework's objects, or else None."""
+        """Fingerprint a value. `settings_of` gives what defines a framework's own objects."""
         walk = _Walk(settings_of)
         content = walk.digest(value)
         versions = [getattr(sys.modules.get(name), "__version__", "") for name in walk.libraries]
@@ -45,7 +45,7 @@ class Fingerprint:
 
 
 def attributes(instance: object) -> dict[str, Any]:
-    """Without the private ones of a library's object, which are caches and state."""
+    """Return an object's attributes, but a library's private ones, which are caches and state."""
     slots = (name for cls in type(instance).__mro__ for name in vars(cls).get("__slots__", ()))
     found = {name: getattr(instance, name, None) for name in slots if not name.startswith("__")}
     found |= getattr(instance, "__dict__", {})
@@ -54,7 +54,7 @@ def attributes(instance: object) -> dict[str, Any]:
 
 
 class _Walk:
-    """The user's code counts by what it does and refers to, and a library's by its file."""
+    """Hashes objects: the user's code by what it does and uses, and a library's by its file."""
 
     def __init__(self, settings_of: Callable[[object], Any]) -> None:
         self._settings_of = settings_of
@@ -126,7 +126,7 @@ class _Walk:
 
 
 def _read_from(module: Any, names: Set[str]) -> dict[str, Any]:
-    """The attributes of these names in a module of the user's, and in its submodules."""
+    """Return the attributes of these names in a module of the user's, and in its submodules."""
     if not isinstance(module, ModuleType) or _is_installed(module):
         return {}
     found = {name: vars(module)[name] for name in names & vars(module).keys()}
@@ -134,7 +134,7 @@ def _read_from(module: Any, names: Set[str]) -> dict[str, Any]:
 
 
 def _installed_source(code: Any) -> bytes | None:
-    """The file that defines an installed package's code, which may be the user's own wheel."""
+    """Read the file that defines an installed package's code, which may be the user's own wheel."""
     file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
     is_ours = str(code.__module__).startswith("spark_dl_ml")
     is_source = file.startswith(_PACKAGES) and file.endswith(".py") and not is_ours

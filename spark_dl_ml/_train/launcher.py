@@ -6,7 +6,6 @@ import socket
 from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import cloudpickle
@@ -30,7 +29,7 @@ class Program:
 
 
 def run_rank(program: Program, rank: Rank) -> tuple[bytes, list[str]]:
-    """The pickled result, and the last lines of output that could not reach the driver."""
+    """Run the function. Returns its pickled result, and the output that missed the driver."""
     unsent = deque[str](maxlen=_MOST_UNSENT_LINES)
 
     def show(line: str) -> None:
@@ -58,7 +57,9 @@ def _call(program: Program, rank: Rank) -> bytes:
 
 
 def _as_torchrun(rank: Rank) -> None:
-    """Each rank is a node with one process, and sees only its own GPU."""
+    """Set torchrun's environment, in which each rank is a node with one process and one GPU."""
+    from spark_dl_ml._worker.rendezvous import open_store
+
     host, port = rank.addresses[0]
     settings = {
         **dict.fromkeys(("RANK", "GROUP_RANK", "NODE_RANK", "ROLE_RANK"), rank.index),
@@ -74,7 +75,7 @@ def _as_torchrun(rank: Rank) -> None:
     }
     os.environ.update({name: str(value) for name, value in settings.items()})
     # As torchrun's agent does, this serves the store for as long as the process lives.
-    _servers.append(import_module("spark_dl_ml._torch.group").open_store(rank))
+    _servers.append(open_store(rank))
 
 
 def _with_tf_config(rank: Rank) -> None:

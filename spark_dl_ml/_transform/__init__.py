@@ -1,0 +1,1 @@
+"""A transform on the driver: the output columns, and the UDF that computes them."""

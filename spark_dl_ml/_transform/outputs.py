@@ -33,7 +33,7 @@ def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> Scori
 
 
 def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
-    """Where a UDF cannot return `vectors`, they leave Python as arrays."""
+    """Choose the type that the UDF returns. Where that cannot be `vectors`, they are arrays."""
     holds = output.head.holds(output.role)
     if holds == "double":
         return types.DoubleType()
@@ -45,7 +45,7 @@ def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
 def finish(
     output: OutputColumn, value: sql.Column, valid: sql.Column | None, vectors: bool
 ) -> sql.Column:
-    """From what the UDF returned to the column that the user sees."""
+    """Turn what the UDF returned into the column that the user sees."""
     if output.head.holds(output.role) == "vector" and not vectors:
         value = array_to_vector(value)
     if valid is not None:

@@ -11,7 +11,7 @@ from spark_dl_ml._data.columns import Column
 
 
 def guarded(arguments: dict[str, sql.Column], columns: Sequence[Column]) -> dict[str, sql.Column]:
-    """One null makes pandas turn a batch's integers into floats, so nulls travel beside them."""
+    """Send nulls beside the integers, as one null makes pandas turn a whole batch into floats."""
     result = dict(arguments)
     for column in columns:
         value = arguments[column.key]

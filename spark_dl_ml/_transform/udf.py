@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark import TaskContext, __version__
+from pyspark import __version__
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from pyspark.util import VersionUtils
 
-from spark_dl_ml._cluster import versions
+from spark_dl_ml._cluster import context, versions
 from spark_dl_ml._cluster.launch import resources_of
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
@@ -28,7 +28,7 @@ _RETURNS_VECTORS = VersionUtils.majorMinorVersion(__version__) >= (4, 3)
 
 
 def score(dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
-    """`dataset` with the output columns."""
+    """Add the output columns to `dataset`."""
     vectors = HAS_ARROW_UDF and _RETURNS_VECTORS
     fields = [types.StructField("valid", types.BooleanType())]
     for index, output in enumerate(scoring.outputs):
@@ -74,9 +74,7 @@ def _start(
     _: versions.SameRelease, scoring: ScoringPlan, resources: Callable[[], Resources]
 ) -> Any:
     memory.freeze_imports()
-    task = TaskContext.get()
-    assert task is not None
-    return open_predictor(scoring, resources(), turn=task.taskAttemptId())
+    return open_predictor(scoring, resources(), turn=context.task().taskAttemptId())
 
 
 def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
@@ -96,7 +94,7 @@ def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
 
 
 def _as_vectors(values: pa.Array) -> pa.Array:
-    """Dense Vectors, as Spark stores them."""
+    """Turn lists into dense Vectors, as Spark stores them."""
     rows = len(values)
     size, indices = pa.nulls(rows, pa.int32()), pa.nulls(rows, pa.list_(pa.int32()))
     fields = [pa.array(np.ones(rows, np.int8)), size, indices, values]
@@ -121,5 +119,5 @@ def _pandas_udf(
 
 
 def _as_list(arguments: Any) -> list[Any]:
-    """Spark passes a lone argument bare."""
+    """List a UDF's arguments. Spark passes a lone one bare."""
     return list(arguments) if isinstance(arguments, tuple) else [arguments]

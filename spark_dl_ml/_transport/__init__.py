@@ -1,0 +1,1 @@
+"""How rows and weights reach the ranks: through a shared store, or else through Spark."""

@@ -1,60 +1,120 @@
-"""A DataFrame's rows, kept by Spark until its shuffle takes them to the ranks."""
+"""The transport for a cluster without `storePath`, whose machines share no folder.
+
+Rows travel through Spark's shuffle. Weights go out as a broadcast, and come back as task results.
+"""
 
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
-from pyspark import StorageLevel, TaskContext
+from pyspark import StorageLevel
 from pyspark.sql import DataFrame, functions
 
-from spark_dl_ml._cluster import jobs
-from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._cluster import broadcast, context, jobs
+from spark_dl_ml._cluster.failures import Failure
+from spark_dl_ml._cluster.launch import launch
+from spark_dl_ml._cluster.placement import Placement
+from spark_dl_ml._core.framework import Files
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import DataError
+from spark_dl_ml._loader.shard import ShardReader, read_shard
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
-from spark_dl_ml._sources.source import Rows
 from spark_dl_ml._storage import delivery
+from spark_dl_ml._storage.store import temporary_store
+from spark_dl_ml._train.job import TrainJob, TrainResult
+from spark_dl_ml._train.rank_main import train_rank
+from spark_dl_ml._transport.transport import Rows, Transport
+from spark_dl_ml._worker.channel import Receiver
+from spark_dl_ml._worker.rank import Rank
 
 
-@contextmanager
-def deliverable(selected: DataFrame, selection: Selection) -> Iterator[Rows]:
-    # Both passes must see the same partitions, which a sort, for one, draws anew each time. Spark
-    # caches by query plan, so a column of its own keeps this fit's rows from any other's.
-    own = selected.withColumn(f"fit_{uuid.uuid4().hex}", functions.lit(uuid.uuid4().hex[:12]))
-    kept = own.persist(StorageLevel.DISK_ONLY)
-    try:
-        parts = jobs.run(kept, partial(_survey_task, selection))
-        manifest = Manifest.merged(selection.columns, (part for part, _ in parts))
-        samples = [sample for _, sample in parts if sample is not None][:1]
-        deliver = partial(_deliver, kept, selection.without_extras, manifest)
-        yield Rows(manifest, lambda groups: iter(samples), deliver)
-    finally:
-        with suppress(Exception):  # Spark may have stopped.
-            kept.unpersist()
+class ThroughSpark(Transport):
+    is_shared = False
+
+    @contextmanager
+    def stage(self, selected: DataFrame, selection: Selection) -> Iterator[Rows]:
+        # Both passes must see the same partitions, which a sort, for one, draws anew each time.
+        # Spark caches by query plan, so a column of its own keeps these rows from another fit's.
+        own = selected.withColumn(f"fit_{uuid.uuid4().hex}", functions.lit(uuid.uuid4().hex[:12]))
+        cached = own.persist(StorageLevel.DISK_ONLY)
+        try:
+            parts = jobs.run(cached, partial(_survey_task, selection))
+            manifest = Manifest.merged(selection.columns, (part for part, _ in parts))
+            samples = [sample for _, sample in parts if sample is not None][:1]
+            yield _CachedRows(manifest, lambda _: iter(samples), cached, selection.without_extras)
+        finally:
+            with suppress(Exception):  # Spark may have stopped.
+                cached.unpersist()
+
+    def launch(
+        self, job: TrainJob, rows: Rows, placement: Placement, receive: Receiver
+    ) -> TrainResult:
+        names = list(job.network.values())
+        if job.resume and job.checkpoints.store == job.store:
+            names += job.resume.names
+        # The rows of `fitOnParquet` are read where they are.
+        inbox = rows.shuffled(job, placement.workers) if isinstance(rows, _CachedRows) else None
+        read = partial(read_shard, rows.read) if inbox is None else None
+        with closing(broadcast.share(self.spark, job.store.get({n: n for n in names}))) as shared:
+            main = partial(_train_from_local_disk, job, read, shared.fetch)
+            results = launch(self.spark, placement, main, receive, inbox)
+        for _, files in results:
+            job.store.write(files)
+        return results[0][0]
+
+
+@dataclass(frozen=True)
+class _CachedRows(Rows):
+    """Rows in Spark's cache. Their `read` gives only a few, for the driver's dry run."""
+
+    cached: DataFrame
+    selection: Selection
+
+    def shuffled(self, job: TrainJob, workers: int) -> DataFrame:
+        """Return a DataFrame with a partition for each rank, which holds that rank's files."""
+        numbers = self.cached.sparkSession.range(0, 64 * workers, 1, 1)
+        keys = {
+            r[0]: r[1] for r in numbers.selectExpr(f"pmod(hash(id), {workers})", "id").collect()
+        }
+        size = job.parallelism.tensor_ranks(workers)
+        by_replica = [[keys[first + i] for i in range(size)] for first in range(0, workers, size)]
+        shards = delivery.ShardAssignment.of(
+            self.selection, self.manifest, by_replica, job.shuffle_seed
+        )
+        chunks = self.cached.mapInArrow(partial(_send_task, shards), delivery.CHUNKS)
+        return chunks.repartition(workers, "key")
 
 
 def _survey_task(selection: Selection, task: jobs.Task) -> tuple[Manifest, pa.Table | None]:
     return delivery.survey(task.batches, task.partition, selection, SAMPLE_ROWS)
 
 
-def _deliver(
-    kept: DataFrame, selection: Selection, manifest: Manifest, config: TrainConfig, workers: int
-) -> DataFrame:
-    candidates = kept.sparkSession.range(0, 64 * workers, 1, 1)
-    keys = {r[0]: r[1] for r in candidates.selectExpr(f"pmod(hash(id), {workers})", "id").collect()}
-    size = config.parallelism.tensor_ranks(workers)
-    by_replica = [[keys[first + i] for i in range(size)] for first in range(0, workers, size)]
-    deal = delivery.ShardAssignment.of(
-        selection, manifest, by_replica, config.seed if config.shuffle else None
-    )
-    return kept.mapInArrow(partial(_deal_task, deal), delivery.CHUNKS).repartition(workers, "key")
-
-
-def _deal_task(
-    deal: delivery.ShardAssignment, batches: Iterator[pa.RecordBatch]
+def _send_task(
+    shards: delivery.ShardAssignment, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    task = TaskContext.get()
-    assert task is not None
-    return deal.chunks(batches, task.partitionId())
+    try:
+        yield from shards.chunks(batches, context.task().partitionId())
+    except DataError as error:
+        raise Failure.of(error).for_spark() from None
+
+
+def _train_from_local_disk(
+    job: TrainJob, read: ShardReader | None, fetch: Callable[[], Files], rank: Rank
+) -> tuple[TrainResult, Files]:
+    """Fill a local store, train from it, and return the files that training added to it."""
+    with temporary_store(None) as store:
+        store.write(fetch())
+        if read is None:
+            delivery.receive(rank.inbox, store)
+            read = partial(delivery.read_received, store)
+        if job.checkpoints.store == job.store:
+            job = replace(job, checkpoints=replace(job.checkpoints, store=store))
+        elif rank.world == 1:  # Having lost a shuffle's files, Spark starts a lone task afresh.
+            job = replace(job, resume=job.checkpoints.latest())
+        given = set(store.names())
+        result = train_rank(replace(job, store=store), read, rank)
+        return result, store.get({name: name for name in store.names() if name not in given})

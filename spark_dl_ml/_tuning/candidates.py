@@ -15,7 +15,7 @@ from spark_dl_ml._errors import Cancelled, ConfigError, summarize
 from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._ml.persistence import is_json
+from spark_dl_ml._params.converters import is_json
 
 ParamMap = dict[Param, Any]
 
@@ -24,8 +24,10 @@ _HELD_OUT = 0.2
 
 @dataclass
 class Candidate:
+    """One point of the grid: its fit, or the error that ended it."""
+
     metric: str
-    trial: Fit | None = None
+    fit: Fit | None = None
     estimator: NetworkEstimator | None = None
     earlier: PipelineModel | None = None
     """The fitted stages before the network, in a Pipeline."""
@@ -34,16 +36,12 @@ class Candidate:
 
     @property
     def scores(self) -> list[float]:
-        return [each[self.metric] for each in self.trial.history] if self.trial else []
+        return [each[self.metric] for each in self.fit.history] if self.fit else []
 
     @property
     def score(self) -> float:
-        """That of the weights that a fit would return now."""
-        return (
-            self.scores[self.trial.outcome.kept_epoch - 1]
-            if self.trial and self.scores
-            else math.nan
-        )
+        """The metric of the weights that a fit would return now."""
+        return self.scores[self.fit.result.kept_epoch - 1] if self.fit and self.scores else math.nan
 
     @property
     def rank_score(self) -> float | None:
@@ -53,12 +51,12 @@ class Candidate:
 
     @property
     def has_ended(self) -> bool:
-        return self.trial is None or self.trial.has_ended
+        return self.fit is None or self.fit.has_ended
 
     def train(self, until: int | None) -> None:
-        assert self.trial is not None
+        assert self.fit is not None
         try:
-            self.trial.train(until)
+            self.fit.launch(until)
             if not math.isfinite(self.score):
                 raise ArithmeticError(f"{self.metric} became {self.score}.")
         except Cancelled:
@@ -68,17 +66,17 @@ class Candidate:
 
     def model(self) -> Model:
         assert self.estimator is not None
-        assert self.trial is not None
-        model = self.estimator._finish(self.trial)
+        assert self.fit is not None
+        model = self.estimator._collect(self.fit)
         return PipelineModel([*self.earlier.stages, model]) if self.earlier else model
 
     def conclude(self, is_best: bool) -> dict[str, Any]:
-        """Returns its part of the table of trials."""
+        """End its MLflow run, and return its part of the table of trials."""
         status = "best" if is_best else "finished" if self.has_ended else "dropped"
         status = "failed" if self.error else status
-        if self.trial:
-            self.trial.log.tag("spark_dl_ml.trial", status)
-            self.trial.log.end("FAILED" if self.error else "FINISHED")
+        if self.fit:
+            self.fit.logger.tag("spark_dl_ml.trial", status)
+            self.fit.logger.end("FAILED" if self.error else "FINISHED")
         return {
             "epoch": len(self.scores),
             self.metric: None if self.error else self.score,
@@ -97,7 +95,7 @@ def network_in(estimator: Any) -> NetworkEstimator:
 
 
 def check_maps(estimator: Estimator, maps: Sequence[ParamMap]) -> None:
-    """Spark would ignore a Param of another stage, and all trials would be the same."""
+    """Refuse a Param of another stage, which Spark would ignore, making all trials the same."""
     owners = MetaAlgorithmReadWrite.getUidMap(estimator)
     for param in (param for each in maps for param in each):
         if param.parent not in owners:
@@ -116,7 +114,7 @@ def prepare(
     metric: str,
     workspace: Workspace,
 ) -> Iterator[Candidate]:
-    """A Pipeline's earlier stages are fitted once for each setting that the maps give them."""
+    """Check and stage each map's fit. A Pipeline's earlier stages are fitted once per setting."""
     network = network_in(estimator)
     fitted: list[tuple[ParamMap, PipelineModel, DataFrame]] = []
 
@@ -137,15 +135,15 @@ def prepare(
             net = candidate.estimator = network._candidate(index, each)
             if not net.getValidationIndicatorCol() and not net.getValidationFraction():
                 net.setValidationFraction(_HELD_OUT)
-            candidate.trial = net._prepare(net._source(rows), workspace, alone=False)
-            candidate.trial.log.note_params({f"{p.parent}.{p.name}": v for p, v in own.items()})
+            candidate.fit = net._prepare(rows, workspace)
+            candidate.fit.logger.note_params({f"{p.parent}.{p.name}": v for p, v in own.items()})
         except Exception as error:
             candidate.error = error
         yield candidate
 
 
 def describe_maps(maps: Sequence[ParamMap]) -> list[dict[str, Any]]:
-    """By name, with the stage's uid where names clash, and with text for what has no JSON form."""
+    """Describe maps by name, with the stage's uid where names clash, and objects as text."""
     counts = Counter(param.name for param in {param for each in maps for param in each})
     return [
         {

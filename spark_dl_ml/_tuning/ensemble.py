@@ -9,10 +9,11 @@ from pyspark.sql import DataFrame
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._ml.model import NetworkModel, score_with
+from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._params.groups import OutputParams
 from spark_dl_ml._params.keywords import OutputKeywords
+from spark_dl_ml._transform.transform import transform
 
 
 class EnsembleModel(Model, OutputParams, Persistent):
@@ -52,7 +53,7 @@ class EnsembleModel(Model, OutputParams, Persistent):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         if not self.models:
             raise ConfigError("EnsembleModel has no models. Pass some as models.")
-        return score_with(self.models, self, dataset)
+        return transform(self.models, self, dataset)
 
     def _contents(self) -> SavedStage:
         stages = {f"model-{index}": model for index, model in enumerate(self.models)}

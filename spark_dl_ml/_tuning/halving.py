@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 class Trial(Protocol):
     @property
     def rank_score(self) -> float | None:
-        """Greater is better. None once it has failed."""
+        """A score of which greater is better. None once it has failed."""
 
     @property
     def has_ended(self) -> bool: ...
@@ -23,7 +23,7 @@ def halve(
     min_epochs: int,
     factor: float,
 ) -> C | None:
-    """The winner, trained to its end, unless all fail. `train` goes to an epoch, or to the end."""
+    """Return the trained winner, unless all fail. `train` goes to an epoch, or to the end."""
     alive, dropped, epoch = list(trials), list[C](), min_epochs
     while alive:
         train([each for each in alive if not each.has_ended], epoch if len(alive) > 1 else None)

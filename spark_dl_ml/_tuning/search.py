@@ -1,6 +1,5 @@
 """The Spark ML stages for successive halving."""
 
-import warnings
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,9 +13,10 @@ from typing_extensions import Self, Unpack
 
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._core.metrics import greater_is_better
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._fit.workspace import Workspace
-from spark_dl_ml._ml.persistence import Persistent, SavedStage, is_json
+from spark_dl_ml._ml.persistence import Persistent, SavedStage
+from spark_dl_ml._params.converters import is_json
 from spark_dl_ml._train import plots
 from spark_dl_ml._tuning import candidates
 from spark_dl_ml._tuning.candidates import Candidate
@@ -28,7 +28,11 @@ if TYPE_CHECKING:
 
 
 class HalvingSearchModel(Model, Persistent):
-    """What `HalvingSearch.fit` returns. It scores with `bestModel`."""
+    """What `HalvingSearch.fit` returns. It scores with `bestModel`.
+
+    >>> search = HalvingSearch(estimator=net, estimatorParamMaps=grid).fit(train)
+    >>> search.transform(test), search.trials, search.bestModel
+    """
 
     _other_arguments = ()
 
@@ -112,9 +116,7 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
             model.bestModel = winner.model()
             outcomes = [each.conclude(each is winner) for each in everyone]
         if errors:
-            warnings.warn(
-                f"{len(errors)} of {len(maps)} trials failed. See `trials`.", stacklevel=2
-            )
+            warn(f"{len(errors)} of {len(maps)} trials failed. See `trials`.")
         rows = zip(candidates.describe_maps(maps), outcomes, strict=True)
         model._facts = {
             "metric": metric,
@@ -124,9 +126,9 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
         return model
 
     def _with_direction(self, candidate: Candidate) -> Candidate:
-        if candidate.trial:
+        if candidate.fit:
             candidate.greater_is_better = greater_is_better(
-                "metric", self.getMetric(), candidate.trial.directions, self.getGreaterIsBetter()
+                "metric", self.getMetric(), candidate.fit.plan.directions, self.getGreaterIsBetter()
             )
         return candidate
 
@@ -157,7 +159,7 @@ def _train(spark: SparkSession, verbose: int, alive: list[Candidate], until: int
     results = run_in_pool(
         spark,
         [partial(each.train, until) for each in alive],
-        min_slots=min((each.trial.workers for each in alive if each.trial), default=1),
+        min_slots=min((each.fit.workers for each in alive if each.fit), default=1),
         title=(f"to epoch {until}" if until else "to the end") if verbose and alive else None,
     )
     with closing(results):

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+Receiver = Callable[[Message], None]
 
 _LONGEST_LINE = 1 << 16
 _PATIENCE_SECONDS = 2
@@ -39,7 +40,7 @@ class Sender:
         self._next_try, self._pause = 0.0, math.inf  # A driver that never answered is given up.
 
     def send(self, message: Message) -> bool:
-        """Returns whether it went out."""
+        """Send a message, and return whether it went out."""
         with self._lock:
             if self._address is None or time.monotonic() < self._next_try:
                 return False
@@ -66,8 +67,8 @@ class Sender:
 
 
 @contextmanager
-def listen(host: str | None, receive: Callable[[Message], None]) -> Iterator[Address | None]:
-    """The driver's end. `receive` is called from one thread, and not after this block."""
+def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
+    """Listen on the driver. `receive` is called from one thread, and not after this block."""
     server = None
     if host is not None:
         with suppress(OSError):  # Behind NAT, the address that executors use is not ours to bind.
@@ -94,9 +95,7 @@ class _Peer:
     unread: bytes = b""
 
 
-def _serve(
-    server: socket.socket, stopped: socket.socket, secret: bytes, receive: Callable[[Message], None]
-) -> None:
+def _serve(server: socket.socket, stopped: socket.socket, secret: bytes, receive: Receiver) -> None:
     with selectors.DefaultSelector() as selector:
         selector.register(server, selectors.EVENT_READ)
         selector.register(stopped, selectors.EVENT_READ)
@@ -116,16 +115,14 @@ def _serve(
 
 
 def _to_handle(selector: selectors.BaseSelector, stopped: socket.socket) -> dict[Any, Any]:
-    """Once told to stop, only what tasks have sent already."""
+    """Wait for sockets with data. Once told to stop, return only what tasks have sent already."""
     ready = {key.fileobj: key.data for key, _ in selector.select()}
     if stopped in ready:
         return {connection: peer for connection, peer in ready.items() if peer and peer.trusted}
     return ready
 
 
-def _read(
-    connection: socket.socket, peer: _Peer, secret: bytes, receive: Callable[[Message], None]
-) -> bool:
+def _read(connection: socket.socket, peer: _Peer, secret: bytes, receive: Receiver) -> bool:
     """Handle what has arrived, and say whether to keep the connection."""
     try:
         data = connection.recv(_LONGEST_LINE)

@@ -30,7 +30,7 @@ class Slot:
 
 
 def visible() -> list[str]:
-    """The GPUs that this process may use."""
+    """List the GPUs that this process may use."""
     if sys.platform != "linux":
         return []
     if VISIBLE not in os.environ:
@@ -41,7 +41,7 @@ def visible() -> list[str]:
 
 @cache
 def _installed() -> tuple[str, ...]:
-    """The UUIDs of all GPUs, in the order of the machine's own numbers."""
+    """List the UUIDs of all GPUs, in the order of the machine's own numbers."""
     if not which("nvidia-smi"):
         return ()
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -61,12 +61,12 @@ def identity(gpu: str) -> str:
 
 
 def only(gpu: str | None) -> dict[str, str]:
-    """The environment in which a new process sees this GPU alone, or none."""
+    """Make the environment in which a new process sees this GPU alone, or none."""
     return {VISIBLE: gpu or ""}
 
 
 def from_address(address: str) -> str:
-    """The GPU that Spark assigned under this address."""
+    """Name the GPU that Spark assigned under this address."""
     names = visible()
     if not names:
         return os.environ.get(VISIBLE, address)

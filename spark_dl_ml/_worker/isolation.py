@@ -22,7 +22,7 @@ _START_SECONDS = 10
 
 
 def run_reusing_a_process(main: Callable[[Rank], T], rank: Rank, framework: object) -> T:
-    """For a rank that leaves nothing behind in its process if it succeeds."""
+    """Run a rank that leaves nothing behind if it succeeds: here, or in a warm process."""
     if rank.slot.gpu is None and not gpus.visible():
         return main(rank)
     process = in_warm_process(
@@ -40,7 +40,7 @@ def run_reusing_a_process(main: Callable[[Rank], T], rank: Rank, framework: obje
 def run_in_a_fresh_process(
     main: Callable[[Rank], T], rank: Rank, show: Callable[[str], None] | None = None
 ) -> T:
-    """`show` is for the user's own program, as in `in_child`."""
+    """Run a rank in a new process. `show` gets the output of the user's own program."""
     process = in_child(
         _portable(main, rank),
         environment=gpus.only(rank.slot.gpu),

@@ -17,7 +17,7 @@ _frozen_modules = 0
 
 
 def freeze_imports() -> None:
-    """Call when a task begins. Does something only after large imports.
+    """Hide large imports from the garbage collector. Call this when a task begins.
 
     Spark collects garbage after every task, and takes a fifth of a second to go through torch.
     """
@@ -29,7 +29,7 @@ def freeze_imports() -> None:
 
 
 def unfreeze() -> None:
-    """Call on dropping something large that an earlier task made, since that may be frozen."""
+    """Undo `freeze_imports`, on dropping something large that an earlier task made."""
     global _frozen_modules
     gc.unfreeze()
     _frozen_modules = 0
@@ -37,7 +37,7 @@ def unfreeze() -> None:
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Otherwise glibc gives activations back to the kernel, and faults them in, at every step."""
+    """Have glibc keep freed pages, which it would else give back and fault in at every step."""
     if (libc := _glibc()) is None:
         yield
         return

@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def own_addresses() -> dict[str, str]:
-    """This machine's IPv4 addresses, each with the name of its interface."""
+    """Map this machine's IPv4 addresses to the names of their interfaces."""
     everything = psutil.net_if_addrs().items()
     return {a.address: name for name, own in everything for a in own if a.family == socket.AF_INET}
 
@@ -31,12 +31,12 @@ def address_of(interface: str) -> str:
 
 
 def interface_settings(interface: str) -> dict[str, str]:
-    """Environment variables. Without the "=", NCCL would take "eth1" to mean "eth10" too."""
+    """Make the environment for an interface. Without "=", NCCL's "eth1" would match "eth10" too."""
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
 def choose_address(executor: str, driver: str) -> str:
-    """From what Spark calls this machine and the driver's: addresses, or names."""
+    """Choose this machine's address, from what Spark calls it and the driver's machine."""
     own = own_addresses()
     for given in (executor, os.environ.get("SPARK_LOCAL_IP")):
         if given in own:

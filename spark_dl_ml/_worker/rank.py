@@ -38,7 +38,7 @@ class Resources:
     """Makes the files of `addFile` available in another process that works for the task."""
 
     def usable_gpus(self, device: str) -> list[str]:
-        """Those that this task may choose from. With none it runs on the CPU."""
+        """List the GPUs that this task may choose from. With none it runs on the CPU."""
         if device == "cpu" or (device == "auto" and not (self.local or self.gpu_address)):
             return []
         if self.gpu_address is not None:
@@ -51,7 +51,7 @@ class Resources:
         return names
 
     def default_memory_limit(self) -> int:
-        """A quarter of this task's part of the memory: Spark and the model need the rest."""
+        """Return a quarter of this task's part of the memory: Spark and the model need the rest."""
         memory = psutil.virtual_memory().total * self.cores // max(self.cores, os.cpu_count() or 1)
         for path in _CONTAINER_LIMITS:
             with suppress(OSError, ValueError):
@@ -61,6 +61,8 @@ class Resources:
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
+    """One of the `world` processes that train together, and what it knows of the others."""
+
     index: int
     world: int
     resources: Resources
@@ -70,7 +72,7 @@ class Rank:
     timeout: float
     """The longest wait for a silent peer."""
     secret: str = field(repr=False)
-    """Known only to the ranks of this stage."""
+    """A token that only the ranks of this stage know."""
     chosen_interface: str | None = None
     send: Callable[[Message], object]
     inbox: Iterable[Any] = ()
@@ -78,15 +80,19 @@ class Rank:
     addresses: tuple[tuple[str, int], ...] = ()
     """Every rank's host and port. Empty if this is the only rank."""
     listener: socket.socket | None = None
-    """Bound to this rank's entry in `addresses`."""
+    """The socket that is bound to this rank's entry in `addresses`."""
     wait_for_all: Callable[[], None] = nothing
 
     def warn(self, text: str) -> None:
         """Has the driver raise a warning."""
         self.send({"warning": text})
 
+    def log(self, text: str) -> None:
+        """Have the driver log a sentence that has this rank as its subject."""
+        self.send({"log": f"Rank {self.index} {text}"})
+
     def network_settings(self) -> dict[str, str]:
-        """Environment variables. The cluster's own interface gives way only to a chosen one."""
+        """Make the frameworks' environment. `networkInterface` overrules the cluster's own."""
         interface = network.own_addresses()[self.addresses[self.index][0]]
         wanted = network.interface_settings(interface).items()
         settings = {n: value for n, value in wanted if self.chosen_interface or n not in os.environ}
@@ -96,7 +102,7 @@ class Rank:
 
 @contextmanager
 def batch_scheduling() -> Iterator[None]:
-    """Threads that start in this block do not push others off a core when they wake.
+    """Keep the threads that start in this block from pushing others off a core when they wake.
 
     With a rank on every core, a framework's polling thread otherwise displaces the very thread
     that it waits for, and a small all-reduce takes several times as long.

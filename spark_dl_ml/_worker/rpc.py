@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from spark_dl_ml import _errors
-
 _COUNT = struct.Struct("!Q")
 
 
@@ -62,7 +60,7 @@ class Connection:
 
 @dataclass(frozen=True)
 class Remote:
-    """The task's end. It raises `OSError` if the other process ends or falls silent."""
+    """The task's stub for a function in another process. It raises `OSError` if that one ends."""
 
     connection: Connection
     callback: Callable[[Any], Any]
@@ -85,10 +83,5 @@ class Remote:
                     self.callback(message)
                 case "ask", question:
                     self.connection.send(self.callback(question))
-                case "error", name, text, trace:
-                    raise _namesake(name)(text) from ChildTraceback(trace)
-
-
-def _namesake(name: str) -> type[Exception]:
-    """An error's own class may need a framework that this process has not imported."""
-    return vars(_errors).get(name) or type(name, (Exception,), {})
+                case "error", error, trace:
+                    raise error from ChildTraceback(trace)

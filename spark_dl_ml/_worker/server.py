@@ -20,6 +20,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from spark_dl_ml._errors import portable
 from spark_dl_ml._worker.rpc import Connection
 
 _SET_PARENT_DEATH_SIGNAL = 1  # From Linux's prctl.h.
@@ -97,7 +98,7 @@ class Caller:
 
     def _fail(self, error: Exception) -> NoReturn:
         with suppress(OSError):
-            self._connection.send("error", type(error).__name__, str(error), traceback.format_exc())
+            self._connection.send("error", portable(error), traceback.format_exc())
         end(1)
 
     def _close(self) -> None:
@@ -108,7 +109,7 @@ class Caller:
 
 
 def caller() -> Caller:
-    """The task whose call is running."""
+    """Return the task whose call is running."""
     assert _current is not None
     return _current
 
@@ -119,7 +120,7 @@ def when_idle(*steps: Callable[[], None]) -> None:
 
 
 def is_own_user(connected: socket.socket) -> bool:
-    """Any user can reach a name in the abstract namespace, and both ends unpickle."""
+    """Whether the peer is this user. Anyone reaches an abstract socket, and both ends unpickle."""
     credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
 
@@ -167,5 +168,5 @@ def _accept(listener: socket.socket) -> None:
 
 
 def end(status: int = 0) -> NoReturn:
-    """Python's own way out runs destructors, and NCCL's waits for the other ranks."""
+    """Exit at once. Python's own way out runs destructors, and NCCL's waits for the other ranks."""
     os._exit(status)

@@ -39,7 +39,7 @@ def in_warm_process(
     timeout: float | None = None,
     repeatable: bool = False,
 ) -> Iterator[Callable[..., T]]:
-    """As `in_child`, in the process that this executor keeps for this `purpose` and `gpu`.
+    """Yield a stub for `function` in the process that this executor keeps for `purpose` and `gpu`.
 
     A `repeatable` call is made again in a new process, if the old one ends without an answer.
     """
@@ -97,7 +97,7 @@ class _Client:
         self._remote = self._process = None
 
     def _end_process(self) -> None:
-        """It usually ends by itself. Once it has, its GPU memory is free."""
+        """Kill the process if it still runs, and wait until its GPU memory is free."""
         with suppress(psutil.NoSuchProcess):
             if process := self._process:
                 process.kill()
@@ -107,7 +107,7 @@ class _Client:
 
 
 def _connect(name: str, gpu: str | None, idle_seconds: float) -> socket.socket:
-    """Whoever first binds the name starts the process. The others wait in its queue."""
+    """Connect to the process. Whoever first binds the name starts it, and the others queue."""
     while True:
         connected = socket.socket(socket.AF_UNIX)
         if connected.connect_ex(name) == 0:

@@ -1,7 +1,7 @@
 """Turns Horovod's Params into those of our estimators, and has these fit."""
 
 import uuid
-import warnings
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,11 +11,11 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.framework import EpochRecord, load_framework
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
+from spark_dl_ml._ml.persistence import HoldsObjects
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, accessors
 from spark_dl_ml._sources.dataframe import FrameSource
@@ -48,7 +48,7 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
         return copied
 
     def fit(self, df: DataFrame, params: Any = None) -> Any:
-        """As Spark's own, under Horovod's name for the DataFrame."""
+        """Train on `df`. This is Spark's own `fit`, under Horovod's name for the DataFrame."""
         return super().fit(df, params)
 
     def fit_on_parquet(self, params: dict[Param, Any] | None = None, dataset_idx: Any = None) -> M:
@@ -119,12 +119,12 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
         return model.setRunId(run_id)
 
     def _run_id(self) -> str:
-        """The points of a grid, which are copies, each get a run of their own."""
+        """Name the run. The points of a grid, which are copies, each get one of their own."""
         given, fresh = self.getRunId(), uuid.uuid4().hex[:12]
         return given if given and not self._is_copy else f"{given or self._framework}_{fresh}"
 
     def _in_store(self, run_id: str) -> tuple[dict[str, Any], int]:
-        """Our Params for it, and the epochs that this run has behind it."""
+        """Return our Params for the store, and the epochs that this run has behind it."""
         if (place := self.getStore()) is None:
             return {}, 0
         path, options, latest = place.get_checkpoint_path(run_id), place.storage_options, None
@@ -141,10 +141,7 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
             if isinstance(param, _params.IgnoredParam) and value != param.default
         ]
         if names := sorted(ignored) + backend._ignored:
-            warnings.warn(
-                f"These tuned Horovod's reader or transport, and do nothing: {', '.join(names)}.",
-                stacklevel=2,
-            )
+            warn(f"These tuned Horovod's reader or transport, and do nothing: {', '.join(names)}.")
 
     def _values_to_save(self) -> dict[str, Any]:
         values = super()._values_to_save()
@@ -254,7 +251,7 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
             network = fitted.getModel()
             optimizer = getattr(network.optimizer, "inner_optimizer", network.optimizer)
             optimizer.learning_rate = float(optimizer.learning_rate) / workers
-            with keras_stages.custom_object_scope(self.getCustomObjects()):
+            with self._custom_object_scope():
                 fitted._take(network)
 
     def _model(self, history: list[EpochRecord], labels: list[str]) -> KerasModel:
@@ -263,6 +260,5 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
         }
         return KerasModel(history=by_name, custom_objects=self.getCustomObjects())
 
-    def _contents(self) -> SavedStage:
-        with keras_stages.custom_object_scope(self.getCustomObjects()):
-            return super()._contents()
+    def _custom_object_scope(self) -> AbstractContextManager[Any]:
+        return keras_stages.custom_object_scope(self.getCustomObjects())

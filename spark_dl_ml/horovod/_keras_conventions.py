@@ -24,7 +24,7 @@ def scaled_rate(optimizer: Any, workers: int) -> float | None:
 
 
 def metrics(given: Any) -> Any:
-    """To `compile`, accuracy follows the shapes, whatever the loss is."""
+    """Translate metrics. To `compile`, accuracy follows the shapes, whatever the loss is."""
 
     def accuracy(label: Any, output: Any) -> Any:
         if len(output.shape) < 2 or output.shape[-1] == 1:
@@ -41,7 +41,7 @@ def metrics(given: Any) -> Any:
 
 
 def callbacks(given: list[Any], checkpoint: Any) -> dict[str, Any]:
-    """Params with which the fit returns the weights that `checkpoint` would have saved last."""
+    """Make the Params with which a fit returns the weights that `checkpoint` would save last."""
     if checkpoint is not None and getattr(checkpoint, "save_freq", None) != "epoch":
         raise ConfigError(
             "checkpoint_callback must be a BestModelCheckpoint or a ModelCheckpoint, with "

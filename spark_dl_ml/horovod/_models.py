@@ -39,7 +39,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
         return self if model is None else self.setModel(model)
 
     def getModel(self) -> Any:
-        """The network, on the CPU. To score with a change to it, pass it to `setModel`."""
+        """Return the network, on the CPU. To score with a change to it, pass it to `setModel`."""
         if self._network is None and self._scorer is not None:
             self._network = self._scorer.getModel()
         return self._network
@@ -50,7 +50,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
         return self
 
     def transform(self, df: DataFrame, params: Any = None) -> DataFrame:
-        """As Spark's own, under Horovod's name for the DataFrame."""
+        """Score `df`. This is Spark's own `transform`, under Horovod's name for the DataFrame."""
         return super().transform(df, params)
 
     def _adopt(
@@ -105,7 +105,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
         raise NotImplementedError
 
     def _prepare(self, scorer: NetworkModel) -> None:
-        """Tell it what the network does not declare."""
+        """Tell the scorer what the network does not declare."""
 
 
 def _as_type(values: sql.Column, wanted: types.DataType | None) -> sql.Column:
@@ -134,7 +134,7 @@ class TorchModel(HorovodModel, _params.HorovodTorchParams):
         return self._keep_optimizer(value, self.getModel())
 
     def getOptimizer(self) -> Any:
-        """A new one for `getModel()`, with the settings that it was given and no state."""
+        """Make an optimizer for `getModel()`, with the settings that it was given and no state."""
         from spark_dl_ml._torch.optimizers import TorchOptimizerSpec
 
         kept = self.getOrDefault(self.optimizer)

@@ -141,7 +141,7 @@ class HorovodEstimatorParams(HasParams):
 
 
 class HorovodTorchParams(HasParams):
-    """Of the estimator and the model."""
+    """The Params that Horovod's Torch estimator and model share."""
 
     input_shapes = AutoParam("Each input's shape, with a leading -1.", to.list_of(row_shape))
     getInputShapes, setInputShapes = accessors(input_shapes)
@@ -150,7 +150,7 @@ class HorovodTorchParams(HasParams):
 
 
 class HorovodKerasParams(HasParams):
-    """Of the estimator and the model."""
+    """The Params that Horovod's Keras estimator and model share."""
 
     custom_objects = AutoParam("Classes and functions by name.", to.keywords, {})
     getCustomObjects, setCustomObjects = accessors(custom_objects)

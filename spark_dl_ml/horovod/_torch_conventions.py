@@ -44,7 +44,7 @@ class Loss:
 
 
 class _Mean(torchmetrics.Metric):
-    """Of `function` over the batches, by their rows."""
+    """The mean of `function` over the batches, weighted by their rows."""
 
     total: Tensor
     rows: Tensor
@@ -66,7 +66,7 @@ class _Mean(torchmetrics.Metric):
 
 
 def metrics(groups: Sequence[Any], shapes: Sequence[Sequence[int] | None]) -> list[list[Any]]:
-    """A list for each label. A group has one function for all labels, or one for each."""
+    """Make a list of metrics for each label. A group has one function for all, or one for each."""
     for group in groups:
         if not isinstance(group, list | tuple) or len(group) not in (1, len(shapes)):
             raise ConfigError(

@@ -11,7 +11,10 @@ from spark_dl_ml.models import _parts as parts
 
 
 class MLP(parts.Sized):
-    """A multilayer perceptron over all the features, which it standardizes."""
+    """A multilayer perceptron over all the features, which it standardizes.
+
+    >>> TorchEstimator(model=MLP, modelParams={"hidden": [64]}, loss="cross_entropy")
+    """
 
     __module__ = "spark_dl_ml.models"
 
@@ -33,6 +36,8 @@ class TabularNet(parts.Sized):
 
     Those are the ones that Spark's metadata marks, as `StringIndexer` and `VectorIndexer` do, also
     within an assembled Vector; and the columns of ids that `categorical` names.
+
+    >>> TorchEstimator(model=TabularNet, featuresCols=["age", "city_index"], loss="mse")
     """
 
     __module__ = "spark_dl_ml.models"

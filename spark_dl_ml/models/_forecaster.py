@@ -12,6 +12,8 @@ class Forecaster(parts.Sized):
 
     Each feature column holds a window, oldest step first, of shape (steps,) or (steps, series).
     The label is the next value, or an array of the next few.
+
+    >>> TorchEstimator(model=Forecaster, featuresCol="last_28_days", loss="mse")
     """
 
     __module__ = "spark_dl_ml.models"

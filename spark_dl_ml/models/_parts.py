@@ -1,6 +1,5 @@
 """What the networks share. Saved models hold only torch's own layers beside the public classes."""
 
-import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 
 Summary = dict[str, Any]
 
@@ -52,7 +51,7 @@ class Sized(nn.Module):
 
 
 def joined(summary: Summary, name: str) -> list[Any]:
-    """An entry for each value of all inputs."""
+    """List an entry for each value of all inputs."""
     return [value for each in summary["inputs"] for value in each[name]]
 
 
@@ -71,7 +70,7 @@ def dense_layers(
 
 
 def embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
-    """For the ids at this place. Its last row stands for any that is out of range.
+    """Make the embedding for the ids at this place. Its last row is for any that is out of range.
 
     All rows start as zeros, so an id that training never sees keeps zeros.
     """
@@ -84,10 +83,9 @@ def embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
         )
     usual = joined(summary, "mean")[place] + 20 * joined(summary, "std")[place]
     if most > max(_MANY_IDS, min(10 * summary.get("rows", most), usual)):
-        warnings.warn(
+        warn(
             f"Feature {place} has ids up to {most:,.0f}, of which few occur, and each number up to "
-            "that gets an embedding. Index the column with StringIndexer to save memory and time.",
-            stacklevel=2,
+            "that gets an embedding. Index the column with StringIndexer to save memory and time."
         )
     zeros = torch.zeros(count + 1, size)
     return nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=count)

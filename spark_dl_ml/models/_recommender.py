@@ -14,6 +14,8 @@ class NeuralCF(parts.Sized):
 
     It adds a linear map of the two embeddings' product, as in matrix factorization, to an MLP over
     both. An id beyond those that training saw counts as an average one.
+
+    >>> TorchEstimator(model=NeuralCF, featuresCols=["user", "item"], loss="mse")
     """
 
     __module__ = "spark_dl_ml.models"

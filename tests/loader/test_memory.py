@@ -70,7 +70,7 @@ def test_sparse_rows_are_dense_for_one_micro_batch():
     sparse = pa.table({"x": [[1.0]] * rows, "x_indices": [[n] for n in numbers], "y": numbers})
     groups, place = [RowGroup("", 0, rows, sparse.nbytes)], {"rank": 0, "world": 1, "seed": 0}
     shard = Shard(
-        groups, lambda _: iter([sparse]), collator, shuffle=True, memory_limit=1 << 26, **place
+        groups, lambda *_: iter([sparse]), collator, shuffle=True, memory_limit=1 << 26, **place
     )
     with closing(shard), at_most(40):
         (batch,) = shard.batches(1, rows)

@@ -1,6 +1,7 @@
 """Every row once, the same steps on every rank, and a fair mix: in memory and streamed."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from spark_dl_ml._data.columns import Column, TensorSpec
 from spark_dl_ml._data.manifest import RowGroup
 from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._loader.shard import Shard, read_shard
 
 X = Column(name="x", key="x", kind="array", dtype="int64")
 Y = Column(name="y", key="y", kind="scalar", dtype="int64")
@@ -38,7 +39,17 @@ def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None, 
             yield from (table.slice(start, 700) for start in range(0, len(table), 700))
 
     place = {"rank": rank, "world": world, "accelerator": device}
-    return closing(Shard(groups, read, FEED, shuffle=shuffle, seed=0, memory_limit=limit, **place))
+    return closing(
+        Shard(
+            groups,
+            partial(read_shard, read),
+            FEED,
+            shuffle=shuffle,
+            seed=0,
+            memory_limit=limit,
+            **place,
+        )
+    )
 
 
 def labels(opened, epoch=1, batch_size=100):

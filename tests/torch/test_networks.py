@@ -24,10 +24,7 @@ def fit(rows, network, loss="cross_entropy", **params):
 
 
 def test_lazy_layers_are_sized_under_the_seed():
-    rows, lazy = (
-        table(features=X, label=Y),
-        nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(3)),
-    )
+    rows, lazy = (table(features=X, label=Y), nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(3)))
     state = torch.get_rng_state()
     first, second = fit(rows, lazy), fit(rows, lazy)
     assert_same_weights(weights(first.getModel()), weights(second.getModel()), 0)

@@ -103,12 +103,7 @@ def test_log_probabilities_are_not_softmaxed_again():
 
 def test_a_batch_mean_is_refused_beside_weights():
     with pytest.raises(ConfigError, match="weightCol needs a loss for each row"):
-        fit(
-            table(features=X, label=Y),
-            mlp(4, 1),
-            lambda o, y: (o - y).mean(),
-            weightCol="label",
-        )
+        fit(table(features=X, label=Y), mlp(4, 1), lambda o, y: (o - y).mean(), weightCol="label")
 
 
 class Awkward(nn.Module):

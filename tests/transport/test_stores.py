@@ -13,7 +13,7 @@ from pyspark.ml import Pipeline
 from pyspark.ml.tuning import ParamGridBuilder
 
 from spark_dl_ml import ConfigError
-from spark_dl_ml._fit import fit
+from spark_dl_ml._fit import recovery
 from spark_dl_ml._storage.locations import Location
 from tests.frames import assert_same_weights, blobs
 
@@ -106,7 +106,7 @@ def test_a_store_that_fills_up_is_named_and_cleaned(df, kit, estimator, tmp_path
         initial.with_name(f"trained-{'0' * 12}-{weights_file}").symlink_to("/dev/full")
 
     weights_file = kit.WEIGHTS_FILE
-    monkeypatch.setattr(fit, "uuid", SimpleNamespace(uuid4=lambda: uuid.UUID(int=0)))
+    monkeypatch.setattr(recovery, "uuid", SimpleNamespace(uuid4=lambda: uuid.UUID(int=0)))
     with pytest.raises(ConfigError, match="Cannot write to storePath.*It is full"):
         estimator(storePath=tmp_path, callbacks=[kit.after_epoch(fill)]).fit(df)
     assert not list(tmp_path.iterdir())

@@ -2,10 +2,12 @@ import os
 import signal
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
-from spark_dl_ml._errors import Crashed
+from spark_dl_ml._cluster.failures import Failure
+from spark_dl_ml._errors import Crashed, DataError, ForeignError, InvalidRows, TrainingError
 from spark_dl_ml._worker.child import in_child
 
 
@@ -29,11 +31,21 @@ def test_a_child_has_its_own_environment():
 
 def test_an_error_keeps_its_name_and_ends_the_child():
     with child([1].pop) as pop:
-        with pytest.raises(Exception, match="out of range") as caught:
+        with pytest.raises(Exception, match="IndexError: pop index out of range"):
             pop(5)
-        assert type(caught.value).__name__ == "IndexError"
         with pytest.raises(Crashed):
             pop()
+
+
+def fail_as_pandas():
+    raise pd.errors.DataError("not ours")
+
+
+def test_an_error_is_known_by_its_class_and_not_by_its_name():
+    with child(fail_as_pandas) as call, pytest.raises(ForeignError, match="DataError: not ours"):
+        call()
+    assert type(Failure.of(pd.errors.DataError("not ours"), 0).error()) is TrainingError
+    assert type(Failure.of(InvalidRows("ours"), 0).error()) is DataError
 
 
 def test_a_child_that_dies_or_freezes_is_reported():

@@ -7,6 +7,6 @@ from spark_dl_ml._torch.strategies.replicated import Replicated
 
 
 def choose(parallelism: Parallelism) -> type[Replicated]:
-    """Only the chosen one is imported, since that takes seconds."""
+    """Import the chosen strategy alone, since that takes seconds."""
     name = "tensor" if parallelism.tensor_plan else parallelism.strategy
     return Replicated if name == "ddp" else import_module(f"{__name__}.{name}").STRATEGY

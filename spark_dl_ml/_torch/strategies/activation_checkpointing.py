@@ -17,7 +17,7 @@ from spark_dl_ml._torch.strategies.blocks import blocks, has_weights, stacks
 
 
 def plan(network: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """The modules to change, each with its new `forward`."""
+    """Choose the modules to change, each with its new `forward`."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for stack in stacks(network):
         if type(stack).forward is nn.Sequential.forward:
@@ -33,7 +33,7 @@ def plan(network: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 
 def recompute(network: nn.Module) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Turn activation checkpointing on, and return the function that undoes it."""
     forwards = plan(network)
     before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
@@ -55,7 +55,7 @@ def recompute(network: nn.Module) -> Callable[[], None]:
 
 
 def _segments(layers: list[nn.Module]) -> list[nn.Sequential]:
-    """A single layer has nothing inside to forget, so n layers form about √n segments.
+    """Group n layers into about √n segments, as a single layer has nothing inside to forget.
 
     Each begins with one that has weights: an activation might overwrite the segment's input.
     """

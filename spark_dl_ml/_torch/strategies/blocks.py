@@ -1,4 +1,4 @@
-"""The parts into which a network falls by itself."""
+"""Finds a network's blocks: the entries of its outermost containers."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ def has_weights(module: nn.Module) -> bool:
 
 
 def stacks(module: nn.Module) -> Iterator[nn.ModuleList | nn.Sequential]:
-    """The outermost containers with several layers."""
+    """Yield the outermost containers with several layers."""
     if isinstance(module, nn.ModuleList | nn.Sequential) and sum(map(has_weights, module)) > 1:
         yield module
     else:
@@ -19,7 +19,7 @@ def stacks(module: nn.Module) -> Iterator[nn.ModuleList | nn.Sequential]:
 
 
 def blocks(stack: nn.Module) -> Iterator[nn.Module]:
-    """Those of its entries that have weights and are called."""
+    """Yield a container's entries that have weights and are called."""
     for entry in filter(has_weights, stack.children()):
         if isinstance(entry, nn.ModuleList | nn.ModuleDict):
             yield from blocks(entry)

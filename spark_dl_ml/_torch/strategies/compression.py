@@ -1,12 +1,10 @@
 """Sends buckets of gradients through torch's DDP communication hooks."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
-from torch import Tensor, cuda
+from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from spark_dl_ml._torch.gradients import Bucket
@@ -24,7 +22,7 @@ class Compression:
 
     @property
     def has_memory(self) -> bool:
-        """PowerSGD adds what it left out to the rank's next gradient."""
+        """Whether it has state: PowerSGD adds what it left out to the rank's next gradient."""
         return self._kind == "powersgd"
 
     def __call__(self, bucket: Bucket) -> Callable[[], None]:
@@ -36,9 +34,7 @@ class Compression:
                 for name in _MEMORY:  # A callback has frozen or thawed layers.
                     getattr(self._power, name).clear()
             # Its rounds start each other, so two buckets at once would mix up their order.
-            # On a machine with a GPU, it would try to wait for the CPU as if that were one.
-            on_cpu = nullcontext() if self._group.on_gpu else patch.object(cuda, "synchronize")
-            with self._group.waiting(), on_cpu:
+            with self._group.waiting():
                 powerSGD_hook.powerSGD_hook(self._power, view).wait()
             return lambda: None
         future = _HALVING[self._kind](self._group.handle, view)
@@ -61,6 +57,8 @@ class Compression:
 
 @dataclass(frozen=True)
 class _GradBucket:
+    """One of our buckets, with the methods that DDP's hooks expect."""
+
     bucket: Bucket
 
     def buffer(self) -> Tensor:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import packing, state
+from spark_dl_ml._torch import internals, packing, state
 from spark_dl_ml._torch.gradients import GradientSum, scale_down, sparse_parameters
 from spark_dl_ml._torch.group import Group, connect_to_itself
 from spark_dl_ml._torch.strategies.replicated import Replicated
@@ -58,12 +58,12 @@ class DTensorStrategy(Replicated):
 
 
 def own_output(module: nn.Module, inputs: object, output: object) -> object:
-    """A forward hook. An in-place operation on a view would cut the backward pass's messages."""
-    return output.clone() if isinstance(output, Tensor) and output._is_view() else output
+    """A forward hook that copies a view, as changing one in place would cut the backward pass."""
+    return output.clone() if isinstance(output, Tensor) and internals.is_view(output) else output
 
 
 class DTensorGradients:
-    """`parts` are the ranks among which a tensor is split, and `replicas` those that repeat it."""
+    """Sums gradients over `replicas`, and clips them over the `parts` that split a tensor."""
 
     are_dense = True
 

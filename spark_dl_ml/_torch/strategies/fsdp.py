@@ -50,7 +50,7 @@ class Fsdp(DTensorStrategy):
 
 
 def _units(network: nn.Module) -> Iterator[nn.Module]:
-    """Blocks, and large layers outside them, unless they share a parameter with another place."""
+    """Yield what FSDP gathers at once: blocks and large layers that share no parameter."""
 
     def count(module: nn.Module) -> Counter[int]:
         return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))

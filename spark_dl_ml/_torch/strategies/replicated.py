@@ -21,14 +21,14 @@ class Replicated:
         """Takes the network to its device, in place."""
         self._network, self._group, self._config = network, group, config
         self.replicas = group
-        """This rank, and one from each other replica."""
+        """The group of this rank and one from each other replica."""
         kind = config.parallelism.compression
         self.compression = Compression(kind, group) if kind and group.world > 1 else None
         self._place()
 
     @classmethod
     def check(cls, network: nn.Module, config: TrainConfig) -> None:
-        """On the driver."""
+        """Refuse, on the driver, a network that this strategy cannot train."""
 
     def _place(self) -> None:
         self._network.to(self._group.device)
@@ -37,15 +37,15 @@ class Replicated:
         return self._config.optimizer.build(self._network)
 
     def stateful(self, optimizer: optim.Optimizer) -> optim.Optimizer:
-        """The one that holds this rank's moments."""
+        """Return the optimizer that holds this rank's moments."""
         return optimizer
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
-        """For as long as the same parameters are trainable."""
+        """Make what sums the gradients, for as long as the same parameters are trainable."""
         keeps_sparse = takes_sparse_gradients(self.stateful(optimizer))
         sparse = sparse_parameters(self._network) if keeps_sparse else ()
         return GradientSum(self._network.parameters(), self._group, sparse, self.compression)
 
     def pack(self, code: bytes) -> Files:
-        """All ranks call this. `code` is that of the network as it was given."""
+        """Serialize the network. All ranks call this, with the `code` that it came with."""
         return packing.pack(self._network, {}) if self._group.rank == 0 else {}

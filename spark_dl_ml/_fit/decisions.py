@@ -1,0 +1,23 @@
+"""Logs what a fit has decided for the user, each with the Param that would decide it otherwise."""
+
+from spark_dl_ml._data.columns import describe
+from spark_dl_ml._data.manifest import Manifest, count_rows
+from spark_dl_ml._log import log
+from spark_dl_ml._network.dry_run import TrainPlan
+from spark_dl_ml._transport.transport import Transport
+
+
+def log_plan(plan: TrainPlan, manifest: Manifest, transport: Transport) -> None:
+    counts = count_rows(manifest.train), count_rows(manifest.validation), manifest.dropped
+    log.info("%d rows train, %d validate, and %d are dropped", *counts)
+    way = transport.store.location.url if transport.is_shared else "Spark's shuffle"
+    log.info("Rows and weights pass through %s (storePath)", way)
+    for spec in plan.collator.inputs:
+        given = describe(spec.columns), spec.dtype, list(spec.shape)
+        log.info("The network gets %s as %s %s (inputTypes, inputShapes)", *given)
+    for head, spec in zip(plan.setup.heads, plan.collator.labels, strict=True):
+        taken = head.key, head.link or "plain values", head.task, head.label, spec.dtype
+        log.info("Output %r gives %s, for %s on label %r as %s (task, loss)", *taken)
+    if (config := plan.setup.config).patience is not None:
+        goal = "high" if config.greater_is_better else "low"
+        log.info("Early stopping wants %s %s (greaterIsBetter)", config.monitor, goal)

@@ -1,0 +1,60 @@
+"""One transform on the driver: plan the output columns, broadcast the weights, and add the UDF."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from pyspark.sql import DataFrame, SparkSession
+
+from spark_dl_ml._cluster import broadcast, context
+from spark_dl_ml._core.framework import PackedNetwork, load_framework
+from spark_dl_ml._core.heads import check_alike
+from spark_dl_ml._log import log
+from spark_dl_ml._params import unused
+from spark_dl_ml._params.groups import OutputParams
+from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._transform import udf
+from spark_dl_ml._transform.outputs import plan_scoring
+
+# A network is broadcast once, however many copies of its Model score with it.
+_shared: WeakKeyDictionary[PackedNetwork, broadcast.SharedFiles] = WeakKeyDictionary()
+
+
+class Scorer(Protocol):
+    """The part of a Model that `transform` uses."""
+
+    @property
+    def _network(self) -> PackedNetwork: ...
+
+    def _spec(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> NetworkSpec: ...
+
+
+def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame) -> DataFrame:
+    """Add the mean of the models' outputs to `dataset`, in the columns that `params` name."""
+    schema = Schema.of(dataset)
+    spark, drops = dataset.sparkSession, params.getHandleInvalid() != "error"
+    networks = [
+        replace(
+            model._spec(schema, drops, prefix=f"m{index}_"),
+            fetch=_share(spark, model._network).fetch,
+            gpu_fast_paths=context.gpu_fast_paths(spark),
+        )
+        for index, model in enumerate(models)
+    ]
+    for spec in networks:
+        if spec.device != "cpu" and context.shares_machine(spark):
+            load_framework(spec.framework).warn_of_hoarding()
+    check_alike([spec.heads for spec in networks])
+    unused.warn_of_output_params(params, networks[0].heads)
+    scoring = plan_scoring(networks, params)
+    schema.check_free(output.name for output in scoring.outputs)
+    log.info("transform adds %s (task)", {each.name: each.head.task for each in scoring.outputs})
+    return udf.score(dataset, scoring) if scoring.outputs else dataset
+
+
+def _share(spark: SparkSession, network: PackedNetwork) -> broadcast.SharedFiles:
+    if network not in _shared or not _shared[network].is_valid_in(spark):
+        _shared[network] = broadcast.share(spark, network.files)
+    return _shared[network]
