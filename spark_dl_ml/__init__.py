@@ -44,7 +44,7 @@ _ON_SPARK = {
 
 def _load_pyfunc(path: str) -> Any:
     """Load a pyfunc model. MLflow calls this by name, for all that `logModel` has ever logged."""
-    return import_module(f"{__name__}._tracking.serving").Served(path)
+    return import_module(f"{__name__}._mlflow.pyfunc_model").PyfuncModel(path)
 
 
 def __getattr__(name: str) -> Any:

@@ -158,7 +158,11 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
 
 
 class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
-    """`horovod.spark.torch.TorchEstimator`. `explainParams()` lists the keywords."""
+    """Stands in for `horovod.spark.torch.TorchEstimator`. `explainParams()` lists the keywords.
+
+    >>> TorchEstimator(model=network, optimizer=optimizer, loss=loss, num_proc=2,
+    ...                feature_cols=["features"], input_shapes=[[-1, 4]], label_cols=["label"])
+    """
 
     __module__ = "spark_dl_ml.horovod"
     _framework, _ours = "torch", torch_stages.TorchEstimator
@@ -203,7 +207,10 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
 
 @dataclass
 class BestModelCheckpoint:
-    """As `checkpoint_callback`, it has the fit return the epoch with the best `monitor`."""
+    """As `checkpoint_callback`, it has the fit return the epoch with the best `monitor`.
+
+    >>> KerasEstimator(checkpoint_callback=BestModelCheckpoint(monitor="val_loss"))
+    """
 
     __module__ = "spark_dl_ml.horovod"
 
@@ -216,7 +223,10 @@ class BestModelCheckpoint:
 
 
 class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
-    """`horovod.spark.keras.KerasEstimator`. `explainParams()` lists the keywords."""
+    """Stands in for `horovod.spark.keras.KerasEstimator`. `explainParams()` lists the keywords.
+
+    >>> KerasEstimator(model=compiled_model, loss="mse", feature_cols=["x"], label_cols=["y"])
+    """
 
     __module__ = "spark_dl_ml.horovod"
     _framework, _ours = "keras", keras_stages.KerasEstimator

@@ -116,7 +116,10 @@ def _as_type(values: sql.Column, wanted: types.DataType | None) -> sql.Column:
 
 
 class TorchModel(HorovodModel, _params.HorovodTorchParams):
-    """`horovod.spark.torch.TorchModel`."""
+    """Stands in for `horovod.spark.torch.TorchModel`, and adds a column `<label>__output`.
+
+    >>> TorchModel(model=network, feature_columns=["x"], input_shapes=[[4]], label_columns=["y"])
+    """
 
     __module__ = "spark_dl_ml.horovod"
     _framework = "torch"
@@ -157,7 +160,10 @@ class TorchModel(HorovodModel, _params.HorovodTorchParams):
 
 
 class KerasModel(HorovodModel, _params.HorovodKerasParams):
-    """`horovod.spark.keras.KerasModel`."""
+    """Stands in for `horovod.spark.keras.KerasModel`, and adds a column `<label>__output`.
+
+    >>> KerasModel(model=compiled_model, feature_columns=["x"], label_columns=["y"])
+    """
 
     __module__ = "spark_dl_ml.horovod"
     _framework = "keras"

@@ -18,7 +18,10 @@ _IGNORED = (
 
 
 class Store:
-    """A folder that the driver and all executors reach, with Horovod's layout."""
+    """A folder that the driver and all executors reach, with Horovod's layout.
+
+    >>> TorchEstimator(store=Store.create("s3://bucket/horovod"))
+    """
 
     __module__ = "spark_dl_ml.horovod"
 
@@ -83,7 +86,10 @@ class Store:
 
 
 class SparkBackend:
-    """The number of workers, and what else Horovod passed to `horovod.spark.run`."""
+    """The number of workers, and what else Horovod passed to `horovod.spark.run`.
+
+    >>> TorchEstimator(backend=SparkBackend(num_proc=2))
+    """
 
     __module__ = "spark_dl_ml.horovod"
 

@@ -24,6 +24,8 @@ class DecodeImages:
 
     `size` is one number or `(height, width)`. `mean` and `std` are one number or one per channel.
     `channels` is 3 for RGB or 1 for grey. Keras's layers want `channelsFirst=False`.
+
+    >>> net.setParams(featuresCol="content", preprocess=DecodeImages(224, mean=0.5, std=0.5))
     """
 
     __module__ = "spark_dl_ml.preprocess"

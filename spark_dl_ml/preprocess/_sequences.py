@@ -15,6 +15,8 @@ class PadSequences:
 
     The mask is True where a value is real. Sequences are padded or cut to `length`, or without
     one padded to the longest in the batch. A step of a sequence may itself be an array.
+
+    >>> net.setParams(featuresCol="clicks", preprocess=PadSequences(length=50))
     """
 
     __module__ = "spark_dl_ml.preprocess"

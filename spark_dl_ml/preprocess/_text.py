@@ -15,13 +15,14 @@ _LONGEST = 1 << 20  # Beyond this, a tokenizer's own limit only says that it has
 
 
 class Tokenize:
-    """Turns a column of text, or two columns as pairs, into `input_ids`, `attention_mask` and,
-    if the model takes them, `token_type_ids`.
+    """Turns a column of text, or two as pairs, into a Hugging Face model's keyword inputs.
 
     `tokenizer` is a Hugging Face tokenizer, or its name or folder. It is copied into this object,
     so workers and saved models need the `tokenizers` package and no hub. Texts are cut at
     `maxLength` tokens, by default the model's limit, and padded to the longest in the batch, or
     with `padToMaxLength` to `maxLength`.
+
+    >>> net.setParams(featuresCol="text", preprocess=Tokenize(name, maxLength=128))
     """
 
     __module__ = "spark_dl_ml.preprocess"
