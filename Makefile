@@ -103,7 +103,7 @@ bench-petastorm:
 	$(MAKE) bench $(ON_SPARK35) BENCH=readers
 
 docs: $(VENV)/.installed
-	$(VENV)/bin/python scripts/param_reference.py > docs/params.md
+	$(VENV)/bin/python scripts/param_reference.py > docs/reference/params.md
 
 $(VENV)/.installed: setup.cfg $(CONSTRAINTS)
 	scripts/install $(VENV) --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"

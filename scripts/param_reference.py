@@ -1,4 +1,4 @@
-"""Prints docs/params.md from the Params' own documentation."""
+"""Prints docs/reference/params.md from the Params' own documentation."""
 
 from spark_dl_ml._params import groups
 from spark_dl_ml._params.auto_param import AutoParam

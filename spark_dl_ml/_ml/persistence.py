@@ -1,4 +1,4 @@
-"""Saves and loads stages: Spark ML's metadata, with files beside it. See docs/saving.md."""
+"""Saves and loads stages as Spark ML's metadata and files. See docs/reference/formats.md."""
 
 import hashlib
 import json

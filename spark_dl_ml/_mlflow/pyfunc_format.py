@@ -1,4 +1,4 @@
-"""Writes and reads a pyfunc model's data: a `ScoringPlan` as a folder. See docs/formats.md."""
+"""A pyfunc model's data: a `ScoringPlan` as a folder. See docs/reference/formats.md."""
 
 import json
 import uuid

@@ -1,4 +1,4 @@
-"""`data_summary`: what a model builder is told of the training rows. See docs/models.md."""
+"""`data_summary`: what a model builder is told of the training rows. See docs/guide/models.md."""
 
 from collections.abc import Mapping, Sequence
 from math import prod

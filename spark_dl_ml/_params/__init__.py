@@ -1,1 +1,4 @@
-"""The stages' Params: each one's name, documentation, check and default."""
+"""The stages' Params: each one's name, documentation, check and default.
+
+`make docs` writes docs/reference/params.md from them.
+"""

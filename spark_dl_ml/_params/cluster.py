@@ -1,4 +1,4 @@
-"""The Params that say where a fit runs, and how it survives. docs/params.md is made from these."""
+"""The Params that say where a fit runs, and how it survives."""
 
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors

@@ -1,4 +1,4 @@
-"""The Params that only one framework has. docs/params.md is made from these."""
+"""The Params that only one framework has."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The Params of the network, its data and its training. docs/params.md is made from these."""
+"""The Params of the network, its data and its training."""
 
 from spark_dl_ml._core.heads import TASKS
 from spark_dl_ml._params import converters as to

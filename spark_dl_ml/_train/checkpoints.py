@@ -1,4 +1,4 @@
-"""A folder of checkpoints. docs/checkpoints.md has the format.
+"""A folder of checkpoints. docs/reference/formats.md has the format.
 
 Ranks write their parts without talking to each other. A checkpoint counts once all are whole.
 """

@@ -1,4 +1,4 @@
-"""The search's Params. docs/params.md is made from these too."""
+"""The search's Params."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict

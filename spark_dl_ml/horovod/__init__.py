@@ -1,4 +1,4 @@
-"""Horovod 0.28.1's Spark estimators, translated onto ours. See docs/migrating.md."""
+"""Horovod 0.28.1's Spark estimators, translated onto ours. See docs/guide/migrating.md."""
 
 from spark_dl_ml.horovod._estimators import BestModelCheckpoint, KerasEstimator, TorchEstimator
 from spark_dl_ml.horovod._models import KerasModel, TorchModel

@@ -1,6 +1,7 @@
 """The package as a stranger installs it. `make test-wheel` builds the environments."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,8 +34,8 @@ def test_the_demo_learns_with_its_own_extra(tmp_path):
 )
 def test_the_readmes_example_runs_with_one_extra(tmp_path, extra, absent):
     first, keras = code_blocks(ROOT / "README.md")
-    rows = "\n".join(line for line in first.splitlines() if "spark_dl_ml" not in line)
-    code = first if extra == "torch" else f"{rows.partition('model =')[0]}\n{keras}"
+    rows = re.sub(r"from (torch|spark_dl_ml) .*", "", first.partition("network =")[0])
+    code = first if extra == "torch" else rows + keras
     checks = f"""
 import importlib.util, spark_dl_ml, spark_dl_ml.horovod
 assert not importlib.util.find_spec({absent!r})
