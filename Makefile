@@ -25,7 +25,7 @@ halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@,$@))
 
 MAKEFLAGS += --no-print-directory
 .PHONY: $(LOCAL_LANES) $(SPARK_LANES) check test-all test-gpu chaos
-.PHONY: demo example lane installed spark35 lint bench bench-petastorm docs
+.PHONY: demo example lane installed spark35 lint bench bench-petastorm docs api
 
 demo:
 	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo
@@ -104,6 +104,9 @@ bench-petastorm:
 
 docs: $(VENV)/.installed
 	$(VENV)/bin/python scripts/param_reference.py > docs/reference/params.md
+
+api: $(VENV)/.installed
+	$(VENV)/bin/python -m tests.test_public_api
 
 $(VENV)/.installed: setup.cfg $(CONSTRAINTS)
 	scripts/install $(VENV) --constraint $(CONSTRAINTS) --editable ".[$(EXTRAS)]"

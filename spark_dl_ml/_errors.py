@@ -133,6 +133,14 @@ def require(package: str, feature: str) -> None:
         raise ConfigError(f"{feature} needs {package}. Run: pip install {package}")
 
 
+def check_format(what: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise DataError(
+            f"{what} has format version {version}, but this release reads up to version {newest}. "
+            "Upgrade spark_dl_ml."
+        )
+
+
 def summarize(error: BaseException) -> str:
     """Shorten somebody else's error, to quote it inside one of ours."""
     return f"{type(error).__name__}: {str(error).strip()[:600]}"

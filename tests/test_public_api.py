@@ -1,13 +1,14 @@
 """The public names, their modules, arguments and defaults, which every release keeps.
 
-`python -m tests.test_public_api` prints them for `public_api.txt`, where words are only ever added.
+`make api` writes them to `public_api.txt`, where words are only ever added.
 """
 
 import inspect
-import textwrap
+import itertools
 from importlib import import_module
 from pathlib import Path
 
+PINNED = Path(__file__).with_name("public_api.txt")
 PACKAGES = [f"spark_dl_ml{each}" for each in ("", ".horovod", ".models", ".preprocess")]
 PUBLIC = {
     f"{package}.{name}": getattr(import_module(package), name)
@@ -36,10 +37,15 @@ def facts(thing):
             yield from (f"{name}({each})" for each in arguments(member) if each != "0:self")
 
 
+def describe():
+    """A paragraph for each public name, with a line for each argument and member."""
+    for name, thing in PUBLIC.items():
+        by_member = itertools.groupby(facts(thing), lambda word: word.partition("(")[0] or word)
+        yield "\n".join([name, *(f"  {' '.join(words)}" for _, words in by_member)]) + "\n"
+
+
 def test_the_public_api_is_as_pinned():
-    paragraphs = Path(__file__).with_name("public_api.txt").read_text().split("\n\n")
-    pinned = {name: set(words) for name, *words in map(str.split, filter(None, paragraphs))}
-    assert {name: set(facts(thing)) for name, thing in PUBLIC.items()} == pinned
+    assert "\n".join(describe()).splitlines() == PINNED.read_text().splitlines()
 
 
 def test_other_releases_and_mlflow_find_what_they_call_by_name():
@@ -54,5 +60,4 @@ def test_every_public_class_has_an_example():
 
 
 if __name__ == "__main__":
-    for name, thing in PUBLIC.items():
-        print(name, textwrap.fill(" ".join(facts(thing)), 100), sep="\n", end="\n\n")
+    PINNED.write_text("\n".join(describe()))

@@ -101,11 +101,9 @@ class _JobMonitor:
     def __init__(
         self, watch: Watchdog | None, receive: channel.Receiver, cancel: Callable[[], None]
     ) -> None:
-        self._watch, self._receive, self._cancel = (
-            watch or Watchdog(timeout=math.inf),
-            receive,
-            cancel,
-        )
+        self._watch = watch or Watchdog(timeout=math.inf)
+        self._receive = receive
+        self._cancel = cancel
         self._heartbeats = heartbeat.HeartbeatMonitor(self._watch.timeout)
         self._deadline = math.inf
         self.failures: list[Failure] = []

@@ -35,7 +35,9 @@ def launch(
     `inbox` has a partition for each rank.
     """
     workers = placement.workers
-    driver = None if context.is_local(spark) else context.setting(spark, "spark.driver.host") or ""
+    driver_host = (
+        None if context.is_local(spark) else context.setting(spark, "spark.driver.host") or ""
+    )
     secret = secrets.token_hex(16)
 
     def lost_slots() -> str | None:
@@ -56,7 +58,7 @@ def launch(
         results = jobs.run(
             # `range` has a task for every partition, even on Spark 3.5.
             spark.range(0, workers, 1, workers) if inbox is None else inbox,
-            partial(_start_rank, main, placement, resources_of(spark), driver, secret),
+            partial(_start_rank, main, placement, resources_of(spark), driver_host, secret),
             final=(Exception,),
             barrier=workers > 1,
             profile=placement.profile(spark),
@@ -108,11 +110,11 @@ def _start_rank(
     main: Callable[[Rank], T],
     placement: Placement,
     resources: Callable[[], Resources],
-    driver: str | None,
+    driver_host: str | None,
     secret: str,
     task: jobs.Task,
 ) -> tuple[T, list[Message]]:
-    """Run `main` in this task, and return its result and warnings. `driver` is that one's host."""
+    """Run `main`, and return its result and warnings. `driver_host` is None in local mode."""
     if context.task().attemptNumber():  # Spark retries a lone task, but restarts are `Fit`'s.
         raise PeerLost(CRASHED)
     warned: list[Message] = []
@@ -142,7 +144,7 @@ def _start_rank(
     with (
         gpus.take_slot(usable, hosts[: rank.index].count(host), hosts.count(host)) as slot,
         # The port stays bound from now on, so nothing can take it before the framework does.
-        socket.create_server((_own_address(host, placement, driver), 0)) as listener,
+        socket.create_server((_own_address(host, placement, driver_host), 0)) as listener,
     ):
         return main(_meet(replace(rank, slot=slot, listener=listener), barrier)), warned
 
@@ -163,9 +165,9 @@ def _meet(rank: Rank, barrier: BarrierTaskContext) -> Rank:
     )
 
 
-def _own_address(executor: str, placement: Placement, driver: str | None) -> str:
+def _own_address(executor: str, placement: Placement, driver_host: str | None) -> str:
     if placement.interface:
         return network.address_of(placement.interface)
-    if driver is None:
+    if driver_host is None:
         return network.LOOPBACK
-    return network.choose_address(executor, driver)
+    return network.choose_address(executor, driver_host)

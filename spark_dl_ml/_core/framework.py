@@ -17,7 +17,7 @@ from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._data.columns import Inputs, Shape
-from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._loader.shard import Accelerator
 from spark_dl_ml._worker.rank import Rank
@@ -157,7 +157,7 @@ class Framework(ABC):
     """Keras's backend, which a worker needs to load the same framework."""
     packages: tuple[str, ...]
     """The packages that executors must have."""
-    needs_own_process = False
+    initializes_once = False
     """Whether a process is tied for good to the first devices and peers that it uses."""
     takes_strings = False
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
@@ -244,18 +244,9 @@ class Framework(ABC):
     @abstractmethod
     def gpu_count(self) -> int: ...
 
-    def hoards_gpu_memory(self) -> bool:
-        """Whether this process has taken all of a GPU's memory, to use or not."""
-        return False
-
     def warn_of_hoarding(self) -> None:
         """Warn a driver that holds all memory of the GPUs which its tasks are to use."""
-        if self.hoards_gpu_memory():
-            warn(
-                "TensorFlow has taken nearly all GPU memory in this process, so Spark's tasks will "
-                "find little. Restart Python, and set the environment variable "
-                "TF_FORCE_GPU_ALLOW_GROWTH=true before you build a model."
-            )
+        return None
 
     @abstractmethod
     def probe(self, network: Any, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:

@@ -10,8 +10,8 @@ from spark_dl_ml._transport.transport import Transport
 def log_plan(plan: TrainPlan, manifest: Manifest, transport: Transport) -> None:
     counts = count_rows(manifest.train), count_rows(manifest.validation), manifest.dropped
     log.info("%d rows train, %d validate, and %d are dropped", *counts)
-    way = transport.store.location.url if transport.is_shared else "Spark's shuffle"
-    log.info("Rows and weights pass through %s (storePath)", way)
+    way = transport.store.location.url if transport.is_shared else "Spark itself"
+    log.info("Weights and any staged rows pass through %s (storePath)", way)
     for spec in plan.collator.inputs:
         given = describe(spec.columns), spec.dtype, list(spec.shape)
         log.info("The network gets %s as %s %s (inputTypes, inputShapes)", *given)

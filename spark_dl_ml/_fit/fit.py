@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.launch import resources_of
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.progress import ProgressBar
 from spark_dl_ml._core.framework import EpochRecord, Framework, PackedNetwork
@@ -50,12 +51,10 @@ class Fit:
     @phase("check")
     def check(self) -> None:
         """Refuse Params, columns, a cluster or a network that cannot work, before rows are read."""
-        params, framework, spark, schema = (
-            self.params,
-            self.framework,
-            self.source.spark,
-            self.source.schema,
-        )
+        params = self.params
+        framework = self.framework
+        spark = self.source.spark
+        schema = self.source.schema
         if params.getModel() is None:
             raise ConfigError(
                 "model is required: a network, or a class or function that builds one."
@@ -76,6 +75,8 @@ class Fit:
         path = params.getStorePath() or context.setting(spark, "spark.dlml.storePath")
         self._store_path = Location.of(path, params.getStorageOptions()) if path else None
         unused.warn_of_training_params(params, config, self.source.location, self._store_path)
+        self._checkpoint_seconds = context.seconds(spark, "spark.dlml.checkpointSeconds", 180)
+        resources_of(spark)  # It refuses a bad setting.
 
         self._dry_run = DryRun(builder, features, selection, config, params.getTask())
         self._recovery = Recovery(params, self._dry_run, self.grid_point, self.workspace)
@@ -182,7 +183,7 @@ class Fit:
         return TrainJob(
             framework=framework.name,
             variant=framework.variant,
-            needs_own_process=framework.needs_own_process,
+            initializes_once=framework.initializes_once,
             parallelism=config.parallelism,
             device=config.device,
             setup=framework.pickler.dumps(plan.setup, "A Param"),
@@ -197,9 +198,7 @@ class Fit:
             else "restarts"
             if resumes
             else "pauses",
-            checkpoint_seconds=context.seconds(
-                self.source.spark, "spark.dlml.checkpointSeconds", 180
-            ),
+            checkpoint_seconds=self._checkpoint_seconds,
         )
 
     def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:

@@ -28,10 +28,15 @@ def lease(store: FileStore) -> Iterator[None]:
             store.write({name: now})
             written = now
 
+    def leases() -> set[str]:
+        return {each for each in store.names() if each.startswith(_PREFIX)}
+
+    earlier = leases()
     try:
         renew()
         with heartbeat.every_second(renew):
-            _outwait(store, [each for each in store.names() if _PREFIX < each < name])
+            # Of two fits that start at the same moment, the one with the lower name goes first.
+            _outwait(store, sorted(earlier | {each for each in leases() if each < name}))
             yield
     finally:
         store.discard([name])

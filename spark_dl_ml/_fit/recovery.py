@@ -34,15 +34,20 @@ _DEFINING = (
     *("maxGradNorm", "preprocess", "validationFraction"),
     *("earlyStoppingMetric", "earlyStoppingPatience"),
 )
-# These count by content too: a function's body, a loss's class weights, an optimizer's momentum.
+# These count by content: a function's body, a loss's class weights. New Params go here.
 _BY_CONTENT = (
     *("loss", "optimizerParams", "lrScheduler", "lrSchedulerParams", "metrics", "preprocess"),
     *("shuffle", "greaterIsBetter", "callbacks"),
 )
+# Most callbacks only watch, and either change is a reason to run a fit again.
+_ONLY_WARNED_OF = {
+    "callbacks": "The checkpoint's epochs were trained with other callbacks.",
+    "threshold": "The checkpoint's metrics were computed with another threshold.",
+}
 
 
 class Recovery:
-    """A fit's hold on `checkpointPath`. Making one refuses a folder of a fit with other Params."""
+    """Making one takes the lease on `checkpointPath`, and refuses a folder of another fit's."""
 
     def __init__(
         self, given: EstimatorParams, dry_run: DryRun, point: list[Any] | None, workspace: ExitStack
@@ -56,6 +61,7 @@ class Recovery:
         by_name = partial(_by_name, dry_run.builder.framework)
         self._identity = {name: _describe(given.getOrDefault(name), by_name) for name in _DEFINING}
         objects = {name: given.getOrDefault(name) for name in _BY_CONTENT}
+        objects["threshold"] = given.getThreshold() if given.getMetrics() else None
         self._fingerprints = _fingerprints(
             objects | {"optimizer": dry_run.config.optimizer}, dry_run
         )
@@ -106,7 +112,8 @@ def next_attempt(job: TrainJob, workers: int, epochs: int, until: int | None) ->
     if resume and resume.position > (epochs, 0):
         raise ConfigError(
             f"epochs is {epochs}, but checkpointPath holds a checkpoint from after "
-            f"{resume.epoch} epochs. Raise epochs, or choose another folder."
+            f"{resume.epoch} epochs{f' and {resume.step} steps' if resume.step else ''}. Raise "
+            "epochs, or choose another folder."
         )
     if resume and resume.epoch == epochs and job.checkpoints_for == "new drivers":
         warn(
@@ -153,8 +160,8 @@ def _compare(own: CheckpointFolder, header: dict[str, Any] | None) -> list[str]:
         ours, theirs = Fingerprint.parse(text), Fingerprint.parse(saved.get(name, text))
         if ours.content == theirs.content:
             continue
-        if name == "callbacks":  # Most only watch, and adding one is a reason to run again.
-            doubts.append("The checkpoint's epochs were trained with other callbacks.")
+        if name in _ONLY_WARNED_OF:
+            doubts.append(_ONLY_WARNED_OF[name])
         elif ours.versions != theirs.versions:
             doubts.append(
                 f"The checkpoint may have been trained with another {name}: it was written under "

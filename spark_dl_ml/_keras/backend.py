@@ -42,7 +42,7 @@ class XlaRefusal(Exception):
 
 
 class Backend(ABC):
-    needs_own_process: bool
+    initializes_once: bool
     takes_strings: bool
     traces: bool
     """Whether `callable` makes graphs, in which `for_each` runs without Python."""
@@ -103,8 +103,8 @@ class Backend(ABC):
     def explain(self, error: Exception) -> str | None:
         return None
 
-    def hoards_gpu_memory(self) -> bool:
-        return False
+    def warn_of_hoarding(self) -> None:
+        return None
 
     def reduce_on_cpu(self, value: object) -> Any:
         """Say how to pickle a tensor that would otherwise need its GPU to load. Else None."""

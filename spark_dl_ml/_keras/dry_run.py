@@ -25,10 +25,8 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
     if not network.trainable_weights:
         raise ConfigError("model has no trainable weights. To score it, use KerasModel.")
     setup = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(setup, "A Param"))
-    config, trainer = (
-        setup.config,
-        KerasTrainer(Peers(), *packing.duplicate(network), setup, eager=True),
-    )
+    config = setup.config
+    trainer = KerasTrainer(Peers(), *packing.duplicate(network), setup, eager=True)
     compiled, optimizer = trainer.compiled, trainer.compiled.network.optimizer
     keys = _check_outputs(compiled, setup, batch)
     updates = _Updates(compiled.network)

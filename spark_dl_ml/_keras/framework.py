@@ -40,7 +40,7 @@ class Keras(Framework):
     name = "keras"
     variant = keras.backend.backend()
     packages = ("keras", keras.backend.backend())
-    needs_own_process = backend().needs_own_process
+    initializes_once = backend().initializes_once
     takes_strings = backend().takes_strings
     pickler, unpickler = packing.KerasPickler, packing.KerasUnpickler
 
@@ -55,7 +55,7 @@ class Keras(Framework):
     settings_of = staticmethod(fingerprints.settings_of)
     gpu_count = staticmethod(backend().gpu_count)
     claim = staticmethod(backend().claim)
-    hoards_gpu_memory = staticmethod(backend().hoards_gpu_memory)
+    warn_of_hoarding = staticmethod(backend().warn_of_hoarding)
     explain = staticmethod(backend().explain)
     is_out_of_memory = staticmethod(backend().is_out_of_memory)
     release = staticmethod(backend().release)

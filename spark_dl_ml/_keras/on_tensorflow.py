@@ -12,7 +12,7 @@ import psutil
 import tensorflow as tf
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._errors import PeerLost, warn
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
 from spark_dl_ml._network.links import Activations
@@ -36,7 +36,7 @@ _LOST = (
 
 
 class OnTensorFlow(Backend):
-    needs_own_process = True
+    initializes_once = True
     takes_strings = True
     traces = True
     recovers_logits = True
@@ -54,15 +54,20 @@ class OnTensorFlow(Backend):
                 tf.config.threading.set_intra_op_parallelism_threads(cores)
                 tf.config.threading.set_inter_op_parallelism_threads(cores)
 
-    def hoards_gpu_memory(self) -> bool:
+    def warn_of_hoarding(self) -> None:
         grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
         if grows or not internals.tensorflow_has_started():
-            return False
-        return any(
+            return
+        if any(
             not tf.config.experimental.get_memory_growth(device)
             and not tf.config.get_logical_device_configuration(device)
             for device in tf.config.get_visible_devices("GPU")
-        )
+        ):
+            warn(
+                "TensorFlow has taken nearly all GPU memory in this process, so Spark's tasks will "
+                "find little. Restart Python, and set the environment variable "
+                "TF_FORCE_GPU_ALLOW_GROWTH=true before you build a model."
+            )
 
     def device_name(self, gpu: int | None) -> str:
         return "cpu:0" if gpu is None else "gpu:0"  # No other is visible.

@@ -14,7 +14,7 @@ from spark_dl_ml._worker.rank import Rank
 
 
 class OnTorch(Backend):
-    needs_own_process = False
+    initializes_once = False
     takes_strings = False
     traces = False
     recovers_logits = False

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import keras
 
+from spark_dl_ml._errors import warn
 from spark_dl_ml._keras import internals
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
@@ -27,6 +28,9 @@ def narrow(network: keras.Model, precision: str) -> Callable[[], None]:
     # A layer without weights passes on the type that it gets, which keeps ids in floats exact.
     passing = [layer for layer in plain if not layer.weights and layer.autocast]
     computing = [layer for layer in plain if layer.weights]
+
+    if not computing:
+        warn("precision does nothing, as the model has no float32 layer with weights but its last.")
 
     def apply(policy: str) -> None:
         for layer in computing:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from os import PathLike, fspath
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param
@@ -30,7 +30,7 @@ M = TypeVar("M", bound=NetworkModel)
 
 
 class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
-    _model_class: ClassVar[type[NetworkModel]]
+    _model_class: type[M]
     _inherited_run: MlflowRun | None = None
     _grid_point: list[Any] | None = None
     """The Params in which a copy differs. Every kind of search makes its candidates as copies."""
@@ -55,7 +55,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             fits = [each._prepare(dataset, workspace) for each in estimators]
             return run_in_pool(
                 dataset.sparkSession,
-                [partial(e._collect, fit) for e, fit in zip(estimators, fits, strict=True)],
+                [partial(e._finish, fit) for e, fit in zip(estimators, fits, strict=True)],
                 min_slots=min((fit.workers for fit in fits), default=1),
                 title="trials" if self.getVerbose() else None,
                 clean_up=workspace.pop_all().close,
@@ -92,7 +92,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             fit.check()
             fit.stage()
             fit.launch(verbose=self.getVerbose())
-            return self._collect(fit)
+            return self._model_class._from_fit(self, fit, fit.collect())
 
     def _prepare(self, dataset: DataFrame, workspace: Workspace) -> Fit:
         """Check and stage one fit among many, which is launched later."""
@@ -102,11 +102,11 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             fit.stage()
         return fit
 
-    def _collect(self, fit: Fit) -> M:
+    def _finish(self, fit: Fit) -> M:
+        """Train a prepared fit to its end, and make its model."""
         if not fit.has_ended:
             fit.launch()
-        model: Any = self._model_class._from_fit(self, fit)
-        return model
+        return self._model_class._from_fit(self, fit, fit.collect())
 
     def _new_fit(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
         """Make a `Fit`. Only one that runs `alone` may log into the active MLflow run itself."""

@@ -122,13 +122,11 @@ class NetworkModel(Model, ModelParams, Persistent):
         return StageReader(cls, model=model, preprocess=preprocess).load(path)
 
     @classmethod
-    def _from_fit(cls, estimator: ModelParams, fit: Fit) -> Self:
+    def _from_fit(cls, estimator: ModelParams, fit: Fit, network: PackedNetwork) -> Self:
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
-        model, inputs = (
-            estimator._copyValues(cls()._resetUid(estimator.uid)),
-            fit.plan.collator.inputs,
-        )
-        model._packed, model._heads, model.history = fit.collect(), fit.plan.heads, fit.history
+        model = estimator._copyValues(cls()._resetUid(estimator.uid))
+        inputs = fit.plan.collator.inputs
+        model._packed, model._heads, model.history = network, fit.plan.heads, fit.history
         model._fields = fit.source.schema.describe(fit.feature_columns)
         model._inputs = exporting.describe_inputs(inputs)
         tasks = {head.task for head in fit.plan.heads if head.label is not None}

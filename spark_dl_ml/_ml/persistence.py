@@ -16,7 +16,7 @@ from typing_extensions import Self
 from spark_dl_ml._cluster.folders import Folder, folder_at
 from spark_dl_ml._core.framework import Files, load_framework
 from spark_dl_ml._core.pickling import CODE_FILE, holds_code
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import ConfigError, DataError, check_format
 from spark_dl_ml._params.auto_param import HasParams
 from spark_dl_ml._params.converters import is_json
 
@@ -186,11 +186,7 @@ class StageReader(MLReader[P], Generic[P]):
             ) from None
         if metadata["class"] != wanted:
             raise DataError(f"{path} holds a {metadata['class']}, not a {wanted}. Load it as such.")
-        if metadata["formatVersion"] > FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format version {metadata['formatVersion']}, but this release reads "
-                f"up to version {FORMAT_VERSION}. Upgrade spark_dl_ml."
-            )
+        check_format(path, metadata["formatVersion"], FORMAT_VERSION)
         return metadata
 
 

@@ -11,7 +11,7 @@ from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._errors import ConfigError, TrainingError, WorkerLost, suggest
 from spark_dl_ml._params.groups import EstimatorParams as Params
-from spark_dl_ml._train.launcher import Program, run_rank
+from spark_dl_ml._train.user_function import Program, run_rank
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.pickling import PREPROCESS_FILE, PickledFunction
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._errors import DataError
+from spark_dl_ml._errors import check_format
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
@@ -52,11 +52,7 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
 
 def read(folder: Path) -> ScoringPlan:
     saved = json.loads((folder / _DESCRIPTION).read_text())
-    if saved["formatVersion"] > FORMAT_VERSION:
-        raise DataError(
-            f"This model has format version {saved['formatVersion']}, but this release reads up to "
-            f"version {FORMAT_VERSION}. Upgrade spark_dl_ml."
-        )
+    check_format("This model", saved["formatVersion"], FORMAT_VERSION)
     entries = tuple(tuple(map(_column_from_json, entry)) for entry in saved["inputs"])
     preprocess = None
     if keys := saved["preprocessKeys"]:

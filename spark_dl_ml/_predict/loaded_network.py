@@ -163,7 +163,7 @@ class LoadedNetwork:
         self._framework.claim(self._gpu, self._resources.cores if self._resources else None)
         if self._gpu is not None:
             # TensorFlow gives its memory back only when its process ends.
-            release = server.end if self._framework.needs_own_process else self._framework.release
+            release = server.end if self._framework.initializes_once else self._framework.release
             server.when_idle(_cache.clear, release)
         return _load(self._framework, self._spec, self._gpu)
 

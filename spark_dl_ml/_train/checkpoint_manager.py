@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from spark_dl_ml._core.framework import Framework, SavedState, Trainer
+from spark_dl_ml._core.framework import SavedState, Trainer, load_framework
 from spark_dl_ml._train.checkpoints import Checkpoint
 from spark_dl_ml._train.epochs import TrainProgress
 from spark_dl_ml._train.job import TrainJob
@@ -11,9 +11,9 @@ from spark_dl_ml._worker.rank import Rank
 
 
 class CheckpointManager:
-    def __init__(self, job: TrainJob, framework: Framework, rank: Rank, trainer: Trainer) -> None:
-        self._job, self._framework, self._rank, self._trainer = job, framework, rank, trainer
-        self._latest = job.resume
+    def __init__(self, job: TrainJob, rank: Rank, trainer: Trainer) -> None:
+        self._job, self._rank, self._trainer, self._latest = job, rank, trainer, job.resume
+        self._framework = load_framework(job.framework, job.variant)
 
     def begin(self, memory_limit: int) -> TrainProgress:
         """Start the trainer, from the checkpoint that the driver chose if there is one."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._errors import ConfigError, check_format, warn
 from spark_dl_ml._storage.store import UNFINISHED, FileStore
 
 FORMAT_VERSION = 1
@@ -132,11 +132,7 @@ class CheckpointFolder:
                 header = _read_header(stream)
             except ValueError:
                 return {}
-            if header.get("formatVersion", 0) > FORMAT_VERSION:
-                raise DataError(
-                    f"{name} has format version {header['formatVersion']}, but this release reads "
-                    f"up to version {FORMAT_VERSION}. Upgrade spark_dl_ml."
-                )
+            check_format(name, header.get("formatVersion", 0), FORMAT_VERSION)
             if not verify:
                 return header
             end, checksum = stream.size() - _CHECKSUM_BYTES, 0

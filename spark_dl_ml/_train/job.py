@@ -26,7 +26,7 @@ class TrainJob:
 
     framework: str
     variant: str | None
-    needs_own_process: bool
+    initializes_once: bool
     parallelism: Parallelism
     device: str
     setup: bytes

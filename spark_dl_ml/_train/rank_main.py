@@ -18,14 +18,12 @@ from spark_dl_ml._worker.rank import Rank, nothing
 
 def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
     """Train as one rank, in the process that suits it. Only rank 0's result has content."""
-    main, on_gpu, has_peers = (
-        partial(_join_and_train, job, read),
-        rank.slot.gpu is not None,
-        rank.world > 1,
-    )
+    main = partial(_join_and_train, job, read)
+    on_gpu = rank.slot.gpu is not None
+    has_peers = rank.world > 1
     # NCCL reads its settings once, and torch does not support a second group after it. TensorFlow
     # keeps its first peers and all its GPU memory.
-    uses_up_process = (on_gpu or has_peers) if job.needs_own_process else (on_gpu and has_peers)
+    uses_up_process = (on_gpu or has_peers) if job.initializes_once else (on_gpu and has_peers)
     if uses_up_process or job.parallelism.needs_fresh_process:
         return isolation.run_in_a_fresh_process(main, rank)
     return isolation.run_reusing_a_process(main, rank, (job.framework, job.variant))
@@ -78,7 +76,7 @@ def _train(
     job: TrainJob, read: ShardReader, rank: Rank, setup: TrainSetup, trainer: Trainer
 ) -> TrainResult:
     config = setup.config
-    manager = CheckpointManager(job, load_framework(job.framework, job.variant), rank, trainer)
+    manager = CheckpointManager(job, rank, trainer)
     limit = config.memory_limit or rank.resources.default_memory_limit()
     if config.parallelism.tensor_plan:  # A replica's ranks must take their rows in one order.
         limit = int(trainer.broadcast(float(limit)))

@@ -67,7 +67,7 @@ class Candidate:
     def model(self) -> Model:
         assert self.estimator is not None
         assert self.fit is not None
-        model = self.estimator._collect(self.fit)
+        model = self.estimator._finish(self.fit)
         return PipelineModel([*self.earlier.stages, model]) if self.earlier else model
 
     def conclude(self, is_best: bool) -> dict[str, Any]:

@@ -91,11 +91,9 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
         return copied.setEstimator(estimator and estimator.copy(extra))
 
     def _fit(self, dataset: DataFrame) -> HalvingSearchModel:
-        estimator, maps, metric = (
-            self.getEstimator(),
-            self.getEstimatorParamMaps(),
-            self.getMetric(),
-        )
+        estimator = self.getEstimator()
+        maps = self.getEstimatorParamMaps()
+        metric = self.getMetric()
         verbose = candidates.network_in(estimator).getVerbose()
         if not maps:
             raise ConfigError("estimatorParamMaps is required. Build it with ParamGridBuilder.")

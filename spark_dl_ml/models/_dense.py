@@ -68,10 +68,8 @@ class TabularNet(parts.Sized):
         self.layers = parts.dense_layers(width, hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        ids, pairs = (
-            parts.side_by_side(inputs, torch.int64),
-            zip(self.embeddings, self.ids, strict=True),
-        )
+        ids = parts.side_by_side(inputs, torch.int64)
+        pairs = zip(self.embeddings, self.ids, strict=True)
         embedded = [parts.look_up(layer, ids[:, place]) for layer, place in pairs]
         # Slices, since a list as an index is copied from the CPU, which a CUDA graph cannot do.
         flat, edges = self._standardized(inputs), pairwise([-1, *self.ids, len(self.center)])

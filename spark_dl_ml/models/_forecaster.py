@@ -23,10 +23,8 @@ class Forecaster(parts.Sized):
         shapes = [each["shape"] for each in data_summary["inputs"]]
         if len({tuple(shape[:1]) for shape in shapes}) > 1 or not all(shapes):
             raise ConfigError(f"Forecaster takes windows of one length, but got shapes {shapes}.")
-        self.steps, self.sizes = (
-            shapes[0][0],
-            [len(each["mean"]) for each in data_summary["inputs"]],
-        )
+        self.steps = shapes[0][0]
+        self.sizes = [len(each["mean"]) for each in data_summary["inputs"]]
         self.recurrent = nn.GRU(len(self.center) // self.steps, hidden, layers, batch_first=True)
         self.head = nn.Linear(hidden, sum(self.widths))
         self.linear = nn.Linear(len(self.center), sum(self.widths), bias=False)

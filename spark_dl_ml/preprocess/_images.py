@@ -71,11 +71,9 @@ class DecodeImages:
             )
         mean, std = (np.array(each, np.float32).reshape(-1) for each in (self.mean, self.std))
         if self.channelsFirst:
-            pixels, mean, std = (
-                pixels.transpose(0, 3, 1, 2),
-                mean[:, None, None],
-                std[:, None, None],
-            )
+            pixels = pixels.transpose(0, 3, 1, 2)
+            mean = mean[:, None, None]
+            std = std[:, None, None]
         result = pixels.astype(np.float32, order="C")
         result *= 1 / (255 * std)
         result -= mean / std

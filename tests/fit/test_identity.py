@@ -11,6 +11,8 @@ import pytest
 
 from spark_dl_ml import ConfigError
 from spark_dl_ml._fit import lease
+from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import fingerprints
 from spark_dl_ml._train.fingerprints import Fingerprint
 from spark_dl_ml.preprocess import DecodeImages
@@ -64,6 +66,10 @@ def test_other_callbacks_or_other_versions_are_warned_of(
     net.fit(rows)
     with pytest.warns(UserWarning, match="trained with other callbacks"):
         net.setParams(epochs=2, callbacks=[kit.after_epoch(lambda **_: None)]).fit(rows)
+    with_metrics = estimator(checkpointPath=tmp_path / "other", metrics=["f1"])
+    with_metrics.fit(rows)
+    with pytest.warns(UserWarning, match="metrics were computed with another threshold"):
+        with_metrics.setParams(epochs=2, threshold=0.9).fit(rows)
     monkeypatch.setattr(f"{kit.NAME}.__version__", "99")
     with pytest.warns(UserWarning, match="may have been trained with another network"):
         net.setParams(epochs=3, model=kit.normalizing(0.4)).fit(rows)
@@ -143,6 +149,14 @@ def test_a_second_fit_is_refused_while_the_first_runs(rows, kit, estimator, tmp_
         (tmp_path / "released").touch()
         first.join()
     assert not list(folder.glob("_running*"))
+
+
+def test_a_lease_holds_against_a_driver_whose_clock_is_behind(tmp_path, monkeypatch):
+    store = FileStore(Location.of(str(tmp_path), {}))
+    with lease.lease(store):
+        monkeypatch.setattr(lease.time, "time_ns", lambda: 10**18)
+        with pytest.raises(ConfigError, match="in use by another fit"), lease.lease(store):
+            pass
 
 
 @pytest.mark.one_framework

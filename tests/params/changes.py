@@ -64,7 +64,11 @@ def of_models(kit):
         "preprocess": [Change(doubled)],
         "task": [Change("multilabel")],
         "device": [Refused("cuda")],
-        "precision": [Change("bf16"), Refused("bf16", {"model": kit.in_float64()})],
+        "precision": [
+            Change("bf16", {"model": kit.mlp(4, 8, 3)}),
+            (Warned if kit.NAME == "keras" else Change)("bf16"),  # Its last layer stays float32.
+            Refused("bf16", {"model": kit.in_float64()}),
+        ],
         "inferenceBatchSize": [Change(7, {"model": centring})],
     }
 
