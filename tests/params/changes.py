@@ -66,7 +66,8 @@ def of_models(kit):
         "device": [Refused("cuda")],
         "precision": [
             Change("bf16", {"model": kit.mlp(4, 8, 3)}),
-            (Warned if kit.NAME == "keras" else Change)("bf16"),  # Its last layer stays float32.
+            # Keras's last layer stays float32.
+            (Warned if kit.NAME == "keras" else Change)("bf16", {"model": kit.mlp(4, 3)}),
             Refused("bf16", {"model": kit.in_float64()}),
         ],
         "inferenceBatchSize": [Change(7, {"model": centring})],
