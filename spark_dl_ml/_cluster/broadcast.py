@@ -5,7 +5,8 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import broadcast_cleaner, chunks, internals
+from spark_dl_ml._cluster import broadcast_cleaner, internals
+from spark_dl_ml._storage import chunks
 
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.
 _BROADCAST_BYTES = 1 << 25

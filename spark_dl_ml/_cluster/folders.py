@@ -19,7 +19,8 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession, functions
 
-from spark_dl_ml._cluster import chunks, context, internals
+from spark_dl_ml._cluster import context, internals
+from spark_dl_ml._storage import chunks
 
 _CHUNKS_PER_UPLOAD = 32
 _CHUNKS = "position long, content binary"

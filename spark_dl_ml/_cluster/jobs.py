@@ -19,10 +19,11 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import chunks, context, heartbeat, versions
+from spark_dl_ml._cluster import context, heartbeat, versions
 from spark_dl_ml._cluster.failures import Failure, root_cause
 from spark_dl_ml._cluster.interrupts import plain_ctrl_c
 from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost, SlotsLost
+from spark_dl_ml._storage import chunks
 from spark_dl_ml._worker import channel, memory
 
 T = TypeVar("T")
@@ -76,8 +77,8 @@ def run(
                 rows = frame.mapInArrow(task, _RESULTS, barrier, **options).collect()
         except BaseException as error:
             cancel()  # After Ctrl-C the job is still running.
-            if isinstance(error, Exception) and (known := _explain(error, monitor.failures)):
-                raise known from None
+            if isinstance(error, Exception):
+                _raise_if_known(error, monitor.failures)
             raise
     by_partition = groupby(sorted(rows), lambda row: row[0])
     results = [pickle.loads(chunks.join(same)) for _, same in by_partition]
@@ -86,13 +87,14 @@ def run(
     return results
 
 
-def _explain(error: Exception, reported: list[Failure]) -> Exception | None:
-    """Find our own error behind one that Spark raised, if there is any."""
+def _raise_if_known(error: Exception, reported: list[Failure]) -> None:
+    """Raise our own error behind one that Spark raised, if there is any."""
     if failures := reported + Failure.quoted_in(error):
-        return root_cause(failures)
+        raise root_cause(failures) from None
     if re.search(r"Job \d+ cancelled|SPARK_JOB_CANCELLED|OPERATION_CANCELED", str(error)):
-        return Cancelled("The Spark job was cancelled.")
-    return versions.explain(error)
+        raise Cancelled("The Spark job was cancelled.") from None
+    if explained := versions.explain(error):
+        raise explained from error
 
 
 class _JobMonitor:

@@ -46,7 +46,8 @@ class ValueRange:
         if not pa.types.is_nested(column.type):
             return cls.of(values)
         rows = pc.list_parent_indices(column.combine_chunks()).to_numpy()[values != 0]
-        return replace(cls.of(values), has_zero_row=np.unique(rows).size < len(column))
+        nonzeros_per_row = np.bincount(rows, minlength=len(column))
+        return replace(cls.of(values), has_zero_row=not nonzeros_per_row.all())
 
     @classmethod
     def of(cls, values: np.ndarray) -> "ValueRange":

@@ -3,7 +3,7 @@
 import uuid
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.launch import resources_of
@@ -179,7 +179,6 @@ class Fit:
     def _make_job(self, plan: TrainPlan) -> TrainJob:
         framework, config, manifest = self.framework, plan.setup.config, self._rows.manifest
         store = self._transport.store.child(uuid.uuid4().hex).claim()
-        resumes = self.params.getMaxRestarts() and self._transport.is_shared
         return TrainJob(
             framework=framework.name,
             variant=framework.variant,
@@ -193,13 +192,16 @@ class Fit:
             store=store,
             network=store.put("initial", framework.pack(plan.network, {})),
             checkpoints=self._recovery.checkpoints(store, plan, manifest),
-            checkpoints_for="new drivers"
-            if self._recovery.folder
-            else "restarts"
-            if resumes
-            else "pauses",
+            checkpoints_for=self._checkpoints_for(),
             checkpoint_seconds=self._checkpoint_seconds,
         )
+
+    def _checkpoints_for(self) -> Literal["pauses", "restarts", "new drivers"]:
+        if self._recovery.folder:
+            return "new drivers"
+        if self.params.getMaxRestarts() and self._transport.is_shared:
+            return "restarts"
+        return "pauses"
 
     def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:
         restarts, most = 0, self.params.getMaxRestarts()

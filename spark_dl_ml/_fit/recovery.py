@@ -62,9 +62,8 @@ class Recovery:
         self._identity = {name: _describe(given.getOrDefault(name), by_name) for name in _DEFINING}
         objects = {name: given.getOrDefault(name) for name in _BY_CONTENT}
         objects["threshold"] = given.getThreshold() if given.getMetrics() else None
-        self._fingerprints = _fingerprints(
-            objects | {"optimizer": dry_run.config.optimizer}, dry_run
-        )
+        objects["optimizer"] = dry_run.config.optimizer
+        self._fingerprints = _fingerprints(objects, dry_run)
         self._store = FileStore(self.folder, "checkpointPath").claim()
         if point is None:
             workspace.enter_context(lease(self._store))

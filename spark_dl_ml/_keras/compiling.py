@@ -112,9 +112,8 @@ def compile_for(network: keras.Model, setup: TrainSetup) -> Compiled:
     named: dict[str, HeadMetric] = {}
     per_head: list[list[HeadMetric]] = [[] for _ in pairs]
     for index, given in assign_metrics(setup, objectives):
-        own = packing.KerasUnpickler.loads(
-            packing.KerasPickler.dumps(given, "metrics")
-        )  # One for each head.
+        # Each head gets a copy of its own.
+        own = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(given, "metrics"))
         metric = HeadMetric(own, setup.heads[index], objectives[index], config.threshold)
         named[unique_name(setup, index, metric.title, named)] = metric
         per_head[index].append(metric)

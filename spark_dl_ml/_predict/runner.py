@@ -1,6 +1,5 @@
 """Runs one network on Arrow batches: the task prepares them, and a `LoadedNetwork` computes."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, assemble_inputs
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._loader.shuffle_buffer import prefetch
 from spark_dl_ml._network.inputs import sample_batch
 from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Signature
@@ -64,7 +63,7 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
                 repeatable=True,
             )
             network = stack.enter_context(process)
-            if gpus.confirm(network("finds_gpu"), spec.device, spec.engine, warnings.warn):
+            if gpus.confirm(network("finds_gpu"), spec.device, spec.engine, warn):
                 if spec.variant and spec.features.preprocess:
                     # It runs here, where a Keras op must find its backend and take no GPU.
                     load_framework(spec.framework, spec.variant).claim(None, resources.cores)

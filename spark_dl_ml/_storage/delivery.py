@@ -19,6 +19,7 @@ from spark_dl_ml._data import sharding
 from spark_dl_ml._data.manifest import Manifest, RowGroup
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import DataError
+from spark_dl_ml._storage.chunks import split
 from spark_dl_ml._storage.staging import FOLDERS, RowGroupWriter, in_groups
 from spark_dl_ml._storage.store import FileStore, temporary_store
 
@@ -144,8 +145,7 @@ def _file_name(partition: int, held_out: bool) -> str:
 
 
 def _chunks(key: int, name: str, position: int, content: bytes) -> pa.RecordBatch:
-    starts = range(0, len(content), _CHUNK_BYTES)
-    chunks = [content[start : start + _CHUNK_BYTES] for start in starts]
+    starts, chunks = zip(*split(content, _CHUNK_BYTES), strict=True)
     columns = [[key] * len(starts), [name] * len(starts), [position + s for s in starts], chunks]
     return pa.RecordBatch.from_arrays(columns, schema=_CHUNKS)
 

@@ -119,7 +119,8 @@ def _uncommitted(location: Location, names: Sequence[str], files: Sequence[str])
 
 def _misplaced(files: Sequence[str]) -> str | None:
     """Find a file that is not under the same partition columns as the others."""
-    return next((name for name in files if _folder_keys(name) != _folder_keys(files[0])), None)
+    keys = [_folder_keys(name) for name in files]
+    return next((name for name, own in zip(files, keys, strict=True) if own != keys[0]), None)
 
 
 def _folder_keys(name: str) -> list[str | None]:

@@ -138,8 +138,9 @@ class TestDynamicAllocation:
         monkeypatch.setattr(versions, "__version__", "0.0.1")
         with pytest.raises(
             ConfigError, match=f"spark_dl_ml 0.0.1, .* has {spark_dl_ml.__version__}"
-        ):
+        ) as refusal:
             estimator().fit(df)
+        assert "Traceback" in str(refusal.value.__cause__)  # Spark's own report stays in reach.
 
     @pytest.mark.one_framework
     @pytest.mark.parametrize("package", ["torch", "spark_dl_ml"])
