@@ -2,7 +2,8 @@
 
 from spark_dl_ml._params import groups
 from spark_dl_ml._params.auto_param import AutoParam
-from spark_dl_ml._params.frameworks import KerasParams, TorchParams
+from spark_dl_ml._params.frameworks import KerasParams, LightningParams, TorchParams
+from spark_dl_ml._params.generation import GenerationParams
 from spark_dl_ml._tuning.params import SearchParams
 
 INTRODUCTION = """\
@@ -14,7 +15,15 @@ A fitted model has those marked ✓. `make docs` writes this page from the code.
 
 def main() -> None:
     print(INTRODUCTION)
-    for group in [*groups.EstimatorParams.__mro__[::-1], TorchParams, KerasParams, SearchParams]:
+    own = (
+        TorchParams,
+        KerasParams,
+        LightningParams,
+        groups.LayerParams,
+        GenerationParams,
+        SearchParams,
+    )
+    for group in [*groups.EstimatorParams.__mro__[::-1], groups.StepParams, *own]:
         settings = [member for member in vars(group).values() if isinstance(member, AutoParam)]
         if not settings:
             continue

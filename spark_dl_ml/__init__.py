@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from spark_dl_ml._errors import ConfigError, DataError, TrainingError
 from spark_dl_ml._torch.callback import Callback
+from spark_dl_ml._torch.gathering import gather
 from spark_dl_ml._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
+    from spark_dl_ml._lightning.stages import LightningEstimator
     from spark_dl_ml._ml.run import run
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
+    from spark_dl_ml._torch.text_generator import TextGenerator
     from spark_dl_ml._tuning.ensemble import EnsembleModel
     from spark_dl_ml._tuning.search import HalvingSearch, HalvingSearchModel
 
@@ -23,9 +26,12 @@ __all__ = [
     "HalvingSearchModel",
     "KerasEstimator",
     "KerasModel",
+    "LightningEstimator",
+    "TextGenerator",
     "TorchEstimator",
     "TorchModel",
     "TrainingError",
+    "gather",
     "run",
 ]
 
@@ -36,6 +42,8 @@ _ON_SPARK = {
     "HalvingSearchModel": "_tuning.search",
     "KerasEstimator": "_keras.stages",
     "KerasModel": "_keras.stages",
+    "LightningEstimator": "_lightning.stages",
+    "TextGenerator": "_torch.text_generator",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.stages",
     "run": "_ml.run",

@@ -1,7 +1,9 @@
 """The errors that users catch, and the wording that they share."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,6 +13,7 @@ from typing import Any
 from spark_dl_ml._version import __version__
 
 _MOST_LISTED = 60
+_rewording = ContextVar[Callable[[str], str]]("rewording", default=str)
 
 
 class DataError(ValueError):
@@ -63,6 +66,10 @@ class InvalidRows(DataError):
         self.invalid = invalid
 
 
+class WrongResult(ConfigError):
+    """A step of the user's took its batch, but returned the wrong thing."""
+
+
 class PeerLost(RuntimeError):
     """Another rank stopped answering. That rank's own error is the one to show."""
 
@@ -90,7 +97,20 @@ def portable(error: Exception) -> Exception:
 
 
 def warn(text: str, stacklevel: int = 2) -> None:
-    warnings.warn(text, stacklevel=stacklevel + 1)
+    warnings.warn(_rewording.get()(text), stacklevel=stacklevel + 1)
+
+
+@contextmanager
+def reworded(reword: Callable[[str], str]) -> Iterator[None]:
+    """Change the text of our errors and warnings in a block, for a stage with other keywords."""
+    token = _rewording.set(reword)
+    try:
+        yield
+    except (ConfigError, DataError, TrainingError) as error:
+        error.args = (reword(error.args[0]), *error.args[1:])
+        raise
+    finally:
+        _rewording.reset(token)
 
 
 def private_name(package: str, owner: Any, name: str) -> Any:
@@ -144,3 +164,17 @@ def check_format(what: str, version: int, newest: int) -> None:
 def summarize(error: BaseException) -> str:
     """Shorten somebody else's error, to quote it inside one of ours."""
     return f"{type(error).__name__}: {str(error).strip()[:600]}"
+
+
+def outline(value: Any) -> str:
+    """Describe a value by its structure and shapes, for an error that shows what came."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {outline(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(outline, value))})"
+    if isinstance(value, list):
+        return f"a list of {len(value)}" + (f" such as {outline(value[0])}" if value else "")
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        kind = getattr(value.dtype, "name", str(value.dtype).removeprefix("torch."))
+        return f"{kind} {list(value.shape)}"
+    return repr(value)[:60]

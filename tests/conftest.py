@@ -63,6 +63,8 @@ def framework_of(item):
 
 def pytest_collection_finish(session):
     os.environ["TESTED_FRAMEWORKS"] = " ".join({framework_of(item) for item in session.items})
+    marks = (mark for item in session.items for mark in item.iter_markers("imports"))
+    os.environ["TESTED_IMPORTS"] = " ".join({module for mark in marks for module in mark.args})
     if any("rows" in item.fixturenames for item in session.items):
         processes.start_importing()
 

@@ -80,3 +80,37 @@ def mirrored(steps):
     for _ in range(steps):
         weights.assign_sub(RATE * strategy.reduce("mean", strategy.run(gradient), axis=None))
     return weights.numpy().ravel()
+
+
+def ddp_on_batches(batches, epochs):
+    """Also returns each epoch's ids, batch by batch."""
+    import torch
+    from torch import distributed
+
+    distributed.init_process_group("gloo")
+    network, seen = torch.nn.parallel.DistributedDataParallel(_linear()), []
+    optimizer = torch.optim.SGD(network.parameters(), RATE)
+    for _ in range(epochs):
+        seen.append([])
+        for batch in batches:
+            optimizer.zero_grad()
+            (network(batch["x"])[:, 0] - batch["y"]).square().mean().backward()
+            optimizer.step()
+            seen[-1].append(batch["id"].tolist())
+            assert batch["name"] == list(map(str, seen[-1][-1]))
+    weights = network.module.weight.detach().numpy().ravel()
+    del network
+    distributed.destroy_process_group()
+    return weights, seen
+
+
+def hugging_face(batches, network, folder):
+    from transformers import Trainer, TrainingArguments
+
+    plain = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "use_cpu": True}
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    arguments = TrainingArguments(folder, learning_rate=0.1, num_train_epochs=2, **plain, **quiet)
+    trainer = Trainer(network, arguments)
+    trainer.get_train_dataloader = lambda: batches
+    trainer.train()
+    return [each.numpy() for each in network.state_dict().values()]

@@ -16,7 +16,8 @@ gc.disable()
 for framework in [] if gpus.visible() else os.environ.get("TESTED_FRAMEWORKS", "").split():
     for module in _BY_FRAMEWORK[framework]:
         import_module(module)
-for module in ("pytest", "spark_dl_ml._ml.estimator"):
+marked = [] if gpus.visible() else os.environ.get("TESTED_IMPORTS", "").split()
+for module in (*marked, "pytest", "spark_dl_ml._ml.estimator"):
     import_module(module)
 gc.freeze()
 gc.enable()

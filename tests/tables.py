@@ -28,6 +28,7 @@ from spark_dl_ml._transform import udf
 from spark_dl_ml._transport import shared_store
 from spark_dl_ml._transport.transport import Rows
 from spark_dl_ml._worker.rank import Resources
+from spark_dl_ml.horovod import _translation
 from tests import processes
 
 
@@ -126,6 +127,7 @@ def install(patch):
         return NO_SPARK.conf.get(name)
 
     divert(NetworkEstimator, "_source", lambda _, rows: _TableSource(rows))
+    divert(_translation, "FrameSource", _TableSource)
     divert(context, "setting", conf)
     divert(context, "shares_machine", lambda _: True)
     divert(Placement, "check", lambda *_: None)

@@ -9,7 +9,10 @@ from importlib import import_module
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
-PACKAGES = [f"spark_dl_ml{each}" for each in ("", ".horovod", ".models", ".preprocess")]
+PACKAGES = [
+    f"spark_dl_ml{each}"
+    for each in ("", ".horovod", ".horovod.lightning", ".models", ".preprocess")
+]
 PUBLIC = {
     f"{package}.{name}": getattr(import_module(package), name)
     for package in PACKAGES

@@ -76,7 +76,7 @@ class ProgressBar:
         figures = [
             f"{name} {value:.4g}"
             for name, value in message.items()
-            if isinstance(value, float) and not name.endswith("seconds")
+            if isinstance(value, float) and not name.endswith(("seconds", "learning_rate"))
         ]
         rate = rows / max(message["seconds"], 1e-9)
         figures.append(f"{rate:,.0f} rows/s")

@@ -1,30 +1,42 @@
 """The Params that say how to train, as a worker gets them."""
 
-from dataclasses import dataclass
+import inspect
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._errors import ConfigError, suggest
 
-SCHEDULERS = ("cosine", "one_cycle", "plateau")
+SCHEDULERS = ("cosine", "linear", "one_cycle", "plateau")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    losses: tuple[Any, ...]
-    """One for each label. None stands for the loss that the model was compiled with."""
-    loss_weights: tuple[float, ...] | None
-    optimizer: Any
-    optimizer_params: dict[str, Any]
-    learning_rate: float | None
-    scheduler: Any
-    scheduler_params: dict[str, Any]
-    metrics: list[Any]
+    losses: tuple[Any, ...] = ()
+    """One for each label. None leaves it to `step`, or to what a Keras model was compiled with."""
+    loss_weights: tuple[float, ...] | None = None
+    step: Any = None
+    """What computes the loss in place of `losses`: `trainStep`, or "model" for the network."""
+    optimizer: Any = None
+    optimizer_params: dict[str, Any] = field(default_factory=dict)
+    learning_rate: float | None = None
+    rate_factors: dict[str, float] = field(default_factory=dict)
+    scheduler: Any = None
+    scheduler_params: dict[str, Any] = field(default_factory=dict)
+    warmup: float = 0
+    metrics: list[Any] = field(default_factory=list)
+    accumulation_steps: int = 1
+    max_grad_norm: float | None = None
+    compile: str = "auto"
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    trainer_params: dict[str, Any] = field(default_factory=dict)
     callbacks: list[Any]
     epochs: int
     batch_size: int
-    accumulation_steps: int
-    max_grad_norm: float | None
+    epoch_steps: int | None
+    """The steps of an epoch, if that is not one pass."""
+    augment: Any
     shuffle: bool
     seed: int
     patience: int | None
@@ -35,10 +47,13 @@ class TrainConfig:
     workers: int
     device: str
     precision: str
-    compile: str
     gpu_fast_paths: bool
     memory_limit: int | None
-    parallelism: Parallelism
+    # Only Horovod's estimators set these.
+    validation_steps: int | None = None
+    label_shapes: tuple[tuple[int, ...], ...] | None = None
+    input_names: tuple[str, ...] | None = None
+    """The inputs' keys, if a step is to get a dict whatever `preprocess` returns."""
 
     def __post_init__(self) -> None:
         self.parallelism.check(self.workers, self.precision, self.compile)
@@ -80,7 +95,18 @@ class TrainConfig:
         return self.epochs * self.steps_per_epoch(rows)
 
     def steps_per_epoch(self, rows: int) -> int:
-        return -(-rows // self.batch_size)
+        return self.epoch_steps or -(-rows // self.batch_size)
+
+    def warmup_steps(self, steps: int) -> int:
+        """Count the steps of the warm-up, in a fit of so many."""
+        return math.ceil(round(self.warmup * steps, 6) if self.warmup < 1 else self.warmup)
+
+    def scheduler_arguments(self, function: Any, steps: int) -> dict[str, Any]:
+        """Return `lrSchedulerParams`, and `total_steps` if nothing else gives the length."""
+        given = getattr(function, "keywords", {}) | self.scheduler_params
+        is_told = {"total_steps", "steps_per_epoch"} & given.keys()
+        asks = not is_told and "total_steps" in inspect.signature(function).parameters
+        return self.scheduler_params | ({"total_steps": steps} if asks else {})
 
 
 def check_precision(precision: str, float_type: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -66,6 +66,11 @@ class TrainSetup:
     """One of the training rows, or as many as the network must get."""
     equal_rows: bool
     """Whether all rows count the same: there are no weights, and no labels that a loss ignores."""
+    label_names: tuple[str, ...] = ()
+    batch_keys: tuple[str, ...] | None = None
+    """The keys of the inputs, labels and weight, if a user's step gets them as a dict."""
+    traits: Any = None
+    """What the framework's dry run has found out about the step."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class DryRunReport:
     """The names that `Trainer.train` will report, and whether greater is better, if they say."""
     warnings: list[str]
     """Warnings of what the user passed and training will not use."""
+    traits: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +95,29 @@ class SavedState:
     """This rank's part, if the checkpoint is from within an epoch, and else None."""
 
 
+class Epochs(Protocol):
+    """A rank's epochs, as a `Trainer` goes through them."""
+
+    @property
+    def steps(self) -> int:
+        """The number of an epoch's training batches."""
+
+    @property
+    def validation_steps(self) -> int: ...
+
+    def begin(self) -> int | None:
+        """Start the next epoch and return its number, or None if none is to follow."""
+
+    def training_batches(self) -> Iterator[Batch]: ...
+
+    def after_step(self, step: int) -> None: ...
+
+    def validation_batches(self) -> Iterator[Batch]: ...
+
+    def end(self, scores: dict[str, float]) -> bool:
+        """Record the epoch, and return whether another is to follow."""
+
+
 class Trainer(ABC):
     """Trains one rank's copy of the network. All ranks make the same calls, in the same order."""
 
@@ -96,6 +125,8 @@ class Trainer(ABC):
     """The data-parallel index. Ranks of one tensor-parallel group share it, and their rows."""
     is_sharded = False
     """Whether every rank has state of its own to save, even between epochs."""
+    learning_rate: float | None = None
+    """The rate of the latest step."""
     running_loss: float | None = None
     """The mean loss so far in this epoch."""
     compiled_as = "off"
@@ -120,13 +151,12 @@ class Trainer(ABC):
         """Return this rank's part of a checkpoint. It must name no class of ours."""
 
     @abstractmethod
-    def train(
-        self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
-    ) -> dict[str, float]:
-        """Train an epoch, or its rest. Returns the loss and metrics over all ranks' rows."""
+    def fit(self, epochs: Epochs) -> None:
+        """Train and validate until the epochs end."""
 
     @abstractmethod
-    def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
+    def augment(self, inputs: Inputs, seed: int) -> Inputs:
+        """Seed the framework, and call `augment`."""
 
     @abstractmethod
     def end_epoch(self, history: list[EpochRecord]) -> bool:
@@ -151,6 +181,27 @@ class Trainer(ABC):
         """Serialize the trained network. This is called last, and only rank 0 returns files."""
 
 
+class SteppingTrainer(Trainer):
+    """A trainer whose loop is ours."""
+
+    def fit(self, epochs: Epochs) -> None:
+        while epoch := epochs.begin():
+            scores = self.train(epoch, epochs.training_batches(), epochs.after_step)
+            if epochs.validation_steps:
+                held_out = self.validate(epochs.validation_batches())
+                scores |= {f"val_{name}": value for name, value in held_out.items()}
+            epochs.end(scores)
+
+    @abstractmethod
+    def train(
+        self, epoch: int, batches: Iterator[Batch], after_step: Callable[[int], None]
+    ) -> dict[str, float]:
+        """Train an epoch, or its rest. Returns the loss and metrics over all ranks' rows."""
+
+    @abstractmethod
+    def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
+
+
 class Framework(ABC):
     name: str
     variant: str | None = None
@@ -160,6 +211,8 @@ class Framework(ABC):
     initializes_once = False
     """Whether a process is tied for good to the first devices and peers that it uses."""
     takes_strings = False
+    owns_loop = False
+    """Whether its trainer runs a loop of another's, which needs a row and a process of its own."""
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     pickler: type[Pickler] = Pickler
     unpickler: type[Unpickler] = Unpickler
@@ -265,6 +318,14 @@ class Framework(ABC):
         """Make the function that scores a batch. This may change the network."""
 
     @abstractmethod
+    def step_predictor(self, network: Any, precision: str, step: Any) -> Callable[[Inputs], Any]:
+        """Make the function that calls `predictStep`. Tensors come back as NumPy arrays."""
+
+    @abstractmethod
+    def cut_at(self, network: Any, name: str) -> Any:
+        """Return a network whose output is this layer's. This may change the one given."""
+
+    @abstractmethod
     def export_onnx(self, network: Any, inputs: Inputs, path: str) -> None:
         """Write ONNX. Inputs are named by keyword or `input_0`, and outputs `output_<key>`."""
 
@@ -280,6 +341,14 @@ class Framework(ABC):
     @abstractmethod
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         """Check what needs no network, and cut the config's ties to the `model` Param's objects."""
+
+    def may_compute_loss(self, config: TrainConfig, model: Any) -> bool:
+        """Whether the step or the `model` Param may have a loss of its own, and need no label."""
+        return config.step is not None
+
+    def takes_whole_batch(self, network: Any, config: TrainConfig) -> bool:
+        """Whether a step of the user's gets the batch, so that the network need not take it."""
+        return config.step is not None
 
     @abstractmethod
     def objective_of(self, loss: Any) -> Objective:

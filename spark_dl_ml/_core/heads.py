@@ -7,11 +7,15 @@ from math import prod
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 
+from spark_dl_ml._data.arrow_types import from_text, to_text
 from spark_dl_ml._data.columns import Shape
 from spark_dl_ml._errors import ConfigError
 
 TASKS = ("classification", "multilabel", "regression", "raw")
+UNNAMED = "0"
+"""The key of an output that is the only one, and has no name."""
 
 Link = Literal["logits", "log_probabilities", "probabilities"]
 Role = Literal["rawPrediction", "probability", "prediction"]
@@ -29,6 +33,10 @@ class Head:
     task: str = "raw"
     label: str | None = None
     class_names: tuple[str, ...] | None = None
+    is_layer: bool = False
+    """Whether it is `outputLayer`, whose raw values become a Vector."""
+    data_type: pa.DataType | None = None
+    """Its type in `outputSchema`, if `predictStep` returns it. A `key` is then its column."""
 
     def __post_init__(self) -> None:
         classifies = self.task in ("classification", "multilabel")
@@ -44,7 +52,13 @@ class Head:
             name: tuple(value) if isinstance(value, list) else value
             for name, value in saved.items()
         }
-        return cls(**fields)
+        text = fields.pop("data_type", None)
+        return cls(data_type=from_text(text) if text else None, **fields)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "data_type": None if self.data_type is None else to_text(self.data_type)
+        }
 
     @property
     def size(self) -> int:
@@ -62,7 +76,7 @@ class Head:
         return ("prediction",)
 
     def holds(self, role: Role) -> Literal["double", "vector", "array<double>", "array<float>"]:
-        if role != "prediction" or (self.task == "regression" and self.size > 1):
+        if role != "prediction" or self.is_layer or (self.task == "regression" and self.size > 1):
             return "vector"
         if self.task == "raw":
             return "array<float>"
@@ -129,6 +143,8 @@ def check_alike(models: Sequence[Sequence[Head]]) -> None:
             or bool(named and left.class_names != right.class_names)
         )
 
+    if len(models) > 1 and any(h.data_type is not None for heads in models for h in heads):
+        raise ConfigError("What a predictStep returns cannot be averaged. Unset it in models.")
     for (i, left), (j, right) in combinations(enumerate(models), 2):
         names = [[prefix(head, heads) for head in heads] for heads in (left, right)]
         if names[0] != names[1] or any(map(differ, left, right)):

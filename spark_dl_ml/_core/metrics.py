@@ -9,7 +9,7 @@ from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, suggest, warn
 
-CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc")
+CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc", "pr_auc")
 NAMES = (*CLASSIFICATION, "mae", "mse", "rmse", "r2")
 
 _UPWARD = {*CLASSIFICATION, "acc", "fbeta", "iou", "r2"}

@@ -32,6 +32,8 @@ class Objective:
     ignored_label: int | None = None
     link_advice: str = ""
     """What to use instead, for an output that is not what this loss takes."""
+    usual_task: str = "raw"
+    """The task of an unknown loss, if the network says what it is for."""
 
     def attach(self, head: Head, label: Column, task: str) -> Head:
         """Return the head with the task, link and label that this loss gives it."""
@@ -62,8 +64,10 @@ class Objective:
     def _task(self, head: Head) -> str:
         if self.family == "values":
             return "regression"
-        if self.family == "unknown" or len(squeezed(head.shape or ())) > 1:
+        if len(squeezed(head.shape or ())) > 1:
             return "raw"
+        if self.family == "unknown":
+            return self.usual_task
         return "multilabel" if self.family == "binary" and head.size > 1 else "classification"
 
     def align(self, head: Head, label: Column, shape: Shape, float_type: str) -> list[TensorSpec]:
@@ -90,9 +94,7 @@ class Objective:
             whole = [spec(output, "int64")] if self.family == "unknown" else []
             return [spec(output, float_type), *whole]
         elif self.family == "unknown" and head.task not in ("regression", "multilabel"):
-            whole_first = label.is_integer or (head.task == "classification" and not shape)
-            types = ["int64", float_type] if whole_first else [float_type, "int64"]
-            return [spec(shape, dtype) for dtype in types]
+            return as_it_is(label, shape, head.task, float_type)
         raise DataError(
             f"Label column {label.name!r} has shape {list(shape) or [1]} per row, but the model's "
             f"output has shape {list(output) or [1]}, which loss {self.name} cannot compare with "
@@ -160,6 +162,14 @@ class Objective:
                 f"model has {classes} outputs, for classes 0 to {classes - 1}. Number the classes "
                 "from 0, as StringIndexer does, or widen the last layer."
             )
+
+
+def as_it_is(label: Column, shape: Shape, task: str, float_type: str) -> list[TensorSpec]:
+    """List the types in which the user's own code may take a label, likeliest first."""
+    is_whole = label.is_integer and task not in ("regression", "multilabel")
+    whole_first = is_whole or (task == "classification" and not shape)
+    types = ["int64", float_type] if whole_first else [float_type, "int64"]
+    return [TensorSpec(columns=(label,), shape=shape, dtype=dtype) for dtype in types]
 
 
 def check_weights(column: Column, values: ValueRange) -> None:

@@ -16,6 +16,7 @@ from spark_dl_ml._errors import ConfigError, summarize
 CODE_FILE = "code.pkl"
 """The one file of a packed network that is a pickle."""
 PREPROCESS_FILE = "preprocess.pkl"
+PREDICT_STEP_FILE = "predict_step.pkl"
 
 
 class Pickler(cloudpickle.Pickler):
@@ -27,6 +28,21 @@ class Pickler(cloudpickle.Pickler):
         with explain_pickling_errors(what):
             cls(buffer, *args).dump(value)
         return buffer.getvalue()
+
+    @classmethod
+    def find(cls, owner: object, kind: Any) -> list[Any]:
+        """Find the objects of a kind that came here with another, by pickling it again."""
+        found = {}
+
+        class Finder(cls):  # type: ignore[valid-type, misc]
+            def persistent_id(self, value: object) -> str | None:
+                if isinstance(value, kind):
+                    found[id(value)] = value
+                    return "found"
+                return "left alone" if isinstance(value, type) and is_defined_here(value) else None
+
+        Finder(io.BytesIO()).dump(owner)
+        return list(found.values())
 
 
 class Unpickler(pickle.Unpickler):
@@ -54,19 +70,19 @@ class Unpickler(pickle.Unpickler):
 
 
 @dataclass(frozen=True)
-class PickledFunction:
-    """A function of the user's, unpickled at its first call so that we can explain a failure."""
+class Pickled:
+    """Code of the user's. Calling this unpickles it, once, where we can explain a failure."""
 
     content: bytes = field(repr=False)
 
-    def __call__(self, argument: Any) -> Any:
-        return self._function(argument)
+    def __call__(self) -> Any:
+        return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PickledFunction, (self.content,)
+        return Pickled, (self.content,)
 
     @cached_property
-    def _function(self) -> Any:
+    def _value(self) -> Any:
         return Unpickler.loads(self.content)
 
 

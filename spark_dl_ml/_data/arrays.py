@@ -57,6 +57,9 @@ def _to_cells(array: pa.Array) -> Any:
         return array.to_numpy(zero_copy_only=False, writable=True)
     if not is_list(array.type):
         return array.to_pylist()
+    if array.null_count:
+        present = iter(_to_cells(array.drop_null()))
+        return [next(present) if is_valid else None for is_valid in array.is_valid().to_pylist()]
     values, lengths = _to_cells(array.flatten()), pc.list_value_length(array).to_numpy()
     if isinstance(values, np.ndarray) and len(np.unique(lengths)) == 1:
         return values.reshape(len(lengths), lengths[0], *values.shape[1:])

@@ -32,3 +32,12 @@ def large(data_type: pa.DataType) -> pa.DataType:
     """Return the type with 64-bit offsets. A plain chunk ends at 2**31 values or bytes."""
     wide = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
     return with_leaves(data_type, lambda leaf: wide.get(leaf, leaf), pa.large_list)
+
+
+def to_text(data_type: pa.DataType) -> str:
+    """Write a type for JSON, as Arrow serializes a schema."""
+    return pa.schema({"value": data_type}).serialize().to_pybytes().hex()
+
+
+def from_text(text: str) -> pa.DataType:
+    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(text))).types[0]

@@ -33,7 +33,7 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
     """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes."""
     arrays = {column.key: _typed(batch[column.key], column) for column in columns}
     valid = np.ones(batch.num_rows, dtype=bool)
-    for column in columns:
+    for column in (each for each in columns if not each.nullable):
         invalid = _invalid_rows(arrays[column.key])
         if invalid.any() and not drop_invalid:
             others = f", a NaN, or a number that is infinite as {column.dtype}"
@@ -59,8 +59,9 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
         elif column.kind == "vector":
             declared = _cast(kept(batch[column.size_key]), "int32")
             sizes = pc.coalesce(declared, pc.list_value_length(array))
-            shapes[column.key] = (_only_length(sizes, column),)
-            table[column.key] = array
+            size = _vector_size(sizes, column)
+            shapes[column.key] = (size,)
+            table[column.key] = array.fill_null([np.nan] * size) if array.null_count else array
             table[column.indices_key] = _cast(kept(batch[column.indices_key]), "int32")
         else:
             table[column.key], shapes[column.key] = _flatten(array, column)
@@ -77,9 +78,28 @@ def ragged(column: Column, lengths: Iterable[object]) -> DataError:
 
 
 def _typed(array: pa.Array, column: Column) -> pa.Array:
-    if column.free_type is None:
+    if column.free_type is not None:
+        return array.cast(column.free_type, safe=False)
+    if not column.nullable or column.kind != "scalar":
         return _cast(array, column.dtype)
-    return array.cast(column.free_type, safe=False)
+    try:
+        return array.cast(column.dtype).fill_null(np.nan)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"Under handleInvalid 'pass' numbers are doubles, but column {column.name!r} holds an "
+            "integer that no double can. Cast it to a string."
+        ) from None
+
+
+def _vector_size(sizes: pa.Array, column: Column) -> int:
+    if sizes.null_count < len(sizes):
+        return _only_length(sizes.drop_null(), column)
+    if column.shape is None:
+        raise DataError(
+            f"Column {column.name!r} is null in a whole batch, so its size is unknown. Declare "
+            "that with VectorSizeHint."
+        )
+    return column.shape[0]
 
 
 def _cast(array: pa.Array, dtype: str) -> pa.Array:

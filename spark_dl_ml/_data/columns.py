@@ -37,6 +37,8 @@ class Column:
     depth: int = 0
     """How many lists and structs are around a value."""
     free_type: pa.DataType | None = None
+    nullable: bool = False
+    """Whether its nulls and NaNs are passed on to `preprocess`."""
     keyword: str | None = None
     """The keyword under which the network gets it, if not by position."""
     shape: Shape | None = None

@@ -1,5 +1,6 @@
 """What is known about a fit's rows: where they are, their shapes, and their labels' range."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -85,6 +86,7 @@ class Manifest:
     digest: Digest = field(default_factory=Digest)
     moments: dict[str, Moments] = field(default_factory=dict)
     """Statistics of the training rows. Like `digest`, they are there only if the selection asks."""
+    class_counts: Counter[int] = field(default_factory=Counter)
 
     @classmethod
     def merged(cls, columns: tuple[Column, ...], parts: Iterable["Manifest"]) -> "Manifest":
@@ -93,6 +95,7 @@ class Manifest:
             whole.add(part.train + part.validation)
             whole.dropped += part.dropped
             whole.digest += part.digest
+            whole.class_counts += part.class_counts
             whole.note_shapes(part.shapes)
             whole.note_moments(part.moments.items())
             for key, values in part.ranges.items():

@@ -1,7 +1,7 @@
-"""Runs the `preprocess` Param. What it returns stands in for the feature columns."""
+"""Runs the `preprocess` Param. What it returns stands in for the features, and maybe the labels."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,36 @@ _CHECK_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Preprocess:
-    function: Callable[[dict[str, Any]], Any]
+    load: Callable[[], Any]
+    """Returns the Param's value: a function, or a dict of functions by column."""
     columns: tuple[Column, ...]
+    """The features, and in a fit also the label columns that it asks for."""
     names: tuple[str, ...]
     """The columns as the Params spell them."""
+    entries: tuple[tuple[str, ...], ...] = ()
+    """The features' names, as `featuresCols` groups them."""
+    dropped: tuple[str, ...] = ()
+    """The results that scoring has no use for, such as labels."""
+    step_keys: tuple[str, ...] = ()
+    """The results that it adds only in scoring, and only for `predictStep`."""
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        return {_key(place): values for place, values in self._outputs(arrays).items()}
+        return {_key(place): values for place, values in self.by_place(arrays).items()}
+
+    def with_labels(self, columns: Mapping[str, Column]) -> "Preprocess":
+        return replace(
+            self, columns=(*self.columns, *columns.values()), names=(*self.names, *columns)
+        )
+
+    def for_scoring(self, labels: Sequence[str], has_step: bool) -> "Preprocess":
+        """Leave out the results that are `labels`, and without a step those that are for one."""
+        keys = tuple(step_keys(self.load()))
+        return replace(self, dropped=(*labels, *keys * (not has_step)), step_keys=keys)
 
     def try_out(self, sample: Arrays) -> tuple[tuple[Column, ...], Arrays]:
         """Run it on a sample batch. Returns a column for each of its results, and their values."""
         try:
-            outputs = self._outputs(sample)
+            outputs = self.by_place(sample)
         except (ConfigError, DataError):
             raise
         except Exception as error:
@@ -67,22 +85,75 @@ class Preprocess:
         for start in range(0, len(table), step):
             yield start + self.without_invalid(table.slice(start, step), shapes)[0]
 
-    def _outputs(self, arrays: Arrays) -> dict[int | str, np.ndarray]:
+    def by_place(self, arrays: Arrays) -> dict[Any, np.ndarray]:
+        """Return its results by their keys, or else by their places."""
         given = [arrays[column.key] for column in self.columns]
         # Copies, which the function is free to overwrite.
         copies = {name: values.copy() for name, values in zip(self.names, given, strict=True)}
         try:
-            result = self.function(copies)
+            function = self.load()
+            is_one = callable(function)
+            result = _by_place(function(copies)) if is_one else self._by_column(function, copies)
         except InvalidRows as error:
             raise DataError(
                 f"preprocess met an invalid value in {describe(self.columns)}. {error} Filter "
                 "such rows out, or set handleInvalid to 'skip' or 'keep'."
             ) from error
-        if not isinstance(result, Mapping):
-            result = dict(enumerate(result if isinstance(result, tuple) else [result]))
+        result = {place: value for place, value in result.items() if place not in self.dropped}
         if not result:
             raise ConfigError("preprocess returned no input for the model.")
         return {place: _as_array(value, place, len(given[0])) for place, value in result.items()}
+
+    def _by_column(self, functions: Mapping[str, Any], given: dict[str, Any]) -> dict[Any, Any]:
+        """Convert each column by itself. If one function names its results, all go by name."""
+        features, named = {name for entry in self.entries for name in entry}, []
+        for entry in self.entries:
+            if function := functions.get(name := entry[0]):
+                labels = {each: given[each] for each in label_columns(function) if each in given}
+                result = function({name: given[name]} | labels if labels else given[name])
+            else:
+                result = _as_usual([given[each] for each in entry])
+            named.append(("_".join(entry), _by_place(result)))
+        labels = {
+            name: f(given[name]) for name, f in functions.items() if name in given.keys() - features
+        }
+        parts = [(name, place, value) for name, own in named for place, value in own.items()]
+        if not any(isinstance(place, str) for _, place, _ in parts):
+            return dict(enumerate(value for *_, value in parts)) | labels
+        keywords = [p if isinstance(p, str) else f"{n}_{p}" if p else n for n, p, _ in parts]
+        if len(set(keywords)) < len(keywords):
+            raise ConfigError(
+                f"The functions in preprocess return {keywords}, of which some have one name. "
+                "Write a single function that tells them apart."
+            )
+        return dict(zip(keywords, (value for *_, value in parts), strict=True)) | labels
+
+
+def label_columns(preprocess: Any) -> list[str]:
+    """Name the columns that a function, or a dict of them, asks for in a fit alone."""
+    return _declared(preprocess, "labelCols")
+
+
+def step_keys(preprocess: Any) -> list[str]:
+    return _declared(preprocess, "_step_keys")
+
+
+def _declared(preprocess: Any, attribute: str) -> list[str]:
+    functions = preprocess.values() if isinstance(preprocess, Mapping) else [preprocess]
+    return [name for function in functions for name in getattr(function, attribute, ())]
+
+
+def _by_place(result: Any) -> Mapping[Any, Any]:
+    if isinstance(result, Mapping):
+        return result
+    return dict(enumerate(result if isinstance(result, tuple) else [result]))
+
+
+def _as_usual(columns: list[np.ndarray]) -> np.ndarray:
+    """Make one input of columns without a function, as if there were no `preprocess`."""
+    flat = [each.reshape(len(each), -1) for each in columns]
+    joined = columns[0] if len(columns) == 1 and columns[0].ndim > 1 else np.hstack(flat)
+    return joined.astype({"i": np.int64, "b": np.float32}.get(joined.dtype.kind, joined.dtype))
 
 
 def _key(place: int | str) -> str:

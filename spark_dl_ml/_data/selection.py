@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import leaf_values
+from spark_dl_ml._data.arrays import leaf_values, to_arrays
+from spark_dl_ml._data.classes import count_by_class
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.digest import Digest
@@ -20,6 +21,7 @@ class Selection:
     features: tuple[Column, ...]
     preprocess: Preprocess | None
     labels: tuple[Column, ...]
+    """The labels that are columns, and take the usual conversion."""
     weight: Column | None
     indicator: Column | None
     validation_fraction: float | None
@@ -27,6 +29,9 @@ class Selection:
     seed: int
     wants_digest: bool = False
     wants_moments: bool = False
+    wants_class_counts: bool = False
+    for_preprocess: tuple[Column, ...] = ()
+    """The columns beside the features from which `preprocess` makes labels."""
 
     @property
     def targets(self) -> tuple[Column, ...]:
@@ -34,7 +39,8 @@ class Selection:
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        return self.features + self.targets + ((self.indicator,) if self.indicator else ())
+        indicator = (self.indicator,) if self.indicator else ()
+        return self.features + self.for_preprocess + self.targets + indicator
 
     @property
     def validates(self) -> bool:
@@ -52,7 +58,7 @@ class Selection:
     @property
     def without_extras(self) -> "Selection":
         """The same selection without statistics, for a second pass over the rows."""
-        return replace(self, wants_digest=False, wants_moments=False)
+        return replace(self, wants_digest=False, wants_moments=False, wants_class_counts=False)
 
     def is_wider_than(self, other: "Selection") -> bool:
         pairs = zip(self.columns, other.columns, strict=True)
@@ -84,6 +90,9 @@ class Selection:
                     manifest.note_moments(
                         measure(side, self.features + self.labels, cleaned.shapes)
                     )
+                if self.wants_class_counts and not held_out:
+                    (label,) = to_arrays(side, self.labels, cleaned.shapes).values()
+                    manifest.class_counts += count_by_class(label)
                 yield held_out, side
 
     def _sides(self, table: pa.Table, random: np.random.Generator) -> list[tuple[bool, pa.Table]]:

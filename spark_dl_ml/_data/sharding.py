@@ -9,6 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from spark_dl_ml._errors import DataError
+
 # With this many pieces from all over the data, a rank's rows resemble the whole even if the input
 # is sorted. BatchNorm needs that, since it sees one rank's rows at a time.
 _PIECES_PER_RANK = 64
@@ -35,11 +37,22 @@ def share(rows: int, rank: int, world: int) -> int:
     return (rows - rank + world - 1) // world
 
 
-def step_sizes(rows: int, batch_size: int, rank: int, world: int) -> Iterator[tuple[int, int]]:
-    """Yield for each step of an epoch this rank's rows, which may be none, and all ranks' rows."""
-    for start in range(0, rows, batch_size):
-        stop = min(start + batch_size, rows)
+def step_sizes(
+    rows: int, batch_size: int, rank: int, world: int, fewest: int = 1
+) -> Iterator[tuple[int, int]]:
+    """Yield for each step of a pass this rank's rows, which may be none, and all ranks' rows.
+
+    A last step with fewer rows than `fewest` becomes part of the one before.
+    """
+    steps = count_steps(rows, batch_size, fewest)
+    for step in range(steps):
+        start = step * batch_size
+        stop = rows if step == steps - 1 else start + batch_size
         yield share(stop, rank, world) - share(start, rank, world), stop - start
+
+
+def count_steps(rows: int, batch_size: int, fewest: int = 1) -> int:
+    return max(min(1, rows), (rows - fewest) // batch_size + 1)
 
 
 def assign(group_rows: Sequence[int], rank: int, world: int, seed: int | None) -> list[Piece]:
@@ -81,3 +94,11 @@ def assign_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -
             if taker == rank:
                 pieces.append(Piece(group, taken, scramble=seed))
     return pieces
+
+
+def check_all_get_rows(rows: int, world: int) -> None:
+    if rows < world:
+        raise DataError(
+            f"Each of the {world} workers needs a row, but there are {rows} to train or validate "
+            "on. Lower numWorkers."
+        )

@@ -3,7 +3,7 @@
 from spark_dl_ml._data.columns import describe
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._log import log
-from spark_dl_ml._network.dry_run import TrainPlan
+from spark_dl_ml._network.planner import TrainPlan
 from spark_dl_ml._transport.transport import Transport
 
 
@@ -15,7 +15,7 @@ def log_plan(plan: TrainPlan, manifest: Manifest, transport: Transport) -> None:
     for spec in plan.collator.inputs:
         given = describe(spec.columns), spec.dtype, list(spec.shape)
         log.info("The network gets %s as %s %s (inputTypes, inputShapes)", *given)
-    for head, spec in zip(plan.setup.heads, plan.collator.labels, strict=True):
+    for head, spec in zip(plan.setup.heads, plan.collator.labels, strict=False):
         taken = head.key, head.link or "plain values", head.task, head.label, spec.dtype
         log.info("Output %r gives %s, for %s on label %r as %s (task, loss)", *taken)
     if (config := plan.setup.config).patience is not None:

@@ -14,23 +14,36 @@ from spark_dl_ml._core.metrics import greater_is_better
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
 from spark_dl_ml._errors import ConfigError, SlotsLost, TrainingError, WorkerLost, warn
-from spark_dl_ml._fit import decisions, from_params, narrowing
+from spark_dl_ml._fit import decisions, from_params, label_columns, narrowing
 from spark_dl_ml._fit.devices import check_device
 from spark_dl_ml._fit.recovery import Recovery, next_attempt
+from spark_dl_ml._fit.scoring_check import try_scoring
 from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._log import log, phase
 from spark_dl_ml._mlflow.fit_logger import FitLogger
 from spark_dl_ml._network.builder import NetworkBuilder
-from spark_dl_ml._network.dry_run import DryRun, TrainPlan
+from spark_dl_ml._network.dry_run import DryRun
 from spark_dl_ml._network.inputs import sample_batch
+from spark_dl_ml._network.planner import TrainPlan
 from spark_dl_ml._params import unused
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._sources.source import Source
-from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.job import TrainJob, TrainResult
+from spark_dl_ml._train.rank_main import train_rank
 from spark_dl_ml._transform.outputs import output_columns
+from spark_dl_ml._transform.predict_step import predict_step_of
 from spark_dl_ml._worker import memory
 from spark_dl_ml._worker.channel import Message, Receiver
+
+_SENT_TO_RANKS = (
+    "loss",
+    "trainStep",
+    "optimizer",
+    "lrScheduler",
+    "metrics",
+    "callbacks",
+    "augment",
+)
 
 
 @dataclass(eq=False)
@@ -59,26 +72,31 @@ class Fit:
             raise ConfigError(
                 "model is required: a network, or a class or function that builds one."
             )
-        features, model = schema.features(params, framework), framework.adopt(params.getModel())
+        model = framework.adopt(params.getModel())
         builder = NetworkBuilder(framework, model, params.getModelParams(), params.getSeed())
-        selection = from_params.selection_of(
-            params, schema, features, "data_summary" in builder.needs
+        config = framework.prepare(from_params.config_of(params, spark), model)
+        targets, features = label_columns.look_up(
+            params,
+            schema,
+            from_params.features_of(params, schema, framework),
+            framework.may_compute_loss(config, model),
         )
-        config = framework.prepare(from_params.config_of(params, selection, spark), model)
-        for name in ("loss", "optimizer", "lrScheduler", "metrics", "callbacks"):
+        wants_moments = "data_summary" in builder.needs
+        selection = from_params.selection_of(params, features, targets, schema, wants_moments)
+        for name in filter(params.hasParam, _SENT_TO_RANKS):
             framework.pickler.dumps(params.getOrDefault(name), name)
+        self._predict_step = predict_step_of(params, framework)
 
         interface, timeout = params.getNetworkInterface(), params.getTimeout()
         self._placement = Placement(config.workers, config.device, interface, timeout)
         check_device(context.shares_machine(spark), framework, config)
         self.workspace.check(spark, self._placement, framework.packages)
-        path = params.getStorePath() or context.setting(spark, "spark.dlml.storePath")
-        self._store_path = Location.of(path, params.getStorageOptions()) if path else None
+        self._store_path = from_params.store_path_of(params, spark)
         unused.warn_of_training_params(params, config, self.source.location, self._store_path)
         self._checkpoint_seconds = context.seconds(spark, "spark.dlml.checkpointSeconds", 180)
         resources_of(spark)  # It refuses a bad setting.
 
-        self._dry_run = DryRun(builder, features, selection, config, params.getTask())
+        self._dry_run = DryRun(builder, features, selection, targets, config, params.getTask())
         self._recovery = Recovery(params, self._dry_run, self.grid_point, self.workspace)
         with memory.releasing_memory():
             self._narrowed = narrowing.before_staging(self._dry_run, self.source, self._check_plan)
@@ -101,7 +119,7 @@ class Fit:
         decisions.log_plan(plan, manifest, self._transport)
         self.logger.note_data(self.source.schema.describe(manifest.columns), manifest)
         self._job = self._make_job(plan)
-        self.plan = replace(plan, network=None)
+        self.plan = replace(plan, network=None, sample={})
 
     @phase("launch")
     def launch(self, until: int | None = None, verbose: int = 0) -> None:
@@ -154,10 +172,19 @@ class Fit:
         """The features in the Params' order, which may not be that of the network's inputs."""
         return self._dry_run.features.columns
 
+    @property
+    def label_keys(self) -> list[str]:
+        """The names under which `preprocess` takes or makes a label or the weight."""
+        given = [column.name for column in self._dry_run.selection.for_preprocess]
+        return list(dict.fromkeys(given + self.plan.made_targets))
+
     def _check_plan(self, plan: TrainPlan) -> TrainPlan:
         """Check the Params that depend on the network's outputs, and decide which way is better."""
-        self.source.schema.check_free(each.name for each in output_columns(self.params, plan.heads))
-        unused.warn_of_output_params(self.params, plan.heads)
+        heads = self._predict_step.heads if self._predict_step else plan.heads
+        self.source.schema.check_free(each.name for each in output_columns(self.params, heads))
+        unused.warn_of_output_params(self.params, heads)
+        with self._dry_run.builder.seeded():
+            try_scoring(self.framework, plan, self._dry_run.features, self._predict_step)
         if (config := plan.setup.config).patience is None:
             return plan
         up = greater_is_better(
@@ -183,6 +210,7 @@ class Fit:
             framework=framework.name,
             variant=framework.variant,
             initializes_once=framework.initializes_once,
+            owns_loop=framework.owns_loop,
             parallelism=config.parallelism,
             device=config.device,
             setup=framework.pickler.dumps(plan.setup, "A Param"),
@@ -208,7 +236,9 @@ class Fit:
         while True:
             self._job = next_attempt(self._job, self.workers, self.params.getEpochs(), until)
             try:
-                return self._transport.launch(self._job, self._rows, self._placement, receive)
+                return self._transport.launch(
+                    train_rank, self._job, self._rows, self._placement, receive
+                )[0]
             except WorkerLost as lost:
                 restarts += not isinstance(lost, SlotsLost)
                 if restarts > most:

@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._network.dry_run import DryRun, TrainPlan
+from spark_dl_ml._network.dry_run import DryRun
 from spark_dl_ml._network.inputs import dummy_batch, sample_batch
+from spark_dl_ml._network.planner import TrainPlan
 from spark_dl_ml._schema.lookup import narrow, narrow_features
 from spark_dl_ml._sources.source import Source
 
@@ -35,8 +36,10 @@ def for_network(dry_run: DryRun, network: Any | None) -> DryRun:
     framework, features, selection = dry_run.builder.framework, dry_run.features, dry_run.selection
     float_type, declared, inputs = "float32", [], features
     if network is not None:
-        float_type, inputs = framework.float_type(network), features.fitted_to(framework, network)
-        declared = framework.declared_inputs(network, len(inputs.entries))
+        float_type = framework.float_type(network)
+        if not framework.takes_whole_batch(network, dry_run.config):
+            inputs = features.fitted_to(framework, network)
+            declared = framework.declared_inputs(network, len(inputs.entries))
     by_key = {c.key: c for c in narrow_features(inputs, float_type, declared).columns}
     entries = tuple(tuple(by_key[column.key] for column in entry) for entry in features.entries)
     features = replace(features, entries=entries)
@@ -52,7 +55,8 @@ def for_network(dry_run: DryRun, network: Any | None) -> DryRun:
 def _try_early(dry_run: DryRun, source: Source) -> TrainPlan | None:
     """Do the dry run now, if the schema says enough for that."""
     selection, shapes = dry_run.selection, dry_run.known_shapes()
-    if shapes is None or (selection.preprocess and source.is_costly):
+    lacks_labels = dry_run.targets.problems and not dry_run.targets.are_optional
+    if shapes is None or (selection.preprocess and source.is_costly and not lacks_labels):
         return None
     if not selection.preprocess:
         # A network may reject made-up values and yet be right. Then real rows settle it.

@@ -17,7 +17,8 @@ from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._fit.lease import lease
 from spark_dl_ml._loader import shuffle_buffer
 from spark_dl_ml._log import log
-from spark_dl_ml._network.dry_run import DryRun, TrainPlan
+from spark_dl_ml._network.dry_run import DryRun
+from spark_dl_ml._network.planner import TrainPlan
 from spark_dl_ml._params.converters import is_json
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._storage.locations import Location
@@ -34,10 +35,15 @@ _DEFINING = (
     *("maxGradNorm", "preprocess", "validationFraction"),
     *("earlyStoppingMetric", "earlyStoppingPatience"),
 )
-# These count by content: a function's body, a loss's class weights. New Params go here.
+# These count by content: a function's body, a loss's class weights.
 _BY_CONTENT = (
     *("loss", "optimizerParams", "lrScheduler", "lrSchedulerParams", "metrics", "preprocess"),
     *("shuffle", "greaterIsBetter", "callbacks"),
+)
+# These count by content too. A checkpoint that does not name one had it unset. New Params go here.
+_IF_SET = (
+    *("trainStep", "augment", "warmup", "learningRateFactors", "stepsPerEpoch", "classWeight"),
+    "trainerParams",
 )
 # Most callbacks only watch, and either change is a reason to run a fit again.
 _ONLY_WARNED_OF = {
@@ -59,9 +65,11 @@ class Recovery:
         if self.folder is None:
             return
         by_name = partial(_by_name, dry_run.builder.framework)
-        self._identity = {name: _describe(given.getOrDefault(name), by_name) for name in _DEFINING}
-        objects = {name: given.getOrDefault(name) for name in _BY_CONTENT}
-        objects["threshold"] = given.getThreshold() if given.getMetrics() else None
+        values = {param.name: value for param, value in given.extractParamMap().items()}
+        self._identity = {name: _describe(values.get(name), by_name) for name in _DEFINING}
+        objects = {name: values.get(name) for name in _BY_CONTENT}
+        objects |= {name: values[name] for name in _IF_SET if values.get(name)}
+        objects["threshold"] = given.getThreshold() if values.get("metrics") else None
         objects["optimizer"] = dry_run.config.optimizer
         self._fingerprints = _fingerprints(objects, dry_run)
         self._store = FileStore(self.folder, "checkpointPath").claim()
@@ -155,6 +163,9 @@ def _fingerprints(objects: dict[str, Any], dry_run: DryRun) -> dict[str, str]:
 def _compare(own: CheckpointFolder, header: dict[str, Any] | None) -> list[str]:
     """Refuses a checkpoint of another fit. Returns a warning for each thing that leaves a doubt."""
     doubts, saved = [], (header or {}).get("fingerprints", {})
+    for name in _IF_SET if header else ():
+        if (name in saved) != (name in own.fingerprints):
+            raise own.of_another_fit(f"its {name} is {'set' if name in saved else 'not set'}")
     for name, text in own.fingerprints.items():
         ours, theirs = Fingerprint.parse(text), Fingerprint.parse(saved.get(name, text))
         if ours.content == theirs.content:

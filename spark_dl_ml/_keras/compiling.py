@@ -14,7 +14,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, losses, optimizers, packing
 from spark_dl_ml._keras.losses import RecordingLoss
 from spark_dl_ml._keras.metrics import HeadMetric
-from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._loader.collator import Batch, as_one_value
 
 
 class Outputs:
@@ -22,13 +22,13 @@ class Outputs:
 
     def __init__(self, network: keras.Model, inputs: Any, heads: Sequence[Head]) -> None:
         self._network = network
-        outputs = forward.run_once(network, inputs)
+        outputs = forward.run_once(network, inputs) if heads else []
         self._structure = keras.tree.map_structure(lambda _: "tensor", outputs)
-        keys = forward.output_keys(network, self._structure)
+        keys = forward.output_keys(network, self._structure) if heads else []
         self._places = [keys.index(head.key) for head in heads]
         flat = keras.tree.flatten(outputs)
         self.have_logits = [internals.has_logits_behind_it(flat[place]) for place in self._places]
-        layers = getattr(network, "output_names", None) or keys
+        layers = (heads and getattr(network, "output_names", None)) or keys
         self._names = [{key, layer} for key, layer in zip(keys, layers, strict=True)]
 
     def arrange(self, per_head: Sequence[Any]) -> Any:
@@ -39,13 +39,15 @@ class Outputs:
 
     def losses(self, config: TrainConfig) -> list[Any]:
         """Choose each head's loss. All are None if the model computes its loss by itself."""
+        if not self._places:
+            return []
         chosen = list(config.losses)
         if isinstance(chosen[0], Mapping):
             chosen = losses.for_heads(chosen[0], "loss", self._names, self._places)
         elif all(loss is None for loss in chosen):
             compiled = internals.compile_arguments(self._network).get("loss")
             chosen = losses.for_heads(compiled, "The compiled loss", self._names, self._places)
-        if all(loss is None for loss in chosen) and _has_own_loss(self._network):
+        if all(loss is None for loss in chosen) and has_own_loss(self._network):
             return chosen
         if any(loss is None for loss in chosen):
             raise ConfigError(
@@ -67,17 +69,21 @@ class Compiled:
 
     network: keras.Model
     outputs: Outputs
+    has_heads: bool
     losses: list[RecordingLoss]
     metrics: dict[str, HeadMetric]
     """The metrics of the `metrics` Param, by their names in `history`."""
     callbacks: list[keras.callbacks.Callback]
     """The callbacks that make up `lrScheduler`."""
 
-    def data(self, batch: Batch) -> tuple[Any, ...]:
+    def data(self, batch: Batch) -> Any:
         """Arrange a batch as `train_step` takes it."""
         batch = batch.ready()
-        pair = forward.as_given(self.network, batch.inputs), self.outputs.arrange(batch.labels)
-        return pair if batch.weight is None else (*pair, batch.weight)
+        x = forward.as_given(self.network, batch.inputs)
+        y = self.outputs.arrange(batch.labels) if self.has_heads else as_one_value(batch.labels)
+        if batch.weight is not None:
+            return x, y if batch.labels else None, batch.weight
+        return keras.utils.pack_x_y_sample_weight(x, y if batch.labels else None)
 
 
 def compile_for(network: keras.Model, setup: TrainSetup) -> Compiled:
@@ -92,7 +98,7 @@ def compile_for(network: keras.Model, setup: TrainSetup) -> Compiled:
     spec = optimizers.describe_optimizer(config, before.get("optimizer"))
     # The model keeps this, which has nothing of ours in it, for `save` and `getModel`.
     plain = {"jit_compile": False} | before | {"optimizer": spec.build()}
-    if chosen[0] is not None:
+    if any(loss is not None for loss in chosen):
         plain["loss"] = outputs.arrange(chosen)
         plain["loss_weights"] = outputs.arrange(outputs.loss_weights(config))
     network.compile(**plain)
@@ -125,11 +131,16 @@ def compile_for(network: keras.Model, setup: TrainSetup) -> Compiled:
     internals.compile_unseen(network, **ours)
     internals.keep_to_this_rank(network)
     return Compiled(
-        network=network, outputs=outputs, losses=watched, metrics=named, callbacks=callbacks
+        network=network,
+        outputs=outputs,
+        has_heads=bool(setup.heads),
+        losses=watched,
+        metrics=named,
+        callbacks=callbacks,
     )
 
 
-def _has_own_loss(network: keras.Model) -> bool:
+def has_own_loss(network: keras.Model) -> bool:
     cls = type(network)
     custom = (
         cls.train_step is not keras.Model.train_step

@@ -8,14 +8,15 @@ import keras
 from keras import ops
 
 from spark_dl_ml._core.framework import DryRunReport, TrainSetup
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._keras import forward, ignored, internals, optimizers, packing
 from spark_dl_ml._keras.backend import Peers
 from spark_dl_ml._keras.callbacks import check_monitor
-from spark_dl_ml._keras.compiling import Compiled
+from spark_dl_ml._keras.compiling import Compiled, has_own_loss
 from spark_dl_ml._keras.trainer import KerasTrainer
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network.ignored import of_output, of_shadowed
+from spark_dl_ml._train.augmenting import try_augment
 
 # For more weights than this the optimizer is not tried, as its state would fill the driver.
 _MOST_WEIGHTS_TO_UPDATE = 1 << 21
@@ -26,9 +27,13 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
         raise ConfigError("model has no trainable weights. To score it, use KerasModel.")
     setup = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(setup, "A Param"))
     config = setup.config
+    if not setup.heads:
+        _check_own_loss(network, setup, batch)
     trainer = KerasTrainer(Peers(), *packing.duplicate(network), setup, eager=True)
     compiled, optimizer = trainer.compiled, trainer.compiled.network.optimizer
-    keys = _check_outputs(compiled, setup, batch)
+    keys = _check_outputs(compiled, setup, batch) if setup.heads else []
+    if config.augment:
+        try_augment(partial(trainer.augment, seed=0), batch)
     updates = _Updates(compiled.network)
     trainer.learn(batch)
     if config.precision == "fp16" and not updates.scales_loss:
@@ -64,7 +69,7 @@ class _Updates:
         self.without_gradient: set[str] = set()
         self.scales_loss = False
         vars(network.optimizer)["scale_loss"] = partial(self._scale, network.optimizer.scale_loss)
-        self._is_small = network.count_params() <= _MOST_WEIGHTS_TO_UPDATE
+        self._is_small = forward.count_weights(network) <= _MOST_WEIGHTS_TO_UPDATE
         for optimizer in internals.all_optimizers(network):
             vars(optimizer)["apply"] = partial(self._apply, optimizer, optimizer.apply)
 
@@ -80,6 +85,29 @@ class _Updates:
         self.without_gradient |= {variable.path for gradient, variable in pairs if gradient is None}
         if self._is_small or all(gradient is None for gradient in grads):
             apply(grads, trainable_variables)
+
+
+def _check_own_loss(network: keras.Model, setup: TrainSetup, batch: Batch) -> None:
+    """Check a fit in which no output has a label."""
+    if forward.has_call(network) and not has_own_loss(network):
+        forward.run_once(network, batch.inputs)  # It may call add_loss.
+    if not has_own_loss(network):
+        raise WrongResult(
+            "There is no label, as labelCol is '' or its column does not exist, and the model has "
+            "no loss of its own from train_step, compute_loss or add_loss. Set labelCol and loss."
+        )
+    stock = (keras.Model.train_step, keras.Model.compute_loss)
+    is_stock = (type(network).train_step, type(network).compute_loss) == stock
+    config = setup.config
+    unused = {
+        "metrics": config.metrics,
+        "loss": any(config.losses),
+        "lossWeights": config.loss_weights,
+    }
+    for param in filter(unused.get, unused):
+        raise WrongResult(f"{param} is for an output with a label, but there is none. Unset it.")
+    if is_stock and batch.weight is not None:
+        raise WrongResult("weightCol weighs a label's loss, but there is no label. Unset it.")
 
 
 def _check_outputs(compiled: Compiled, setup: TrainSetup, batch: Batch) -> list[str]:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._keras import internals
+from spark_dl_ml._keras import forward, internals
 from spark_dl_ml._keras.backend import Peers, XlaRefusal, backend
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._train.epochs import STEPS_PER_SYNC
@@ -56,7 +56,7 @@ def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, exampl
         and config.compile == "auto"
         and config.steps(rows) >= _FEWEST_STEPS
         and config.batch_size * sum(each.nbytes for each in example.arrays) <= _LARGEST_BATCH_BYTES
-        and network.count_params() <= _MOST_WEIGHTS
+        and forward.count_weights(network) <= _MOST_WEIGHTS
     )
 
 

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import keras
@@ -15,12 +16,23 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import backend, on_device_of
 from spark_dl_ml._keras.precision import narrow
+from spark_dl_ml._loader.collator import as_one_value
 from spark_dl_ml._network.links import link_of
+from spark_dl_ml._predict.steps import without_tensors
 
 
 def float_type(network: keras.Model) -> str:
     """Return the inputs' float type. Under a mixed policy, layers narrow their own inputs."""
     return "float64" if network.compute_dtype == "float64" else "float32"
+
+
+def has_call(network: keras.Model) -> bool:
+    """Whether it can be called, and does not only hold its parts for a `train_step`."""
+    return type(network).call is not keras.Model.call
+
+
+def count_weights(network: keras.Model) -> int:
+    return sum(prod(each.shape) for each in network.weights)
 
 
 def input_counts(network: keras.Model) -> range:
@@ -120,6 +132,8 @@ def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
 
 
 def probe(network: keras.Model, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
+    if not has_call(network):
+        raise ConfigError(f"{type(network).__name__} has no call. Add one, or set outputLayer.")
     with backend().recording_activations() as recorded:
         outputs = by_key(network, run_once(network, inputs))
 
@@ -152,6 +166,17 @@ def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[s
     def predict(inputs: Inputs) -> dict[str, np.ndarray]:
         with on_device_of(network):
             return {key: to_numpy(value) for key, value in run(inputs).items()}
+
+    return predict
+
+
+def step_predictor(network: keras.Model, precision: str, step: Any) -> Callable[[Inputs], Any]:
+    narrow(network, precision)
+    run = backend().callable(lambda batch: step(network, batch), eager=True, learns=False)
+
+    def predict(inputs: Inputs) -> Any:
+        with on_device_of(network):
+            return without_tensors(run(as_one_value(inputs)), keras.ops.is_tensor, to_numpy)
 
     return predict
 

@@ -21,6 +21,7 @@ from spark_dl_ml._keras import (
     forward,
     ignored,
     internals,
+    layers,
     losses,
     metrics,
     packing,
@@ -50,6 +51,8 @@ class Keras(Framework):
     float_type = staticmethod(forward.float_type)
     probe = staticmethod(forward.probe)
     predictor = staticmethod(forward.predictor)
+    step_predictor = staticmethod(forward.step_predictor)
+    cut_at = staticmethod(layers.cut_at)
     declared_rows = staticmethod(forward.declared_rows)
     unused_methods = staticmethod(ignored.unused_methods)
     settings_of = staticmethod(fingerprints.settings_of)
@@ -138,6 +141,13 @@ class Keras(Framework):
                 losses=tuple(map(resolve_loss, config.losses)),
                 metrics=keras.tree.map_structure(metrics.resolve, config.metrics),
             )
+
+    def may_compute_loss(self, config: TrainConfig, model: Any) -> bool:
+        compiled = self.is_network(model) and internals.compile_arguments(model).get("loss")
+        return not compiled and all(loss is None for loss in config.losses)
+
+    def takes_whole_batch(self, network: keras.Model, config: TrainConfig) -> bool:
+        return not forward.has_call(network)
 
     def objectives(
         self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Peers, backend
 
@@ -20,8 +21,9 @@ class GradientMean:
     and with one all-reduce for each call of `apply`.
     """
 
-    def __init__(self, network: keras.Model, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, network: keras.Model, peers: Peers, config: TrainConfig) -> None:
+        self._peers, self._batch_size = peers, config.batch_size
+        self._halves = config.parallelism.compression == "fp16" and peers.world > 1
         for optimizer in internals.all_optimizers(network):
             vars(optimizer)["apply"] = partial(self._apply, optimizer, optimizer.apply)
         self._inside = False
@@ -48,9 +50,15 @@ class GradientMean:
             return self._sums.append(buffer)
         self._inside = True
         try:
-            apply(_unflatten(self._peers.sum(buffer), grads, variables), variables)
+            apply(_unflatten(self._sum(buffer), grads, variables), variables)
         finally:
             self._inside = False
+
+    def _sum(self, buffer: Any) -> Any:
+        if not self._halves:
+            return self._peers.sum(buffer)
+        half = ops.cast(buffer / self._batch_size, "float16")  # Only its ratios count.
+        return ops.cast(self._peers.sum(half), buffer.dtype)
 
     def _flatten(self, grads: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Join the gradients, a flag for each that says it exists, and a 1: all times the mass."""

@@ -216,3 +216,12 @@ def load_state(network: keras.Model, archive: zipfile.ZipFile) -> list[str]:
         found = {"visited_saveables": set[int](), "failed_saveables": set[int]()}
         _saving("_load_state")(network, weights, assets, "", error_msgs=errors, **found)
     return [str(error) for _, error in errors.values()]
+
+
+def global_seed_generator() -> keras.random.SeedGenerator:
+    """Return the generator from which `keras.random` draws where it is given no seed."""
+    return _private("keras.src.random.seed_generator", "global_seed_generator")()
+
+
+def remembers_arguments(layer: keras.Layer) -> bool:
+    return _private(layer, "_auto_config") is not None

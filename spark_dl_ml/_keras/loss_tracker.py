@@ -28,6 +28,7 @@ class KerasLossTracker:
         self._names: list[str] = []
         self._pending: list[list[tuple[int, Any]]] = []
         self._sums: Any = 0.0
+        self._last: Any = None
 
     def summarize(self, logs: Any) -> Any:
         """Turn what `train_step` or `test_step` returned into one vector, within the step."""
@@ -47,6 +48,7 @@ class KerasLossTracker:
     def record(self, parts: list[tuple[int, Any]]) -> None:
         """Note one step: the rows and the summary of each of this rank's micro-batches."""
         self._pending.append(parts)
+        self._last = next((summary for rows, summary in parts[::-1] if rows), self._last)
 
     def latest(self) -> dict[str, float]:
         """Return this rank's own figures after the last step."""
@@ -67,6 +69,7 @@ class KerasLossTracker:
         """Return the figures over all noted steps, and start anew."""
         network = self._compiled.network
         self.flush()
+        trackers = self._find_trackers()
         add_up_metrics(network, self._peers)
         # What no metric keeps is averaged over the rows.
         figures = dict(zip(self._names, self._sums[:-1] / self._sums[-1], strict=True))
@@ -74,6 +77,7 @@ class KerasLossTracker:
             if any(to_numpy(each).any() for each in metric.variables):
                 kept = _numbers({metric.name: metric.result()})
                 figures |= {k: v for k, v in kept if k in figures and k not in self._loss_names}
+        figures |= {name: metric.result() for name, metric in trackers.items()}
         for name, metric in self._compiled.metrics.items():
             results = dict(_numbers({name: metric.inner.result()}))
             if not results:
@@ -82,6 +86,22 @@ class KerasLossTracker:
         self._sums = 0.0
         network.reset_metrics()
         return {name: float(to_numpy(value)) for name, value in figures.items()}
+
+    def _find_trackers(self) -> dict[str, keras.Metric]:
+        """Find the means that a step returns under other names, as "loss" for "total_loss"."""
+        network, last, self._last = self._compiled.network, self._last, None
+        known = {each.name for each in network.metrics if each.name in self._names}
+        means = [
+            m for m in network.metrics if type(m) is keras.metrics.Mean and m.name not in known
+        ]
+        if not means or type(network).train_step is keras.Model.train_step:
+            return {}
+        differs = np.zeros((len(self._names), len(means)))
+        if last is not None:
+            results = [to_numpy(ops.cast(each.result(), "float32")) for each in means]
+            differs[:] = to_numpy(last)[:, None] != np.array(results)
+        pairs = np.argwhere(self._peers.total(differs) == 0)
+        return {self._names[figure]: means[mean] for figure, mean in pairs}
 
     def save(self) -> dict[str, Any]:
         """Return the state for a checkpoint. Call `flush` first."""

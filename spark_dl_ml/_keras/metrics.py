@@ -86,8 +86,9 @@ class HeadMetric(keras.Metric):
         if name in _REGRESSION:
             return _REGRESSION[name]()
         threshold = self._threshold if self._independent or self._classes == 2 else None
-        if name == "auc":
-            return metrics.AUC(num_thresholds=1000, multi_label=True)
+        if name.endswith("auc"):
+            curve = "ROC" if name == "auc" else "PR"
+            return metrics.AUC(num_thresholds=1000, curve=curve, multi_label=True)
         if name != "accuracy":
             return metrics.FBetaScore(average="macro", beta=_BETAS[name], threshold=threshold)
         if threshold is None:

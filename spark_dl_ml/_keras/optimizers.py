@@ -6,11 +6,12 @@ from typing import Any
 
 import keras
 from keras.optimizers import LossScaleOptimizer
-from keras.optimizers.schedules import CosineDecay, LearningRateSchedule
+from keras.optimizers.schedules import CosineDecay, LearningRateSchedule, PolynomialDecay
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._keras import internals
+from spark_dl_ml._keras.warmup import WarmUp, WarmUpCallback
 from spark_dl_ml._network.builder import check_keywords
 
 _SOME_STEPS = 100
@@ -98,7 +99,26 @@ def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec
 def schedule(
     config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
 ) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
-    """Turn `lrScheduler` into what Keras has for it: a part of the optimizer, or a callback."""
+    """Turn `warmup` and `lrScheduler` into a part of the optimizer, or into callbacks."""
+    warmup = config.warmup_steps(steps)
+    spec, callbacks = _after_warmup(config, spec, max(1, steps - warmup), validates)
+    if not warmup:
+        return spec, callbacks
+    rate = internals.learning_rate(replace(spec, loss_scaling=None).build())
+    if callbacks or (config.callbacks and not callable(rate)):  # They may set the rate.
+        return spec, [WarmUpCallback(rate, warmup), *callbacks]
+    return spec.changed(learning_rate=WarmUp(rate, warmup)), []
+
+
+def latest_rate(optimizer: keras.Optimizer) -> float:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    rate = internals.learning_rate(inner)
+    return float(rate(max(0, int(inner.iterations) - 1))) if callable(rate) else rate
+
+
+def _after_warmup(
+    config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
+) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
     given: Any = config.scheduler
     if given is None:
         return spec, []
@@ -120,7 +140,7 @@ def ignores_learning_rate(config: TrainConfig, compiled: Any) -> bool:
 
     def rates(given: float) -> list[float]:
         spec = describe_optimizer(config, compiled).changed(learning_rate=given)
-        spec, callbacks = schedule(config, spec, _SOME_STEPS, validates=True)
+        spec, callbacks = _after_warmup(config, spec, _SOME_STEPS, validates=True)
         rate = spec.settings["learning_rate"]
         found = [float(rate(step)) if callable(rate) else rate for step in (0, _SOME_STEPS // 2)]
         for each in callbacks + config.callbacks:
@@ -144,6 +164,9 @@ def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: 
     arguments, settings = [], dict[str, Any]()
     if make == "cosine":
         make, settings = CosineDecay, {"initial_learning_rate": rate, "decay_steps": steps}
+    elif make == "linear":
+        make = PolynomialDecay
+        settings = {"initial_learning_rate": rate, "decay_steps": steps, "end_learning_rate": 0.0}
     elif make == "one_cycle":
         rise = max(0, round(0.3 * steps) - 1)  # The peak is where torch has it.
         make, settings = CosineDecay, {"initial_learning_rate": rate / 25, "warmup_target": rate}
@@ -155,6 +178,6 @@ def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: 
         arguments = [optimizer]
     check_keywords("lrSchedulerParams", config.scheduler_params, make, strict=not arguments)
     try:
-        return make(*arguments, **(settings | config.scheduler_params))
+        return make(*arguments, **(settings | config.scheduler_arguments(make, steps)))
     except Exception as error:
         raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error

@@ -126,7 +126,7 @@ def _rebuild(load: Callable[[], keras.Model], metadata: ModelMetadata) -> keras.
     keras.config.set_dtype_policy(metadata["policy"])
     try:
         with _explained("rebuilt from its config"), custom_objects.scope(metadata["objects"]):
-            with subclasses.noting_arguments():
+            with subclasses.noting_arguments(), subclasses.building_parts():
                 network = load()
             if metadata["compile"] and not overrides_compile(network):
                 network.compile(**metadata["compile"])

@@ -10,6 +10,7 @@ from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._params.frameworks import KerasParams
+from spark_dl_ml._params.groups import StepParams
 from spark_dl_ml._params.keywords import KerasKeywords, ModelKeywords
 
 
@@ -38,7 +39,7 @@ class KerasModel(NetworkModel):
                 self._take(model)
 
 
-class KerasEstimator(NetworkEstimator[KerasModel], KerasParams):
+class KerasEstimator(NetworkEstimator[KerasModel], StepParams, KerasParams):
     """Trains a Keras 3 model on a DataFrame, on one Spark worker or many.
 
     `model` is required, and `loss` unless it is compiled. It reads the columns `features` and

@@ -6,7 +6,8 @@ of `Net(dropout=0.5)` would silently be another network.
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -15,9 +16,46 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import custom_objects, internals
 
 _NOTED = "_arguments_are_noted"
+_PARTS = "_arguments_with_layers"
 # Attributes that say what has happened to a layer, and not how it was made.
 _STATE = ("name", "built", "compiled", "loss", "training", "steps_per_execution", "supports_jit")
 _OF_A_RUN = ("_function", "stop_training", "stop_evaluating", "stop_predicting")
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Arguments that are not all plain, such as a VAE's encoder and decoder. Keras drops these."""
+
+    arguments: dict[str, Any]
+
+
+@contextmanager
+def building_parts() -> Iterator[None]:
+    """Have a model without `from_config` get the layers in its config as layers, for a block."""
+
+    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        if not _is_graph(config):
+            config = {name: _built(value) for name, value in config.items()}
+        return stock.__func__(cls, config, custom_objects)
+
+    with custom_objects.LOCK:
+        stock = vars(keras.Model)["from_config"]
+        keras.Model.from_config = classmethod(from_config)
+        try:
+            yield
+        finally:
+            keras.Model.from_config = stock
+
+
+def _is_graph(config: dict[str, Any]) -> bool:
+    return {"layers", "input_layers", "output_layers"} <= config.keys()
+
+
+def _built(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_built, value))
+    is_object = isinstance(value, dict) and {"class_name", "config"} <= value.keys()
+    return keras.saving.deserialize_keras_object(value, safe_mode=False) if is_object else value
 
 
 @contextmanager
@@ -29,6 +67,12 @@ def noting_arguments() -> Iterator[None]:
             return stock.__func__(cls, *args, **kwargs)
         model = super(keras.Model, cls).__new__(cls, *args, **kwargs)
         vars(model)[_NOTED] = True
+        if not internals.remembers_arguments(model):
+            with suppress(TypeError):
+                given = inspect.signature(cls.__init__).bind(None, *args, **kwargs).arguments
+                vars(model)[_PARTS] = _Parts(
+                    {n: given[n] for n in _parameters(model) if n in given}
+                )
         return model
 
     with custom_objects.LOCK:
@@ -47,8 +91,11 @@ def guessing_arguments(network: keras.Model) -> Iterator[bool]:
     with ExitStack() as stack:
         for model in unnoted:
             kept = {name: vars(model)[name] for name in _parameters(model) if name in vars(model)}
-            plain = {name: value for name, value in kept.items() if _is_plain(value)}
+            plain = {name: value for name, value in kept.items() if _is_plain(value, keras.Layer)}
             stack.enter_context(internals.with_arguments(model, plain))
+        for model in internals.all_layers(network):
+            if _PARTS in vars(model):
+                stack.enter_context(internals.with_arguments(model, vars(model)[_PARTS].arguments))
         yield bool(unnoted)
 
 
@@ -93,5 +140,8 @@ def _settings(layer: keras.Layer) -> dict[str, Any]:
     return {name: keras.tree.flatten(value) for name, value in visible.items() if _is_plain(value)}
 
 
-def _is_plain(value: Any) -> bool:
-    return all(isinstance(leaf, str | int | float | None) for leaf in keras.tree.flatten(value))
+def _is_plain(value: Any, *others: type) -> bool:
+    return all(
+        isinstance(leaf, (str, int, float, type(None), *others))
+        for leaf in keras.tree.flatten(value)
+    )

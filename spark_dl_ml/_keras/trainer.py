@@ -8,9 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, Trainer, TrainSetup
+from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, SteppingTrainer, TrainSetup
 from spark_dl_ml._core.seeds import derive_seed
-from spark_dl_ml._keras import custom_objects, execution, packing, precision, variables
+from spark_dl_ml._data.columns import Inputs
+from spark_dl_ml._keras import custom_objects, execution, optimizers, packing, precision, variables
+from spark_dl_ml._keras.augmenting import Augment
 from spark_dl_ml._keras.backend import Peers, backend
 from spark_dl_ml._keras.callbacks import Callbacks
 from spark_dl_ml._keras.compiling import compile_for
@@ -27,7 +29,7 @@ _XLA_HINT = (
 )
 
 
-class KerasTrainer(Trainer):
+class KerasTrainer(SteppingTrainer):
     def __init__(
         self,
         peers: Peers,
@@ -45,7 +47,7 @@ class KerasTrainer(Trainer):
             KerasLossTracker(self.compiled, setup, peers) for _ in range(2)
         )
         whole = peers.world == 1 and self._config.accumulation_steps == 1
-        self._gradients = None if whole else GradientMean(network, peers)
+        self._gradients = None if whole else GradientMean(network, peers, self._config)
         eager = eager or network.run_eagerly
         xla = execution.wants_xla(network, metadata["xla"], self._config, peers)
         if metadata["compile"].get("jit_compile") and not metadata["xla"] and not xla:
@@ -58,6 +60,7 @@ class KerasTrainer(Trainer):
             and execution.may_group_steps(network, self._config, setup.rows, setup.example)
         )
         self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
+        self._augment = self._config.augment and Augment(self._config.augment)
         self._restored, self.replica = False, peers.rank
         self._epoch = self._steps = self._rows = self._total_rows = 0
         self._best: list[np.ndarray] = []
@@ -128,8 +131,12 @@ class KerasTrainer(Trainer):
             after_step(self._steps)
         self.compiled_as = "xla" if self._train_step.uses_xla else "off"
         self._sync_loss()
+        self.learning_rate = optimizers.latest_rate(self._network.optimizer)
         variables.unify_weights(self._network, self._peers, self._rows / self._total_rows)
         return self.tracker.finish()
+
+    def augment(self, inputs: Inputs, seed: int) -> Inputs:
+        return self._augment(inputs, seed)
 
     def _begin_epoch(self, epoch: int) -> None:
         left, self._unfinished, self._epoch = self._unfinished, None, epoch

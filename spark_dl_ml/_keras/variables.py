@@ -77,7 +77,11 @@ def discarding_statistics(network: keras.Model) -> Iterator[None]:
 def reseed(network: keras.Model, seed: int) -> None:
     """Reseed dropout and its kin, which keep their random state in the model's variables."""
     backend().reseed(seed)
-    states = (each for each in network.variables if each.name == "seed_generator_state")
+    reseed_states(network.variables, seed)
+
+
+def reseed_states(variables: list[keras.Variable], seed: int) -> None:
+    states = (each for each in variables if each.name == "seed_generator_state")
     for index, state in enumerate(states):
         state.assign(np.array([derive_seed(seed, index), 0], dtype=state.dtype))
 

@@ -1,6 +1,6 @@
 """The `Batch` that a step is given, and the `Collator` that makes it from cleaned rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._data.classes import weigh_by_class
 from spark_dl_ml._data.columns import (
     Arrays,
     Inputs,
@@ -33,7 +34,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        return len(self.labels[0])
+        return len(self.labels[0] if self.labels else next(iter(self.arrays), ()))
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -43,6 +44,9 @@ class Batch:
     def ready(self) -> "Batch":
         """Return the batch with its inputs made. Call this just before the network gets it."""
         return self
+
+    def with_inputs(self, change: Callable[[Inputs], Inputs]) -> "Batch":
+        return replace(self, inputs=change(self.inputs))
 
     def map(self, change: Callable[[Any], Any], total_rows: int | None = None) -> "Batch":
         return Batch(
@@ -72,19 +76,29 @@ class _Deferred(Batch):
 
     collator: "Collator"
     table: pa.Table
+    change: Callable[[Inputs], Inputs] = lambda inputs: inputs
+
+    @property
+    def rows(self) -> int:
+        return len(self.table)
 
     @property
     def arrays(self) -> list[np.ndarray]:
         return self.ready().arrays
 
     def ready(self) -> Batch:
-        return replace(self.collator.convert(self.table), total_rows=self.total_rows)
+        batch = self.collator.convert(self.table).with_inputs(self.change)
+        return replace(batch, total_rows=self.total_rows)
+
+    def with_inputs(self, change: Callable[[Inputs], Inputs]) -> Batch:
+        return replace(self, change=change)
 
     def map(self, change: Callable[[Any], Any], total_rows: int | None = None) -> Batch:
         return self.ready().map(change, total_rows)
 
     def slice(self, start: int, stop: int, total_rows: int) -> Batch:
-        return self.collator.defer(self.table.slice(start, stop - start), total_rows)
+        part = self.collator.defer(self.table.slice(start, stop - start), total_rows)
+        return part.with_inputs(self.change)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +110,8 @@ class Collator:
     weight: TensorSpec | None
     shapes: Shapes
     preprocess: Preprocess | None = None
+    class_weights: np.ndarray | None = None
+    """By class, what multiplies a row's weight."""
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -113,28 +129,40 @@ class Collator:
 
     def defer(self, table: pa.Table, total_rows: int = 0) -> Batch:
         """Convert the labels now, and leave the inputs to `Batch.ready`."""
-        if not table.num_rows:
+        targets = [column for spec in self.specs[len(self.inputs) :] for column in spec.columns]
+        if not table.num_rows or any(column.kind == "made" for column in targets):
             return replace(self.convert(table), total_rows=total_rows)
-        targets = self.specs[len(self.inputs) :]
-        arrays = to_arrays(table, (c for spec in targets for c in spec.columns), self.shapes)
+        arrays = to_arrays(table, targets, self.shapes)
         return _Deferred([], *self._targets(arrays), total_rows, self, table)
 
     def convert(self, table: pa.Table) -> Batch:
-        columns = [c for spec in self.specs for c in spec.columns if c.kind != "made"]
         if not table.num_rows:
-            return self.assemble(
-                {c.key: np.empty((0, *self.shapes[c.key]), numpy_type(c.dtype)) for c in columns}
-            )
+            labels = [np.empty((0, *spec.shape), numpy_type(spec.dtype)) for spec in self.labels]
+            return Batch([], labels, np.empty(0) if self.weight else None, 0)
+        columns = [c for spec in self.specs for c in spec.columns if c.kind != "made"]
         columns += self.preprocess.columns if self.preprocess else ()
         return self.assemble(to_arrays(table, columns, self.shapes))
 
     def assemble(self, arrays: Arrays) -> Batch:
-        labels, weight = self._targets(arrays)
-        if not (rows := len(labels[0])):
-            return Batch([], labels, weight, rows)
-        features = self.preprocess(arrays) if self.preprocess else arrays
-        return Batch(assemble_inputs(self.inputs, features), labels, weight, rows)
+        rows = len(next(iter(arrays.values())))
+        arrays = arrays | self.preprocess(arrays) if self.preprocess else arrays
+        return Batch(assemble_inputs(self.inputs, arrays), *self._targets(arrays), rows)
 
     def _targets(self, arrays: Arrays) -> tuple[list[np.ndarray], np.ndarray | None]:
         labels = [spec.assemble(arrays) for spec in self.labels]
-        return labels, self.weight.assemble(arrays) if self.weight else None
+        weight = self.weight.assemble(arrays) if self.weight else None
+        if self.class_weights is None:
+            return labels, weight
+        by_class = weigh_by_class(labels[0], self.class_weights)
+        return labels, by_class if weight is None else by_class * weight
+
+
+def as_given_to_a_step(values: Sequence[Any], keys: Sequence[str] | None) -> Any:
+    """Arrange a batch's values as a DataLoader would: by their keys, as a tuple, or alone."""
+    if keys is not None:
+        return dict(zip(keys, values, strict=True))
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def as_one_value(inputs: Inputs) -> Any:
+    return inputs if isinstance(inputs, dict) else as_given_to_a_step(inputs, None)

@@ -51,7 +51,10 @@ class Shard:
         seed: int,
         memory_limit: int,
         accelerator: Accelerator | None = None,
+        feeds_all: bool = False,
     ) -> None:
+        """With `feeds_all` every step has a row for every rank, as another's loop needs."""
+        self._fewest = world if feeds_all else 1
         self.total_rows = count_rows(groups)
         self._collator, self._rank, self._world = collator, rank, world
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
@@ -63,8 +66,11 @@ class Shard:
         self._buffer = shuffle_buffer.make_buffer(tables, size, memory_limit, self._random(epoch=0))
         self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
 
+    def count_steps(self, batch_size: int) -> int:
+        return sharding.count_steps(self.total_rows, batch_size, self._fewest)
+
     def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
-        """Yield an epoch's batches after the first `skip`. All ranks get equally many."""
+        """Yield the batches of one pass after the first `skip`. All ranks get equally many."""
         spans = self._spans(epoch, batch_size, skip)
         if self._collator.preprocess or (self._accelerator and self._resident is None):
             spans = shuffle_buffer.prefetch(spans)
@@ -94,7 +100,9 @@ class Shard:
         self, epoch: int, batch_size: int, skip: int
     ) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
         """Yield the rows of several steps at a time, with those steps' sizes."""
-        steps = sharding.step_sizes(self.total_rows, batch_size, self._rank, self._world)
+        steps = sharding.step_sizes(
+            self.total_rows, batch_size, self._rank, self._world, self._fewest
+        )
         batch_bytes = self._collator.bytes_per_row * -(-batch_size // self._world)
         skipped = sum(rows for rows, _ in islice(steps, skip))
         take = self._source(self._random(epoch), skipped, batch_bytes > self._largest_batch)

@@ -1,11 +1,12 @@
 """The Estimator that each framework's extends. It turns Params into a `Fit`, and runs it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
 from typing import Any, Generic, TypeVar
 
-from pyspark.ml import Estimator
+from pyspark.ml import Estimator, Model
 from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
@@ -17,7 +18,8 @@ from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._fit.recovery import describe_map
 from spark_dl_ml._fit.workspace import Workspace
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.persistence import HoldsObjects
+from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
+from spark_dl_ml._ml.warm_start import going_on_from
 from spark_dl_ml._mlflow.fit_logger import FitLogger, MlflowRun, active_run
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._sources.dataframe import FrameSource
@@ -92,7 +94,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             fit.check()
             fit.stage()
             fit.launch(verbose=self.getVerbose())
-            return self._model_class._from_fit(self, fit, fit.collect())
+            return self._model_class._from_fit(fit.params, fit, fit.collect())
 
     def _prepare(self, dataset: DataFrame, workspace: Workspace) -> Fit:
         """Check and stage one fit among many, which is launched later."""
@@ -106,7 +108,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         """Train a prepared fit to its end, and make its model."""
         if not fit.has_ended:
             fit.launch()
-        return self._model_class._from_fit(self, fit, fit.collect())
+        return self._model_class._from_fit(fit.params, fit, fit.collect())
 
     def _new_fit(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
         """Make a `Fit`. Only one that runs `alone` may log into the active MLflow run itself."""
@@ -116,6 +118,17 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
         logger = FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
         workspace.callback(logger.close)
+        given = self.getModel()
+        own = going_on_from(given, self, source) if isinstance(given, Model) else self
         return Fit(
-            self, load_framework(self._framework), source, workspace, logger, self._grid_point
+            own, load_framework(self._framework), source, workspace, logger, self._grid_point
         )
+
+    def _contents(self) -> SavedStage:
+        if not isinstance(fitted := self.getModel(), NetworkModel):
+            return super()._contents()
+        return replace(self.copy().setModel(None)._contents(), stages={"model": fitted})
+
+    def _restore(self, contents: SavedStage) -> None:
+        super()._restore(contents)
+        self._set(**contents.stages)

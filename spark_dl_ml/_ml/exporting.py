@@ -18,7 +18,12 @@ _ROWS = 5
 def describe_inputs(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
     """Describe the inputs for a saved model, well enough to make up an example."""
     return [
-        {"keyword": each.columns[0].keyword, "shape": list(each.shape), "dtype": each.dtype}
+        {
+            "keyword": each.columns[0].keyword,
+            "shape": list(each.shape),
+            "dtype": each.dtype,
+            "columns": [column.name for column in each.columns],
+        }
         for each in specs
     ]
 

@@ -1,34 +1,46 @@
 """The Model that each framework's extends: a network, its heads, and the Params for scoring."""
 
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import pandas as pd
 from pyspark.ml import Model
 from pyspark.sql import DataFrame, types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.config import check_precision
 from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
-from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.pickling import CODE_FILE, PREPROCESS_FILE, Pickler, Unpickler
-from spark_dl_ml._data.columns import Column, Shapes, check_size
+from spark_dl_ml._core.heads import UNNAMED, Head
+from spark_dl_ml._core.pickling import (
+    CODE_FILE,
+    PREDICT_STEP_FILE,
+    PREPROCESS_FILE,
+    Pickler,
+    Unpickler,
+)
+from spark_dl_ml._data.columns import check_size
 from spark_dl_ml._errors import ConfigError, DataError, require, warn
 from spark_dl_ml._fit.fit import Fit
-from spark_dl_ml._ml import exporting
+from spark_dl_ml._ml import exporting, probing
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.inputs import dummy_batch, match_inputs, sample_batch
-from spark_dl_ml._params.groups import ModelParams
+from spark_dl_ml._network.inputs import match_inputs, sample_batch
+from spark_dl_ml._params.groups import ModelParams, ScoringParams
 from spark_dl_ml._params.keywords import ModelKeywords
+from spark_dl_ml._predict.frames import score_frame
 from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
+from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._schema.lookup import Schema, narrow_features
 from spark_dl_ml._sources.dataframe import first_rows
 from spark_dl_ml._train import plots
 from spark_dl_ml._transform.outputs import plan_scoring
+from spark_dl_ml._transform.predict_step import predict_step_of
 from spark_dl_ml._transform.transform import transform
 
 if TYPE_CHECKING:
@@ -49,6 +61,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         self._heads: tuple[Head, ...] = ()  # Known only for a network that was fitted here.
         self._fields: list[dict[str, Any]] = []  # Likewise, the feature columns' types.
         self._inputs: list[dict[str, Any]] = []  # Likewise, the network's inputs.
+        self._label_keys: list[str] = []  # Likewise, the labels that `preprocess` takes or makes.
         self._packed: PackedNetwork | None = None
         self._parameter_names: list[str] = []  # Known only for one that was passed in.
         self._optional_names: set[str] = set()
@@ -62,6 +75,17 @@ class NetworkModel(Model, ModelParams, Persistent):
     def getModel(self) -> Any:
         """Return a copy of the network, on the CPU."""
         return load_framework(self._framework).unpack(self._network.files)[0]
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Score a pandas DataFrame in this process, and return the output columns.
+
+        Vectors come back as lists. An invalid row that `transform` would skip has nulls.
+        """
+        if not isinstance(frame, pd.DataFrame):
+            raise DataError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
+        scoring = self._plan(Schema.of_pandas(frame, self._feature_names(), self._fields))
+        with open_predictor(scoring, None, turn=0) as predict:
+            return score_frame(scoring, predict, frame)
 
     def plotHistory(self, metric: str = "loss", ax: "Axes | None" = None) -> "Axes":
         """Plot an entry of `history` and its `val_` twin by epoch, with matplotlib."""
@@ -85,8 +109,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             schema = Schema(types.StructType.fromJson({"fields": self._fields}), None)
         else:
             schema = Schema.of(dataset)
-        spec = self._spec(schema, self.getHandleInvalid() != "error")
-        return log_model(name, plan_scoring([spec], self), options)
+        return log_model(name, self._plan(schema), options)
 
     def exportOnnx(self, path: str | PathLike[str], dataset: DataFrame | None = None) -> None:
         """Write the network, without `preprocess`, as an ONNX file on the driver.
@@ -94,8 +117,12 @@ class NetworkModel(Model, ModelParams, Persistent):
         A network that was not fitted here needs a `dataset` that it can score, to show its inputs.
         """
         framework, network, inputs = load_framework(self._framework), self.getModel(), self._inputs
+        if self.isSet(self.predictStep):
+            warn("predictStep does nothing in exportOnnx, which writes the network's forward pass.")
+        if layer := self.getOutputLayer():
+            network = framework.cut_at(network, layer)
         if dataset is not None:
-            features = Schema.of(dataset).features(self, framework)
+            features = self._features(Schema.of(dataset), "error")
             features = narrow_features(features, self._network.float_type)
             first = first_rows(dataset, features.columns)
             sample = first and sample_batch(first.table, features.columns, first.shapes)
@@ -112,24 +139,29 @@ class NetworkModel(Model, ModelParams, Persistent):
         exporting.export(framework, network, inputs, Path(path))
 
     @classmethod
-    def load(cls, path: Any, model: Any = None, preprocess: Any = None) -> Self:
+    def load(
+        cls, path: Any, model: Any = None, preprocess: Any = None, predictStep: Any = None
+    ) -> Self:
         """Load a saved model. This runs the code in it, so load only what you trust.
 
         Given `model`, the saved weights go into a copy of that network, and the saved network's
-        code is not run. `preprocess` likewise replaces the saved one. These open a model which
-        another version of Python saved.
+        code is not run. `preprocess` and `predictStep` likewise replace the saved ones. These open
+        a model which another version of Python saved.
         """
-        return StageReader(cls, model=model, preprocess=preprocess).load(path)
+        return StageReader(cls, model=model, preprocess=preprocess, predictStep=predictStep).load(
+            path
+        )
 
     @classmethod
-    def _from_fit(cls, estimator: ModelParams, fit: Fit, network: PackedNetwork) -> Self:
+    def _from_fit(cls, estimator: ScoringParams, fit: Fit, network: PackedNetwork) -> Self:
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
         model = estimator._copyValues(cls()._resetUid(estimator.uid))
         inputs = fit.plan.collator.inputs
         model._packed, model._heads, model.history = network, fit.plan.heads, fit.history
         model._fields = fit.source.schema.describe(fit.feature_columns)
         model._inputs = exporting.describe_inputs(inputs)
-        tasks = {head.task for head in fit.plan.heads if head.label is not None}
+        model._label_keys = fit.label_keys
+        tasks = {head.task for head in _with_task(fit.plan.heads)}
         keys = [column.key for spec in inputs for column in spec.columns]
         if keys != [each.key for each in fit.feature_columns] and model.getPreprocess() is None:
             # Columns went to inputs by name. Now order is enough.
@@ -169,10 +201,42 @@ class NetworkModel(Model, ModelParams, Persistent):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return transform([self], self, dataset)
 
-    def _spec(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> NetworkSpec:
+    def _plan(self, schema: Schema) -> ScoringPlan:
+        return plan_scoring([self._spec(schema, self.getHandleInvalid())], self)
+
+    def _features(self, schema: Schema, handle_invalid: str, prefix: str = "") -> Features:
+        passes_nulls = "pass" in (handle_invalid, self.getHandleInvalid())
+        params, framework = self._for_chosen_inputs(), load_framework(self._framework)
+        features = schema.features(params, framework, prefix, self._label_keys, passes_nulls)
+        if features.preprocess is None:
+            return features
+        has_step = self.getPredictStep() is not None
+        return replace(
+            features, preprocess=features.preprocess.for_scoring(self._label_keys, has_step)
+        )
+
+    def _for_chosen_inputs(self) -> Self:
+        """Narrow the fit's shapes and types, if only some of its inputs are scored."""
+        fitted, chosen = [each.get("columns") for each in self._inputs], self._feature_names()
+        if len(chosen) >= len(fitted) or not all(entry in fitted for entry in chosen):
+            return self
+        described: dict[str, Any] = {
+            "inputShapes": self.getInputShapes(),
+            "inputTypes": self.getInputTypes(),
+        }
+        return self.copy()._set(
+            **{
+                name: [values[fitted.index(entry)] for entry in chosen]
+                for name, values in described.items()
+                if len(values or ()) == len(fitted)
+            }
+        )
+
+    def _spec(self, schema: Schema, handle_invalid: str, prefix: str = "") -> NetworkSpec:
         """Check the Params against the columns, and describe the network for scoring."""
         network, framework = self._network, load_framework(self._framework)
-        features = schema.features(self, framework, prefix)
+        features = self._features(schema, handle_invalid, prefix)
+        step = predict_step_of(self, framework)
         check_precision(self.getPrecision(), network.float_type)
         self._warn_of_namesakes(features)
         shapes = () if features.preprocess else features.shapes or ()
@@ -186,18 +250,20 @@ class NetworkModel(Model, ModelParams, Persistent):
             network_id=network.id,
             fetch=network.files.copy,
             features=narrow_features(features, network.float_type),
-            heads=tuple(self._heads_for_task(features)),
+            heads=tuple(self._find_heads(features, step)),
             batch_size=self.getInferenceBatchSize(),
-            drops_invalid=drops_invalid,
+            drops_invalid=handle_invalid in ("skip", "keep"),
             device=self._device(framework),
             precision=self.getPrecision(),
             gpu_fast_paths=False,
+            step=step,
+            layer=self.getOutputLayer(),
         )
 
     def _warn_of_namesakes(self, features: Features) -> None:
         names = {column.name for column in features.columns}
         by_keyword = names <= set(self._parameter_names) and names & self._optional_names
-        if not by_keyword and not features.preprocess:
+        if not (by_keyword or features.preprocess or self.isSet(self.predictStep)):
             for warning in ignored.of_namesakes(features.entries, self._parameter_names):
                 warn(warning)
 
@@ -210,58 +276,73 @@ class NetworkModel(Model, ModelParams, Persistent):
             raise ConfigError("precision 'int8' is for CPUs, but device is 'cuda'. Use 'fp16'.")
         return "cpu"
 
-    def _heads_for_task(self, features: Features) -> list[Head]:
-        task = self.getTask()
+    def _find_heads(self, features: Features, step: PredictStep | None) -> Sequence[Head]:
+        framework, task, layer = (
+            load_framework(self._framework),
+            self.getTask(),
+            self.getOutputLayer(),
+        )
+        if (step or layer) and task not in ("raw", "auto") and not self._fields:
+            warn(f"task does nothing beside {'predictStep' if step else 'outputLayer'}.")
+        if step:
+            if layer or self.getPrecision() == "int8":
+                other = "outputLayer" if layer else "precision 'int8'"
+                raise ConfigError(f"predictStep cannot be combined with {other}. Unset one.")
+            probing.try_step(framework, self.getModel, features, step)
+            return step.heads
+        if layer:
+            framework.cut_at(self.getModel(), layer)  # It refuses a layer that is not there.
+            return [Head(key=UNNAMED, shape=None, is_layer=True)]
         if self._heads:
-            keep = task == "auto"
-            return [h if keep or h.label is None else replace(h, task=task) for h in self._heads]
-        return [replace(h, task="raw" if task == "auto" else task) for h in self._probe(features)]
-
-    def _probe(self, features: Features) -> tuple[Head, ...]:
-        """Find the heads of a network that was trained elsewhere, without a Spark job."""
-        if features.shapes is None or None in features.shapes:
-            return (Head(key="0", shape=None),)
-        # One column for each input stands in for those that are joined to make it.
-        dummies = [
-            next((column for column in entry if not column.is_integer), entry[0])
-            for entry in features.entries
-        ]
-        if features.preprocess:
-            keys = [f"preprocess()[{index}]" for index in range(len(features.shapes))]
-            dummies = [Column(name=key, key=key, kind="array", dtype="int64") for key in keys]
-        shapes: Shapes = {c.key: s or () for c, s in zip(dummies, features.shapes, strict=True)}
-        features = Features(tuple((each,) for each in dummies), features.shapes, features.types)
-        framework, network = load_framework(self._framework), self.getModel()
-        with NetworkBuilder(framework, network, {}, seed=0).seeded():
-            sample, rows = dummy_batch(dummies, shapes), self.getInferenceBatchSize()
-            return match_inputs(framework, network, features, sample, rows).heads
+            chosen = () if task == "auto" else _with_task(self._heads)
+            return [replace(head, task=task) if head in chosen else head for head in self._heads]
+        if self._fields and {f["name"] for f in self._fields} <= {c.name for c in features.columns}:
+            raise ConfigError(
+                "This network gave no output for its features alone, so transform cannot call it. "
+                "Set predictStep or outputLayer, or for text use TextGenerator."
+            )
+        heads = probing.heads_of(framework, self.getModel, features, self.getInferenceBatchSize())
+        return [replace(head, task="raw" if task == "auto" else task) for head in heads]
 
     def _contents(self) -> SavedStage:
         params, files = self._values_to_save(), dict(self._network.files)
-        if "preprocess" in params:
-            files[PREPROCESS_FILE] = Pickler.dumps(params.pop("preprocess"), "preprocess")
+        for name, (file, pickler, _) in self._functions().items():
+            if name in params:
+                files[file] = pickler.dumps(params.pop(name), name)
         return SavedStage(
             params=params,
             files=files,
             facts={
                 "floatType": self._network.float_type,
-                "heads": [asdict(head) for head in self._heads],
+                "heads": [head.to_json() for head in self._heads],
                 "history": self.history,
                 "fields": self._fields,
                 "inputs": self._inputs,
+                "labelKeys": self._label_keys,
             },
         )
 
-    def _restore(self, contents: SavedStage, model: Any = None, preprocess: Any = None) -> None:
+    def _functions(self) -> dict[str, tuple[str, type[Pickler], type[Unpickler]]]:
+        """Say for each Param that holds code where and how it is saved."""
+        framework = load_framework(self._framework)
+        return {
+            "preprocess": (PREPROCESS_FILE, Pickler, Unpickler),
+            "predictStep": (PREDICT_STEP_FILE, framework.pickler, framework.unpickler),
+        }
+
+    def _restore(self, contents: SavedStage, model: Any = None, **functions: Any) -> None:
         self.history, self._fields = contents.facts["history"], contents.facts.get("fields", [])
         self._inputs = contents.facts.get("inputs", [])
+        self._label_keys = contents.facts.get("labelKeys", [])
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
-        files = {name: file for name, file in contents.files.items() if name != PREPROCESS_FILE}
-        if preprocess is None and PREPROCESS_FILE in contents.files:
-            contents.check_python(PREPROCESS_FILE, f"Pass it: {load}(path, preprocess=function).")
-            preprocess = Unpickler.loads(contents.files[PREPROCESS_FILE])
-        self.setPreprocess(preprocess)
+        files = dict(contents.files)
+        for name, (file, _, unpickler) in self._functions().items():
+            function, saved = functions.get(name), files.pop(file, None)
+            if function is None and saved:
+                contents.check_python(file, f"Pass it: {load}(path, {name}=function).")
+                function = unpickler.loads(saved)
+            self._set(**{name: function})
         if model is None:
             contents.check_python(
                 CODE_FILE, f"Build the network, and pass it: {load}(path, model=net)."
@@ -271,3 +352,8 @@ class NetworkModel(Model, ModelParams, Persistent):
             network = NetworkBuilder(framework, framework.adopt(model), {}, seed=0).build({})
             framework.restore(network, files)
             self._take(network)
+
+
+def _with_task(heads: Sequence[Head]) -> Sequence[Head]:
+    """Return the heads that `task` is for: those with a label, or all if none has one."""
+    return [head for head in heads if head.label is not None] or heads

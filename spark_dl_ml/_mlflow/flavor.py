@@ -16,7 +16,7 @@ from mlflow.types.schema import Array, Object, Property
 
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._mlflow import pyfunc_format
-from spark_dl_ml._mlflow.pyfunc_model import column_type
+from spark_dl_ml._predict.frames import column_type
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 
@@ -54,7 +54,8 @@ def _requirements(spec: NetworkSpec) -> list[str]:
     # Whatever the user's code imports is named in its pickles.
     code = [content for name, content in spec.fetch().items() if name.endswith(".pkl")]
     if preprocess := spec.features.preprocess:
-        code.append(vars(preprocess.function)["content"])
+        code.append(vars(preprocess.load)["content"])
+    code += [spec.step.content] if spec.step else []
     named = {word for content in code for word in _words(content)}
     modules |= {word.partition(".")[0] for word in named if word in sys.modules}
     modules |= {module for helper, module in _BY_HELPER.items() if helper in named}
@@ -85,4 +86,6 @@ def _to_mlflow(data_type: pa.DataType) -> Any:
 
 
 def _output_type(output: OutputColumn) -> Any:
+    if output.head.data_type is not None:
+        return _to_mlflow(output.head.data_type)
     return DataType.double if output.head.holds(output.role) == "double" else Array(DataType.double)

@@ -2,25 +2,25 @@
 
 import json
 import uuid
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.pickling import PREPROCESS_FILE, PickledFunction
+from spark_dl_ml._core.pickling import PREDICT_STEP_FILE, PREPROCESS_FILE, Pickled
+from spark_dl_ml._data.arrow_types import from_text, to_text
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import check_format
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
+from spark_dl_ml._predict.steps import PredictStep
 
 FORMAT_VERSION = 1
 
 _DESCRIPTION = "scoring.json"
 _NETWORK = "network"
+_OF_PREPROCESS = ("entries", "dropped", "step_keys")
 
 
 def write(scoring: ScoringPlan, folder: Path) -> None:
@@ -29,8 +29,10 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
     for name, content in spec.fetch().items():
         (folder / _NETWORK / name).write_bytes(content)
     if features.preprocess:
-        assert isinstance(features.preprocess.function, PickledFunction)
-        (folder / PREPROCESS_FILE).write_bytes(features.preprocess.function.content)
+        assert isinstance(features.preprocess.load, Pickled)
+        (folder / PREPROCESS_FILE).write_bytes(features.preprocess.load.content)
+    if spec.step:
+        (folder / PREDICT_STEP_FILE).write_bytes(spec.step.content)
     description = {
         "formatVersion": FORMAT_VERSION,
         "framework": spec.framework,
@@ -39,7 +41,11 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
         "inputShapes": features.shapes,
         "inputTypes": features.types,
         "preprocessKeys": features.preprocess and features.preprocess.names,
-        "heads": [asdict(head) for head in spec.heads],
+        "preprocess": features.preprocess
+        and {name: getattr(features.preprocess, name) for name in _OF_PREPROCESS},
+        "outputSchema": spec.step and spec.step.schema,
+        "outputLayer": spec.layer,
+        "heads": [head.to_json() for head in spec.heads],
         "outputs": [[output.name, output.head.key, output.role] for output in scoring.outputs],
         "threshold": scoring.threshold,
         "handleInvalid": scoring.handle_invalid,
@@ -56,9 +62,12 @@ def read(folder: Path) -> ScoringPlan:
     entries = tuple(tuple(map(_column_from_json, entry)) for entry in saved["inputs"])
     preprocess = None
     if keys := saved["preprocessKeys"]:
-        function = PickledFunction((folder / PREPROCESS_FILE).read_bytes())
-        preprocess = Preprocess(function, sum(entries, ()), tuple(keys))
+        load = Pickled((folder / PREPROCESS_FILE).read_bytes())
+        preprocess = Preprocess(load, sum(entries, ()), tuple(keys), **saved.get("preprocess", {}))
     heads = {head.key: head for head in map(Head.from_json, saved["heads"])}
+    step = None
+    if schema := saved.get("outputSchema"):
+        step = PredictStep((folder / PREDICT_STEP_FILE).read_bytes(), schema, (*heads.values(),))
     spec = NetworkSpec(
         framework=saved["framework"],
         variant=saved["backend"],
@@ -67,10 +76,12 @@ def read(folder: Path) -> ScoringPlan:
         features=Features.of(entries, saved["inputShapes"], saved["inputTypes"], preprocess),
         heads=tuple(heads.values()),
         batch_size=saved["inferenceBatchSize"],
-        drops_invalid=saved["handleInvalid"] != "error",
+        drops_invalid=saved["handleInvalid"] in ("skip", "keep"),
         device=saved["device"],
         precision=saved["precision"],
         gpu_fast_paths=False,
+        step=step,
+        layer=saved.get("outputLayer"),
     )
     return ScoringPlan(
         networks=(spec,),
@@ -81,15 +92,15 @@ def read(folder: Path) -> ScoringPlan:
 
 
 def _column_to_json(column: Column) -> dict[str, Any]:
-    if column.kind == "vector":  # Outside Spark there are none.
-        column = replace(column, kind="array", depth=1)
-    described = {name: getattr(column, name) for name in ("name", "key", "kind", "dtype", "depth")}
+    names = ("name", "key", "kind", "dtype", "depth", "nullable", "shape")
+    described = {name: getattr(column, name) for name in names}
     if column.free_type is not None:
-        described["arrow"] = pa.schema({"value": column.free_type}).serialize().to_pybytes().hex()
+        described["arrow"] = to_text(column.free_type)
     return described
 
 
 def _column_from_json(described: dict[str, Any]) -> Column:
     arrow = described.pop("arrow", None)
-    schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(arrow))) if arrow else None
-    return Column(free_type=None if schema is None else schema.types[0], **described)
+    shape = described.pop("shape", None)
+    free_type = from_text(arrow) if arrow else None
+    return Column(free_type=free_type, shape=shape and tuple(shape), **described)

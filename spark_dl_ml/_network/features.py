@@ -1,6 +1,7 @@
 """The Params that describe a network's inputs, with their columns resolved."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -74,7 +75,26 @@ class Features:
         if self.preprocess is None:
             return self, sample
         columns, made = self.preprocess.try_out(sample)
-        return Features(tuple((each,) for each in columns), self.shapes, self.types), sample | made
+        return self.made_of(columns), sample | made
+
+    def made_of(self, columns: Sequence[Column]) -> "Features":
+        """Take these results of `preprocess` as the features."""
+        step_keys = self.preprocess.step_keys if self.preprocess else ()
+        undescribed = [None] * sum(each.keyword in step_keys for each in columns)
+        columns = sorted(columns, key=lambda each: each.keyword in step_keys)
+        return Features(
+            tuple((each,) for each in columns),
+            self.shapes and [*self.shapes, *undescribed],
+            self.types and [*self.types, *undescribed],
+        )
+
+    def for_a_step(self, framework: Framework, network: Any) -> list["Features"]:
+        """List the groupings in which a step may take the columns: as they are named, or joined."""
+        listed = self
+        if any(each.name for each in framework.declared_inputs(network, len(self.entries))):
+            with suppress(ConfigError):
+                listed = self.fitted_to(framework, network)
+        return [listed, self.joined()] if self.can_join else [listed]
 
     def varies(self, index: int) -> bool:
         """Whether each batch of this input keeps the shape that `preprocess` gave it."""
@@ -84,7 +104,7 @@ class Features:
     def declared(self, framework: Framework, network: Any) -> list[DeclaredInput]:
         declared = framework.declared_inputs(network, len(self.entries))
         if self.columns[0].keyword is None:
-            return declared
+            return declared if len(declared) == len(self.entries) else []
         by_name = {each.name: each for each in declared}
         return [by_name.get(column.keyword, DeclaredInput()) for column in self.columns]
 

@@ -27,7 +27,7 @@ from spark_dl_ml._data.columns import (
 )
 from spark_dl_ml._data.limits import ROW_VALUES
 from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._errors import ConfigError, DataError, summarize
+from spark_dl_ml._errors import ConfigError, DataError, WrongResult, summarize
 from spark_dl_ml._network.features import Features
 
 T = TypeVar("T")
@@ -88,12 +88,14 @@ def _match_any_grouping(
     return _match(framework, network, fitted, sample)
 
 
-def _match(framework: Framework, network: Any, features: Features, sample: Arrays) -> InputMatch:
-    rows = len(next(iter(sample.values())))
+def input_choices(
+    framework: Framework, network: Any, features: Features, sample: Arrays
+) -> list[list[TensorSpec]]:
+    """List for each input the forms to try."""
     declared = features.declared(framework, network)
     shapes = features.input_shapes(shapes_of(sample), declared)
     types = features.input_types(framework.float_type(network), declared)
-    choices = [
+    return [
         [
             TensorSpec(columns=columns, shape=shapes[i], dtype=dtype, varies=features.varies(i))
             for dtype in types[i]
@@ -101,11 +103,48 @@ def _match(framework: Framework, network: Any, features: Features, sample: Array
         for i, columns in enumerate(features.entries)
     ]
 
+
+def for_a_step(
+    framework: Framework,
+    network: Any,
+    features: Features,
+    sample: Arrays,
+    attempt: Callable[[tuple[TensorSpec, ...]], R],
+    name: str,
+) -> R:
+    """Call `attempt` with each form of the inputs until one works. `name` is the step's."""
+
+    def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
+        return f"{name} failed on a trial batch ({describe_specs(specs)} per row). {error}"
+
+    def grouped(place: tuple[int, ...]) -> R:
+        choices = input_choices(framework, network, groupings[place[0]], sample)
+        return first_that_works(choices, attempt, explain)
+
+    groupings = features.for_a_step(framework, network)
+    return first_that_works([range(len(groupings))], grouped, lambda _, error: error)
+
+
+def describe_specs(specs: Iterable[TensorSpec]) -> str:
+    return "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
+
+
+def _match(framework: Framework, network: Any, features: Features, sample: Arrays) -> InputMatch:
+    return match_choices(
+        framework, network, input_choices(framework, network, features, sample), sample
+    )
+
+
+def match_choices(
+    framework: Framework, network: Any, choices: list[list[TensorSpec]], sample: Arrays
+) -> InputMatch:
+    rows = len(next(iter(sample.values())))
+
     def attempt(specs: tuple[TensorSpec, ...]) -> tuple[tuple[TensorSpec, ...], Any]:
         return specs, framework.probe(network, assemble_inputs(specs, sample))
 
     def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
-        given = "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
+        given = describe_specs(specs)
         return (
             f"The model failed on a trial batch of {rows} rows ({given} per row). {error}\nIf "
             "that is about shapes or types, check the first layer against the columns, or set "
@@ -166,6 +205,8 @@ def first_that_works(
             return attempt(combination)
         except Exception as error:
             errors.append(error)
+    if telling := next((each for each in errors if isinstance(each, WrongResult)), None):
+        raise telling
     if isinstance(errors[0], ConfigError | DataError):
         raise errors[0]
     if isinstance(errors[-1], ConfigError):

@@ -67,10 +67,21 @@ class NetworkSizer:
                 "data_summary" in needs and kind == "classes"
             ):
                 labels.check_classes_occur(label, self.shapes[label.key], self.manifest)
+            if (
+                {"num_classes", "data_summary"} & needs
+                and label.kind == "made"
+                and kind != "values"
+            ):
+                raise ConfigError(
+                    f"model asks for {sorted(needs)}, but preprocess makes the label, whose "
+                    "classes nothing counts. Give their number in modelParams."
+                )
             counts.append(labels.count_classes(label, self.shapes[label.key], self.manifest))
+        if "num_classes" in needs and not counts:
+            raise ConfigError("model asks for num_classes, but there is no label. Set labelCol.")
         facts: dict[str, Any] = {
             "input_shapes": [list(shape) for shape in features.input_shapes(self.shapes)],
-            "num_classes": counts if len(counts) > 1 else counts[0],
+            "num_classes": counts[0] if len(counts) == 1 else counts,
         }
         if "data_summary" in needs:
             facts["data_summary"] = self._summary(features, counts)

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -118,6 +119,28 @@ def function(value: Any) -> Callable[..., Any]:
     if not callable(value) or isinstance(value, type):
         raise TypeError("Expected a function, or an instance that can be called.")
     return value
+
+
+def function_or_functions(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return function(value)
+    if not value:
+        raise TypeError("Expected a function, or a dict with one for some columns.")
+    return {name: function(each) for name, each in keywords(value).items()}
+
+
+def steps_or_fraction(value: Any) -> int | float:
+    with suppress(TypeError):
+        return whole(0)(value)
+    with suppress(TypeError):
+        return number(0, 1)(value)
+    raise TypeError("Expected a whole number of steps, or a fraction between 0 and 1.")
+
+
+def factors(value: Any) -> dict[Any, float]:
+    if not isinstance(value, Mapping):
+        raise TypeError("Expected a dict of numbers.")
+    return {key: number(0, closed=True)(each) for key, each in value.items()}
 
 
 def name_or_function(value: Any) -> Any:

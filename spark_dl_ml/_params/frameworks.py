@@ -11,8 +11,28 @@ def _plan(value: Any) -> dict[str, str]:
     return {name: style(each) for name, each in to.keywords(value).items()}
 
 
+def _factors(value: Any) -> dict[str, float]:
+    return to.factors(to.keywords(value))
+
+
 class TorchParams(HasParams):
     """TorchEstimator only"""
+
+    trainStep = AutoParam(
+        "Instead of loss: f(model, batch). It returns the mean loss, a loss per row, or a dict "
+        "with 'loss', other numbers for history, and optionally 'count': how many terms the mean "
+        "is over. It serves validation too.",
+        to.function,
+    )
+    getTrainStep, setTrainStep = accessors(trainStep)
+
+    learningRateFactors = AutoParam(
+        "By a pattern of parameters' names, such as 'backbone.*', what multiplies their learning "
+        "rate. 0 freezes them. Where several patterns match, the last counts.",
+        _factors,
+        {},
+    )
+    getLearningRateFactors, setLearningRateFactors = accessors(learningRateFactors)
 
     strategy = AutoParam(
         "'ddp' keeps all the state on every worker. 'zero1' shards the optimizer's, and 'fsdp' "
@@ -62,3 +82,12 @@ class KerasParams(HasParams):
         {},
     )
     getCustomObjects, setCustomObjects = accessors(customObjects)
+
+
+class LightningParams(HasParams):
+    """LightningEstimator only"""
+
+    trainerParams = AutoParam(
+        "Keyword arguments for Lightning's Trainer, such as gradient_clip_val.", to.keywords, {}
+    )
+    getTrainerParams, setTrainerParams = accessors(trainerParams)

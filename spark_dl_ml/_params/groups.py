@@ -1,5 +1,8 @@
 """The Params of the network, its data and its training."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from spark_dl_ml._core.heads import TASKS
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
@@ -11,13 +14,18 @@ _DTYPES = (
 )
 
 
+def _class_weight(value: Any) -> str | dict[Any, float]:
+    return to.one_of("balanced")(value) if isinstance(value, str) else to.factors(value)
+
+
 class NetworkParams(HasParams):
-    """The network and its loss"""
+    """The network"""
 
     model = AutoParam(
         "The network: an instance, which is never changed and whose weights training starts from, "
         "or a class or function that is called with modelParams under seed. Its parameters "
-        "input_shapes, num_classes and data_summary, if it has them, are filled in from the data.",
+        "input_shapes, num_classes and data_summary, if it has them, are filled in from the data. "
+        "A fitted Model gives its weights, and its features and preprocess where those are unset.",
         to.anything,
     )
     getModel, setModel = accessors(model)
@@ -25,10 +33,56 @@ class NetworkParams(HasParams):
     modelParams = AutoParam("Keyword arguments for a model class or function.", to.keywords, {})
     getModelParams, setModelParams = accessors(modelParams)
 
+
+class EpochParams(HasParams):
+    """Epochs and batches"""
+
+    epochs = AutoParam("Passes over the training rows.", to.whole(1), 10)
+    getEpochs, setEpochs = accessors(epochs)
+
+    batchSize = AutoParam("Rows per optimizer step, over all workers together.", to.whole(1), 256)
+    getBatchSize, setBatchSize = accessors(batchSize)
+
+    stepsPerEpoch = AutoParam(
+        "An epoch is this many steps, and the next goes on where it ended. One pass over the rows "
+        "if unset.",
+        to.whole(1),
+    )
+    getStepsPerEpoch, setStepsPerEpoch = accessors(stepsPerEpoch)
+
+    augment = AutoParam(
+        "f(inputs) -> inputs, after preprocess and for training rows only. Its randomness follows "
+        "seed.",
+        to.function,
+    )
+    getAugment, setAugment = accessors(augment)
+
+    shuffle = AutoParam("Whether each epoch takes the rows in a new random order.", to.flag, True)
+    getShuffle, setShuffle = accessors(shuffle)
+
+    seed = AutoParam(
+        "Seeds the initial weights, the shuffle, dropout, augment and validationFraction.",
+        to.whole(0, 2**64 - 1),
+        0,
+    )
+    getSeed, setSeed = accessors(seed)
+
+    callbacks = AutoParam(
+        "Torch: instances of spark_dl_ml.Callback. Keras and Lightning: their own.",
+        to.list_of(to.anything, empty=True),
+        [],
+    )
+    getCallbacks, setCallbacks = accessors(callbacks)
+
+
+class StepParams(HasParams):
+    """The loss and the optimizer. A LightningModule has its own"""
+
     loss = AutoParam(
         "Torch: 'cross_entropy', 'nll', 'bce_with_logits', 'bce', 'mse', 'l1', 'huber', a loss "
-        "module, or f(output, label) that returns a batch mean or a value per row. Keras: what "
-        "compile takes; the compiled loss if unset. A list gives each label its own.",
+        "module, f(output, label) that returns a batch mean or a value per row, or 'model' for a "
+        "network that returns its own. Keras: what compile takes; "
+        "the compiled loss if unset. A list gives each label its own.",
         to.anything,
     )
     getLoss, setLoss = accessors(loss)
@@ -38,10 +92,6 @@ class NetworkParams(HasParams):
         to.list_of(to.number(0, closed=True)),
     )
     getLossWeights, setLossWeights = accessors(lossWeights)
-
-
-class TrainingParams(HasParams):
-    """Training"""
 
     optimizer = AutoParam(
         "A name, a class, or an instance whose settings and parameter groups are kept. If unset, "
@@ -60,14 +110,23 @@ class TrainingParams(HasParams):
     getLearningRate, setLearningRate = accessors(learningRate)
 
     lrScheduler = AutoParam(
-        "'cosine', 'one_cycle', 'plateau', or a function of the optimizer. Stepped after each "
-        "optimizer step; plateau after each epoch, on val_loss if there is one and else on loss.",
+        "'cosine', 'linear', 'one_cycle', 'plateau', or a function of the optimizer, which gets "
+        "total_steps if it has that parameter. Stepped after each optimizer step; "
+        "plateau after each epoch, on val_loss if there is one and else on loss.",
         to.name_or_function,
     )
     getLrScheduler, setLrScheduler = accessors(lrScheduler)
 
     lrSchedulerParams = AutoParam("Keyword arguments for the scheduler.", to.keywords, {})
     getLrSchedulerParams, setLrSchedulerParams = accessors(lrSchedulerParams)
+
+    warmup = AutoParam(
+        "Steps, or a fraction of all steps, in which the learning rate rises from 0. Any schedule "
+        "starts after them.",
+        to.steps_or_fraction,
+        0,
+    )
+    getWarmup, setWarmup = accessors(warmup)
 
     metrics = AutoParam(
         "Names such as 'accuracy', or metric objects; computed over all workers' rows. A list of "
@@ -76,19 +135,6 @@ class TrainingParams(HasParams):
         [],
     )
     getMetrics, setMetrics = accessors(metrics)
-
-    callbacks = AutoParam(
-        "Torch: instances of spark_dl_ml.Callback. Keras: Keras callbacks.",
-        to.list_of(to.anything, empty=True),
-        [],
-    )
-    getCallbacks, setCallbacks = accessors(callbacks)
-
-    epochs = AutoParam("Passes over the training rows.", to.whole(1), 10)
-    getEpochs, setEpochs = accessors(epochs)
-
-    batchSize = AutoParam("Rows per optimizer step, over all workers together.", to.whole(1), 256)
-    getBatchSize, setBatchSize = accessors(batchSize)
 
     accumulationSteps = AutoParam(
         "Micro-batches that each worker splits its part of a batch into, to save memory.",
@@ -107,16 +153,6 @@ class TrainingParams(HasParams):
         "auto",
     )
     getCompile, setCompile = accessors(compile)
-
-    shuffle = AutoParam("Whether each epoch takes the rows in a new random order.", to.flag, True)
-    getShuffle, setShuffle = accessors(shuffle)
-
-    seed = AutoParam(
-        "Seeds the initial weights, the shuffle, dropout and validationFraction.",
-        to.whole(0, 2**64 - 1),
-        0,
-    )
-    getSeed, setSeed = accessors(seed)
 
 
 class FeatureParams(HasParams):
@@ -150,8 +186,9 @@ class FeatureParams(HasParams):
     preprocess = AutoParam(
         "A function from a dict of one batch's feature columns to the model's input, or a tuple or "
         "dict of inputs. It is the same in fit and transform, and is saved with the model. "
-        "inputShapes and inputTypes then describe what it returns.",
-        to.function,
+        "Or a dict from column to function. It may make the labels. inputShapes and inputTypes "
+        "then describe the inputs that it returns.",
+        to.function_or_functions,
     )
     getPreprocess, setPreprocess = accessors(preprocess)
 
@@ -163,7 +200,12 @@ class FeatureParams(HasParams):
 class LabelParams(HasParams):
     """Labels and validation"""
 
-    labelCol = AutoParam("What the model learns to predict.", to.text, "label")
+    labelCol = AutoParam(
+        "What the model learns to predict. An empty string for none. Where the step or the model "
+        "computes the loss, the default column may be absent.",
+        to.text,
+        "label",
+    )
     getLabelCol, setLabelCol = accessors(labelCol)
 
     labelCols = AutoParam(
@@ -175,6 +217,11 @@ class LabelParams(HasParams):
 
     weightCol = AutoParam("How much each row counts in the loss.", to.text)
     getWeightCol, setWeightCol = accessors(weightCol)
+
+    classWeight = AutoParam(
+        "'balanced', or a dict by class. It multiplies each row's weight.", _class_weight
+    )
+    getClassWeight, setClassWeight = accessors(classWeight)
 
     validationIndicatorCol = AutoParam(
         "Rows where this column is true, or not 0, are held out for validation.", to.text
@@ -232,11 +279,38 @@ class OutputParams(HasParams):
     handleInvalid = AutoParam(
         "For null, NaN, infinite or corrupt values. 'error' stops. Under 'skip' and 'keep' fit "
         "drops and counts such rows; transform drops them under 'skip' and gives them null outputs "
-        "under 'keep'.",
-        to.one_of("error", "skip", "keep"),
+        "under 'keep'. 'pass' hands the features' nulls to preprocess.",
+        to.one_of("error", "skip", "keep", "pass"),
         "error",
     )
     getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
+
+
+class PredictStepParams(HasParams):
+    """Outputs of any type"""
+
+    predictStep = AutoParam(
+        "f(model, batch), which replaces the forward pass in transform. It returns an array or a "
+        "list with an entry for each row, or a dict of them.",
+        to.function,
+    )
+    getPredictStep, setPredictStep = accessors(predictStep)
+
+    outputSchema = AutoParam(
+        "What predictStep returns, in Spark's DDL: a type for predictionCol, or named fields, "
+        "which give a column each. 'array<float>' if unset.",
+        to.text,
+    )
+    getOutputSchema, setOutputSchema = accessors(outputSchema)
+
+
+class LayerParams(HasParams):
+    """Models only"""
+
+    outputLayer = AutoParam(
+        "The name of an inner layer, whose output goes to predictionCol as a Vector.", to.text
+    )
+    getOutputLayer, setOutputLayer = accessors(outputLayer)
 
 
 class RunParams(HasParams):
@@ -273,11 +347,18 @@ class RunParams(HasParams):
     getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
 
 
-class ModelParams(FeatureParams, OutputParams, RunParams):
+class ScoringParams(FeatureParams, OutputParams, PredictStepParams, RunParams):
+    """What an estimator hands on to its Model."""
+
+
+class ModelParams(ScoringParams, LayerParams):
     """What scoring needs."""
 
 
 class EstimatorParams(
-    RecoveryParams, ClusterParams, ModelParams, LabelParams, TrainingParams, NetworkParams
+    RecoveryParams, ClusterParams, ScoringParams, LabelParams, EpochParams, NetworkParams
 ):
-    """What fitting needs."""
+    """What any fit needs."""
+
+    _config_fields: Mapping[str, Any] = {}
+    """Fields of the `TrainConfig` that no Param sets. Horovod's estimators have some."""

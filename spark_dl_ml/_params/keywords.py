@@ -10,43 +10,41 @@ class OutputKeywords(TypedDict, total=False):
     probabilityCol: str
     rawPredictionCol: str
     threshold: float
-    handleInvalid: Literal["error", "skip", "keep"]
+    handleInvalid: Literal["error", "skip", "keep", "pass"]
 
 
-class ModelKeywords(OutputKeywords, total=False):
+class ScoringKeywords(OutputKeywords, total=False):
     featuresCol: str | None
     featuresCols: Sequence[str | Sequence[str]] | None
     inputShapes: Sequence[Sequence[int] | None] | None
     inputTypes: Sequence[str | None] | None
-    preprocess: Callable[[dict[str, Any]], Any] | None
+    preprocess: Callable[[dict[str, Any]], Any] | Mapping[str, Callable[[Any], Any]] | None
+    predictStep: Callable[[Any, Any], Any] | None
+    outputSchema: str | None
     task: Literal["auto", "classification", "multilabel", "regression", "raw"]
     inferenceBatchSize: int | None
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["fp32", "bf16", "fp16", "int8"]
 
 
-class EstimatorKeywords(ModelKeywords, total=False):
+class ModelKeywords(ScoringKeywords, total=False):
+    outputLayer: str | None
+
+
+class EstimatorKeywords(ScoringKeywords, total=False):
     model: Any
     modelParams: Mapping[str, Any]
-    loss: Any
-    lossWeights: Sequence[float] | None
-    optimizer: Any
-    optimizerParams: Mapping[str, Any]
-    learningRate: float | None
-    lrScheduler: Literal["cosine", "one_cycle", "plateau"] | Callable[..., Any] | None
-    lrSchedulerParams: Mapping[str, Any]
-    metrics: Sequence[Any]
     callbacks: Sequence[Any]
     epochs: int
     batchSize: int
-    accumulationSteps: int
-    maxGradNorm: float | None
-    compile: Literal["auto", "off", "cuda_graph", "inductor"]
+    stepsPerEpoch: int | None
+    augment: Callable[[Any], Any] | None
     shuffle: bool
     seed: int
     labelCol: str | None
     labelCols: Sequence[str] | None
     weightCol: str | None
+    classWeight: Literal["balanced"] | Mapping[Any, float] | None
     validationIndicatorCol: str | None
     validationFraction: float | None
     earlyStoppingPatience: int | None
@@ -65,7 +63,24 @@ class EstimatorKeywords(ModelKeywords, total=False):
     verbose: int
 
 
-class TorchKeywords(EstimatorKeywords, total=False):
+class StepKeywords(EstimatorKeywords, total=False):
+    loss: Any
+    lossWeights: Sequence[float] | None
+    optimizer: Any
+    optimizerParams: Mapping[str, Any]
+    learningRate: float | None
+    lrScheduler: Literal["cosine", "linear", "one_cycle", "plateau"] | Callable[..., Any] | None
+    lrSchedulerParams: Mapping[str, Any]
+    metrics: Sequence[Any]
+    accumulationSteps: int
+    maxGradNorm: float | None
+    compile: Literal["auto", "off", "cuda_graph", "inductor"]
+    warmup: float
+
+
+class TorchKeywords(StepKeywords, total=False):
+    trainStep: Callable[[Any, Any], Any] | None
+    learningRateFactors: Mapping[str, float]
     strategy: Literal["ddp", "zero1", "fsdp"]
     cpuOffload: bool
     activationCheckpointing: bool
@@ -74,5 +89,9 @@ class TorchKeywords(EstimatorKeywords, total=False):
     gradientCompression: Literal["fp16", "bf16", "powersgd"] | None
 
 
-class KerasKeywords(EstimatorKeywords, total=False):
+class KerasKeywords(StepKeywords, total=False):
     customObjects: Mapping[str, Any]
+
+
+class LightningKeywords(EstimatorKeywords, total=False):
+    trainerParams: Mapping[str, Any]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.heads import UNNAMED, Head
 from spark_dl_ml._errors import warn
 from spark_dl_ml._params.auto_param import HasParams
 from spark_dl_ml._params.groups import EstimatorParams, OutputParams
@@ -32,6 +32,10 @@ def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:
             name for name in ("probabilityCol", "rawPredictionCol") if params.getOrDefault(name)
         ]
         _warn(params, named, f"for task {tasks}. Set task, if the output is classes")
+    if params.getPredictionCol() and all(
+        h.data_type is not None and h.key != UNNAMED for h in heads
+    ):
+        _warn(params, ["predictionCol"], "where outputSchema names the columns")
     if not any(head.uses_threshold for head in heads):
         _warn(
             params,

@@ -16,6 +16,7 @@ from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_input
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
+from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._worker import memory, server
 from spark_dl_ml._worker.rank import Resources
 
@@ -38,6 +39,8 @@ class NetworkSpec:
     device: str
     precision: str
     gpu_fast_paths: bool
+    step: PredictStep | None = None
+    layer: str | None = None
 
     @property
     def engine(self) -> str:
@@ -61,9 +64,9 @@ class _CacheEntry:
     bytes: int
 
 
-_cache: OrderedDict[tuple[str, int | None, str], _CacheEntry] = OrderedDict()
+_cache: OrderedDict[object, _CacheEntry] = OrderedDict()
 # A network that has left the cache is not loaded again while a task still uses it.
-_alive: WeakValueDictionary[tuple[str, int | None, str], _CacheEntry] = WeakValueDictionary()
+_alive: WeakValueDictionary[object, _CacheEntry] = WeakValueDictionary()
 
 
 class LoadedNetwork:
@@ -88,6 +91,9 @@ class LoadedNetwork:
     def describe(self, sample: Arrays) -> Signature:
         """Return the inputs and heads. A sample batch finds out whatever the driver could not."""
         spec, framework, network = self._spec, self._framework, self._loaded.network
+        if spec.step:
+            inputs = spec.step.match(framework, network, *spec.features.preprocessed(sample))
+            return Signature(inputs, spec.heads)
         features = spec.features.fitted_to(framework, network)
         unprobed = spec.heads[0].shape is None
         known = [
@@ -101,7 +107,7 @@ class LoadedNetwork:
             return Signature(tuple(known), spec.heads)
         features, sample = features.preprocessed(sample)
         match = match_inputs(framework, network, features, sample, spec.batch_size)
-        heads = (_only_head(match.heads, spec.heads[0].task),) if unprobed else spec.heads
+        heads = (_only_head(match.heads, spec.heads[0]),) if unprobed else spec.heads
         is_raw = any(head.task == "raw" for head in heads)
         return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
 
@@ -123,7 +129,7 @@ class LoadedNetwork:
     def _predict(self, inputs: Inputs, rows: int) -> dict[str, np.ndarray]:
         """Score one part, which is padded for a network that takes one batch size only."""
         predict, full = self._loaded.predict, self._spec.batch_size or rows
-        if rows == full or self._most_rows:
+        if rows == full or self._most_rows or self._spec.step:
             return predict(inputs)
         if not self._needs_full_batches:
             try:
@@ -169,7 +175,7 @@ class LoadedNetwork:
 
 
 def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEntry:
-    key = (spec.network_id, gpu, spec.precision)
+    key = (spec.network_id, gpu, spec.precision, spec.layer, spec.step)
     if (loaded := _alive.get(key)) is None:
         files = spec.fetch()
         size = sum(map(len, files.values()))
@@ -180,7 +186,9 @@ def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEnt
             _cache.popitem(last=False)
             memory.unfreeze()
         network = framework.load(files, gpu)
-        loaded = _CacheEntry(network, framework.predictor(network, spec.precision), size)
+        network = framework.cut_at(network, spec.layer) if spec.layer else network
+        make = partial(spec.step.predictor, framework) if spec.step else framework.predictor
+        loaded = _CacheEntry(network, make(network, spec.precision), size)
         _cache[key] = _alive[key] = loaded
     elif key in _cache:
         _cache.move_to_end(key)
@@ -192,12 +200,14 @@ def _with_another_length(length: int, array: np.ndarray) -> np.ndarray:
     return array.take(steps, axis=1) if array.shape[1:2] == (length,) else array
 
 
-def _only_head(heads: Sequence[Head], task: str) -> Head:
+def _only_head(heads: Sequence[Head], assumed: Head) -> Head:
     """Return the single head that the driver assumed when it fixed the schema, or refuse."""
-    if len(heads) > 1 or (task == "regression" and heads[0].size > 1):
+    if assumed.is_layer:
+        return replace(heads[0], is_layer=True)
+    if len(heads) > 1 or (assumed.task == "regression" and heads[0].size > 1):
         raise ConfigError(
             f"The network returns shapes {[list(head.shape or ()) for head in heads]} per row, but "
             "without inputShapes it is taken to have one output, of one value for regression. Set "
             "inputShapes, so that the output columns can be found out before scoring."
         )
-    return replace(heads[0], task=task)
+    return replace(heads[0], task=assumed.task)

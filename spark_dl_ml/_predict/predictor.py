@@ -77,7 +77,7 @@ def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch)
         warn("threshold does nothing for more than two classes.")
     roles = {output.role for output in scoring.outputs}
     values = {k.key: head.interpret(each, scoring.threshold, roles) for k, (head, each) in pairs}
-    columns = [_to_arrow(values[output.head.key][output.role]) for output in scoring.outputs]
+    columns = [_column(output, values[output.head.key][output.role]) for output in scoring.outputs]
     if not valid.all():
         nearest = np.maximum(np.cumsum(valid) - 1, 0)
         columns = [column.take(nearest) for column in columns]
@@ -112,7 +112,19 @@ def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarra
     return means
 
 
+def _column(output: OutputColumn, values: Any) -> pa.Array:
+    if output.head.data_type is not None:
+        return values
+    return (
+        _to_arrow(values).cast(pa.list_(pa.float64()))
+        if output.head.is_layer
+        else _to_arrow(values)
+    )
+
+
 def _filler(output: OutputColumn, rows: int) -> pa.Array:
+    if output.head.data_type is not None:
+        return pa.nulls(rows, output.head.data_type)
     holds = output.head.holds(output.role)
     shape = (rows,) if holds == "double" else (rows, 0)
     return _to_arrow(np.zeros(shape, np.float32 if holds == "array<float>" else np.float64))

@@ -40,7 +40,8 @@ class BatchOutput:
     outputs: dict[Head, np.ndarray]
     """By head, an array of shape (valid rows, values). Empty if no row is valid.
 
-    Where rows differ in length, it is an array of objects, with an array for each.
+    Where rows differ in length, it is an array of objects, with an array for each. What
+    `predictStep` returns is an Arrow array.
     """
 
 
@@ -188,8 +189,10 @@ def _batch_size(signature: Signature) -> int:
     return max(1, min(usual, _OUTPUT_VALUES // returned, _MOST_INPUT_VALUES // max(1, taken)))
 
 
-def _by_row(head: Head, output: np.ndarray, rows: int) -> np.ndarray:
+def _by_row(head: Head, output: Any, rows: int) -> Any:
     """Flatten an output to (rows, values), also if a single row has lost its batch axis."""
+    if head.data_type is not None:
+        return output
     has_rows = rows == 1 or output.shape[:1] == (rows,)
     if not has_rows or (head.task != "raw" and output.size != rows * head.size):
         raise ConfigError(
@@ -201,7 +204,9 @@ def _by_row(head: Head, output: np.ndarray, rows: int) -> np.ndarray:
     return flat.astype(np.float32, copy=False) if head.task == "raw" else flat
 
 
-def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+def _joined(pieces: list[Any]) -> Any:
+    if isinstance(pieces[0], pa.Array):
+        return pa.concat_arrays(pieces)
     if len({piece.shape[1] for piece in pieces}) == 1:
         return np.concatenate(pieces)
     return np.fromiter((row for piece in pieces for row in piece), object)

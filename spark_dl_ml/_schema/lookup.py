@@ -1,20 +1,24 @@
 """Turns the column names in Params into `Column`s."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
+import pyarrow as pa
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession, types
 
 from spark_dl_ml._core.framework import DeclaredInput, Framework
-from spark_dl_ml._core.pickling import PickledFunction, Pickler
+from spark_dl_ml._core.pickling import Pickled, Pickler
 from spark_dl_ml._data import limits
+from spark_dl_ml._data.arrow_types import plain
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._errors import DataError, suggest
+from spark_dl_ml._data.preprocessing import Preprocess, label_columns
+from spark_dl_ml._errors import ConfigError, DataError, suggest
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._params.groups import FeatureParams
+from spark_dl_ml._predict.frames import plain_cells
 from spark_dl_ml._schema import spark_types
 
 _OUTPUT_PARAMS = "predictionCol, probabilityCol or rawPredictionCol"
@@ -39,6 +43,21 @@ class Schema:
             raise DataError(f"Expected a Spark DataFrame, not a {kind}. Convert it with {remedy}.")
         return cls(dataset.schema, dataset.sparkSession)
 
+    @classmethod
+    def of_pandas(
+        cls, frame: pd.DataFrame, entries: list[list[str]], known: list[dict[str, Any]]
+    ) -> "Schema":
+        """Describe these columns: as a fit has `known` them, or else by their values."""
+        fields = types.StructType.fromJson({"fields": known})
+        for name in {name for entry in entries for name in entry} - set(fields.names):
+            if name not in frame.columns:
+                raise DataError(f"The frame has no column {name!r}. {suggest(name, frame.columns)}")
+            data_type = pa.array(plain_cells(frame[name]), from_pandas=True).type
+            if pa.types.is_null(data_type):  # Nulls tell no type, and texts are most often missing.
+                data_type = pa.string()
+            fields.add(name, spark_types.from_arrow(plain(data_type)))
+        return cls(fields, None)
+
     def column(self, name: str, param: str, key: str) -> Column:
         return _fixed(self._field(name, param), param, key, strings=False)
 
@@ -48,16 +67,34 @@ class Schema:
             raise DataError(f"{param} takes one number per row, but {name!r} is a {column.kind}.")
         return column
 
-    def features(self, params: FeatureParams, framework: Framework, prefix: str = "") -> Features:
-        entries, function = params._feature_names(), params.getPreprocess()
+    def has(self, name: str) -> bool:
+        return bool(self._matches(name))
+
+    def for_preprocess(self, name: str, param: str, key: str, nullable: bool = False) -> Column:
+        column = _for_preprocess(self._field(name, param), param, key)
+        is_number = nullable and column.kind == "scalar"  # Only a float can be NaN.
+        return replace(column, nullable=nullable, dtype="float64" if is_number else column.dtype)
+
+    def features(
+        self,
+        params: FeatureParams,
+        framework: Framework,
+        prefix: str = "",
+        labels: Sequence[str] = (),
+        passes_nulls: bool = False,
+    ) -> Features:
+        """Resolve the feature Params. A dict in `preprocess` may also name the `labels`."""
+        function = params.getPreprocess()
+        named = params._feature_names()
+        entries = [each for each in named if each[0] not in label_columns(function)] or named
         names = tuple(name for entry in entries for name in entry)
         param = "featuresCol" if len(names) == 1 else "featuresCols"
+        _check_preprocess(function, entries, labels, passes_nulls)
 
         def resolve(name: str, key: str) -> Column:
-            field = self._field(name, param)
-            if function is None:
-                return _fixed(field, param, key, framework.takes_strings)
-            return _for_preprocess(field, param, key)
+            if callable(function) or name in (function or ()):
+                return self.for_preprocess(name, param, key, passes_nulls)
+            return _fixed(self._field(name, param), param, key, framework.takes_strings)
 
         columns = tuple(
             tuple(resolve(name, f"{prefix}x{i}_{j}") for j, name in enumerate(entry))
@@ -65,8 +102,8 @@ class Schema:
         )
         preprocess = None
         if function is not None:
-            shipped = PickledFunction(Pickler.dumps(function, "preprocess"))
-            preprocess = Preprocess(shipped, sum(columns, ()), names)
+            shipped = Pickled(Pickler.dumps(function, "preprocess"))
+            preprocess = Preprocess(shipped, sum(columns, ()), names, tuple(map(tuple, entries)))
         return Features.of(columns, params.getInputShapes(), params.getInputTypes(), preprocess)
 
     def describe(self, columns: Iterable[Column]) -> list[dict[str, Any]]:
@@ -88,10 +125,14 @@ class Schema:
                 )
             taken.add(self._fold(name))
 
-    def _field(self, name: str, param: str) -> types.StructField:
+    def _matches(self, name: str) -> list[types.StructField]:
         found = self._by_name.get(self._fold(name), [])
         if not found and name.startswith("`") and name.endswith("`"):
             found = self._by_name.get(self._fold(name[1:-1].replace("``", "`")), [])
+        return found
+
+    def _field(self, name: str, param: str) -> types.StructField:
+        found = self._matches(name)
         if len(found) > 1:
             raise DataError(f"{param} names {name!r}, which {len(found)} columns match. Drop one.")
         if not found:
@@ -105,6 +146,20 @@ class Schema:
             raise DataError(f"{param} names column {name!r}, which does not exist. {advice}")
         limits.check_nesting(f"Column {name!r}", spark_types.depth(found[0].dataType))
         return found[0]
+
+
+def _check_preprocess(
+    function: Any, entries: list[list[str]], labels: Sequence[str], passes_nulls: bool
+) -> None:
+    if passes_nulls and function is None:
+        raise ConfigError("handleInvalid 'pass' hands nulls to preprocess, which is not set.")
+    known = [*(entry[0] for entry in entries if len(entry) == 1), *labels]
+    for name in function if isinstance(function, Mapping) else ():
+        if name not in known:
+            raise ConfigError(
+                f"preprocess has a function for {name!r}, which is no label, and no entry of its "
+                f"own in featuresCols. {suggest(name, known)}"
+            )
 
 
 def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Column:
@@ -126,7 +181,7 @@ def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Col
         raise DataError(
             f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
             f"but takes numbers, booleans, arrays of them, or Vectors. {remedy}"
-            + (", or set preprocess." if param.startswith("features") else ".")
+            + (", or set preprocess." if param.startswith(("features", "label")) else ".")
         )
     if depth := spark_types.depth(field.dataType):
         return Column(name=field.name, key=key, kind="array", dtype=dtype, depth=depth)

@@ -85,19 +85,19 @@ def from_parquet(schema: pa.Schema) -> types.StructType:
         metadata = {field["name"]: field["metadata"] for field in saved["fields"]}
     return types.StructType(
         [
-            types.StructField(f.name, _from_arrow(plain(f.type)), True, metadata.get(f.name))
+            types.StructField(f.name, from_arrow(plain(f.type)), True, metadata.get(f.name))
             for f in schema
         ]
     )
 
 
-def _from_arrow(data_type: pa.DataType) -> types.DataType:
+def from_arrow(data_type: pa.DataType) -> types.DataType:
     if is_list(data_type):
-        return types.ArrayType(_from_arrow(data_type.value_type))
+        return types.ArrayType(from_arrow(data_type.value_type))
     if pa.types.is_struct(data_type):
         if [field.name for field in data_type] == VectorUDT.sqlType().names:
             return VectorUDT()
-        return types.StructType([types.StructField(f.name, _from_arrow(f.type)) for f in data_type])
+        return types.StructType([types.StructField(f.name, from_arrow(f.type)) for f in data_type])
     if pa.types.is_decimal(data_type):
         return types.DecimalType(data_type.precision, data_type.scale)
     if pa.types.is_timestamp(data_type):

@@ -48,6 +48,8 @@ class PetastormSource(FrameSource):
         for column in selection.columns:
             if column.kind == "free" and pa.types.is_nested(column.cleaned_type):
                 raise _cannot(f"cannot give preprocess an array or struct such as {column.name!r}")
+            if column.nullable:
+                raise _cannot("cannot pass nulls on, as handleInvalid 'pass' asks")
         if re.search(r"[^\w/:@.+=-]", store.location.url, re.ASCII):
             raise _cannot("takes only plain letters and digits, and no space, in storePath")
         notes: dict[int, Manifest | Exception]

@@ -98,7 +98,8 @@ class ShardAssignment:
                     raise _changed()
                 for rank in np.unique(owners).tolist():
                     if (file := (rank, names[held_out])) not in writers:
-                        writer = RowGroupWriter(store, f"{rank}-{names[held_out]}", held_out)
+                        name = f"{rank}-{names[held_out]}"
+                        writer = RowGroupWriter(store, name, held_out, selection)
                         writers[file] = stack.enter_context(closing(writer))
                     writers[file].write(table.filter(owners == rank))
         if any(map(len, left.values())):

@@ -31,7 +31,7 @@ def stage_partition(
     with ExitStack() as stack:
         writers = {
             held_out: stack.enter_context(
-                closing(RowGroupWriter(store, f"{folder}/{attempt}", held_out))
+                closing(RowGroupWriter(store, f"{folder}/{attempt}", held_out, selection))
             )
             for held_out, folder in FOLDERS.items()
         }
@@ -60,14 +60,16 @@ def read_staged(store: FileStore, groups: Iterable[RowGroup]) -> Iterator[pa.Tab
 class RowGroupWriter:
     """A Parquet file that comes to exist with its first row, and lists its row groups."""
 
-    def __init__(self, store: FileStore, name: str, held_out: bool) -> None:
+    def __init__(self, store: FileStore, name: str, held_out: bool, selection: Selection) -> None:
         self._store, self._name, self._held_out = store, name, held_out
+        self._nullable = {column.key for column in selection.columns if column.nullable}
         self._open = ExitStack()
         self._file: pq.ParquetWriter | None = None
         self.groups: list[RowGroup] = []
 
     def write(self, table: pa.Table) -> None:
-        table = table.cast(pa.schema(map(_required, table.schema)))
+        fields = (f if f.name in self._nullable else _required(f) for f in table.schema)
+        table = table.cast(pa.schema(fields))
         with self._store.explain_errors("write to"):
             self._file = self._file or self._start(table.schema)
             for rows in in_groups(table):

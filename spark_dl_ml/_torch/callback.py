@@ -6,24 +6,26 @@ from typing import Any
 
 @dataclass
 class TrainingState:
-    """What a callback is given: `model`, `optimizer`, `rank`, `history` and `stop()`."""
+    """What a callback is given: `model`, `optimizer`, `rank`, `history`, `step` and `stop()`."""
 
     model: Any
     optimizer: Any
     rank: int
     history: list[dict[str, Any]]
+    step: int = 0
+    """The optimizer steps so far, over all epochs."""
     _stop_requested: bool = False
 
     def stop(self) -> None:
-        """End training on all workers after this epoch."""
+        """End training on all workers. From `onStepEnd`, this also ends the epoch."""
         self._stop_requested = True
 
 
 class Callback:
     """Hooks into a `TorchEstimator`'s training. Subclass it; each worker runs its own copy.
 
-    `state` has `model`, `optimizer`, `rank`, `history` and `stop()`. Use `state.rank == 0` for
-    what should happen once.
+    `state` has `model`, `optimizer`, `rank`, `history`, `step` and `stop()`. Use
+    `state.rank == 0` for what should happen once.
 
     >>> class StopWhenGood(Callback):
     ...     def onEpochEnd(self, state):
@@ -37,6 +39,9 @@ class Callback:
 
     def onTrainBegin(self, state: TrainingState) -> None:
         """Called before the first epoch, and again before training goes on from a checkpoint."""
+
+    def onStepEnd(self, state: TrainingState) -> None:
+        """Called after each optimizer step."""
 
     def onEpochEnd(self, state: TrainingState) -> None:
         """Called after validation, when `state.history[-1]` is this epoch's."""

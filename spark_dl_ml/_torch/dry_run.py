@@ -3,23 +3,29 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import DryRunReport, TrainSetup
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored
-from spark_dl_ml._torch import internals, packing, strategies
+from spark_dl_ml._torch import packing, step_traits, strategies
+from spark_dl_ml._torch.buffers import allowing_single_row
 from spark_dl_ml._torch.callback import Callback
-from spark_dl_ml._torch.forward import Forward, by_key
+from spark_dl_ml._torch.criterion import Criterion, LabelLosses
+from spark_dl_ml._torch.forward import Forward, augment, by_key
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.optimizers import shadowed_params
 from spark_dl_ml._torch.rollback import rolled_back
+from spark_dl_ml._torch.step_traits import leaves
 from spark_dl_ml._torch.strategies import activation_checkpointing
+from spark_dl_ml._train.augmenting import try_augment
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on")]
 _LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "spark_dl_ml")
@@ -30,11 +36,16 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     # A loss or a metric may hold tensors on the driver's GPU, or state that a call changes.
     setup = packing.copy_on_cpu(setup, "A Param")
     config = setup.config
+    setup = replace(setup, traits=step_traits.find(network, setup, batch))
     tracker = TorchLossTracker(setup, Forward(network), Group(torch.device("cpu")))
     if setup.rows_are_known:
         tracker.check_room()
     with rolled_back(network.eval()), torch.no_grad():
-        tracker.record(batch, [tracker.evaluate(batch)], tracker.masses(batch))
+        result, masses = tracker.criterion.evaluate(batch), tracker.criterion.masses(batch)
+        tracker.record(batch, [result], tracker.told_mass([result]) if masses is None else masses)
+    directions = tracker.directions
+    if config.augment:
+        try_augment(partial(augment, config.augment, Forward(network)), batch)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
         tracker.finish()
@@ -42,10 +53,15 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     strategies.choose(config.parallelism).check(network, config)
     if config.parallelism.activation_checkpointing:
         activation_checkpointing.plan(network)
-    found += ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
+    if not callable(config.step):  # A step may call them.
+        found += ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
     for callback in config.callbacks:
         found += ignored.of_hooks(callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS)
-    return DryRunReport(tracker.directions, found + _untrained(network, tracker, batch))
+    if isinstance(tracker.criterion, LabelLosses):
+        found += _untrained(network, tracker.criterion, batch)
+    else:
+        found += _untrained_by_step(network, tracker.criterion, batch)
+    return DryRunReport(directions, found, setup.traits)
 
 
 def unused_methods(network: nn.Module, trains: bool) -> list[str]:
@@ -53,7 +69,7 @@ def unused_methods(network: nn.Module, trains: bool) -> list[str]:
     return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
 
 
-def _untrained(network: nn.Module, tracker: TorchLossTracker, batch: Batch) -> list[str]:
+def _untrained(network: nn.Module, losses: LabelLosses, batch: Batch) -> list[str]:
     """Warn of what gets no gradient, by the autograd graph of a call in training mode."""
     forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     returned = None
@@ -64,27 +80,50 @@ def _untrained(network: nn.Module, tracker: TorchLossTracker, batch: Batch) -> l
         if returned is None:
             return []
         try:
-            totals = tracker.compare(by_key(returned), batch).totals
+            totals = losses.compare(by_key(returned), batch).totals
         except ConfigError:
             raise
         except Exception:
             return []
     names = {parameter: name for name, parameter in network.named_parameters()}
-    trained, found = _leaves(totals), []
+    trained, found = leaves(totals), []
     if not trained & names.keys():
         return ["On a trial batch the loss has no gradient for any weight, so nothing may train."]
     for key, output in _entries(returned).items():
-        spare = _leaves(output) - trained
+        spare = leaves(output) - trained
         is_a_loss = isinstance(output, Tensor) and output.requires_grad and not output.ndim
         if (weights := [name for each, name in names.items() if each in spare]) or is_a_loss:
             found.append(ignored.of_output(key, weights))
-    if foreign := sum(isinstance(each, nn.Parameter) for each in trained - names.keys()):
-        found.append(
-            f"The loss depends on {foreign} parameter(s) that are not among model.parameters(), "
-            "and will not train: a loss module's own, layers in a plain list, or those of your "
-            "instance, of which fit trains a copy. Make them part of the model, or freeze them."
-        )
-    return found
+    return found + _foreign(trained, network)
+
+
+def _untrained_by_step(network: nn.Module, criterion: Criterion, batch: Batch) -> list[str]:
+    with rolled_back(network), torch.enable_grad():
+        network.train()
+        with allowing_single_row(network):
+            (total,) = criterion.evaluate(batch).totals
+        trained = leaves([total])
+        own = [each for each in network.parameters() if each in trained]
+        if not own:
+            raise WrongResult(
+                "The step's loss has no gradient for any of the model's weights. Compute it from "
+                "the model that the step is given, and do not detach it."
+            )
+        try:  # A loss may object to a label's type only in its backward pass.
+            torch.autograd.grad(total, own[-1])
+        except RuntimeError as error:
+            if "dtype" in str(error):
+                raise
+    return _foreign(trained, network)
+
+
+def _foreign(trained: set[Tensor], network: nn.Module) -> list[str]:
+    foreign = sum(isinstance(each, nn.Parameter) for each in trained - set(network.parameters()))
+    return [
+        f"The loss depends on {foreign} parameter(s) that are not among model.parameters(), "
+        "and will not train: a loss module's own, layers in a plain list, or those of your "
+        "instance, of which fit trains a copy. Make them part of the model, or freeze them."
+    ] * bool(foreign)
 
 
 def _entries(returned: Any) -> dict[str, Any]:
@@ -94,14 +133,3 @@ def _entries(returned: Any) -> dict[str, Any]:
         return {str(key): each for key, each in returned.items()}
     listed = returned if isinstance(returned, tuple | list) else [returned]
     return {str(place): each for place, each in enumerate(listed)}
-
-
-def _leaves(nest: Any) -> set[Tensor]:
-    """Find the tensors that a backward pass from those in `nest` would give a gradient."""
-    waiting = [each.grad_fn for each in internals.tree_leaves(nest) if isinstance(each, Tensor)]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in getattr(node, "next_functions", ())]
-    return {node.variable for node in seen if hasattr(node, "variable")}

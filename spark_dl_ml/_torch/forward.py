@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import torch
 from torch import nn
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._data.columns import Inputs, Shape
+from spark_dl_ml._data.columns import Inputs, Shape, map_inputs
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._loader.collator import as_one_value
 from spark_dl_ml._network.links import link_of
-from spark_dl_ml._torch import activations
+from spark_dl_ml._predict.steps import without_tensors
+from spark_dl_ml._torch import activations, loose_tensors
 from spark_dl_ml._torch.rollback import rolled_back
+from spark_dl_ml._train.augmenting import augmented
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,7 +34,7 @@ class Forward:
         device: torch.device | None = None,
     ) -> None:
         self.network, self._half = network, _HALF_TYPES.get(precision)
-        self._run: Callable[..., Any] = torch.compile(network) if inductor else network
+        self.module: Callable[..., Any] = torch.compile(network) if inductor else network
         first = next(iter([*network.parameters(), *network.buffers()]), None)
         self.device = device or (torch.device("cpu") if first is None else first.device)
         self._bfloat16 = float_type(network) == "bfloat16"
@@ -42,18 +46,23 @@ class Forward:
     def __call__(self, inputs: Inputs) -> dict[str, torch.Tensor]:
         if self._half is None:
             return by_key(self.unnamed(inputs))
-        # A CUDA graph cannot be captured with the cache of narrowed weights.
-        with torch.autocast(self.device.type, self._half, cache_enabled=False):
+        with self.precision():
             outputs = by_key(self.unnamed(inputs))
         return {
             key: each.float() if each.dtype == self._half else each for key, each in outputs.items()
         }
 
+    def precision(self) -> AbstractContextManager[Any]:
+        if self._half is None:
+            return nullcontext()
+        # A CUDA graph cannot be captured with the cache of narrowed weights.
+        return torch.autocast(self.device.type, self._half, cache_enabled=False)
+
     def unnamed(self, inputs: Inputs) -> Any:
         """Return just what the module returns."""
         if isinstance(inputs, dict):
-            return self._run(**{name: self.tensor(array) for name, array in inputs.items()})
-        return self._run(*map(self.tensor, inputs))
+            return self.module(**{name: self.tensor(array) for name, array in inputs.items()})
+        return self.module(*map(self.tensor, inputs))
 
 
 def by_key(output: Any) -> dict[str, torch.Tensor]:
@@ -75,18 +84,20 @@ def float_type(network: nn.Module) -> str:
 
 
 def parameter_names(network: nn.Module) -> list[str]:
-    return [each.name for each in _parameters(network) if each.kind == each.POSITIONAL_OR_KEYWORD]
+    return [
+        each.name for each in forward_parameters(network) if each.kind == each.POSITIONAL_OR_KEYWORD
+    ]
 
 
 def takes_by_name(network: nn.Module, names: Sequence[str]) -> bool:
     """Whether to pass these by keyword, as optional parameters' order says too little."""
-    parameters = {p.name: p for p in _parameters(network) if p.kind != p.POSITIONAL_ONLY}
+    parameters = {p.name: p for p in forward_parameters(network) if p.kind != p.POSITIONAL_ONLY}
     if not set(names) <= parameters.keys() or len(set(names)) < len(names):
         return False
     return any(parameters[name].default is not inspect.Parameter.empty for name in names)
 
 
-def _parameters(network: nn.Module) -> list[inspect.Parameter]:
+def forward_parameters(network: nn.Module) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(network.forward).parameters.values())
     except ValueError:
@@ -104,7 +115,7 @@ def _parameters(network: nn.Module) -> list[inspect.Parameter]:
 
 
 def input_counts(network: nn.Module) -> range:
-    parameters = _parameters(network)
+    parameters = forward_parameters(network)
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = sum(each.default is each.empty for each in positional)
     unlimited = any(each.kind == each.VAR_POSITIONAL for each in parameters)
@@ -112,6 +123,7 @@ def input_counts(network: nn.Module) -> range:
 
 
 def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
+    modes = {module: module.training for module in network.modules()}
     with rolled_back(network.eval()), torch.no_grad(), activations.recording() as recorded:
         try:
             outputs = Forward(network)(inputs)
@@ -121,6 +133,8 @@ def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | N
             raise ConfigError(
                 f"{error}. Add one that takes the features and returns the output."
             ) from None
+    for module, mode in modes.items():  # Lightning trains each layer in the mode that it finds.
+        module.training = mode
     return {
         key: (tuple(each.shape), link_of(to_numpy(each), recorded, to_numpy))
         for key, each in outputs.items()
@@ -137,5 +151,28 @@ def predictor(network: nn.Module, precision: str) -> Callable[[Inputs], dict[str
     return predict
 
 
+def step_predictor(network: nn.Module, precision: str, step: Any) -> Callable[[Inputs], Any]:
+    forward = Forward(network.eval(), precision)
+    loose_tensors.move(step, forward.device)
+
+    @torch.no_grad()
+    def predict(inputs: Inputs) -> Any:
+        with forward.precision():
+            returned = step(network, as_one_value(map_inputs(forward.tensor, inputs)))
+        return without_tensors(returned, torch.is_tensor, to_numpy)
+
+    return predict
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
+
+
+@torch.no_grad()
+def augment(function: Any, forward: Forward, inputs: Inputs) -> Inputs:
+    def cast(new: Any, old: torch.Tensor) -> torch.Tensor:
+        new = torch.as_tensor(np.ascontiguousarray(new) if isinstance(new, np.ndarray) else new)
+        keeps_kind = new.is_floating_point() == old.is_floating_point()
+        return new.to(old.device, old.dtype if keeps_kind else None)
+
+    return augmented(function, map_inputs(forward.tensor, inputs), cast)

@@ -23,6 +23,7 @@ from spark_dl_ml._torch import (
     exporting,
     fingerprints,
     forward,
+    layers,
     loose_tensors,
     packing,
     process,
@@ -40,7 +41,7 @@ from spark_dl_ml._worker.rank import Rank
 class Torch(Framework):
     name = "torch"
     precisions = (*Framework.precisions, "int8")
-    packages = ("torch", "safetensors")
+    packages: tuple[str, ...] = ("torch", "safetensors")
     pickler = packing.TorchPickler
 
     copy = staticmethod(packing.duplicate)
@@ -49,6 +50,8 @@ class Torch(Framework):
     restore = staticmethod(packing.restore)
     input_counts = staticmethod(forward.input_counts)
     float_type = staticmethod(forward.float_type)
+    step_predictor = staticmethod(forward.step_predictor)
+    cut_at = staticmethod(layers.cut_at)
     probe = staticmethod(forward.probe)
     parameter_names = staticmethod(forward.parameter_names)
     takes_by_name = staticmethod(forward.takes_by_name)
@@ -95,11 +98,17 @@ class Torch(Framework):
         exporting.export_onnx(network, inputs, path)
 
     def objective_of(self, loss: Any) -> Objective:
-        return HeadLoss(loss).objective
+        return (
+            Objective(name="trainStep", family="unknown")
+            if loss is None
+            else HeadLoss(loss).objective
+        )
 
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
+        config = _with_own_step(config)
         for index, loss in enumerate(config.losses):
-            HeadLoss(loss)
+            if config.step is None:
+                HeadLoss(loss)
             for metric in config.metrics_for(index):
                 check_metric(metric)
         for callback in config.callbacks:
@@ -112,9 +121,30 @@ class Torch(Framework):
     def objectives(
         self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
-        return [HeadLoss(loss).objective for loss in config.losses]
+        objectives = list(map(self.objective_of, config.losses))
+        if config.step == "model" and _is_classifier(network, heads):
+            return [replace(each, usual_task="classification") for each in objectives]
+        return objectives
 
     @contextmanager
     def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
         with connect(rank, gpu) as group:
             yield partial(TorchTrainer, group)
+
+
+def _with_own_step(config: TrainConfig) -> TrainConfig:
+    """Make `loss="model"` a step, and refuse the Params that a step leaves without effect."""
+    if config.step is not None and any(loss is not None for loss in config.losses):
+        raise ConfigError("Both loss and trainStep are set. Set one of them to None.")
+    if all(isinstance(loss, str) and loss == "model" for loss in config.losses):
+        config = replace(config, step="model", losses=(None,) * len(config.losses))
+    if config.step is not None and config.loss_weights:
+        raise ConfigError("lossWeights weighs each label's loss, but a step returns one. Unset it.")
+    return config
+
+
+def _is_classifier(network: nn.Module, heads: Sequence[Head]) -> bool:
+    """Whether it is one of Hugging Face's, which say so in their names, with one class a row."""
+    kind = getattr(getattr(network, "config", None), "problem_type", None)
+    is_named = type(network).__name__.endswith("Classification")
+    return is_named and kind in (None, "single_label_classification") and heads[0].size > 1

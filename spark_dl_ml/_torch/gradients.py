@@ -26,6 +26,8 @@ class Gradients(Protocol):
 
     def __call__(self) -> None: ...
 
+    def scale(self, factor: Tensor) -> None: ...
+
     def clip(self, max_norm: float) -> None: ...
 
 
@@ -109,14 +111,21 @@ class GradientSum:
             for parameter in self._sparse:
                 self._sum_sparse(parameter)
 
+    def scale(self, factor: Tensor) -> None:
+        if gradients := self._values():
+            internals.multiply_all(gradients, factor.to(gradients[0].device, torch.float32))
+
     def clip(self, max_norm: float) -> None:
+        if gradients := self._values():
+            scale_down(gradients, nn.utils.get_total_norm(gradients), max_norm)
+
+    def _values(self) -> list[Tensor]:
         gradients = [p.grad for p in self._dense if p.grad is not None]
         for parameter in self._sparse:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.coalesce()
                 gradients.append(parameter.grad.values())
-        if gradients:
-            scale_down(gradients, nn.utils.get_total_norm(gradients), max_norm)
+        return gradients
 
     def _sum_sparse(self, parameter: nn.Parameter) -> None:
         gradient = parameter.grad

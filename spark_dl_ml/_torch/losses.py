@@ -99,8 +99,9 @@ class HeadLoss:
         if values.shape[:1] != (rows,):
             if weight is not None and rows > 1:
                 raise ConfigError(
-                    f"weightCol needs a loss for each row, but {self.objective.name} returns one "
-                    "number for the batch. Return a value per row, as with reduction='none'."
+                    f"weightCol needs a loss for each row, as does classWeight, but "
+                    f"{self.objective.name} returns one number for the batch. Return a value per "
+                    "row, as with reduction='none'."
                 )
             values = values.mean().expand(rows)
         if values.ndim > 1:
@@ -139,10 +140,13 @@ class HeadLoss:
 
 def _resolve(given: Any) -> Any:
     if given is None:
-        raise ConfigError(f"loss is required. {suggest('', _NAMED)} Or give a module or function.")
+        raise ConfigError(
+            f"loss is required. {suggest('', _NAMED)} Or give a module, a function or "
+            "'model', or set trainStep."
+        )
     if isinstance(given, str):
         if given not in _NAMED:
-            raise ConfigError(f"Unknown loss {given!r}. {suggest(given, _NAMED)}")
+            raise ConfigError(f"Unknown loss {given!r}. {suggest(given, [*_NAMED, 'model'])}")
         return _NAMED[given][0]()
     if isinstance(given, type):
         return given()

@@ -19,6 +19,7 @@ _CLASSIFICATION = {
     "recall": "Recall",
     "f1": "F1Score",
     "auc": "AUROC",
+    "pr_auc": "AveragePrecision",
 }
 _REGRESSION = {
     "mae": "MeanAbsoluteError",
@@ -123,7 +124,7 @@ class GatheredMetric:
             return getattr(torchmetrics, _REGRESSION[name])(**settings)
         head, options = self._head, dict[str, Any](validate_args=False)
         classes = (head.shape or (1,))[0] if self._objective.family == "classes" else head.size
-        if name != "auc":
+        if not name.endswith("auc"):
             options |= {
                 "threshold": threshold,
                 "average": "micro" if name == "accuracy" else "macro",

@@ -1,6 +1,5 @@
 """A rank's network with all that training adds to it, and its way into a checkpoint and back."""
 
-import warnings
 from itertools import chain
 from typing import Any
 
@@ -9,8 +8,10 @@ import torch
 from spark_dl_ml._core.framework import Files, SavedState, TrainSetup
 from spark_dl_ml._core.pickling import CODE_FILE
 from spark_dl_ml._torch import loose_tensors, packing, state, strategies
+from spark_dl_ml._torch.frozen_weights import FrozenWeights
 from spark_dl_ml._torch.group import Group
-from spark_dl_ml._torch.optimizers import make_scheduler
+from spark_dl_ml._torch.optimizers import factors_by_name
+from spark_dl_ml._torch.schedule import Schedule
 from spark_dl_ml._torch.strategies import activation_checkpointing
 
 
@@ -23,6 +24,12 @@ class ModelState:
         self._group, self._config = group, setup.config
         config, parallelism = setup.config, setup.config.parallelism
         self.network = network
+        factors = factors_by_name(config.rate_factors, network)
+        named = network.named_parameters()
+        self._held = [name for name, each in named if each.requires_grad and not factors[name]]
+        for name in self._held:
+            network.get_parameter(name).requires_grad_(False)
+        self._frozen = FrozenWeights(None if parallelism.splits_weights else network)
         self._undo = (
             activation_checkpointing.recompute(network)
             if parallelism.activation_checkpointing
@@ -30,7 +37,7 @@ class ModelState:
         )
         self.strategy = strategies.choose(parallelism)(network, group, config)
         self.optimizer = self.strategy.make_optimizer()
-        self.scheduler = make_scheduler(config, self.optimizer, config.steps(setup.rows))
+        self.schedule = Schedule(config, self.optimizer, config.steps(setup.rows))
         self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
         # This starts the scaler, also on a rank that will have no loss to scale.
         self.scaler.scale(torch.zeros((), device=group.device))
@@ -59,13 +66,13 @@ class ModelState:
             stateful = self.strategy.stateful(self.optimizer)
             saved["moments"] = state.save_moments(self.network, stateful)
         if is_first or self._config.parallelism.splits_weights:
-            saved |= {"weights": state.save_weights(self.network), "best": self._best}
+            weights = {"weights": state.save_weights(self.network), "best": self._best}
+            saved |= self._frozen.leave_out(weights)
         if is_first:
-            has_state = hasattr(self.scheduler, "state_dict")
             saved |= {
                 "settings": state.save_settings(self.network),
                 "groups": state.save_groups(self.optimizer),
-                "scheduler": self.scheduler.state_dict() if has_state else None,
+                "scheduler": self.schedule.save(),
                 "scaler": self.scaler.state_dict(),
                 "epochs": self._config.epochs,
             }
@@ -74,6 +81,7 @@ class ModelState:
     def restore(self, saved: SavedState, steps: int) -> None:
         """Load a checkpoint that was written after so many steps."""
         first, device, compression = saved.first, self._group.device, self.strategy.compression
+        FrozenWeights.check(first, self.network)
         if first["best"]:
             self.keep_weights()
         for part in chain([first], saved.others):
@@ -91,22 +99,7 @@ class ModelState:
         state.restore_buffers(self.network, (saved.own or first)["buffers"], device)
         state.restore_settings(self.network, first["settings"])
         self.scaler.load_state_dict(first["scaler"])
-        self._restore_schedule(first, steps)
-
-    def _restore_schedule(self, first: dict[str, Any], steps: int) -> None:
-        # One of our own schedules is laid out anew if `epochs` has been raised.
-        stretched = first["epochs"] != self._config.epochs
-        anew = stretched and self._config.scheduler in ("cosine", "one_cycle")
-        if anew or (self.scheduler is not None and first["scheduler"] is None):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # The optimizer has not been stepped.
-                for _ in range(steps):
-                    self.scheduler.step()
-        elif self.scheduler is not None:
-            self.scheduler.load_state_dict(first["scheduler"])
-        if not anew:
-            for group, settings in zip(self.optimizer.param_groups, first["groups"], strict=True):
-                group.update(settings)
+        self.schedule.restore(first, steps)
 
     def pack(self) -> Files:
         """Serialize the network as an ordinary one. Its training state goes first, to make room."""
@@ -114,5 +107,7 @@ class ModelState:
         self._best = None
         if self._undo:
             self._undo()
+        for name in self._held:
+            self.network.get_parameter(name).requires_grad_(True)
         self.network.eval()
         return self.strategy.pack(self._code)

@@ -2,15 +2,16 @@
 
 import inspect
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn, optim
-from torch.optim import lr_scheduler
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import check_keywords
+from spark_dl_ml._torch.schedule import Schedule
 
 _NAMED = {
     name.lower(): cls
@@ -27,6 +28,8 @@ class TorchOptimizerSpec:
     settings: dict[str, Any] = field(default_factory=dict)
     groups: list[dict[str, Any]] | None = None
     """The parameter groups, each with its parameters' names and its own settings."""
+    factors: dict[str, float] = field(default_factory=dict)
+    """`learningRateFactors`."""
 
     def build(
         self, network: nn.Module, make: Any = None, only_trainable: bool = False, fuse: bool = True
@@ -36,10 +39,12 @@ class TorchOptimizerSpec:
         if not any(parameter.requires_grad for parameter in named.values()):
             raise ConfigError("model has no trainable parameters. To score it, use TorchModel.")
         wanted = {name for name, each in named.items() if each.requires_grad or not only_trainable}
-        groups: Any = [
-            group | {"params": [named[name] for name in group["params"] if name in wanted]}
-            for group in self.groups or [{"params": named}]
-        ]
+        by_name, groups, factors = factors_by_name(self.factors, network), list[Any](), []
+        for group in self.groups or [{"params": named}]:
+            names = [name for name in group["params"] if name in wanted]
+            for factor in sorted({by_name[name] for name in names} or {1.0}, key=_usual_first):
+                groups.append(group | {"params": [named[n] for n in names if by_name[n] == factor]})
+                factors.append(factor)
         settings = dict(self.settings)
         fusable = all(parameter.is_floating_point() for parameter in named.values())
         left_open = all(settings.get(key) is None for key in ("fused", "foreach"))
@@ -49,12 +54,44 @@ class TorchOptimizerSpec:
         elif self.cls in (optim.Adam, optim.AdamW) and fusable and left_open:
             settings["fused"] = not settings.get("differentiable")
         try:
-            return (make or self.cls)(groups, **settings)
+            optimizer = (make or self.cls)(groups, **settings)
         except Exception as error:
             raise ConfigError(
                 f"Cannot make optimizer {self.cls.__name__} with {self.settings}. Check "
                 f"optimizerParams and learningRate. {summarize(error)}"
             ) from error
+        for group, factor in zip(optimizer.param_groups, factors, strict=True):
+            if factor != 1:
+                group.update(lr=group["lr"] * factor, rate_factor=factor)
+        return optimizer
+
+
+def factors_by_name(patterns: dict[str, float], network: nn.Module) -> dict[str, float]:
+    """Give each parameter the factor of the last pattern that matches any of its names."""
+    aliases = dict(network.named_parameters(remove_duplicate=False))
+    chosen = {
+        id(parameter): pattern
+        for pattern in patterns
+        for name, parameter in aliases.items()
+        if fnmatchcase(name, pattern)
+    }
+    for pattern in (each for each in patterns if each not in chosen.values()):
+        parts = dict.fromkeys(name.partition(".")[0] + ".*" * ("." in name) for name in aliases)
+        is_hidden = any(fnmatchcase(name, pattern) for name in aliases)
+        raise ConfigError(
+            f"learningRateFactors has {pattern!r}, which "
+            + (
+                "later patterns overrule. Put it last."
+                if is_hidden
+                else f"matches no parameter. {suggest(pattern, parts)}"
+            )
+        )
+    named = network.named_parameters()
+    return {name: patterns.get(chosen.get(id(each), ""), 1.0) for name, each in named}
+
+
+def _usual_first(factor: float) -> tuple[bool, float]:
+    return factor != 1, -factor
 
 
 def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
@@ -81,7 +118,9 @@ def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
                 f"{param} would do nothing, since each of the optimizer's parameter groups has its "
                 f"own {key!r}. Unset it, or leave {key!r} out of the groups that are to follow it."
             )
-    return replace(spec, settings=spec.settings | config.optimizer_params | rate)
+    return replace(
+        spec, settings=spec.settings | config.optimizer_params | rate, factors=config.rate_factors
+    )
 
 
 def describe_instance(optimizer: optim.Optimizer, model: Any) -> TorchOptimizerSpec:
@@ -113,11 +152,16 @@ def describe_instance(optimizer: optim.Optimizer, model: Any) -> TorchOptimizerS
 
 def shadowed_params(config: TrainConfig, network: nn.Module, steps: int) -> list[str]:
     def first_rates(spec: TorchOptimizerSpec) -> list[Any]:
-        make_scheduler(config, optimizer := spec.build(network), steps)
+        Schedule(replace(config, warmup=0), optimizer := spec.build(network), steps)
         return [(group["lr"], group.get("initial_lr")) for group in optimizer.param_groups]
 
     spec, rate = config.optimizer, config.learning_rate
-    rates = first_rates(spec)
+    rates, factors = first_rates(spec), factors_by_name(spec.factors, network)
+    if not any(factors[name] for name, each in network.named_parameters() if each.requires_grad):
+        raise ConfigError("learningRateFactors freezes all that could train. Leave some out.")
+    squared = {pattern: factor**2 for pattern, factor in spec.factors.items()}
+    if squared != spec.factors and rates == first_rates(replace(spec, factors=squared)):
+        return [ignored.of_shadowed("learningRateFactors", "lrScheduler sets rates of its own")]
     if rate and "lr" in config.optimizer_params:
         return [ignored.of_shadowed("optimizerParams['lr']", "learningRate is set")]
     if rate and rates == first_rates(replace(spec, settings=spec.settings | {"lr": rate / 2})):
@@ -127,30 +171,3 @@ def shadowed_params(config: TrainConfig, network: nn.Module, steps: int) -> list
 
 def takes_sparse_gradients(optimizer: optim.Optimizer) -> bool:
     return isinstance(optimizer, optim.SparseAdam | optim.Adagrad | optim.SGD)
-
-
-def make_scheduler(config: TrainConfig, optimizer: optim.Optimizer, steps: int) -> Any:
-    if config.scheduler is None:
-        return None
-    make: Any = config.scheduler
-    settings: dict[str, Any] = {}
-    if make == "cosine":
-        make, settings = lr_scheduler.CosineAnnealingLR, {"T_max": steps}
-    elif make == "one_cycle":
-        make = lr_scheduler.OneCycleLR
-        settings = {
-            "max_lr": [group["lr"] for group in optimizer.param_groups],
-            "total_steps": steps,
-            "cycle_momentum": "betas" in optimizer.defaults
-            or bool(optimizer.defaults.get("momentum")),
-        }
-    elif make == "plateau":
-        make = lr_scheduler.ReduceLROnPlateau
-    check_keywords("lrSchedulerParams", config.scheduler_params, make)
-    try:
-        scheduler = make(optimizer, **(settings | config.scheduler_params))
-    except Exception as error:
-        raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error
-    if not hasattr(scheduler, "step"):
-        raise ConfigError(f"lrScheduler must return a torch scheduler, but returned {scheduler!r}.")
-    return scheduler

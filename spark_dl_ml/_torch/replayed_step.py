@@ -11,8 +11,8 @@ from torch import Tensor, optim
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import internals
+from spark_dl_ml._torch.criterion import StepOutput
 from spark_dl_ml._torch.graphs import CaptureError, Replay, has_room
-from spark_dl_ml._torch.loss_tracker import StepOutput
 from spark_dl_ml._torch.step import Step
 
 # Each shape of batch has graphs, and memory, of its own. Further shapes run eagerly.

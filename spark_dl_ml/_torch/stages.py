@@ -5,6 +5,7 @@ from typing_extensions import Self, Unpack
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._params.frameworks import TorchParams
+from spark_dl_ml._params.groups import StepParams
 from spark_dl_ml._params.keywords import TorchKeywords
 
 
@@ -21,11 +22,12 @@ class TorchModel(NetworkModel):
     _framework = "torch"
 
 
-class TorchEstimator(NetworkEstimator[TorchModel], TorchParams):
+class TorchEstimator(NetworkEstimator[TorchModel], StepParams, TorchParams):
     """Trains a PyTorch network on a DataFrame, on one Spark worker or many.
 
-    `model` and `loss` are required. It reads the columns `features` and `label`, and `fit` returns
-    a `TorchModel`. `batchSize` is over all workers. `explainParams()` lists the Params.
+    `model` is required, and `loss` or `trainStep`. It reads the columns `features` and `label`,
+    and `fit` returns a `TorchModel`. `batchSize` is over all workers. `explainParams()` lists the
+    Params.
 
     >>> net = TorchEstimator(model=Net, loss="cross_entropy", numWorkers=2)
     >>> net.fit(train).transform(test)

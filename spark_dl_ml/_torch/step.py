@@ -1,13 +1,17 @@
 """One optimizer step: the backward pass, the sum over ranks, and the update."""
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._torch import gathering
 from spark_dl_ml._torch.buffers import allowing_single_row, discarding_statistics
-from spark_dl_ml._torch.loss_tracker import StepOutput, TorchLossTracker
+from spark_dl_ml._torch.criterion import StepOutput
+from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.model_state import ModelState
 
 
@@ -20,52 +24,75 @@ class Step:
         self._network, self._optimizer = model_state.network, model_state.optimizer
         self._scaler, self._strategy = model_state.scaler, model_state.strategy
         self._tracker, self._config, self._example = tracker, setup.config, setup.example
+        self._criterion = tracker.criterion
         self._group = model_state.strategy.replicas
         self._parameters = list(model_state.network.parameters())
         self._gradients = model_state.strategy.gradients(model_state.optimizer)
 
     def __call__(self, batch: Batch) -> None:
-        masses = self._tracker.masses(batch)
+        masses = self._criterion.masses(batch)
         results = self._backward(batch, self._tracker.overall(masses))
-        self._tracker.record(batch, results, masses)
         self._gradients()
+        if masses is None:  # The loss was divided by the rows, for want of anything better.
+            masses = self._tracker.told_mass(results)
+            overall = self._group.sum(masses.clone())[0]
+            self._gradients.scale(torch.where(overall > 0, batch.total_rows / overall, 0))
+        self._tracker.record(batch, results, masses)
         self._update()
         self._forget_gradients()
 
     def validate(self, batch: Batch) -> None:
-        parts, dummies = self._split(batch)
-        results = list(map(self._tracker.evaluate, parts + dummies))
-        self._tracker.record(batch, results[: len(parts)], self._tracker.masses(batch))
+        (parts, dummies), results = self._split(batch), []
+        for index, part in enumerate(parts + dummies):
+            with gathering.running(self._group, counts=index < len(parts)):
+                results.append(self._criterion.evaluate(part))
+        results, masses = results[: len(parts)], self._criterion.masses(batch)
+        self._tracker.record(
+            batch, results, self._tracker.told_mass(results) if masses is None else masses
+        )
 
     def _split(self, batch: Batch) -> tuple[list[Batch], list[Batch]]:
         """Return micro-batches, and dummy ones that only keep this rank in step with the others."""
-        parts = batch.split(self._config.accumulation_steps)
-        most = min(self._config.accumulation_steps, -(-batch.total_rows // self._group.world))
-        return parts, [self._example] * (most - len(parts) if self._strategy.needs_lockstep else 0)
+        parts, calls = batch.split(self._config.accumulation_steps), 0
+        if self._strategy.needs_lockstep:
+            calls = min(self._config.accumulation_steps, -(-batch.total_rows // self._group.world))
+        elif self._criterion.needs_lockstep:
+            calls = 1
+        return parts, [self._example] * (calls - len(parts))
 
     def _backward(
         self, batch: Batch, overall: Tensor | None, overlap: bool = True
     ) -> list[StepOutput]:
         results, (parts, dummies) = [], self._split(batch)
+        # The criterion's own messages would cross those of the gradients.
+        overlap = overlap and not self._criterion.needs_lockstep
         for index, part in enumerate(parts + dummies):
             counts = index < len(parts)
             with ExitStack() as stack:  # Around the backward pass too, which may recompute.
-                stack.enter_context(
-                    allowing_single_row(self._network) if part.rows == 1 else nullcontext()
-                )
-                stack.enter_context(
-                    nullcontext() if counts else discarding_statistics(self._network)
-                )
-                result = self._tracker.evaluate(part)
+                if part.rows == 1:
+                    stack.enter_context(allowing_single_row(self._network))
+                if not counts:
+                    stack.enter_context(discarding_statistics(self._network))
+                if self._criterion.needs_lockstep:
+                    stack.enter_context(gathering.running(self._group, counts))
+                result = self._criterion.evaluate(part)
                 loss = self._tracker.loss(result, batch.total_rows, overall)
                 if (factor := self._strategy.loss_factor * counts) != 1:
                     loss = loss * factor
                 if loss.requires_grad:
                     if overlap and index == len(parts) - 1:
                         stack.enter_context(self._gradients.overlapping())
-                    self._scaler.scale(loss).backward()
+                    with self._unless_weightless(result, counts):
+                        self._scaler.scale(loss).backward()
             results.append(result.detach())
         return results[: len(parts)]
+
+    def _unless_weightless(self, result: StepOutput, counts: bool) -> AbstractContextManager[None]:
+        """Discard the gradient of a user's mean over nothing, which is NaN even times 0."""
+        if not self._criterion.needs_lockstep or self._strategy.needs_lockstep:
+            return nullcontext()
+        is_empty = result.may_be_empty and self._config.compile != "cuda_graph" and not result.mass
+        return nullcontext() if counts and not is_empty else _discarding_gradients(self._parameters)
 
     def _update(self) -> None:
         groups = self._optimizer.param_groups
@@ -80,3 +107,13 @@ class Step:
     def _forget_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+
+@contextmanager
+def _discarding_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
+    before = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    yield
+    for parameter, gradient in zip(parameters, before, strict=True):
+        parameter.grad = gradient

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, Trainer, TrainSetup
+from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, SteppingTrainer, TrainSetup
 from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._core.seeds import derive_seed, seed_python
+from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch import graphs, state, transfer
+from spark_dl_ml._torch import graphs, loose_tensors, state, transfer
 from spark_dl_ml._torch.buffers import hold_frozen_statistics, unify_buffers
 from spark_dl_ml._torch.builtin_modules import is_builtin
-from spark_dl_ml._torch.callback import TrainingState
-from spark_dl_ml._torch.forward import Forward
+from spark_dl_ml._torch.callback import Callback, TrainingState
+from spark_dl_ml._torch.forward import Forward, augment
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.model_state import ModelState
@@ -28,7 +28,7 @@ _IDLE_HINT = (
 )
 
 
-class TorchTrainer(Trainer):
+class TorchTrainer(SteppingTrainer):
     def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
         self._group, self._setup, self._config = group, setup, setup.config
         config = setup.config
@@ -37,14 +37,19 @@ class TorchTrainer(Trainer):
         self._network, self._replicas = model_state.network, model_state.strategy.replicas
         self.replica, self.is_sharded = self._replicas.rank, model_state.is_sharded
         inductor = config.compile == "inductor"
-        forward = Forward(model_state.network, config.precision, inductor, group.device)
+        self._forward = forward = Forward(
+            model_state.network, config.precision, inductor, group.device
+        )
         self._tracker = TorchLossTracker(setup, forward, self._replicas)
         self._state = TrainingState(model_state.network, model_state.optimizer, group.rank, [])
         self._step: Step | None = None
-        self._epoch = self._steps = self._rows = 0
+        self._epoch = self._steps = self._rows = self._total_rows = 0
         self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
         fast, plain = group.on_gpu and config.gpu_fast_paths, config.parallelism == Parallelism()
-        self._picks_graphs = fast and plain and config.compile == "auto"
+        hooks = (type(each).onStepEnd for each in config.callbacks)
+        self._watches_steps = any(each is not Callback.onStepEnd for each in hooks)
+        self._picks_graphs = fast and plain and config.compile == "auto" and not self._watches_steps
+        loose_tensors.move(config.augment, group.device)
         if fast:
             self.accelerator = transfer.accelerator(group.device.index)
 
@@ -63,7 +68,8 @@ class TorchTrainer(Trainer):
         if saved:
             self._unfinished = saved.own and saved.own["epoch"]
             steps = len(history) * self._config.steps_per_epoch(self._setup.rows)
-            self._model_state.restore(saved, steps + (self._unfinished or {"steps": 0})["steps"])
+            self._state.step = steps + (self._unfinished or {"steps": 0})["steps"]
+            self._model_state.restore(saved, self._state.step)
 
     def save(self, within_epoch: bool) -> Any:
         if not within_epoch:
@@ -72,6 +78,7 @@ class TorchTrainer(Trainer):
         epoch = {
             "steps": self._steps,
             "rows": self._rows,
+            "total_rows": self._total_rows,
             "scores": self._tracker.save(),
             "random": state.save_random(self._group.device),
         }
@@ -90,19 +97,23 @@ class TorchTrainer(Trainer):
             self._step = None  # Its memory is free for the new one.
             self._step = self._make_step()
         watches = self._picks_graphs and type(self._step) is Step and not self.hint
-        watch, scheduler = graphs.IdleDetector() if watches else None, self._model_state.scheduler
+        watch, schedule = graphs.IdleDetector() if watches else None, self._model_state.schedule
         for step, batch in enumerate(batches, start=self._steps + 1):
             self._step(batch)
             if watch and step % STEPS_PER_SYNC == 0:
                 watch.sample(STEPS_PER_SYNC)
-            if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step()
+            self.learning_rate = schedule.rate
+            schedule.after_step()
             self._steps, self._rows = step, self._rows + batch.rows
+            self._total_rows += batch.total_rows
+            self._state.step += 1
             if step == 1 or step % STEPS_PER_SYNC == 0:
                 self._sync_loss()
+            if self._watches_steps and self._end_step():
+                break
             after_step(step)
         self._sync_loss()
-        unify_buffers(self._network, self._replicas, self._rows / self._setup.rows)
+        unify_buffers(self._network, self._replicas, self._rows / self._total_rows)
         if self._config.compile == "inductor":
             self.compiled_as = "inductor"
         elif isinstance(self._step, ReplayedStep) and self._step.replayed:
@@ -113,17 +124,30 @@ class TorchTrainer(Trainer):
             self.hint = _IDLE_HINT
         return self._tracker.finish()
 
+    def augment(self, inputs: Inputs, seed: int) -> Inputs:
+        torch.manual_seed(seed)
+        return augment(self._config.augment, self._forward, inputs)
+
+    def _end_step(self) -> bool:
+        """Call `onStepEnd`, and return whether it wants to stop on any rank."""
+        before = [each.requires_grad for each in self._network.parameters()]
+        self._call("onStepEnd", self._state.history)
+        if before != [each.requires_grad for each in self._network.parameters()]:
+            self._step = self._make_step()
+        return bool(self._group.sum(torch.tensor(int(self._state._stop_requested))))
+
     def _begin_epoch(self, epoch: int) -> None:
         self._seed(epoch)
-        self._epoch, self._steps, self._rows = epoch, 0, 0
+        self._epoch, self._steps, self._rows, self._total_rows = epoch, 0, 0, 0
         if left := self._unfinished:
             self._steps, self._rows, self._unfinished = left["steps"], left["rows"], None
+            self._total_rows = left.get("total_rows", self._steps * self._config.batch_size)
             self._tracker.restore(left["scores"])
             state.restore_random(left["random"], self._group.device)
 
     def _make_step(self) -> Step:
         replays = self._config.compile == "cuda_graph" or (
-            self._picks_graphs and is_builtin(self._network) and self._tracker.losses_are_builtin
+            self._picks_graphs and is_builtin(self._network) and self._tracker.criterion.is_builtin
         )
         return (ReplayedStep if replays else Step)(self._model_state, self._tracker, self._setup)
 
@@ -145,8 +169,7 @@ class TorchTrainer(Trainer):
         return self._tracker.finish()
 
     def end_epoch(self, history: list[EpochRecord]) -> bool:
-        if isinstance(self._model_state.scheduler, ReduceLROnPlateau):
-            self._model_state.scheduler.step(plateau_loss(history[-1]))
+        self._model_state.schedule.after_epoch(plateau_loss(history[-1]))
         self._call("onEpochEnd", history)
         return bool(self._config.callbacks) and any(self._group.gather(self._state._stop_requested))
 

@@ -15,7 +15,7 @@ class CheckpointManager:
         self._job, self._rank, self._trainer, self._latest = job, rank, trainer, job.resume
         self._framework = load_framework(job.framework, job.variant)
 
-    def begin(self, memory_limit: int) -> TrainProgress:
+    def begin(self, memory_limit: int, whole_passes: bool) -> TrainProgress:
         """Start the trainer, from the checkpoint that the driver chose if there is one."""
         if (resume := self._job.resume) is None:
             progress = TrainProgress(memory_limit=memory_limit)
@@ -29,7 +29,7 @@ class CheckpointManager:
                 "checkpointPath holds a fit that early stopping or a callback ended, so this one "
                 "trains no epoch and returns those weights. Choose another folder to start anew."
             )
-        if not resume.step:
+        if not resume.step and whole_passes:
             progress.memory_limit = memory_limit
         saved = SavedState(
             first=first["learner"],

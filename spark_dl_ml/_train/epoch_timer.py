@@ -7,7 +7,7 @@ from spark_dl_ml._core.framework import EpochRecord, Trainer
 from spark_dl_ml._loader.collator import Batch
 
 BOOKKEEPING = (
-    *("epoch", "rows", "compile"),
+    *("epoch", "rows", "compile", "learning_rate"),
     *("seconds", "data_seconds", "compute_seconds", "communication_seconds"),
 )
 """The entries of an `EpochRecord` that say nothing of how good the network is."""
@@ -25,11 +25,11 @@ class EpochTimer:
         epoch: int,
         trainer: Trainer,
         report: Callable[[EpochRecord], object],
-        rows: int,
         earlier: EpochRecord,
     ) -> None:
-        """Start timing. A resumed epoch has had so many `rows`, and `earlier` holds its timings."""
-        self._epoch, self._trainer, self._report, self._rows = epoch, trainer, report, rows
+        """Start timing. For a resumed epoch, `earlier` holds its rows and timings so far."""
+        self._epoch, self._trainer, self._report = epoch, trainer, report
+        self._rows = earlier.get("rows", 0)
         self._started = time.perf_counter() - earlier.get("seconds", 0)
         self._talked = trainer.communication_seconds() - earlier.get("communication_seconds", 0)
         self._waited = earlier.get("data_seconds", 0.0)

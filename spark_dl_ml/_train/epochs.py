@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,10 @@ import numpy as np
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import EpochRecord, Trainer
 from spark_dl_ml._core.seeds import derive_seed, seed_python
+from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._loader.passes import Passes
 from spark_dl_ml._loader.shard import Shard
 from spark_dl_ml._train.checkpoint_timer import CheckpointTimer
 from spark_dl_ml._train.epoch_timer import EpochTimer
@@ -40,66 +43,106 @@ class TrainProgress:
 
 @dataclass(kw_only=True)
 class EpochLoop:
+    """The `Epochs` of one rank."""
+
     trainer: Trainer
     config: TrainConfig
     train: Shard
     validation: Shard | None
     progress: TrainProgress
+    last: int
+    """The epoch after which to end, or to pause."""
     report: Callable[[EpochRecord], object]
     checkpoint: Callable[[], None]
     checkpoint_seconds: float | None
     """The time between two checkpoints within an epoch. None if there are to be none."""
 
-    def run(self, last: int) -> Iterator[None]:
-        """Train up to epoch `last`, and yield after each."""
-        progress, trainer = self.progress, self.trainer
-        while len(progress.history) < last and not progress.stopped:
-            record = self._epoch(len(progress.history) + 1)
-            progress.history.append(record)
-            progress.step, progress.timings, progress.random = 0, {}, None
-            self.report(record)
-            if trainer.hint:
-                self.report({"hint": trainer.hint})
-            out_of_patience = self._observe(record)
-            progress.stopped = trainer.end_epoch(progress.history) or out_of_patience
-            yield
+    def __post_init__(self) -> None:
+        self._batches = Passes(self.train, self.config.batch_size)
 
-    def _epoch(self, epoch: int) -> EpochRecord:
-        progress, trainer, size = self.progress, self.trainer, self.config.batch_size
-        seed_python(derive_seed(self.config.seed, trainer.replica, epoch))
+    @property
+    def steps(self) -> int:
+        return self.config.epoch_steps or self.train.count_steps(self.config.batch_size)
+
+    @property
+    def validation_steps(self) -> int:
+        steps = self.validation.count_steps(self.config.batch_size) if self.validation else 0
+        return min(steps, self.config.validation_steps or steps)
+
+    def begin(self) -> int | None:
+        if not self._goes_on:
+            return None
+        progress, trainer = self.progress, self.trainer
+        self._epoch = len(progress.history) + 1
+        seed_python(derive_seed(self.config.seed, trainer.replica, self._epoch))
         if progress.step:
             random.setstate(progress.random[0])
             np.random.set_state(progress.random[1])
-        epoch_timer = EpochTimer(
-            epoch, trainer, self.report, progress.step * size, progress.timings
-        )
-        checkpoint_timer = CheckpointTimer(
+        self._timer = EpochTimer(self._epoch, trainer, self.report, progress.timings)
+        self._checkpoint_timer = CheckpointTimer(
             self.checkpoint_seconds or 0, trainer.broadcast, progress.step
         )
-        batches = epoch_timer.count(self.train.batches(epoch, size, skip=progress.step))
-        scores = trainer.train(
-            epoch, batches, partial(self._after_step, epoch_timer, checkpoint_timer)
-        )
-        if self.validation:
-            held_out = trainer.validate(epoch_timer.time(self.validation.batches(epoch, size)))
-            scores |= {f"val_{name}": value for name, value in held_out.items()}
-        return {"epoch": epoch, **scores, **epoch_timer.read()}
+        return self._epoch
 
-    def _after_step(
-        self, epoch_timer: EpochTimer, checkpoint_timer: CheckpointTimer, step: int
-    ) -> None:
-        is_last = step * self.config.batch_size >= self.train.total_rows
-        if self.checkpoint_seconds is not None and not is_last and checkpoint_timer.is_due(step):
-            self.progress.step, self.progress.timings = step, epoch_timer.read()
+    def training_batches(self) -> Iterator[Batch]:
+        first = (self._epoch - 1) * self.steps
+        batches = self._batches.take(first + self.progress.step, first + self.steps)
+        if self.config.augment:
+            batches = map(self._augment, batches, count(first + self.progress.step))
+        return self._timer.count(batches)
+
+    def after_step(self, step: int) -> None:
+        is_wanted = self.checkpoint_seconds is not None and step < self.steps
+        if is_wanted and self._checkpoint_timer.is_due(step):
+            self.progress.step, self.progress.timings = step, self._timer.read()
             name, keys, *rest = np.random.get_state()
             self.progress.random = random.getstate(), (name, np.asarray(keys).tolist(), *rest)
             self.checkpoint()
-            checkpoint_timer.restart(step)
+            self._checkpoint_timer.restart(step)
+
+    def validation_batches(self) -> Iterator[Batch]:
+        assert self.validation is not None
+        # Only some of the rows are a fair measure if they are the same in every epoch.
+        order = 1 if self.config.validation_steps else self._epoch
+        batches = self.validation.batches(order, self.config.batch_size)
+        return self._timer.time(islice(batches, self.validation_steps))
+
+    def end(self, scores: dict[str, float]) -> bool:
+        progress, trainer = self.progress, self.trainer
+        record = {"epoch": self._epoch, **scores, **self._timer.read()}
+        if trainer.learning_rate is not None:
+            record.setdefault("learning_rate", trainer.learning_rate)
+        progress.history.append(record)
+        progress.step, progress.timings, progress.random = 0, {}, None
+        self.report(record)
+        if trainer.hint:
+            self.report({"hint": trainer.hint})
+        out_of_patience = self._observe(record)
+        progress.stopped = trainer.end_epoch(progress.history) or out_of_patience
+        self.checkpoint()
+        return self._goes_on
+
+    def close(self) -> None:
+        self._batches.close()
+
+    @property
+    def _goes_on(self) -> bool:
+        return len(self.progress.history) < self.last and not self.progress.stopped
+
+    def _augment(self, batch: Batch, step: int) -> Batch:
+        """Seed each call by its step, since a trainer may read ahead of a checkpoint."""
+        seeds = (derive_seed(self.config.seed, self.trainer.replica, step, n) for n in count(1))
+
+        def augment(inputs: Inputs) -> Inputs:
+            seed_python(seed := next(seeds))
+            return self.trainer.augment(inputs, seed)
+
+        return batch.with_inputs(augment) if batch.rows else batch
 
     def _observe(self, record: EpochRecord) -> bool:
         """Apply early stopping to an epoch's record, and return whether to stop."""
         progress, patience = self.progress, self.config.patience
-        if patience is None:
+        if patience is None or self.config.monitor not in record:
             return False
         score = record[self.config.monitor] * (1 if self.config.greater_is_better else -1)
         if math.isnan(score):

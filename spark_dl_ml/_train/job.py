@@ -1,7 +1,9 @@
 """What the driver sends to each rank, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from typing_extensions import Self
 
 from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._core.parallelism import Parallelism
@@ -21,20 +23,36 @@ class TrainResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainJob:
-    """All that the driver tells a rank."""
+class Job:
+    """What a transport needs to know of the work that ranks do on staged rows."""
+
+    manifest: Manifest
+    shuffle_seed: int | None
+    store: FileStore
+    parallelism: Parallelism = field(default_factory=Parallelism)
+
+    @property
+    def files(self) -> list[str]:
+        """The files in `store` that a rank reads."""
+        return []
+
+    def moved_to(self, store: FileStore, world: int) -> Self:
+        """Return the job for a rank that has its own copy of the store."""
+        return replace(self, store=store)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainJob(Job):
+    """All that the driver tells a rank of a fit."""
 
     framework: str
     variant: str | None
     initializes_once: bool
-    parallelism: Parallelism
+    owns_loop: bool
     device: str
     setup: bytes
     """The `TrainSetup`, still pickled so that a worker without the user's modules can say so."""
-    shuffle_seed: int | None
     collator: Collator
-    manifest: Manifest
-    store: FileStore
     network: dict[str, str]
     """The untrained network's files in the store."""
     checkpoints: CheckpointFolder
@@ -46,3 +64,16 @@ class TrainJob:
     resume: Checkpoint | None = None
     pause_after: int | None = None
     """The epoch after which to pause, for successive halving."""
+
+    @property
+    def files(self) -> list[str]:
+        resumed = self.resume.names if self.resume and self.checkpoints.store == self.store else []
+        return [*self.network.values(), *resumed]
+
+    def moved_to(self, store: FileStore, world: int) -> Self:
+        if self.checkpoints.store == self.store:
+            return replace(self, store=store, checkpoints=replace(self.checkpoints, store=store))
+        # Having lost a shuffle's files, Spark starts a lone task afresh.
+        return replace(
+            self, store=store, resume=self.checkpoints.latest() if world == 1 else self.resume
+        )

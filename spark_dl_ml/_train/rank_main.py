@@ -6,6 +6,7 @@ from functools import partial
 from spark_dl_ml._core.framework import Framework, Trainer, TrainSetup, load_framework
 from spark_dl_ml._core.parallelism import SPLIT_NEEDS_OWN_GPUS
 from spark_dl_ml._data.manifest import RowGroup, count_rows
+from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._loader.shard import Shard, ShardReader
 from spark_dl_ml._train.checkpoint_manager import CheckpointManager
@@ -24,7 +25,7 @@ def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
     # NCCL reads its settings once, and torch does not support a second group after it. TensorFlow
     # keeps its first peers and all its GPU memory.
     uses_up_process = (on_gpu or has_peers) if job.initializes_once else (on_gpu and has_peers)
-    if uses_up_process or job.parallelism.needs_fresh_process:
+    if uses_up_process or job.parallelism.needs_fresh_process or job.owns_loop:
         return isolation.run_in_a_fresh_process(main, rank)
     return isolation.run_reusing_a_process(main, rank, (job.framework, job.variant))
 
@@ -80,7 +81,7 @@ def _train(
     limit = config.memory_limit or rank.resources.default_memory_limit()
     if config.parallelism.tensor_plan:  # A replica's ranks must take their rows in one order.
         limit = int(trainer.broadcast(float(limit)))
-    progress = manager.begin(limit)
+    progress = manager.begin(limit, whole_passes=not config.epoch_steps)
     rank.log(f"holds up to {progress.memory_limit:,} bytes of rows in memory (memoryLimit)")
     pause = min(job.pause_after or config.epochs, config.epochs)
 
@@ -88,9 +89,18 @@ def _train(
         done = len(progress.history)
         return done <= pause and (progress.stopped or done == config.epochs)
 
+    regular = job.checkpoints_for != "pauses"
+
+    def checkpoint() -> None:
+        wanted_later = not has_ended() and (regular or len(progress.history) == pause)
+        if progress.step or wanted_later or job.checkpoints_for == "new drivers":
+            manager.write(progress)
+
     with ExitStack() as stack:
 
         def open_shard(groups: list[RowGroup]) -> Shard:
+            if job.owns_loop:
+                check_all_get_rows(count_rows(groups), rank.world)
             all_rows = count_rows(job.manifest.train + job.manifest.validation)
             shard = Shard(
                 groups,
@@ -102,25 +112,23 @@ def _train(
                 seed=config.seed,
                 memory_limit=progress.memory_limit * count_rows(groups) // all_rows,
                 accelerator=trainer.accelerator,
+                feeds_all=job.owns_loop,
             )
             return stack.enter_context(closing(shard))
 
-        regular = job.checkpoints_for != "pauses"
         epochs = EpochLoop(
             trainer=trainer,
             config=config,
             train=open_shard(job.manifest.train),
             validation=open_shard(job.manifest.validation) if job.manifest.validation else None,
             progress=progress,
+            last=pause,
             report=rank.send if rank.index == 0 else nothing,
-            checkpoint=partial(manager.write, progress),
+            checkpoint=checkpoint,
             checkpoint_seconds=job.checkpoint_seconds if regular else None,
         )
-        stack.enter_context(reusing_memory())
-        for _ in epochs.run(pause):
-            wanted_later = not has_ended() and (regular or len(progress.history) == pause)
-            if wanted_later or job.checkpoints_for == "new drivers":
-                manager.write(progress)
+        with closing(epochs), reusing_memory():
+            trainer.fit(epochs)
 
     files = None
     if has_ended():

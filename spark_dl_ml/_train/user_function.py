@@ -12,6 +12,8 @@ import cloudpickle
 
 from spark_dl_ml._core.pickling import Unpickler
 from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._loader.shard import ShardReader
+from spark_dl_ml._train.user_batches import Batches, DataJob
 from spark_dl_ml._worker import network
 from spark_dl_ml._worker.isolation import run_in_a_fresh_process
 from spark_dl_ml._worker.rank import Rank
@@ -24,11 +26,13 @@ _servers: list[Any] = []
 @dataclass(frozen=True, kw_only=True)
 class Program:
     call: bytes = field(repr=False)
-    """A pickled function of no arguments. It is opened only once the environment is set."""
+    """The pickled function, with its arguments. It is opened only once the environment is set."""
     framework: str
 
 
-def run_rank(program: Program, rank: Rank) -> tuple[bytes, list[str]]:
+def run_rank(
+    program: Program, job: DataJob | None, read: ShardReader | None, rank: Rank
+) -> tuple[bytes, list[str]]:
     """Run the function. Returns its pickled result, and the output that missed the driver."""
     unsent = deque[str](maxlen=_MOST_UNSENT_LINES)
 
@@ -37,17 +41,19 @@ def run_rank(program: Program, rank: Rank) -> tuple[bytes, list[str]]:
         if not rank.send({"output": line}):
             unsent.append(line)
 
-    return run_in_a_fresh_process(partial(_call, program), rank, show), list(unsent)
+    return run_in_a_fresh_process(partial(_call, program, job, read), rank, show), list(unsent)
 
 
-def _call(program: Program, rank: Rank) -> bytes:
+def _call(program: Program, job: DataJob | None, read: ShardReader | None, rank: Rank) -> bytes:
     if rank.listener is None:  # The same function is to work on one worker.
         listener = socket.create_server((network.LOOPBACK, 0))
         rank = replace(rank, listener=listener, addresses=(listener.getsockname(),))
     os.environ.update(rank.network_settings())
     os.environ.setdefault("OMP_NUM_THREADS", str(rank.resources.cores))
     {"torch": _as_torchrun, "tensorflow": _with_tf_config}[program.framework](rank)
-    result = Unpickler.loads(program.call)()
+    function, args, kwargs = Unpickler.loads(program.call)
+    batches = [Batches(job, read, rank, program.framework)] if job and read else []
+    result = function(*batches, *args, **kwargs)
     try:
         return cloudpickle.dumps(result)
     except Exception as error:

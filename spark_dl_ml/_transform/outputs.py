@@ -8,19 +8,26 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import functions, types
 
-from spark_dl_ml._core.heads import Head, prefix
+from spark_dl_ml._core.heads import UNNAMED, Head, prefix
 from spark_dl_ml._params.groups import OutputParams
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
+from spark_dl_ml._schema.spark_types import from_arrow
 
 
 def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputColumn, ...]:
     return tuple(
-        OutputColumn(prefix(head, heads) + name, head, role)
+        OutputColumn(name, head, role)
         for head in heads
         for role in head.roles
-        if (name := params.getOrDefault(f"{role}Col"))
+        if (name := _name(params.getOrDefault(f"{role}Col"), head, heads))
     )
+
+
+def _name(given: str, head: Head, heads: Sequence[Head]) -> str:
+    if head.data_type is not None and head.key != UNNAMED:
+        return head.key
+    return given and prefix(head, heads) + given
 
 
 def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> ScoringPlan:
@@ -34,6 +41,8 @@ def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> Scori
 
 def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
     """Choose the type that the UDF returns. Where that cannot be `vectors`, they are arrays."""
+    if output.head.data_type is not None:
+        return from_arrow(output.head.data_type)
     holds = output.head.holds(output.role)
     if holds == "double":
         return types.DoubleType()
@@ -56,7 +65,7 @@ def finish(
 
 def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
     head = output.head
-    if head.shape is None:
+    if head.shape is None or head.is_layer:
         return {}
     if head.holds(output.role) == "vector":
         return {"num_attrs": head.width}

@@ -28,16 +28,16 @@ class Scorer(Protocol):
     @property
     def _network(self) -> PackedNetwork: ...
 
-    def _spec(self, schema: Schema, drops_invalid: bool, prefix: str = "") -> NetworkSpec: ...
+    def _spec(self, schema: Schema, handle_invalid: str, prefix: str = "") -> NetworkSpec: ...
 
 
 def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame) -> DataFrame:
     """Add the mean of the models' outputs to `dataset`, in the columns that `params` name."""
     schema = Schema.of(dataset)
-    spark, drops = dataset.sparkSession, params.getHandleInvalid() != "error"
+    spark = dataset.sparkSession
     networks = [
         replace(
-            model._spec(schema, drops, prefix=f"m{index}_"),
+            model._spec(schema, params.getHandleInvalid(), prefix=f"m{index}_"),
             fetch=_share(spark, model._network).fetch,
             gpu_fast_paths=context.gpu_fast_paths(spark),
         )

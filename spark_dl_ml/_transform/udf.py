@@ -15,6 +15,7 @@ from pyspark.util import VersionUtils
 
 from spark_dl_ml._cluster import context, versions
 from spark_dl_ml._cluster.launch import resources_of
+from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
 from spark_dl_ml._schema.expressions import expressions
@@ -112,10 +113,17 @@ def _pandas_udf(
                 arguments = dict(zip(keys, _as_list(series), strict=True))
                 for outputs in predictor(pandas_arguments.to_arrow(arguments, inputs)):
                     # Backed by Arrow, a list goes back to Spark with no Python object per row.
-                    columns = map(pd.arrays.ArrowExtensionArray, outputs)
+                    columns = map(_to_pandas, outputs)
                     yield pd.DataFrame(dict(zip(names, columns, strict=True)))
 
     return functions.pandas_udf(predict, result)  # type: ignore[call-overload]
+
+
+def _to_pandas(values: pa.Array) -> Any:
+    leaves = values.values if is_list(values.type) else values
+    if values.null_count or not pa.types.is_primitive(leaves.type):  # Spark cannot convert these.
+        return pd.Series(values.to_pylist(), dtype=object)
+    return pd.arrays.ArrowExtensionArray(values)
 
 
 def _as_list(arguments: Any) -> list[Any]:

@@ -14,9 +14,7 @@ from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._loader.shard import read_shard
 from spark_dl_ml._storage.staging import FOLDERS, read_staged, stage_partition
 from spark_dl_ml._storage.store import FileStore
-from spark_dl_ml._train.job import TrainJob, TrainResult
-from spark_dl_ml._train.rank_main import train_rank
-from spark_dl_ml._transport.transport import Rows, Transport
+from spark_dl_ml._transport.transport import J, RankMain, Rows, T, Transport
 from spark_dl_ml._worker.channel import Receiver
 
 
@@ -31,10 +29,11 @@ class SharedStore(Transport):
         yield Rows(Manifest.merged(selection.columns, parts), partial(read_staged, self.store))
 
     def launch(
-        self, job: TrainJob, rows: Rows, placement: Placement, receive: Receiver
-    ) -> TrainResult:
-        main = partial(train_rank, job, partial(read_shard, rows.read))
-        return launch(self.spark, placement, main, receive)[0]
+        self, main: RankMain[J, T], job: J, rows: Rows, placement: Placement, receive: Receiver
+    ) -> list[T]:
+        return launch(
+            self.spark, placement, partial(main, job, partial(read_shard, rows.read)), receive
+        )
 
 
 def _stage_task(selection: Selection, store: FileStore, task: jobs.Task) -> Manifest:

@@ -6,7 +6,7 @@ Rows travel through Spark's shuffle. Weights go out as a broadcast, and come bac
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
@@ -25,9 +25,8 @@ from spark_dl_ml._loader.shard import ShardReader, read_shard
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._storage import delivery
 from spark_dl_ml._storage.store import temporary_store
-from spark_dl_ml._train.job import TrainJob, TrainResult
-from spark_dl_ml._train.rank_main import train_rank
-from spark_dl_ml._transport.transport import Rows, Transport
+from spark_dl_ml._train.job import Job
+from spark_dl_ml._transport.transport import J, RankMain, Rows, T, Transport
 from spark_dl_ml._worker.channel import Receiver
 from spark_dl_ml._worker.rank import Rank
 
@@ -51,20 +50,19 @@ class ThroughSpark(Transport):
                 cached.unpersist()
 
     def launch(
-        self, job: TrainJob, rows: Rows, placement: Placement, receive: Receiver
-    ) -> TrainResult:
-        names = list(job.network.values())
-        if job.resume and job.checkpoints.store == job.store:
-            names += job.resume.names
+        self, main: RankMain[J, T], job: J, rows: Rows, placement: Placement, receive: Receiver
+    ) -> list[T]:
         # The rows of `fitOnParquet` are read where they are.
         inbox = rows.shuffled(job, placement.workers) if isinstance(rows, _CachedRows) else None
         read = partial(read_shard, rows.read) if inbox is None else None
-        with closing(broadcast.share(self.spark, job.store.get({n: n for n in names}))) as shared:
-            main = partial(_train_from_local_disk, job, read, shared.fetch)
-            results = launch(self.spark, placement, main, receive, inbox)
+        with closing(
+            broadcast.share(self.spark, job.store.get({n: n for n in job.files}))
+        ) as shared:
+            local = partial(_from_local_disk, main, job, read, shared.fetch)
+            results = launch(self.spark, placement, local, receive, inbox)
         for _, files in results:
             job.store.write(files)
-        return results[0][0]
+        return [result for result, _ in results]
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class _CachedRows(Rows):
     cached: DataFrame
     selection: Selection
 
-    def shuffled(self, job: TrainJob, workers: int) -> DataFrame:
+    def shuffled(self, job: Job, workers: int) -> DataFrame:
         """Return a DataFrame with a partition for each rank, which holds that rank's files."""
         numbers = self.cached.sparkSession.range(0, 64 * workers, 1, 1)
         keys = {
@@ -102,19 +100,15 @@ def _send_task(
         raise Failure.of(error).for_spark() from None
 
 
-def _train_from_local_disk(
-    job: TrainJob, read: ShardReader | None, fetch: Callable[[], Files], rank: Rank
-) -> tuple[TrainResult, Files]:
-    """Fill a local store, train from it, and return the files that training added to it."""
+def _from_local_disk(
+    main: RankMain[J, T], job: J, read: ShardReader | None, fetch: Callable[[], Files], rank: Rank
+) -> tuple[T, Files]:
+    """Fill a local store, run the rank on it, and return the files that it added."""
     with temporary_store(None) as store:
         store.write(fetch())
         if read is None:
             delivery.receive(rank.inbox, store)
             read = partial(delivery.read_received, store)
-        if job.checkpoints.store == job.store:
-            job = replace(job, checkpoints=replace(job.checkpoints, store=store))
-        elif rank.world == 1:  # Having lost a shuffle's files, Spark starts a lone task afresh.
-            job = replace(job, resume=job.checkpoints.latest())
         given = set(store.names())
-        result = train_rank(replace(job, store=store), read, rank)
+        result = main(job.moved_to(store, rank.world), read, rank)
         return result, store.get({name: name for name in store.names() if name not in given})

@@ -1,19 +1,26 @@
 """The interface through which rows, weights and checkpoints pass between driver and ranks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._loader.shard import RowReader
+from spark_dl_ml._loader.shard import RowReader, ShardReader
 from spark_dl_ml._storage.store import FileStore
-from spark_dl_ml._train.job import TrainJob, TrainResult
+from spark_dl_ml._train.job import Job
 from spark_dl_ml._worker.channel import Receiver
+from spark_dl_ml._worker.rank import Rank
+
+J = TypeVar("J", bound=Job)
+T = TypeVar("T")
+
+RankMain = Callable[[J, ShardReader, Rank], T]
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,6 @@ class Transport(ABC):
 
     @abstractmethod
     def launch(
-        self, job: TrainJob, rows: Rows, placement: Placement, receive: Receiver
-    ) -> TrainResult:
-        """Run one attempt at training. Afterwards the files that it names are in `job.store`."""
+        self, main: RankMain[J, T], job: J, rows: Rows, placement: Placement, receive: Receiver
+    ) -> list[T]:
+        """Call `main` on every rank. Afterwards the files that they wrote are in `job.store`."""

@@ -1,6 +1,7 @@
 """Arrays of varying length as one array."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -14,7 +15,8 @@ class PadSequences:
     """Pads each sequence at its end with `value`, and returns `(values, mask)`.
 
     The mask is True where a value is real. Sequences are padded or cut to `length`, or without
-    one padded to the longest in the batch. A step of a sequence may itself be an array.
+    one padded to the longest in the batch. A cut keeps the `"first"` steps or the `"last"`. A step
+    may itself be an array. A null is an empty sequence.
 
     >>> net.setParams(featuresCol="clicks", preprocess=PadSequences(length=50))
     """
@@ -23,15 +25,23 @@ class PadSequences:
 
     length: int | None = None
     value: float = 0
+    keep: Literal["first", "last"] = "first"
 
     def __post_init__(self) -> None:
+        if self.keep not in ("first", "last"):
+            raise ConfigError(f"keep must be 'first' or 'last', not {self.keep!r}.")
+        if self.keep == "last" and self.length is None:
+            raise ConfigError("keep says which steps a cut leaves, so it needs a length.")
         if self.length is not None:
             if not isinstance(self.length, int | np.integer) or self.length < 1:
                 raise ConfigError(f"length must be a positive whole number, not {self.length!r}.")
             limits.check_values("PadSequences", (self.length,))
 
     def __call__(self, columns: Cells) -> tuple[np.ndarray, np.ndarray]:
-        rows = [_steps(cell)[: self.length] for cell in only_column(columns, self)]
+        kept = (
+            slice(-self.length, None) if self.length and self.keep == "last" else slice(self.length)
+        )
+        rows = [_steps(cell)[kept] for cell in only_column(columns, self)]
         filled = [row for row in rows if len(row)] or rows[:1] or [np.empty(0)]
         if len(shapes := {row.shape[1:] for row in filled}) > 1:
             raise DataError(f"A sequence's steps must have one shape, but have {sorted(shapes)}.")
@@ -48,7 +58,7 @@ class PadSequences:
 
 def _steps(cell: object) -> np.ndarray:
     try:
-        steps = np.asarray(cell)
+        steps = np.asarray(() if cell is None else cell)
     except ValueError:
         raise DataError("A sequence's steps must have one shape, but differ in length.") from None
     if steps.ndim == 0 or steps.dtype.kind not in "biuf":

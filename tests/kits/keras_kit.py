@@ -256,3 +256,19 @@ def sgd(momentum):
 Hooks = keras.callbacks.Callback
 WRONG_HOOK = ("onEpochEnd", "on_epoch_end")
 RATE_ARGUMENT = "learning_rate"
+
+
+def constant_schedule(optimizer, rate):
+    return keras.optimizers.schedules.PiecewiseConstantDecay([1], [rate, rate])
+
+
+def noise():
+    layer = layers.GaussianNoise(1.0)
+    return lambda x: layer(x, training=True) + keras.random.normal(x.shape)
+
+
+def with_a_named_layer():
+    """From 4 values to 3. Returns it, the name of its first layer, and that layer."""
+    first = layers.Dense(8, name="code")
+    network = keras.Sequential([keras.Input((4,)), first, layers.ReLU(), layers.Dense(3)])
+    return network, "code", keras.Sequential([keras.Input((4,)), first])

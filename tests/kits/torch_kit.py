@@ -297,3 +297,26 @@ def sgd(momentum):
 Hooks = Callback
 WRONG_HOOK = ("on_epoch_end", "onEpochEnd")
 RATE_ARGUMENT = "lr"
+
+
+def constant_schedule(optimizer, rate):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: rate / optimizer.defaults["lr"])
+
+
+def noise():
+    return lambda x: x + torch.randn_like(x)
+
+
+def with_a_named_layer():
+    """From 4 values to 3. Returns it, the name of its first layer, and that layer."""
+    network = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3))
+    return network, "0", network[0]
+
+
+class Joined(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, left, right):
+        return self.inner(torch.cat([left, right], 1))

@@ -6,9 +6,10 @@ import time
 import numpy as np
 import pytest
 
-from spark_dl_ml import ConfigError, TrainingError, run
+from spark_dl_ml import ConfigError, DataError, TrainingError, run
+from spark_dl_ml.preprocess import Tokenize
 from tests import own_loops
-from tests.frames import assert_same_weights
+from tests.frames import assert_same_weights, frame
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -71,3 +72,44 @@ def test_a_failure_names_its_rank_and_stops_the_others(fault, words):
 def test_mistakes_are_named(arguments, words):
     with pytest.raises(ConfigError, match=words):
         run(**{"fn": print} | arguments)
+
+
+def test_ddp_gets_every_row_once_an_epoch_and_unequal_ranks_do_not_hang(spark):
+    x = np.random.default_rng(0).normal(size=(13, 3))
+    y, names = x @ [1, 2, 3], list(map(str, range(13)))
+    rows = frame(spark, [0, 12, 1], x=x, y=y, id=np.arange(13), name=names)
+    results = run(
+        own_loops.ddp_on_batches, (2,), numWorkers=2, device="cpu", data=rows, batchSize=4
+    )
+
+    weights, epochs = np.zeros(3), list(zip(*(seen for _, seen in results), strict=True))
+    for first, second in epochs:
+        assert sorted(np.concatenate(first + second)) == list(range(13))
+        assert [len(each) for each in first + second] == [2, 2, 3, 2, 2, 2]
+        for parts in zip(first, second, strict=True):
+            weights = weights - 0.1 * sum(x[p].T @ (x[p] @ weights - y[p]) / len(p) for p in parts)
+    assert epochs[0] != epochs[1]
+    assert_same_weights([each for each, _ in results], [weights] * 2)
+
+
+@pytest.mark.slow
+def test_hugging_faces_trainer_takes_the_steps_of_one_process(spark, tmp_path):
+    lm = pytest.importorskip("tests.language_models")
+    network, tokenize = lm.with_lora(), Tokenize(lm.GPT2, labels="causal")
+    rows = frame(spark, text=lm.TEXTS)
+    options = {"data": rows, "batchSize": 3, "preprocess": tokenize, "shuffle": False}
+    results = run(own_loops.hugging_face, (network, str(tmp_path)), numWorkers=2, **options)
+    parts = (tokenize(texts).items() for texts in (lm.TEXTS[:3], lm.TEXTS[3:]))
+    batches = [{key: lm.torch.tensor(values) for key, values in part} for part in parts]
+    alone = own_loops.hugging_face(batches, network, str(tmp_path))
+    for found in results:
+        assert_same_weights(found, alone)
+
+
+def test_rows_that_cannot_feed_every_rank_are_refused(spark):
+    with pytest.raises(ConfigError, match="batchSize is for the rows in data"):
+        run(print, batchSize=3)
+    with pytest.raises(ConfigError, match="batchSize is 1"):
+        run(print, data=spark.range(9), batchSize=1, numWorkers=2)
+    with pytest.raises(DataError, match="there are 1"):
+        run(print, data=spark.range(1), numWorkers=2)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from mlflow.pyfunc.scoring_server import predictions_to_json
-from pyspark.ml import Pipeline
+from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.feature import StandardScaler
 from pyspark.ml.functions import vector_to_array
 
@@ -18,6 +18,7 @@ import spark_dl_ml
 from spark_dl_ml import ConfigError
 from tests.frames import blobs, frame, values
 from tests.mlflow.servers import running
+from tests.tables import table
 
 X = blobs()[0]
 COLUMNS = ["rawPrediction", "probability", "prediction"]
@@ -106,3 +107,51 @@ def test_a_served_null_is_null_and_a_missing_column_is_an_error(df, estimator, r
     assert second == dict.fromkeys(COLUMNS)
     with pytest.raises(spark_dl_ml.DataError, match=r"lacks the columns \['features'\]"):
         served.predict(pd.DataFrame({"feature": [[1.0] * 4]}))
+
+
+@pytest.mark.one_framework
+def test_a_step_a_layer_and_made_labels_are_served_and_figures_are_logged(kit, run):
+    def step(model, batch):
+        return {"loss": (model(*batch[:2]) - batch[2]).square().mean(), "size": len(batch[0])}
+
+    def filled(values):
+        return np.nan_to_num(values, nan=7)[:, None]
+
+    network, name, _ = kit.with_a_named_layer()
+    rows = table(features=X[:, :3], n=[None, *range(59)], label=["1"] * 60)
+    net = kit.Estimator(
+        model=kit.Joined(network),
+        trainStep=step,
+        featuresCols=[["features"], "n"],
+        epochs=1,
+        verbose=0,
+    )
+    net.setParams(
+        preprocess={"n": filled, "label": lambda y: np.array(y, float)[:, None]},
+        handleInvalid="pass",
+    )
+    model = net.setParams(
+        predictStep=lambda m, b: [f"{v:.3f}" for v in m(*b)[:, 0]], outputSchema="string"
+    ).fit(rows)
+    assert mlflow.get_run(run.info.run_id).data.metrics["size"] == 60
+    given = pd.DataFrame({"features": list(X[:2, :3].astype(float)), "n": [None, 0]})
+    served = mlflow.pyfunc.load_model(model.logModel("net").model_uri).predict(given)
+    assert served["prediction"].tolist() == values(model.transform(rows), "prediction")[:2].tolist()
+    model.setParams(predictStep=None, outputSchema=None, outputLayer=f"inner.{name}")
+    served = mlflow.pyfunc.load_model(model.logModel("codes").model_uri).predict(given)
+    np.testing.assert_allclose(
+        served["prediction"].tolist(), values(model.transform(rows), "prediction")[:2], atol=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_a_text_generator_is_saved_loaded_and_served(spark, run, tmp_path):
+    lm = pytest.importorskip("tests.language_models")
+    writer = spark_dl_ml.TextGenerator(model=lm.with_lora(), tokenizer=lm.GPT2, maxNewTokens=3)
+    rows = frame(spark, features=[*lm.TEXTS, None])
+    Pipeline(stages=[writer.setHandleInvalid("keep")]).fit(rows).save(str(tmp_path / "saved"))
+    (loaded,) = PipelineModel.load(str(tmp_path / "saved")).stages
+    served = mlflow.pyfunc.load_model(loaded.logModel("writer").model_uri)
+    expected = [*writer.predict(pd.DataFrame({"features": lm.TEXTS}))["prediction"], None]
+    assert served.predict(rows.toPandas())["prediction"].tolist() == expected
+    assert values(loaded.transform(rows), "prediction").tolist() == expected

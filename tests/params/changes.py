@@ -42,6 +42,10 @@ def doubled(columns):
     return 2 * np.asarray(columns["features"])
 
 
+def twice(model, x):
+    return 2 * model(x)
+
+
 def of_output_params(kit):
     binary = {"model": kit.mlp(4, 2)} | CLASSES
     regression = {"model": kit.mlp(4, 1), "task": "regression"}
@@ -55,6 +59,7 @@ def of_output_params(kit):
 
 
 def of_models(kit):
+    network, layer, _ = kit.with_a_named_layer()
     centring = kit.linear_then(4, 3, lambda ops, x: x - ops.mean(x, 0))
     return of_output_params(kit) | {
         "featuresCol": [Change("other"), Refused("other", {"featuresCols": ["features"]})],
@@ -62,13 +67,22 @@ def of_models(kit):
         "inputShapes": [Refused([[5]]), Refused([[5]], {"preprocess": doubled})],
         "inputTypes": [Refused(["int64"]), Refused(["int64"], {"preprocess": doubled})],
         "preprocess": [Change(doubled)],
-        "task": [Change("multilabel")],
+        "task": [Change("multilabel"), Warned("multilabel", {"predictStep": twice})],
+        "predictStep": [Change(twice)],
+        "outputSchema": [
+            Refused("string"),
+            Refused("string", {"predictStep": twice, "inputShapes": [[4]]}),
+        ],
         "device": [Refused("cuda")],
         "precision": [
             Change("bf16", {"model": kit.mlp(4, 8, 3)}),
             # Keras's last layer stays float32.
             (Warned if kit.NAME == "keras" else Change)("bf16", {"model": kit.mlp(4, 3)}),
             Refused("bf16", {"model": kit.in_float64()}),
+        ],
+        "outputLayer": [
+            Change(layer, {"model": network}),
+            Refused(layer, {"model": network, "predictStep": twice}),
         ],
         "inferenceBatchSize": [Change(7, {"model": centring})],
     }
@@ -114,6 +128,14 @@ def of_estimators(kit, folder):
         "lrSchedulerParams": [
             Change(kit.ALWAYS_ON_A_PLATEAU, {"lrScheduler": "plateau", "epochs": 3}),
             Refused(kit.ALWAYS_ON_A_PLATEAU),
+        ],
+        "warmup": [Change(2), Change(0.5, {"lrScheduler": "cosine"}), Change(2, instance)],
+        "stepsPerEpoch": [Change(1)],
+        "augment": [Change(abs), Change(abs, {"preprocess": doubled})],
+        "classWeight": [
+            Change({0: 2}),
+            Change("balanced", {"labelCol": "skewed"}),
+            Refused({0: 2}, regression),
         ],
         "metrics": [Change(["accuracy"])],
         "callbacks": [Change([kit.after_epoch(lambda **_: True)])],
@@ -175,12 +197,25 @@ def of_torch_estimators(kit):
             size = sum(getattr(each, "_local_tensor", each).numel() for each in held)
             state.history[-1] |= {"held": size, "calls": self.calls}
 
+    def squared(model, batch):
+        return model(batch[0]).square().mean()
+
     def build():
         return torch.nn.Sequential(kit.mlp(4, 32, 32), kit.mlp(32, 32, 3))
 
     one, plan = {"model": build, "callbacks": [Inspect()]}, {"0.0": "colwise", "0.2": "rowwise"}
     two, split = one | TWO, one | TWO | {"tensorParallel": plan}
+    own_rates = {"lrScheduler": "one_cycle", "lrSchedulerParams": {"max_lr": 0.1}}
     return {
+        "trainStep": [
+            Refused(squared),
+            Change(squared, {"loss": None, "trainStep": lambda m, b: m(b[0]).sum()}),
+        ],
+        "learningRateFactors": [
+            Change({"0.*": 0.1}),
+            Change({"0.*": 0}, two | {"strategy": "zero1"}),
+            Warned({"0.*": 0.1}, own_rates),
+        ],
         "strategy": [Change("zero1", two), Warned("zero1", one), Refused("zero1", split)],
         "cpuOffload": [Warned(True, two | {"strategy": "fsdp"}), Refused(True)],
         "activationCheckpointing": [Change(True, one), Change(True, two | {"strategy": "zero1"})],
@@ -201,6 +236,40 @@ def of_keras_estimators(kit):
     return {"customObjects": [Change({"mine": weighted}, mine)]}
 
 
+def of_lightning_estimators(kit, folder):
+    """Of the Params that its trainer reads. The driver and the loader have the others."""
+    from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+    from tests.lightning.modules import Classifier
+
+    shared = of_estimators(kit, folder)
+    names = ("epochs", "batchSize", "stepsPerEpoch", "augment", "shuffle", "numWorkers")
+    patient = HELD_OUT | {"labelCol": "contrary", "epochs": 6}
+    return {name: shared[name][:1] for name in names} | {
+        "trainerParams": [Change({"gradient_clip_val": 0.01}), Refused({"devices": 2})],
+        "callbacks": [Change([GradientAccumulationScheduler({0: 2})])],
+        "precision": [Change("bf16"), Refused("fp16")],
+        "seed": [Change(1, {"shuffle": False, "model": Classifier(dropout=0.5)})],
+        "earlyStoppingPatience": [Change(0, patient)],
+    }
+
+
+def of_text_generators():
+    sampling = {"generateParams": {"do_sample": True}}
+    return {
+        "featuresCol": [Change("other")],
+        "predictionCol": [Change("p")],
+        "maxNewTokens": [Change(3)],
+        "generateParams": [
+            Change({"min_new_tokens": 2, "suppress_tokens": [*range(50000)]}),
+            Refused({"max_length": 9}),
+        ],
+        "seed": [Change(1, sampling)],
+        "handleInvalid": [Refused("error", {"featuresCol": "holes", "handleInvalid": "keep"})],
+        "device": [Refused("cuda")],
+    }
+
+
 def of_searches(net, grid):
     return {
         "estimator": [Change(net.copy({net.seed: 1}))],
@@ -213,7 +282,7 @@ def of_searches(net, grid):
 
 
 def of_horovod_estimators(kit, folder):
-    """Those that are not here are refused or warned of, whatever their value."""
+    """Those that are not here are warned of, whatever their value."""
     store = hvd.Store.create(str(folder))
     two_labels = {"label_cols": ["label", "odd"]}
     shared = {
@@ -238,9 +307,23 @@ def of_horovod_estimators(kit, folder):
         "run_id": [Change("other", {"store": store})],
         "use_gpu": [Change(False)],
         "verbose": [Change(2)],
+        "gradient_compression": [Change(hvd.Compression.fp16), Warned("another")],
+        "train_steps_per_epoch": [Change(2)],
+        "validation_steps_per_epoch": [Change(2)],
+        "transformation_fn": [Change(print)],
+        "transformation_edit_fields": [
+            Change([("label", "int8", (), False)]),
+            Warned([("x", "int8", (), False)]),
+        ],
+        "transformation_removed_fields": [Change(["odd"])],
+        "label_shapes": [Change([[-1, 1]])],
     }
     if kit.NAME == "torch":
-        return shared | {"label_shapes": [Change([[-1, 1]])], "input_shapes": [Change([[2, 2]])]}
+        return shared | {
+            "input_shapes": [Change([[2, 2]])],
+            "loss_constructors": [Refused([kit.nn.L1Loss])],
+            "train_minibatch_fn": [Change(print)],
+        }
     return shared | {
         "custom_objects": [Change({"mine": print})],
         "checkpoint_callback": [Change(hvd.BestModelCheckpoint())],

@@ -9,6 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import spark_dl_ml as dl
@@ -25,7 +26,7 @@ from tests.tables import table
 X, Y = blobs()
 ODD = np.arange(60) % 2
 COLUMNS = {"features": X, "other": -X, "holes": np.where(X > 4, np.nan, X), "label": Y}
-COLUMNS |= {"odd": ODD, "contrary": (Y + ODD) % 3}
+COLUMNS |= {"odd": ODD, "contrary": (Y + ODD) % 3, "skewed": Y * ODD}
 
 # For these, Keras has code of its own.
 QUICK_ON_KERAS = {"optimizerParams", "learningRate", "maxGradNorm", "lossWeights"}
@@ -133,6 +134,39 @@ def test_what_only_the_keras_estimator_has(name):
     check(name, changes.of_keras_estimators(kit), losses)
 
 
+@pytest.mark.one_framework
+@pytest.mark.imports("spark_dl_ml._lightning.framework")
+def test_the_lightning_estimator(kit, tmp_path):
+    def result_of(params):
+        usual = {"model": modules.Classifier(), "epochs": 2, "batchSize": 30, "verbose": 0}
+        model = dl.LightningEstimator(**usual | params).fit(table(**COLUMNS))
+        return [each.tolist() for each in kit.weights(model.getModel())]
+
+    modules = pytest.importorskip("tests.lightning.modules")
+    rows = changes.of_lightning_estimators(kit, tmp_path)
+    assert set(names(dl.LightningEstimator)) <= {*rows, *SHARED}
+    for name in rows:
+        check(name, rows, result_of)
+
+
+@pytest.mark.imports("peft")
+def test_the_text_generator():
+    def texts(params):
+        frame = pd.DataFrame({"features": lm.TEXTS, "other": lm.TEXTS[::-1], "holes": None})
+        return writer.copy().setParams(**params).predict(frame).to_dict()
+
+    lm, rows = pytest.importorskip("tests.language_models"), changes.of_text_generators()
+    writer = dl.TextGenerator(model=lm.with_lora(), tokenizer=lm.GPT2, maxNewTokens=2)
+    for name in rows:
+        check(name, rows, texts)
+    # These change no text, and go to the TorchModel that scores.
+    passed_on = {"inferenceBatchSize": 3, "precision": "bf16"}
+    scorer = writer.setParams(**passed_on)._scorer()
+    assert {
+        name: scorer.getOrDefault(name) for name in set(names(dl.TextGenerator)) - set(rows)
+    } == passed_on
+
+
 @pytest.mark.parametrize("name", names(dl.TorchModel, dl.KerasModel))
 def test_models(kit, name):
     def scores(params):
@@ -185,7 +219,7 @@ def test_horovods_estimators_pass_each_on_to_ours(kit, wide, tmp_path, monkeypat
             stage(**usual | {"run_id": "run"} | params).fit(wide)
         ours, framework = caught.value.args[0], load_framework(kit.NAME)
         values = {param.name: value for param, value in ours.extractParamMap().items()}
-        return Fingerprint.of(values, framework.settings_of)
+        return Fingerprint.of([values, ours._config_fields], framework.settings_of)
 
     monkeypatch.setattr(NetworkEstimator, "_fit_source", stop)
     stage = {"torch": hvd.TorchEstimator, "keras": hvd.KerasEstimator}[kit.NAME]
@@ -194,8 +228,6 @@ def test_horovods_estimators_pass_each_on_to_ours(kit, wide, tmp_path, monkeypat
     for param in stage().params:
         if isinstance(param, IgnoredParam):
             rows[param.name] = [changes.Warned("another")]
-        elif param.doc.startswith("Not supported"):
-            rows[param.name] = [changes.Refused("any")]
         check(param.name, rows, translated)
 
 

@@ -149,10 +149,13 @@ def _simulate_nccl():
                 raise distributed.DistBackendError("NCCL error: Duplicate GPU detected")
         real("gloo", store=store, rank=rank, world_size=world_size, **options)
 
-    def all_reduce(real, tensor, *args, **kwargs):
+    def all_reduce(real, tensor, op=distributed.ReduceOp.SUM, *args, **kwargs):
         if on_gpu(tensor) and Context.is_broken:
             raise distributed.DistBackendError("NCCL error: unhandled cuda error")
-        return real(tensor, *args, **kwargs)
+        if op == distributed.ReduceOp.AVG and not tensor.is_floating_point():  # Only NCCL can.
+            real(tensor, distributed.ReduceOp.SUM, *args, **kwargs)
+            return tensor.floor_divide_(distributed.get_world_size())
+        return real(tensor, op, *args, **kwargs)
 
     def destroy(real):
         if "nccl" in asked.backend:

@@ -15,7 +15,7 @@ _RANK, _EXACT_STEPS = 4, 10
 _MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
-class Compression:
+class CompressedSum:
     def __init__(self, kind: str, group: Group) -> None:
         self._kind, self._group = kind, group
         self._power = powerSGD_hook.PowerSGDState(None, _RANK, _EXACT_STEPS)

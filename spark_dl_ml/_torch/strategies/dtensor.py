@@ -84,6 +84,11 @@ class DTensorGradients:
                     each.grad = each.grad.redistribute(placements=each.placements)
                 self._replicas.sum(state.piece_of(each.grad)["values"])
 
+    def scale(self, factor: Tensor) -> None:
+        for gradient in (each.grad for each in self._parameters if each.grad is not None):
+            values = state.piece_of(gradient)["values"]
+            values.mul_(factor.to(values.device))
+
     def clip(self, max_norm: float) -> None:
         split, whole = list[Tensor](), list[Tensor]()
         for gradient in (each.grad for each in self._parameters if each.grad is not None):

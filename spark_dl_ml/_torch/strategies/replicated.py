@@ -8,7 +8,7 @@ from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.gradients import Gradients, GradientSum, sparse_parameters
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.optimizers import takes_sparse_gradients
-from spark_dl_ml._torch.strategies.compression import Compression
+from spark_dl_ml._torch.strategies.compression import CompressedSum
 
 
 class Replicated:
@@ -23,7 +23,7 @@ class Replicated:
         self.replicas = group
         """The group of this rank and one from each other replica."""
         kind = config.parallelism.compression
-        self.compression = Compression(kind, group) if kind and group.world > 1 else None
+        self.compression = CompressedSum(kind, group) if kind and group.world > 1 else None
         self._place()
 
     @classmethod

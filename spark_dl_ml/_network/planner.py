@@ -1,0 +1,267 @@
+"""Fits a built network's inputs and outputs to the columns, and tries a step on a sample batch."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from spark_dl_ml._core.config import TrainConfig, check_precision
+from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.objectives import Objective, as_it_is, check_weights
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Column,
+    TensorSpec,
+    assemble_inputs,
+    describe,
+    numpy_type,
+)
+from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
+from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._errors import ConfigError, DataError, outline
+from spark_dl_ml._loader.collator import Collator, as_given_to_a_step
+from spark_dl_ml._network import class_weights, fixed_batches, ignored, inputs
+from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.inputs import InputMatch, first_that_works, resized, shapes_of
+from spark_dl_ml._network.labels import heads_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainPlan:
+    """A network and columns that are known to work together."""
+
+    network: Any
+    float_type: str
+    collator: Collator
+    sample: Arrays
+    heads: tuple[Head, ...]
+    setup: TrainSetup
+    directions: dict[str, bool | None]
+    """For each figure that `history` will have, whether greater is better, if it says."""
+    fixed_rows: int | None = None
+    """The network's batch size, if it does not take just any."""
+    warnings: list[str]
+
+    @property
+    def made_targets(self) -> list[str]:
+        """The results of `preprocess` that are no inputs."""
+        targets = self.collator.specs[len(self.collator.inputs) :]
+        return [spec.columns[0].name for spec in targets if spec.columns[0].kind == "made"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planner:
+    builder: NetworkBuilder
+    config: TrainConfig
+    task: str
+    labels: Sequence[Column]
+    weight: Column | None
+    class_weight: Any
+    preprocess: Preprocess | None
+    validates: bool
+    sample: Arrays
+    """A few rows, with what `preprocess` makes of them."""
+    manifest: Manifest | None
+
+    def match(self, network: Any, features: Features) -> tuple[InputMatch, list[Objective]]:
+        framework, usual = self.builder.framework, fixed_batches.usual_rows(self.config)
+        with self.builder.seeded():  # Lazy layers draw their weights now.
+            match = inputs.match_inputs(framework, network, features, self.sample, usual)
+        heads = heads_for(self.labels, match.heads)
+        trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
+        return match, framework.objectives(network, self.config, heads, trial)
+
+    def for_losses(
+        self, network: Any, match: InputMatch, objectives: list[Objective], warnings: list[str]
+    ) -> TrainPlan:
+        """Plan a fit in which each label's loss compares it with one of the network's outputs."""
+        framework, shapes = self.builder.framework, self._label_shapes()
+        float_type, fixed_rows = framework.float_type(network), self._fixed_rows(network, match)
+        trained, choices, may_ignore = [], [], False
+        entries = [spec.columns for spec in match.inputs]
+        warnings += ignored.of_namesakes(entries, framework.parameter_names(network))
+        untrained = heads_for(self.labels, match.heads)
+        for label, head, objective in zip(self.labels, untrained, objectives, strict=True):
+            trained.append(objective.attach(head, label, self.task))
+            choices.append(objective.align(trained[-1], label, shapes[label.key], float_type))
+            if self.config.label_shapes and objective.family == "unknown":
+                choices[-1] = [replace(each, shape=shapes[label.key]) for each in choices[-1]]
+            if values := self._values(label):
+                objective.check_values(trained[-1], choices[-1][0], values)
+                warnings += objective.doubts(head, choices[-1][0], values)
+                may_ignore |= label.kind == "made" or values.spans(objective.ignored_label)
+
+        def attempt(specs: tuple[TensorSpec, ...]) -> TrainPlan:
+            return self._try(network, match, trained, specs, may_ignore, fixed_rows)
+
+        def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
+            pairs = "; ".join(
+                f"output {list(head.shape or ())}, {describe(spec.columns)} as {spec.dtype} "
+                f"{list(spec.shape)}"
+                for head, spec in zip(trained, specs, strict=True)
+            )
+            return (
+                f"A training step, the loss or a metric failed on a trial batch ({pairs} per row). "
+                + error
+            )
+
+        plan = first_that_works(choices, attempt, explain)
+        return replace(plan, warnings=warnings + plan.warnings)
+
+    def for_a_step(self, network: Any, features: Features, warnings: list[str]) -> TrainPlan:
+        """Plan a fit whose step gets the whole batch. The network may have no output of its own."""
+        framework, shapes = self.builder.framework, self._label_shapes()
+        name = "trainStep" if callable(self.config.step) else "The model's own step"
+
+        def with_inputs(specs: tuple[TensorSpec, ...]) -> TrainPlan:
+            match, trained = self._outputs(network, specs)
+            tasks = [head.task for head in trained] or [self.task] * len(self.labels)
+            choices = [
+                as_it_is(label, shapes[label.key], task, framework.float_type(network))
+                for label, task in zip(self.labels, tasks, strict=True)
+            ]
+            for label, head, (spec, _) in zip(self.labels, trained, choices, strict=False):
+                if values := self._values(label):
+                    Objective(name=name, family="unknown").check_values(head, spec, values)
+
+            def explain(labels: tuple[TensorSpec, ...], error: str) -> str:
+                batch = self._collator(network, match, trained, labels).assemble(self.sample)
+                given = as_given_to_a_step(batch.arrays, self._keys(match))
+                return f"{name} failed on a trial batch, {outline(given)}. {error}" + (
+                    "\nIf it takes no label, set labelCol to ''." if self.labels else ""
+                )
+
+            return first_that_works(
+                choices, lambda labels: self._try(network, match, trained, labels, True), explain
+            )
+
+        plan = inputs.for_a_step(framework, network, features, self.sample, with_inputs, name)
+        return replace(plan, warnings=warnings + plan.warnings)
+
+    def _outputs(
+        self, network: Any, specs: tuple[TensorSpec, ...]
+    ) -> tuple[InputMatch, list[Head]]:
+        """Find the heads, if the network can be called with these inputs, and each label's."""
+        framework = self.builder.framework
+        columns = [spec.columns[0] for spec in specs if len(spec.columns) == 1]
+        if len(columns) == len(specs) and framework.takes_by_name(
+            network, [c.name for c in columns]
+        ):
+            specs = tuple(
+                replace(s, columns=(replace(c, keyword=c.name),))
+                for s, c in zip(specs, columns, strict=True)
+            )
+        match = InputMatch(specs, (), inputs.SAMPLE_ROWS)
+        with suppress(ConfigError, DataError), self.builder.seeded():
+            match = inputs.match_choices(framework, network, [[s] for s in specs], self.sample)
+        if not self.labels and self.task != "auto":
+            match = replace(match, heads=tuple(replace(h, task=self.task) for h in match.heads))
+        if not self.labels or len(match.heads) < len(self.labels):
+            return match, []
+        heads, trial = heads_for(self.labels, match.heads), assemble_inputs(specs, self.sample)
+        objectives = framework.objectives(network, self.config, heads, trial)
+        triples = zip(objectives, heads, self.labels, strict=True)
+        return match, [each.attach(head, label, self.task) for each, head, label in triples]
+
+    def _try(
+        self,
+        network: Any,
+        match: InputMatch,
+        trained: list[Head],
+        labels: tuple[TensorSpec, ...],
+        may_ignore: bool,
+        fixed_rows: int | None = None,
+    ) -> TrainPlan:
+        framework, sample = self.builder.framework, resized(self.sample, match.rows)
+        check_precision(self.config.precision, float_type := framework.float_type(network))
+        collator = self._collator(network, match, trained, labels)
+        setup = TrainSetup(
+            config=self.config,
+            heads=tuple(trained),
+            rows=count_rows(self.manifest.train)
+            if self.manifest
+            else 1000 * self.config.batch_size,
+            rows_are_known=self.manifest is not None,
+            validates=self.validates,
+            example=collator.assemble(resized(sample, fixed_rows or 1)),
+            equal_rows=not (self.weight or self.class_weight or may_ignore),
+            label_names=tuple(label.name for label in self.labels),
+            batch_keys=self._keys(match),
+        )
+        with self.builder.seeded():
+            report = framework.dry_run(network, setup, collator.assemble(sample))
+        held_out = report.directions if self.validates else {}
+        by_key = {head.key: head for head in (*match.heads, *trained)}
+        return TrainPlan(
+            network=network,
+            float_type=float_type,
+            collator=collator,
+            sample=sample,
+            heads=tuple(by_key.values()),
+            setup=replace(setup, traits=report.traits),
+            directions=report.directions | {f"val_{n}": up for n, up in held_out.items()},
+            fixed_rows=fixed_rows,
+            warnings=report.warnings,
+        )
+
+    def _collator(
+        self, network: Any, match: InputMatch, trained: list[Head], labels: tuple[TensorSpec, ...]
+    ) -> Collator:
+        float_type, shapes = self.builder.framework.float_type(network), shapes_of(self.sample)
+        weight = by_class = None
+        if self.weight:
+            weight = TensorSpec(columns=(self.weight,), shape=(), dtype=float_type)
+            if self.manifest and self.weight.kind != "made":
+                check_weights(self.weight, self.manifest.ranges[self.weight.key])
+        if self.class_weight:
+            by_class = class_weights.by_class(
+                self.class_weight, self.labels, trained, self.manifest
+            )
+            by_class = by_class.astype(numpy_type(float_type))
+        return Collator(
+            inputs=match.inputs,
+            labels=tuple(
+                replace(spec, varies=label.kind == "made" and spec.shape == shapes[label.key])
+                for spec, label in zip(labels, self.labels, strict=True)
+            ),
+            weight=weight,
+            shapes=shapes,
+            preprocess=self.preprocess,
+            class_weights=by_class,
+        )
+
+    def _keys(self, match: InputMatch) -> tuple[str, ...] | None:
+        """Name a batch's arrays, if a step gets them as a dict."""
+        first = match.inputs[0].columns[0]
+        if not (self.config.input_names or (first.kind == "made" and first.keyword)):
+            return None
+        names = self.config.input_names or [spec.columns[0].keyword or "" for spec in match.inputs]
+        weight = [self.weight.name] if self.weight else ["weight"] * bool(self.class_weight)
+        return (*names, *(label.name for label in self.labels), *weight)
+
+    def _label_shapes(self) -> dict[str, tuple[int, ...]]:
+        told = zip(self.labels, self.config.label_shapes or (), strict=False)
+        return shapes_of(self.sample) | {label.key: shape for label, shape in told}
+
+    def _values(self, column: Column) -> ValueRange | None:
+        """Return a label's range. Of one that is made, only the sample's is known."""
+        if self.manifest is None:
+            return None
+        if column.kind == "made":
+            return ValueRange.of(self.sample[column.key])
+        return self.manifest.ranges[column.key]
+
+    def _fixed_rows(self, network: Any, match: InputMatch) -> int | None:
+        def takes(rows: int) -> bool:
+            given = assemble_inputs(match.inputs, resized(self.sample, rows))
+            with self.builder.seeded():
+                shapes = inputs.output_shapes(self.builder.framework, network, given) or {}
+            return shapes.get(match.heads[0].key) == (rows, *(match.heads[0].shape or ()))
+
+        if match.rows != fixed_batches.usual_rows(self.config) or takes(match.rows + 1):
+            return None
+        if self.manifest:
+            fixed_batches.check_all_fit(self.config, self.manifest, takes)
+        return match.rows

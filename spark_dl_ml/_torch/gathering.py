@@ -1,0 +1,56 @@
+"""`gather`: the rows of all workers, for a loss that compares rows with each other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Importing the package's public names must not load torch.
+    from torch import Tensor
+
+    from spark_dl_ml._torch.group import Group
+
+
+@dataclass
+class RunningStep:
+    group: "Group"
+    counts: bool = True
+    """False for a made-up row, with which a rank that has none keeps in step."""
+    gathered: bool = False
+
+
+_running: ContextVar[RunningStep | None] = ContextVar("running step", default=None)
+
+
+@contextmanager
+def running(group: "Group", counts: bool = True) -> Iterator[RunningStep]:
+    token = _running.set(step := RunningStep(group, counts))
+    try:
+        yield step
+    finally:
+        _running.reset(token)
+
+
+def running_step() -> RunningStep | None:
+    return _running.get()
+
+
+def gather(tensor: "Tensor") -> "Tensor":
+    """Return this worker's rows of a tensor, followed by those of all other workers.
+
+    Call it within `trainStep` or a loss. Gradients flow back to the worker that each row came
+    from. Anywhere else it returns its argument, so the same step runs in plain torch.
+
+    >>> scores = users @ gather(items).T  # Row i belongs with column i.
+    >>> loss = cross_entropy(scores, torch.arange(len(users), device=users.device))
+    """
+    if (step := running_step()) is None:
+        return tensor
+    step.gathered = True
+    from spark_dl_ml._torch.all_gather import AllGather
+
+    return tensor if step.group.world == 1 else AllGather.apply(tensor, step.group, step.counts)
+
+
+gather.__module__ = "spark_dl_ml"  # A saved step refers to it by this name.

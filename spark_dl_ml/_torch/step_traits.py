@@ -1,0 +1,75 @@
+"""Finds out on the driver how the user's loss treats a batch, so that its parts add up."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._errors import WrongResult
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._torch import gathering, internals, model_loss, process
+from spark_dl_ml._torch.criterion import LabelLosses
+from spark_dl_ml._torch.forward import Forward
+from spark_dl_ml._torch.group import Group
+from spark_dl_ml._torch.rollback import rolled_back
+from spark_dl_ml._torch.user_step import StepTraits, UserStep
+
+
+def find(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTraits:
+    config, forward, traits = setup.config, Forward(network), StepTraits()
+    criterion = (LabelLosses if config.step is None else UserStep)(setup, forward)
+    if criterion.is_builtin:
+        return traits
+    with rolled_back(network.eval()), gathering.running(Group(forward.device)) as step:
+        tensors = batch.map(lambda array: forward.tensor(array).clone())
+        with torch.no_grad():
+            criterion.evaluate(tensors)
+            if config.step == "model":
+                traits = replace(traits, tokens=model_loss.find_tokens(forward, tensors, setup))
+        if isinstance(criterion, UserStep) and batch.weight is not None:
+            traits = _weighing(criterion, tensors, traits)
+    with rolled_back(network), gathering.running(step.group) as training, suppress(Exception):
+        network.train()
+        with torch.no_grad():
+            criterion.evaluate(tensors)
+    gathers = step.gathered or training.gathered
+    if gathers and config.accumulation_steps > 1:
+        raise WrongResult(
+            "The loss calls gather, but with accumulationSteps it would see only a part of each "
+            "batch. Set that to 1, and use activationCheckpointing to save memory."
+        )
+    return replace(traits, gathers=gathers)
+
+
+def _weighing(criterion: UserStep, batch: Batch, traits: StepTraits) -> StepTraits:
+    """See whether the loss depends on the weights, and whether doubling all of them changes it."""
+
+    def loss_with(value: float) -> tuple[Tensor, Tensor]:
+        weight: Any = torch.full_like(torch.as_tensor(batch.weight), value, requires_grad=True)
+        with process.seeded(0):
+            return criterion.call(replace(batch, weight=weight))[0], weight
+
+    (loss, weight), (doubled, _) = loss_with(1), loss_with(2)
+    applies = weight in leaves([loss]) or not torch.allclose(loss, doubled, equal_nan=True)
+    if not applies and not loss.ndim:
+        raise WrongResult(
+            f"{criterion.name} returns one number for the batch, and leaves out the rows' weights, "
+            "so weightCol or classWeight would do nothing. Write a trainStep that returns a loss "
+            "for each row, or that uses the weight, which is last in its batch."
+        )
+    is_normalized = applies and torch.allclose(loss, doubled, rtol=0.01)
+    return replace(traits, applies_weight=applies, divides_by_weight=is_normalized)
+
+
+def leaves(nest: Any) -> set[Tensor]:
+    """Find the tensors that a backward pass from those in `nest` would give a gradient."""
+    waiting = [each.grad_fn for each in internals.tree_leaves(nest) if isinstance(each, Tensor)]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in getattr(node, "next_functions", ())]
+    return {node.variable for node in seen if hasattr(node, "variable")}

@@ -1,0 +1,126 @@
+"""The criterion of `trainStep` and of `loss="model"`: the user's code gets the whole batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._errors import ConfigError, WrongResult, outline
+from spark_dl_ml._loader.collator import Batch, as_given_to_a_step
+from spark_dl_ml._torch import loose_tensors, model_loss
+from spark_dl_ml._torch.criterion import Criterion, StepOutput, output_for
+from spark_dl_ml._torch.forward import Forward, by_key
+from spark_dl_ml._torch.means import as_number, total_of
+from spark_dl_ml._train.epoch_timer import BOOKKEEPING
+
+_EXPECTED = (
+    "It must return the mean loss as a tensor, a loss for each row, or a dict with 'loss' and "
+    "other single numbers."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepTraits:
+    """What the dry run has seen the user's code do."""
+
+    gathers: bool = False
+    applies_weight: bool = False
+    """Whether the loss that it returns has the rows' weights in it."""
+    divides_by_weight: bool = False
+    """Whether its mean is over the sum of the weights, and not over the rows."""
+    tokens: model_loss.Tokens | None = None
+
+
+class UserStep(Criterion):
+    def __init__(self, setup: TrainSetup, forward: Forward) -> None:
+        self._setup, self._forward = setup, forward
+        self._traits: StepTraits = setup.traits or StepTraits()
+        self._step = setup.config.step
+        self.name = "trainStep" if callable(self._step) else "With loss 'model', the model"
+        loose_tensors.move(self._step, forward.device)
+        self.prefixes, self.weights, self.is_summed = [""], np.ones(1), [False]
+        self.objectives = [Objective(name="trainStep", family="unknown")] * len(setup.heads)
+        self.needs_lockstep = callable(self._step) or self._traits.gathers
+        if setup.config.metrics and not setup.heads:
+            raise WrongResult(
+                "metrics compare the model's output with a label, but there is no such pair. "
+                "Return the figures from trainStep, in a dict beside 'loss'."
+            )
+
+    def masses(self, batch: Batch) -> None:
+        return None
+
+    def evaluate(self, batch: Batch) -> StepOutput:
+        batch = batch.map(self._forward.tensor)
+        with self._watching_outputs() as outputs:
+            loss, count, figures = self.call(batch)
+        weight, traits, rows = batch.weight, self._traits, batch.rows
+        if loss.ndim:
+            by_row = loss.reshape(rows, -1).mean(1)
+            if weight is not None and not traits.applies_weight:
+                by_row = by_row * weight
+            total, mass = by_row.sum(), self._number(rows if weight is None else weight.sum())
+        else:
+            usual = weight.sum() if weight is not None and traits.divides_by_weight else rows
+            mass = self._number(usual if count is None else count)
+            total = total_of(loss, mass)
+        may_be_empty = count is not None or traits.divides_by_weight
+        return StepOutput([total], self._for_metrics(outputs, rows), mass, figures, may_be_empty)
+
+    def call(self, batch: Batch) -> tuple[Tensor, Any, dict[str, Tensor]]:
+        """Run the user's code on a batch of tensors. Returns the loss, its count and figures."""
+        setup = self._setup
+        with self._forward.precision():
+            if callable(self._step):
+                given = as_given_to_a_step(batch.arrays, setup.batch_keys)
+                returned = self._step(self._forward.module, given)
+            else:
+                returned = model_loss.call(self._forward, batch, setup, self._traits.tokens)
+        figures = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        loss, count = figures.pop("loss", None), figures.pop("count", None)
+        is_loss = isinstance(loss, Tensor) and loss.is_floating_point()
+        if is_loss and loss.numel() == 1 and (batch.rows > 1 or count is not None):
+            loss = loss.reshape(())
+        shapes = [()] if count is not None else [(), (batch.rows,)]
+        numbers = [*figures.values(), *([] if count is None else [count])]
+        if not is_loss or loss.shape[:1] not in shapes or not all(map(_is_number, numbers)):
+            raise WrongResult(
+                f"For {batch.rows} rows, {self.name} returned {outline(returned)}. {_EXPECTED}"
+            )
+        if taken := figures.keys() & BOOKKEEPING:
+            raise WrongResult(f"{self.name} returned {min(taken)!r}, which history has. Rename it.")
+        figures = {str(name): self._number(value) for name, value in figures.items()}
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)), count, figures
+
+    def _number(self, value: Any) -> Tensor:
+        return as_number(value, self._forward.device)
+
+    @contextmanager
+    def _watching_outputs(self) -> Iterator[list[Any]]:
+        outputs: list[Any] = []
+        if not self._setup.config.metrics:
+            yield outputs
+            return
+        with self._forward.network.register_forward_hook(lambda *call: outputs.append(call[-1])):
+            yield outputs
+
+    def _for_metrics(self, outputs: list[Any], rows: int) -> list[Tensor]:
+        if not self._setup.config.metrics:
+            return []
+        if len(outputs) != 1:
+            raise ConfigError(
+                f"metrics measure the model's output, but trainStep calls the model "
+                f"{len(outputs)} times. Return the figures from it, in a dict beside 'loss'."
+            )
+        return [output_for(head, by_key(outputs[0]), rows) for head in self._setup.heads]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)

@@ -1,0 +1,76 @@
+"""The user's steps, language models and Lightning give on a GPU what they give on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from spark_dl_ml import LightningEstimator, TextGenerator, TorchEstimator, gather
+from spark_dl_ml.preprocess import Tokenize
+from tests.frames import assert_same_weights, blobs, values
+from tests.kits import torch_kit
+from tests.tables import table
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:numWorkers is 2")]
+
+X, Y = blobs(41)
+ROWS = table(features=X, label=Y, held=np.arange(41) % 4 == 0)
+SHORT = {"epochs": 2, "batchSize": 10, "verbose": 0}
+
+
+def on_both(net, rows, kit=torch_kit):
+    on_cpu, on_gpu = (net.fit(rows, {net.device: device}) for device in ("cpu", "cuda"))
+    assert_same_weights(kit.weights(on_gpu.getModel()), kit.weights(on_cpu.getModel()), 2e-3)
+    assert on_gpu.history[-1]["loss"] == pytest.approx(on_cpu.history[-1]["loss"], abs=2e-3)
+    return on_gpu
+
+
+def assert_same_scores(model, rows):
+    on_cpu, on_gpu = (
+        values(model.setDevice(d).transform(rows), "prediction") for d in ("cpu", "cuda")
+    )
+    if on_cpu.dtype.kind == "f":
+        np.testing.assert_allclose(on_gpu, on_cpu, atol=2e-3)
+    else:
+        assert on_gpu.tolist() == on_cpu.tolist()
+
+
+def test_augment_class_weights_a_predict_step_and_an_inner_layer(kit, estimator):
+    network, name, _ = kit.with_a_named_layer()
+    net = estimator(
+        model=network, augment=lambda x: x / 2, classWeight="balanced", warmup=2, **SHORT
+    )
+    model = on_both(net, ROWS, kit)
+    assert_same_scores(model.copy().setOutputLayer(name), ROWS)
+    assert_same_scores(model.setPredictStep(lambda model, x: model(x) * 2), ROWS)
+
+
+def test_a_step_that_gathers_and_counts_on_two_ranks():
+    scale = torch.tensor([1.0, 2.0, 3.0])
+
+    def step(model, batch):
+        codes = model(batch[0]) * scale
+        loss = torch.nn.functional.cross_entropy(
+            codes @ gather(codes).T, torch.arange(len(codes), device=codes.device)
+        )
+        return {"loss": loss, "count": (batch[1] >= 0).sum(), "rows_seen": len(codes)}
+
+    net = TorchEstimator(model=torch_kit.mlp(4, 3), trainStep=step, numWorkers=2, **SHORT)
+    on_both(net.setParams(validationIndicatorCol="held", learningRateFactors={"*.bias": 0}), ROWS)
+
+
+def test_lora_and_generation():
+    pytest.importorskip("peft")
+    lm = pytest.importorskip("tests.language_models")
+    net = TorchEstimator(
+        model=lm.with_lora(), loss="model", optimizer="sgd", learningRate=0.1, **SHORT
+    )
+    rows = table(features=lm.TEXTS)
+    model = on_both(net.setPreprocess(Tokenize(lm.GPT2, labels="causal")), rows)
+    assert_same_scores(TextGenerator(model=model, tokenizer=lm.GPT2, maxNewTokens=3), rows)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_lightning(workers):
+    modules = pytest.importorskip("tests.lightning.modules")
+    net = LightningEstimator(model=modules.Classifier, validationIndicatorCol="held", **SHORT)
+    on_both(net.setParams(numWorkers=workers, earlyStoppingPatience=3), ROWS)
