@@ -1,160 +1,24 @@
-"""Turns Horovod's Params into those of our estimators, and has these fit."""
+"""Horovod's estimators for Torch and Keras: what each translates in its own way."""
 
-import uuid
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
-from pyspark.ml import Estimator
-from pyspark.ml.param import Param
-from pyspark.sql import DataFrame, SparkSession, functions
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from spark_dl_ml._core.framework import EpochRecord, load_framework
-from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import stages as keras_stages
-from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.persistence import HoldsObjects
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, accessors
-from spark_dl_ml._sources.dataframe import FrameSource
-from spark_dl_ml._sources.parquet import ParquetSource
-from spark_dl_ml._sources.source import Source
-from spark_dl_ml._storage import store
-from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._torch import stages as torch_stages
-from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml._train.epoch_timer import quality_metrics
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._keywords import HorovodKerasKeywords, HorovodTorchKeywords
-from spark_dl_ml.horovod._models import HorovodModel, KerasModel, TorchModel
-from spark_dl_ml.horovod._places import SparkBackend
-
-M = TypeVar("M", bound=HorovodModel)
-
-
-class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObjects, Generic[M]):
-    _ours: ClassVar[type[NetworkEstimator]]
-    _is_copy = False
-
-    def setParams(self, **params: Any) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
-
-    def copy(self, extra: dict[Param, Any] | None = None) -> Self:
-        copied = super().copy(extra)
-        copied._is_copy = self.run_id not in (extra or {})
-        return copied
-
-    def fit(self, df: DataFrame, params: Any = None) -> Any:
-        """Train on `df`. This is Spark's own `fit`, under Horovod's name for the DataFrame."""
-        return super().fit(df, params)
-
-    def fit_on_parquet(self, params: dict[Param, Any] | None = None, dataset_idx: Any = None) -> M:
-        """Train on the Parquet at the store's train path. With `validation`, hold out that at its
-        val path."""
-        own, spark = self.copy(params) if params else self, SparkSession.active()
-        if (place := own.getStore()) is None:
-            raise ConfigError("fit_on_parquet needs a store. Set one, from Store.create(prefix).")
-        train = place.get_train_data_path(dataset_idx)
-        if not own.getValidation():
-            source = ParquetSource(spark, Location.of(train, place.storage_options))
-            return own._fit_source(source, None)
-        mark, paths = f"held_out_{uuid.uuid4().hex}", (train, place.get_val_data_path(dataset_idx))
-        first, second = (
-            spark.read.parquet(path).withColumn(mark, functions.lit(held_out))
-            for held_out, path in enumerate(paths)
-        )
-        return own._fit_source(FrameSource(first.unionByName(second)), mark)
-
-    def _fit(self, dataset: DataFrame) -> M:
-        return self._fit_source(FrameSource(dataset), self.getValidation())
-
-    def _fit_source(self, source: Source, validation: str | float | None) -> M:
-        for name in ("model", "loss", "feature_cols", "label_cols"):
-            if self.getOrDefault(name) is None:
-                raise ConfigError(f"{name} is required.")
-        if self.getBackend() and self.getNumProc():
-            raise ConfigError("Both backend and num_proc are set. Set one of them to None.")
-        backend = self.getBackend() or SparkBackend(self.getNumProc())
-        self._warn_of_ignored(backend)
-        workers, passes = backend.num_processes(), self.getBackwardPassesPerStep()
-        run_id = self._run_id()
-        where, done = self._in_store(run_id)
-        ours = self._ours().setParams(  # type: ignore[attr-defined]
-            model=self.getModel(),
-            featuresCols=self.getFeatureCols(),
-            labelCols=self.getLabelCols(),
-            weightCol=self.getSampleWeightCol(),
-            validationIndicatorCol=validation if isinstance(validation, str) else None,
-            validationFraction=None if isinstance(validation, str) else validation or None,
-            numWorkers=workers,
-            batchSize=self.getBatchSize() * workers * passes,
-            accumulationSteps=passes,
-            epochs=done + self.getEpochs(),
-            shuffle=self.getShuffle(),
-            seed=self.getRandomSeed(),
-            device="auto" if self.getUseGpu() else "cpu",
-            verbose=self.getVerbose(),
-            task="raw",
-            predictionCol=f"output_{uuid.uuid4().hex}",
-            **where | backend._params | self._framework_params(workers),
-        )
-        try:
-            fitted = ours._fit_source(source)
-            if len(fitted.history) == done:
-                raise ConfigError("A callback has ended that run.")
-        except ConfigError as error:
-            if not done:
-                raise
-            raise ConfigError(
-                f"run_id {run_id!r} resumes only with its own rows, batch_size and num_proc. "
-                f"Otherwise start a new run, from the earlier model's getModel(). {error}"
-            ) from error
-        self._unscale(fitted, workers)
-        labels = [head.label for head in fitted._heads if head.label]
-        model = self._model(fitted.history[done:], labels)._resetUid(self.uid)
-        model._adopt(fitted, self.getFeatureCols(), self.getLabelCols(), source.schema)
-        return model.setRunId(run_id)
-
-    def _run_id(self) -> str:
-        """Name the run. The points of a grid, which are copies, each get one of their own."""
-        given, fresh = self.getRunId(), uuid.uuid4().hex[:12]
-        return given if given and not self._is_copy else f"{given or self._framework}_{fresh}"
-
-    def _in_store(self, run_id: str) -> tuple[dict[str, Any], int]:
-        """Return our Params for the store, and the epochs that this run has behind it."""
-        if (place := self.getStore()) is None:
-            return {}, 0
-        path, options, latest = place.get_checkpoint_path(run_id), place.storage_options, None
-        if path:
-            folder = store.FileStore(Location.of(path, options), "store")
-            latest = CheckpointFolder(store=folder).latest()
-        where = {"storePath": place.prefix_path, "storageOptions": options, "checkpointPath": path}
-        return where, latest.epoch if latest else 0
-
-    def _warn_of_ignored(self, backend: SparkBackend) -> None:
-        ignored = [
-            param.name
-            for param, value in self._paramMap.items()
-            if isinstance(param, _params.IgnoredParam) and value != param.default
-        ]
-        if names := sorted(ignored) + backend._ignored:
-            warn(f"These tuned Horovod's reader or transport, and do nothing: {', '.join(names)}.")
-
-    def _values_to_save(self) -> dict[str, Any]:
-        values = super()._values_to_save()
-        return {name: each for name, each in values.items() if name not in ("store", "backend")}
-
-    def _framework_params(self, workers: int) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _unscale(self, fitted: NetworkModel, workers: int) -> None:
-        """Put the learning rate back, if the network carries its optimizer."""
-
-    def _model(self, history: list[EpochRecord], labels: list[str]) -> M:
-        raise NotImplementedError
+from spark_dl_ml.horovod._models import KerasModel, TorchModel
+from spark_dl_ml.horovod._translation import HorovodEstimator
 
 
 class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
@@ -167,7 +31,7 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
     __module__ = "spark_dl_ml.horovod"
     _framework, _ours = "torch", torch_stages.TorchEstimator
 
-    train_minibatch_fn = _params.refused("Write the loop yourself, and give it to spark_dl_ml.run.")
+    train_minibatch_fn = AutoParam("Computes one batch's loss and gradient.", to.function)
     getTrainMinibatchFn, setTrainMinibatchFn = accessors(train_minibatch_fn)
 
     def __init__(self, **params: Unpack[HorovodTorchKeywords]) -> None:
@@ -177,24 +41,30 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("torch")
         from spark_dl_ml.horovod import _torch_conventions as conventions
+        from spark_dl_ml.horovod._minibatch import Minibatch
 
-        count, given = len(self.getLabelCols()), self.getLoss()
+        count, given = (
+            len(self.getLabelCols()),
+            conventions.losses(self.getLoss(), self.getLossConstructors()),
+        )
         losses = list(given) if isinstance(given, list | tuple) else [given]
         losses *= count if len(losses) == 1 else 1
         shapes: list[Any] = [*(self.getLabelShapes() or ())] or [None] * count
         if {len(losses), len(shapes)} != {count}:
             raise ConfigError(f"loss and label_shapes must each suit the {count} label_cols.")
         weighted, inputs = bool(self.getSampleWeightCol()), self.getInputShapes()
-        return {
+        losses = [conventions.Loss(*pair, weighted) for pair in zip(losses, shapes, strict=True)]
+        weights = self.getLossWeights() or [1 / count] * count
+        objective: dict[str, Any] = {"loss": losses, "lossWeights": weights}
+        if function := self.getOrDefault("train_minibatch_fn"):
+            objective = {"trainStep": Minibatch(function, losses, weights, weighted)}
+        return objective | {
             "optimizer": conventions.scaled(self.getOptimizer(), workers),
-            "loss": [
-                conventions.Loss(*pair, weighted) for pair in zip(losses, shapes, strict=True)
-            ],
-            "lossWeights": self.getLossWeights() or [1 / count] * count,
+            "accumulationSteps": self.getBackwardPassesPerStep(),
             "metrics": conventions.metrics(self.getMetrics() or (), shapes),
             "callbacks": self.getCallbacks(),
             "inputShapes": inputs and list(map(_params.without_batch_axis, inputs)),
-            "inputTypes": ["float32"] * len(self.getFeatureCols()),
+            "inputTypes": ["float32"] * len(self._inputs()),
         }
 
     def _model(self, history: list[EpochRecord], labels: list[str]) -> TorchModel:
@@ -230,10 +100,10 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
 
     __module__ = "spark_dl_ml.horovod"
     _framework, _ours = "keras", keras_stages.KerasEstimator
+    _required = (*HorovodEstimator._required, "loss")
 
     checkpoint_callback = AutoParam("A BestModelCheckpoint, or a ModelCheckpoint.", to.anything)
     getCheckpointCallback, setCheckpointCallback = accessors(checkpoint_callback)
-    label_shapes = _params.refused("Labels get the shape of their output. Reshape in the loss.")
     backend_env = _params.IgnoredParam()
     getBackendEnv, setBackendEnv = accessors(backend_env)
 
@@ -248,6 +118,7 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
         optimizer = self.getOptimizer() or getattr(self.getModel(), "optimizer", None)
         return {
             "optimizer": optimizer,
+            "accumulationSteps": self.getBackwardPassesPerStep(),
             "learningRate": conventions.scaled_rate(optimizer, workers),
             "loss": self.getLoss(),
             "lossWeights": self.getLossWeights(),
@@ -255,6 +126,25 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
             "customObjects": self.getCustomObjects(),
             **conventions.callbacks(self.getCallbacks() or [], self.getCheckpointCallback()),
         }
+
+    def _inputs(self) -> list[str]:
+        """List the features in the order of the model's inputs, if they have those names."""
+        given, declared = super()._inputs(), [each.name for each in self._declared_inputs()]
+        is_transformed = self.isSet(self.transformation_fn)
+        return declared if is_transformed and set(declared) == set(given) else given
+
+    def _declared_inputs(self) -> list[Any]:
+        return load_framework("keras").declared_inputs(self.getModel(), len(super()._inputs()))
+
+    def _transformation_params(self, schema: Schema) -> dict[str, Any]:
+        params = super()._transformation_params(schema)
+        return params and params | {"inputShapes": [e.shape for e in self._declared_inputs()]}
+
+    def _config_fields(self, workers: int) -> dict[str, Any]:
+        shapes = [tuple(_params.without_batch_axis(each)) for each in self.getLabelShapes() or ()]
+        if shapes and len(shapes) != len(self.getLabelCols()):
+            raise ConfigError("label_shapes must have a shape for each of label_cols.")
+        return super()._config_fields(workers) | {"label_shapes": tuple(shapes) or None}
 
     def _unscale(self, fitted: NetworkModel, workers: int) -> None:
         if workers > 1:
@@ -265,9 +155,9 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
                 fitted._take(network)
 
     def _model(self, history: list[EpochRecord], labels: list[str]) -> KerasModel:
-        by_name = {
-            name: [each.get(name) for each in history] for name in quality_metrics(history[0])
-        }
+        # Keras's own history has the rate only if a callback logs it.
+        names = [*quality_metrics(history[0]), *["learning_rate"] * bool(self.getCallbacks())]
+        by_name = {name: [each.get(name) for each in history] for name in names}
         return KerasModel(history=by_name, custom_objects=self.getCustomObjects())
 
     def _custom_object_scope(self) -> AbstractContextManager[Any]:

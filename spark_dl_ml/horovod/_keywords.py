@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from spark_dl_ml.horovod._places import SparkBackend, Store
+from spark_dl_ml.horovod._backend import SparkBackend
+from spark_dl_ml.horovod._stores import Store
 
 
 class HorovodKeywords(TypedDict, total=False):
@@ -53,6 +54,19 @@ class HorovodTorchKeywords(HorovodKeywords, total=False):
     input_shapes: Sequence[Sequence[int]]
     loss_constructors: Any
     train_minibatch_fn: Any
+
+
+class HorovodLightningKeywords(HorovodTorchKeywords, total=False):
+    trainer_args: Mapping[str, Any] | None
+    logger: Any
+    log_every_n_steps: int
+    profiler: Any
+    num_gpus: int | None
+    terminate_on_nan: bool
+    loader_num_epochs: Any
+    debug_data_loader: Any
+    train_async_data_loader_queue_size: Any
+    val_async_data_loader_queue_size: Any
 
 
 class HorovodKerasKeywords(HorovodKeywords, total=False):

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, functions, types
 from typing_extensions import Self
 
 from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import ConfigError, DataError, reworded
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
@@ -23,11 +23,15 @@ from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._torch import stages as torch_stages
 from spark_dl_ml._transform.outputs import output_columns
 from spark_dl_ml.horovod import _params
+from spark_dl_ml.horovod._wording import in_horovods_words
+
+_HOROVODS_OWN = ("_metadata", "_floatx")
 
 
 class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
     def __init__(self, *, model: Any = None, **params: Any) -> None:
         super().__init__()
+        params = {k: v for k, v in params.items() if k not in _HOROVODS_OWN or v is not None}
         self._scorer: NetworkModel | None = None
         self._network: Any = None
         self._facts: dict[str, Any] = {"features": None, "labelTypes": []}
@@ -51,12 +55,16 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
 
     def transform(self, df: DataFrame, params: Any = None) -> DataFrame:
         """Score `df`. This is Spark's own `transform`, under Horovod's name for the DataFrame."""
-        return super().transform(df, params)
+        with reworded(in_horovods_words):
+            return super().transform(df, params)
 
     def _adopt(
         self, fitted: NetworkModel, features: list[str], labels: list[str], schema: Schema
     ) -> None:
-        label_types = [schema.type_of(label, "label_cols").jsonValue() for label in labels]
+        label_types = [
+            schema.type_of(label, "label_cols").jsonValue() if schema.has(label) else "double"
+            for label in labels
+        ]
         self._scorer, self._facts = fitted, {"features": features, "labelTypes": label_types}
         self._set(feature_columns=features, label_columns=labels)
 
@@ -73,7 +81,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
         self._prepare(scorer)
         schema = Schema.of(dataset)
         schema.check_free(names, "setOutputCols")
-        outputs = output_columns(scorer, scorer._spec(schema, drops_invalid=False).heads)
+        outputs = output_columns(scorer, scorer._spec(schema, "error").heads)
         if len(outputs) < len(labels):
             raise ConfigError(f"There are {len(labels)} labels, but only {len(outputs)} outputs.")
         by_label = {each.head.label: each for each in outputs}

@@ -5,9 +5,20 @@ from typing import Any
 
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
-from spark_dl_ml.horovod._places import SparkBackend, Store
+from spark_dl_ml.horovod._backend import SparkBackend
+from spark_dl_ml.horovod._stores import Store
 
-_PREPROCESS = "Use the preprocess Param of spark_dl_ml's own estimators."
+
+class Compression:
+    """The values for `gradient_compression`.
+
+    >>> TorchEstimator(gradient_compression=Compression.fp16)
+    """
+
+    __module__ = "spark_dl_ml.horovod"
+
+    none = "none"
+    fp16 = "fp16"
 
 
 class IgnoredParam(AutoParam[Any]):
@@ -15,13 +26,6 @@ class IgnoredParam(AutoParam[Any]):
         super().__init__(
             "It tuned Horovod's reader or transport, and does nothing.", to.anything, default
         )
-
-
-def refused(replacement: str) -> AutoParam[Any]:
-    def refuse(value: Any) -> None:
-        raise TypeError(f"It is not supported. {replacement}")
-
-    return AutoParam(f"Not supported. {replacement}", refuse)
 
 
 def row_shape(value: Any) -> list[int]:
@@ -36,8 +40,10 @@ def without_batch_axis(shape: list[int]) -> list[int]:
 
 def _instance_of(cls: type) -> Callable[[Any], Any]:
     def convert(value: Any) -> Any:
-        if type(value) is not cls:
-            raise TypeError(f"Expected a spark_dl_ml.horovod.{cls.__name__}, and no subclass.")
+        if not isinstance(value, cls) or type(value).__module__ != cls.__module__:
+            raise TypeError(
+                f"Expected a spark_dl_ml.horovod.{cls.__name__}, and no subclass of yours."
+            )
         return value
 
     return convert
@@ -121,20 +127,33 @@ class HorovodEstimatorParams(HasParams):
     getContinuousCols, setContinuousCols = accessors(continuous_cols)
     categorical_cols = IgnoredParam()
     getCategoricalCols, setCategoricalCols = accessors(categorical_cols)
-    gradient_compression = IgnoredParam()
+    gradient_compression = AutoParam("Compression.fp16 halves what workers send.", to.anything)
     getGradientCompression, setGradientCompression = accessors(gradient_compression)
     mp_start_method = IgnoredParam()
     getMpStartMethod, setMpStartMethod = accessors(mp_start_method)
 
-    train_steps_per_epoch = refused("Every epoch takes all rows: fit on df.sample or df.limit.")
+    train_steps_per_epoch = AutoParam(
+        "Batches of each worker in an epoch. One pass if unset.", to.whole(1)
+    )
     getTrainStepsPerEpoch, setTrainStepsPerEpoch = accessors(train_steps_per_epoch)
-    validation_steps_per_epoch = refused("All held-out rows count: lower validation.")
+    validation_steps_per_epoch = AutoParam(
+        "The most batches of each worker in a validation.", to.whole(1)
+    )
     getValidationStepsPerEpoch, setValidationStepsPerEpoch = accessors(validation_steps_per_epoch)
-    transformation_fn = refused(_PREPROCESS)
+    transformation_fn = AutoParam(
+        "From a pandas frame of one batch to the one to train on. transform does not call it.",
+        to.function,
+    )
     getTransformationFn, setTransformationFn = accessors(transformation_fn)
-    transformation_edit_fields = refused(_PREPROCESS)
+    transformation_edit_fields = AutoParam(
+        "(name, dtype, shape, nullable) for each field that it adds or changes.",
+        to.list_of(to.anything, empty=True),
+    )
     getTransformationEditFields, setTransformationEditFields = accessors(transformation_edit_fields)
-    transformation_removed_fields = refused(_PREPROCESS)
+    transformation_removed_fields = AutoParam(
+        "The columns that it reads, and that training does not get.",
+        to.list_of(to.text, empty=True),
+    )
     getTransformationRemovedFields, setTransformationRemovedFields = accessors(
         transformation_removed_fields
     )
@@ -145,7 +164,7 @@ class HorovodTorchParams(HasParams):
 
     input_shapes = AutoParam("Each input's shape, with a leading -1.", to.list_of(row_shape))
     getInputShapes, setInputShapes = accessors(input_shapes)
-    loss_constructors = refused("Build the losses, and pass them as loss.")
+    loss_constructors = AutoParam("Instead of loss: functions that return the losses.", to.anything)
     getLossConstructors, setLossConstructors = accessors(loss_constructors)
 
 

@@ -10,10 +10,10 @@ import torchmetrics
 from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import EpochRecord
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, summarize
 
 
-def _as_horovod_gives(label: Tensor, output: Tensor, shape: Sequence[int] | None) -> Tensor:
+def as_horovod_gives(label: Tensor, output: Tensor, shape: Sequence[int] | None) -> Tensor:
     if shape is None and label.numel() == output.numel():
         shape = output.shape
     return label.to(output.dtype).reshape(label.shape if shape is None else shape)
@@ -35,12 +35,28 @@ class Loss:
             self.function.reduction = "none"
 
     def __call__(self, output: Tensor, label: Tensor) -> Tensor:
-        label = _as_horovod_gives(label, output, self.label_shape)
+        label = as_horovod_gives(label, output, self.label_shape)
         if isinstance(self.function, nn.Module):
             self.function.to(output.device)
         if self.divides_by_rows and not hasattr(self.function, "reduction"):
             return self.function(output, label, reduction="none")
         return self.function(output, label)
+
+
+def losses(given: Any, constructors: Any) -> Any:
+    if (given is None) == (constructors is None):
+        raise ConfigError("loss is required, or else loss_constructors. Set one of them.")
+    if given is not None:
+        return given
+    try:
+        return [
+            make() for make in (constructors if isinstance(constructors, list) else [constructors])
+        ]
+    except Exception as error:
+        raise ConfigError(
+            "loss_constructors takes functions that return a loss when called without arguments. "
+            + summarize(error)
+        ) from error
 
 
 class _Mean(torchmetrics.Metric):
@@ -57,7 +73,7 @@ class _Mean(torchmetrics.Metric):
             self.add_state(name, torch.zeros((), dtype=torch.float64), "sum")
 
     def update(self, output: Tensor, label: Tensor) -> None:
-        value = self.function(output, _as_horovod_gives(label, output, self.label_shape))
+        value = self.function(output, as_horovod_gives(label, output, self.label_shape))
         self.total += float(value) * len(output)
         self.rows += len(output)
 

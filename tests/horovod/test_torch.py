@@ -10,7 +10,8 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import types
 
 import spark_dl_ml.horovod as hvd
-from spark_dl_ml import ConfigError
+from spark_dl_ml import ConfigError, DataError
+from spark_dl_ml.horovod import lightning
 from tests.frames import assert_same_weights, blobs, frame, values
 
 torch = pytest.importorskip("torch")
@@ -103,10 +104,11 @@ def test_its_conventions_hold(rows, tmp_path):
     np.testing.assert_allclose(values(renamed, "c"), amount[:, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("cls", [hvd.TorchEstimator, hvd.KerasEstimator])
+@pytest.mark.parametrize("cls", [hvd.TorchEstimator, hvd.KerasEstimator, lightning.TorchEstimator])
 def test_every_param_is_a_typed_keyword(cls):
     (keywords,) = typing.get_args(cls.__init__.__annotations__["params"])
     assert set(keywords.__annotations__) == {param.name for param in cls().params}
+    cls(**dict.fromkeys(keywords.__annotations__))  # Most of Horovod's defaults are None.
 
 
 def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):
@@ -159,17 +161,23 @@ def test_what_only_tuned_the_reader_gets_one_warning(rows):
 @pytest.mark.parametrize(
     ("params", "words"),
     [
-        ({"transformation_fn": print}, "transformation_fn.*preprocess"),
-        ({"train_minibatch_fn": print}, "spark_dl_ml.run"),
-        ({"train_steps_per_epoch": 3}, "df.sample"),
-        ({"validation_steps_per_epoch": 3}, "lower validation"),
-        ({"loss_constructors": [print]}, "as loss"),
+        ({"transformation_fn": len}, "transformation_fn must return"),
+        (
+            {"train_minibatch_fn": lambda *_: None},
+            r"train_minibatch_fn must return \(outputs, loss\)",
+        ),
+        ({"train_minibatch_fn": lambda _, optimizer, *__: optimizer.state}, "spark_dl_ml.run"),
+        ({"loss_constructors": [nn.MSELoss]}, "Set one of them"),
+        ({"feature_cols": ["feature"]}, "^feature_cols names column 'feature'"),
+        ({"sample_weight_col": "features"}, "^sample_weight_col takes"),
+        ({"input_shapes": [[-1, 5]]}, "Check feature_cols and input_shapes"),
+        ({"num_proc": 3}, "num_proc is 3"),
         ({"batchsize": 3}, "Did you mean 'batch_size'"),
         ({"backend": hvd.SparkBackend(1)}, "Both backend and num_proc"),
         ({"label_cols": None}, "label_cols is required"),
         ({"store": hvd.Store.create("nowhere"), "run_id": "../up"}, "run_id cannot"),
     ],
 )
-def test_what_cannot_be_honoured_names_its_replacement(rows, params, words):
-    with pytest.raises(ConfigError, match=words):
+def test_an_error_speaks_of_horovods_keyword(rows, params, words):
+    with pytest.raises((ConfigError, DataError), match=words):
         simple(**params).fit(rows)

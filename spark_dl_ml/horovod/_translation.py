@@ -1,0 +1,201 @@
+"""Turns Horovod's Params into those of our estimators, and has these fit."""
+
+import uuid
+from typing import Any, ClassVar, Generic, TypeVar
+
+import pandas as pd
+from pyspark.ml import Estimator
+from pyspark.ml.param import Param
+from pyspark.sql import DataFrame, SparkSession, functions
+from typing_extensions import Self
+
+from spark_dl_ml._core.framework import EpochRecord
+from spark_dl_ml._core.parallelism import Parallelism
+from spark_dl_ml._errors import ConfigError, reworded, warn
+from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._ml.persistence import HoldsObjects
+from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._sources.dataframe import FrameSource
+from spark_dl_ml._sources.parquet import ParquetSource
+from spark_dl_ml._sources.source import Source
+from spark_dl_ml._storage import store
+from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._train.checkpoints import CheckpointFolder
+from spark_dl_ml.horovod import _params
+from spark_dl_ml.horovod._backend import SparkBackend
+from spark_dl_ml.horovod._models import HorovodModel
+from spark_dl_ml.horovod._transformation import Transformation
+from spark_dl_ml.horovod._wording import in_horovods_words
+
+M = TypeVar("M", bound=HorovodModel)
+
+
+class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObjects, Generic[M]):
+    _ours: ClassVar[type[NetworkEstimator]]
+    _required: ClassVar[tuple[str, ...]] = ("model", "feature_cols", "label_cols")
+    _is_copy = False
+
+    def setParams(self, **params: Any) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def copy(self, extra: dict[Param, Any] | None = None) -> Self:
+        copied = super().copy(extra)
+        copied._is_copy = self.run_id not in (extra or {})
+        return copied
+
+    def fit(self, df: DataFrame, params: Any = None) -> Any:
+        """Train on `df`. This is Spark's own `fit`, under Horovod's name for the DataFrame."""
+        return super().fit(df, params)
+
+    def fit_on_parquet(self, params: dict[Param, Any] | None = None, dataset_idx: Any = None) -> M:
+        """Train on the Parquet at the store's train path. With `validation`, hold out that at its
+        val path."""
+        own, spark = self.copy(params) if params else self, SparkSession.active()
+        if (place := own.getStore()) is None:
+            raise ConfigError("fit_on_parquet needs a store. Set one, from Store.create(prefix).")
+        train = place.get_train_data_path(dataset_idx)
+        if not own.getValidation():
+            source = ParquetSource(spark, Location.of(train, place.storage_options))
+            return own._fit_source(source, None)
+        mark, paths = f"held_out_{uuid.uuid4().hex}", (train, place.get_val_data_path(dataset_idx))
+        first, second = (
+            spark.read.parquet(path).withColumn(mark, functions.lit(held_out))
+            for held_out, path in enumerate(paths)
+        )
+        return own._fit_source(FrameSource(first.unionByName(second)), mark)
+
+    def _fit(self, dataset: DataFrame) -> M:
+        return self._fit_source(FrameSource(dataset), self.getValidation())
+
+    def _fit_source(self, source: Source, validation: str | float | None) -> M:
+        with reworded(in_horovods_words):
+            return self._translate_and_fit(source, validation)
+
+    def _translate_and_fit(self, source: Source, validation: str | float | None) -> M:
+        for name in self._required:
+            if self.getOrDefault(name) is None:
+                raise ConfigError(f"{name} is required.")
+        if self.getBackend() and self.getNumProc():
+            raise ConfigError("Both backend and num_proc are set. Set one of them to None.")
+        backend = self.getBackend() or SparkBackend(self.getNumProc())
+        self._warn_of_ignored(backend)
+        workers, passes = backend.num_processes(), self.getBackwardPassesPerStep()
+        run_id = self._run_id()
+        where, done = self._in_store(run_id)
+        steps = self.getTrainStepsPerEpoch()
+        params = {
+            "model": self.getModel(),
+            "featuresCols": self.getFeatureCols(),
+            "labelCols": self.getLabelCols(),
+            "weightCol": self.getSampleWeightCol(),
+            "validationIndicatorCol": validation if isinstance(validation, str) else None,
+            "validationFraction": None if isinstance(validation, str) else validation or None,
+            "numWorkers": workers,
+            "batchSize": self.getBatchSize() * workers * passes,
+            "epochs": done + self.getEpochs(),
+            "stepsPerEpoch": steps and -(-steps // passes),
+            "shuffle": self.getShuffle(),
+            "seed": self.getRandomSeed(),
+            "device": "auto" if self.getUseGpu() else "cpu",
+            "verbose": self.getVerbose(),
+            "task": "raw",
+            "predictionCol": f"output_{uuid.uuid4().hex}",
+        }
+        params |= where | backend._params | self._framework_params(workers)
+        ours = self._ours()._set(**params | self._transformation_params(source.schema))
+        ours._config_fields = self._config_fields(workers)
+        try:
+            fitted = ours._fit_source(source)
+            if len(fitted.history) == done:
+                raise ConfigError("A callback has ended that run.")
+        except ConfigError as error:
+            if not done:
+                raise
+            raise ConfigError(
+                f"run_id {run_id!r} resumes only with its own rows, batch_size and num_proc. "
+                f"Otherwise start a new run, from the earlier model's getModel(). {error}"
+            ) from error
+        self._unscale(fitted, workers)
+        if fitted.isSet("preprocess"):  # As under Horovod, transform takes the columns as they are.
+            shapes = [each["shape"] for each in fitted._inputs]
+            fitted.setParams(preprocess=None, featuresCols=[*self._inputs()], inputShapes=shapes)
+        labels = [head.label for head in fitted._heads if head.label]
+        model = self._model(fitted.history[done:], labels)._resetUid(self.uid)
+        model._adopt(fitted, self._inputs(), self.getLabelCols(), source.schema)
+        return model.setRunId(run_id)
+
+    def _inputs(self) -> list[str]:
+        removed = self.getTransformationRemovedFields() or ()
+        return [name for name in self.getFeatureCols() if name not in removed]
+
+    def _targets(self) -> list[str]:
+        return self.getLabelCols() + list(filter(None, [self.getSampleWeightCol()]))
+
+    def _transformation_params(self, schema: Schema) -> dict[str, Any]:
+        edited, removed = (
+            self.getTransformationEditFields() or (),
+            self.getTransformationRemovedFields() or (),
+        )
+        if not (self.isSet(self.transformation_fn) or edited or removed):
+            return {}
+        function = Transformation(
+            function=self.getOrDefault("transformation_fn") or pd.DataFrame,
+            inputs=self._inputs(),
+            targets=self._targets(),
+            labelCols=list(filter(schema.has, self._targets())),
+            edited={name: (dtype, shape) for name, dtype, shape, *_ in edited},
+        )
+        for name in function.edited.keys() - {*function.inputs, *function.targets}:
+            warn(f"transformation_edit_fields has {name!r}, which is in no list of columns.")
+        made = (name for name in function.edited if not schema.has(name))
+        read = dict.fromkeys([*self.getFeatureCols(), *removed]).keys() - {*made}
+        return {"preprocess": function, "featuresCols": sorted(read)}
+
+    def _config_fields(self, workers: int) -> dict[str, Any]:
+        """Return what our estimators have no Param for."""
+        steps, given = self.getValidationStepsPerEpoch(), self.getGradientCompression()
+        fields = {"validation_steps": steps and -(-steps // self.getBackwardPassesPerStep())}
+        kind = str(getattr(given, "__name__", given)).lower().removesuffix("compressor")
+        if kind not in ("none", "fp16"):
+            warn(f"gradient_compression does nothing as {given!r}. Use Compression.fp16.")
+        return fields | ({"parallelism": Parallelism(compression=kind)} if kind == "fp16" else {})
+
+    def _run_id(self) -> str:
+        """Name the run. The points of a grid, which are copies, each get one of their own."""
+        given, fresh = self.getRunId(), uuid.uuid4().hex[:12]
+        return given if given and not self._is_copy else f"{given or self._framework}_{fresh}"
+
+    def _in_store(self, run_id: str) -> tuple[dict[str, Any], int]:
+        """Return our Params for the store, and the epochs that this run has behind it."""
+        if (place := self.getStore()) is None:
+            return {}, 0
+        path, options, latest = place.get_checkpoint_path(run_id), place.storage_options, None
+        if path:
+            folder = store.FileStore(Location.of(path, options), "store")
+            latest = CheckpointFolder(store=folder).latest()
+        where = {"storePath": place.prefix_path, "storageOptions": options, "checkpointPath": path}
+        return where, latest.epoch if latest else 0
+
+    def _warn_of_ignored(self, backend: SparkBackend) -> None:
+        ignored = [
+            param.name
+            for param, value in self._paramMap.items()
+            if isinstance(param, _params.IgnoredParam) and value != param.default
+        ]
+        if names := sorted(ignored) + backend._ignored:
+            warn(f"These tuned Horovod's reader or transport, and do nothing: {', '.join(names)}.")
+
+    def _values_to_save(self) -> dict[str, Any]:
+        values = super()._values_to_save()
+        return {name: each for name, each in values.items() if name not in ("store", "backend")}
+
+    def _framework_params(self, workers: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _unscale(self, fitted: NetworkModel, workers: int) -> None:
+        """Put the learning rate back, if the network carries its optimizer."""
+
+    def _model(self, history: list[EpochRecord], labels: list[str]) -> M:
+        raise NotImplementedError

@@ -1,0 +1,124 @@
+"""Stands in for `horovod.spark.lightning`."""
+
+from typing import Any, ClassVar
+
+from typing_extensions import Unpack
+
+from spark_dl_ml._core.framework import EpochRecord, load_framework
+from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._lightning.stages import LightningEstimator
+from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._params import converters as to
+from spark_dl_ml._params.auto_param import AutoParam, accessors
+from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._sources.source import Source
+from spark_dl_ml._train.epoch_timer import quality_metrics
+from spark_dl_ml.horovod import _estimators, _models
+from spark_dl_ml.horovod._keywords import HorovodLightningKeywords
+from spark_dl_ml.horovod._params import IgnoredParam, without_batch_axis
+
+__all__ = ["TorchEstimator", "TorchModel"]
+
+_OF_A_PLAIN_MODULE = (
+    *("optimizer", "loss", "loss_constructors", "loss_weights", "metrics"),
+    *("label_shapes", "train_minibatch_fn"),
+)
+
+
+class TorchModel(_models.TorchModel):
+    """Stands in for `horovod.spark.lightning.TorchModel`, and adds a column `<label>__output`.
+
+    >>> TorchModel(model=module, feature_columns=["x"], input_shapes=[[4]], label_columns=["y"])
+    """
+
+    def _prepare(self, scorer: NetworkModel) -> None:
+        if not scorer.history:  # A fit has found the inputs' types.
+            super()._prepare(scorer)
+
+
+class TorchEstimator(_estimators.TorchEstimator):
+    """Stands in for `horovod.spark.lightning.TorchEstimator`. A batch is a dict by column.
+
+    >>> TorchEstimator(model=module, num_proc=2, feature_cols=["features"], label_cols=["label"],
+    ...                input_shapes=[[-1, 4]], trainer_args={"gradient_clip_val": 1.0})
+    """
+
+    _ours: ClassVar[Any] = LightningEstimator
+
+    trainer_args = AutoParam("Keyword arguments for Lightning's Trainer.", to.keywords)
+    getTrainerArgs, setTrainerArgs = accessors(trainer_args)
+    logger = AutoParam("A logger of Lightning's.", to.anything)
+    getLogger, setLogger = accessors(logger)
+    log_every_n_steps = AutoParam("How often that logger writes.", to.whole(1), 50)
+    getLogEveryNSteps, setLogEveryNSteps = accessors(log_every_n_steps)
+    profiler = AutoParam("A profiler of Lightning's.", to.anything)
+    getProfiler, setProfiler = accessors(profiler)
+    num_gpus = AutoParam("For each worker: 0 or 1.", to.whole(0, 1))
+    getNumGPUs, setNumGPUs = accessors(num_gpus)
+
+    terminate_on_nan = IgnoredParam(False)  # A loss of NaN always ends a fit.
+    getTerminateOnNan, setTerminateOnNan = accessors(terminate_on_nan)
+    loader_num_epochs = IgnoredParam()
+    getLoaderNumEpochs, setLoaderNumEpochs = accessors(loader_num_epochs)
+    debug_data_loader = IgnoredParam(False)
+    getDebugDataLoader, setDebugDataLoader = accessors(debug_data_loader)
+    train_async_data_loader_queue_size = IgnoredParam()
+    val_async_data_loader_queue_size = IgnoredParam()
+
+    def __init__(self, **params: Unpack[HorovodLightningKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def _fit_source(self, source: Source, validation: str | float | None) -> Any:
+        if self.getModel() is None or hasattr(self.getModel(), "training_step"):
+            return super()._fit_source(source, validation)
+        plain = self._copyValues(_estimators.TorchEstimator()._resetUid(self.uid))
+        plain._is_copy = self._is_copy
+        if unused := [
+            p.name
+            for p in self._paramMap
+            if not plain.hasParam(p.name) and self.getOrDefault(p) != self._defaults()[p.name]
+        ]:
+            warn(f"These do nothing, as model is no LightningModule: {', '.join(unused)}.")
+        return plain._fit_source(source, validation)
+
+    def _framework_params(self, workers: int) -> dict[str, Any]:
+        load_framework("lightning")
+        from spark_dl_ml.horovod._lightning_conventions import conventions
+
+        if unused := [name for name in _OF_A_PLAIN_MODULE if self.getOrDefault(name)]:
+            warn(f"These do nothing, as a LightningModule has its own steps: {', '.join(unused)}.")
+        if self.getBackwardPassesPerStep() > 1:
+            raise ConfigError(
+                "backward_passes_per_step is accumulate_grad_batches in trainer_args here."
+            )
+        trainer = {"logger": self.getLogger() or False, "profiler": self.getProfiler()}
+        trainer |= {"log_every_n_steps": self.getLogEveryNSteps()} | (self.getTrainerArgs() or {})
+        halves = "parallelism" in super()._config_fields(workers)
+        shapes, gpus = self.getInputShapes(), self.getNumGPUs()
+        return ({} if gpus is None else {"device": "cuda" if gpus else "cpu"}) | {
+            "trainerParams": trainer,
+            "callbacks": [
+                *(self.getCallbacks() or ()),
+                conventions(self.getModel(), workers, halves),
+            ],
+            "inputShapes": shapes and list(map(without_batch_axis, shapes)),
+        }
+
+    def _added_fields(self) -> list[str]:
+        """Name what transformation_fn adds to a batch, beside features, labels and the weight."""
+        known = {*self.getFeatureCols(), *super()._targets()}
+        return [name for name, *_ in self.getTransformationEditFields() or () if name not in known]
+
+    def _targets(self) -> list[str]:
+        return super()._targets() + self._added_fields()
+
+    def _transformation_params(self, schema: Schema) -> dict[str, Any]:
+        params = super()._transformation_params(schema)
+        return params and params | {"labelCols": self.getLabelCols() + self._added_fields()}
+
+    def _config_fields(self, workers: int) -> dict[str, Any]:
+        return super()._config_fields(workers) | {"input_names": tuple(self._inputs())}
+
+    def _model(self, history: list[EpochRecord], labels: list[str]) -> TorchModel:
+        return TorchModel(input_shapes=self.getInputShapes(), history=quality_metrics(history[-1]))
