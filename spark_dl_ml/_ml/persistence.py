@@ -20,7 +20,7 @@ from spark_dl_ml._errors import ConfigError, DataError, check_format
 from spark_dl_ml._params.auto_param import HasParams
 from spark_dl_ml._params.converters import is_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 

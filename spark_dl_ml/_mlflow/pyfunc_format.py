@@ -16,7 +16,7 @@ from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 from spark_dl_ml._predict.steps import PredictStep
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _DESCRIPTION = "scoring.json"
 _NETWORK = "network"

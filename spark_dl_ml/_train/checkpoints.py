@@ -17,7 +17,7 @@ import pyarrow as pa
 from spark_dl_ml._errors import ConfigError, check_format, warn
 from spark_dl_ml._storage.store import UNFINISHED, FileStore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NAME = re.compile(r"epoch-(\d+)-step-(\d+)-([0-9a-f]+)-part-\d+-of-(\d+)\.checkpoint")
 _CHECKSUM_BYTES = 4

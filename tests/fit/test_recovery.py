@@ -181,6 +181,21 @@ def test_checkpoint_format_version_1_is_continued(spark, kit, tmp_path):
     assert_same_weights(kit.weights(net.fit(rows).getModel()), expected)
     for file in folder.glob("*.checkpoint"):
         assert b"spark_dl_ml" not in file.read_bytes()
-        file.write_bytes(file.read_bytes().replace(b'"formatVersion": 1', b'"formatVersion": 2'))
-    with pytest.raises(DataError, match="format version 2.*Upgrade"):
+        file.write_bytes(file.read_bytes().replace(b'"formatVersion": 2', b'"formatVersion": 3'))
+    with pytest.raises(DataError, match="format version 3.*Upgrade"):
         net.fit(rows)
+
+
+@pytest.mark.one_framework
+def test_checkpoint_format_version_2_is_continued(spark, kit, tmp_path):
+    """The fixture has one epoch, and leaves out the frozen layer."""
+    x, y = blobs(12)
+    folder = shutil.copytree(FIXTURES / "torch_checkpoint_v2", tmp_path / "checkpoints")
+    net = kit.Estimator(
+        model=kit.mlp(4, 5, 3), loss="cross_entropy", learningRateFactors={"0.*": 0}
+    )
+    net.setParams(learningRate=0.1, warmup=2, batchSize=5, stepsPerEpoch=2, device="cpu", verbose=0)
+    rows = frame(spark, features=x.round(2), label=y)
+    whole, resumed = net.setEpochs(3).fit(rows), net.setCheckpointPath(folder).fit(rows)
+    assert_same_weights(kit.weights(resumed.getModel()), kit.weights(whole.getModel()))
+    assert resumed.history[0] == json.loads((FIXTURES / "torch_checkpoint_v2.json").read_text())

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from pyspark.ml import Pipeline, PipelineModel, tuning
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
@@ -121,8 +122,8 @@ def test_damaged_newer_and_other_saves_are_explained(kit, tmp_path):
     weights.unlink()
     with pytest.raises(DataError, match=f"{kit.WEIGHTS_FILE} is missing"):
         kit.Model.load(path)
-    edit_metadata(path, formatVersion=2)
-    with pytest.raises(DataError, match="format version 2.*Upgrade"):
+    edit_metadata(path, formatVersion=3)
+    with pytest.raises(DataError, match="format version 3.*Upgrade"):
         kit.Model.load(path)
 
 
@@ -151,6 +152,16 @@ def test_format_version_1_loads(spark, kit):
     np.testing.assert_allclose(values(scored, "probability"), expected["probability"], atol=1e-5)
     assert scored.schema["guess"].metadata["ml_attr"]["vals"] == ["ant", "bee", "cat"]
     assert model.history == expected["history"]
+
+
+@pytest.mark.one_framework
+@pytest.mark.usefixtures("spark")
+def test_format_version_2_loads(kit):
+    """Its preprocess negates x, and its predictStep weighs that by 1 and 10."""
+    scored = kit.Model.load(FIXTURES / "torch_model_v2").predict(
+        pd.DataFrame({"x": [[1.0, 2.0], [4.0, 0.0]]})
+    )
+    assert scored["total"].tolist() == [[-21], [-4]]
 
 
 @pytest.fixture

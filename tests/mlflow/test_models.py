@@ -97,6 +97,12 @@ def test_format_version_1_is_served():
     assert found["prediction"].tolist() == [0, 1]
 
 
+def test_format_version_2_is_served():
+    served = spark_dl_ml._load_pyfunc(Path(__file__).parents[1] / "fixtures" / "pyfunc_v2")
+    found = served.predict(pd.DataFrame({"x": [[1.0, 2.0], [4.0, 0.0]]}))
+    assert found["total"].tolist() == [[-21], [-4]]
+
+
 @pytest.mark.one_framework
 def test_a_served_null_is_null_and_a_missing_column_is_an_error(df, estimator, run):
     logged = estimator(handleInvalid="keep").fit(df).logModel("net")
