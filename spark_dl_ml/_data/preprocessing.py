@@ -43,6 +43,12 @@ class Preprocess:
         keys = tuple(step_keys(self.load()))
         return replace(self, dropped=(*labels, *keys * (not has_step)), step_keys=keys)
 
+    def check(self, network: Any) -> None:
+        """Let a helper of ours object to the network that is to compute a loss from its labels."""
+        for function in _functions(self.load()):
+            if is_helper(function) and label_columns(function):
+                function._check(network)
+
     def try_out(self, sample: Arrays) -> tuple[tuple[Column, ...], Arrays]:
         """Run it on a sample batch. Returns a column for each of its results, and their values."""
         try:
@@ -129,6 +135,11 @@ class Preprocess:
         return dict(zip(keywords, (value for *_, value in parts), strict=True)) | labels
 
 
+def is_helper(function: Any) -> bool:
+    """Whether it is one of ours, which would take a further column for a feature."""
+    return type(function).__module__ == "spark_dl_ml.preprocess"
+
+
 def label_columns(preprocess: Any) -> list[str]:
     """Name the columns that a function, or a dict of them, asks for in a fit alone."""
     return _declared(preprocess, "labelCols")
@@ -139,8 +150,11 @@ def step_keys(preprocess: Any) -> list[str]:
 
 
 def _declared(preprocess: Any, attribute: str) -> list[str]:
-    functions = preprocess.values() if isinstance(preprocess, Mapping) else [preprocess]
-    return [name for function in functions for name in getattr(function, attribute, ())]
+    return [name for each in _functions(preprocess) for name in getattr(each, attribute, ())]
+
+
+def _functions(preprocess: Any) -> list[Any]:
+    return list(preprocess.values()) if isinstance(preprocess, Mapping) else [preprocess]
 
 
 def _by_place(result: Any) -> Mapping[Any, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.preprocessing import label_columns
+from spark_dl_ml._data.preprocessing import is_helper, label_columns
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._fit.from_params import label_names
 from spark_dl_ml._network.features import Features
@@ -20,7 +20,7 @@ def look_up(
     function, names = params.getPreprocess(), label_names(params)
     param = "labelCols" if params.isSet("labelCols") else "labelCol"
     are_optional = has_own_loss and not (names and params.isSet(param))
-    if are_optional and _is_helper(function) and getattr(function, "labels", None):
+    if are_optional and is_helper(function) and getattr(function, "labels", None):
         names = []  # Tokenize makes them, whatever happens to be called "label".
     handed, problems = label_columns(function), {}
     if isinstance(function, Mapping) and features.preprocess:
@@ -34,7 +34,7 @@ def look_up(
             found = schema.column(name, param, key)
         except DataError as error:
             problems[name] = str(error)
-            takes_any = callable(function) and not _is_helper(function)
+            takes_any = callable(function) and not is_helper(function)
             if not schema.has(name) and (function or are_optional):
                 return None
             if not (schema.has(name) and takes_any):
@@ -69,8 +69,3 @@ def look_up(
         }
         features = replace(features, preprocess=features.preprocess.with_labels(raw))
     return targets, features
-
-
-def _is_helper(function: object) -> bool:
-    """Whether it is one of ours, which would take a further column for a feature."""
-    return type(function).__module__ == "spark_dl_ml.preprocess"

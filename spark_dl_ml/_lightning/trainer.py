@@ -88,11 +88,13 @@ class LightningTrainer(Trainer):
                 self._weigh,
                 **overrides,
             )
-            done = len(self._history)
+            done, steps = len(self._history), epochs.validation_steps
             self._trainer.fit(
                 module,
                 _Loader(lambda: self._values(epochs.training_batches()), epochs.steps),
-                _Loader(lambda: self._values(epochs.validation_batches()), epochs.validation_steps),
+                _Loader(lambda: self._values(epochs.validation_batches()), steps)
+                if steps
+                else None,
                 ckpt_path=resume,
                 weights_only=False,
             )
@@ -157,12 +159,18 @@ class LightningTrainer(Trainer):
 
             def on_train_batch_end(self, _: Any, __: Any, ___: Any, batch: Any, index: int) -> None:
                 ours._end_step(index)
+                if ours._trainer.is_last_batch or index + 1 == ours._trainer.num_training_batches:
+                    ours._logged.check_names()
 
             def on_validation_batch_start(self, *_: Any) -> None:
                 ours._logged.rows = ours._rows
 
-            def on_validation_batch_end(self, _: Any, __: Any, outputs: Any, *___: Any) -> None:
+            def on_validation_batch_end(
+                self, _: Any, __: Any, outputs: Any, batch: Any, index: int, *___: Any
+            ) -> None:
                 ours._end_validation_step(outputs)
+                if [index + 1] == ours._trainer.num_val_batches:
+                    ours._logged.check_names()
 
             def on_train_epoch_end(self, *_: Any) -> None:
                 ours._end_epoch()
@@ -205,6 +213,7 @@ class LightningTrainer(Trainer):
 
     def _end_epoch(self) -> None:
         logged = self._logged.finish()
+        logged.pop("epoch", None)  # That is history's own.
         returned = {
             n.strip("*"): logged.pop(n) for n in (_RETURNED, f"val_{_RETURNED}") if n in logged
         }

@@ -114,6 +114,8 @@ class Planner:
         """Plan a fit whose step gets the whole batch. The network may have no output of its own."""
         framework, shapes = self.builder.framework, self._label_shapes()
         name = "trainStep" if callable(self.config.step) else "The model's own step"
+        if self.config.step == "model" and self.preprocess:
+            self.preprocess.check(network)
 
         def with_inputs(specs: tuple[TensorSpec, ...]) -> TrainPlan:
             match, trained = self._outputs(network, specs)

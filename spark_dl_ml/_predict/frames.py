@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import DataError
 from spark_dl_ml._predict.predictor import ScoringPlan
@@ -75,7 +76,22 @@ def _to_arrow(cells: pd.Series, column: Column) -> pa.Array:
     # A struct's fields may come in any order. All else is cast when it is cleaned.
     is_struct = column.free_type is not None and "struct" in str(column.free_type)
     array = pa.array(cells, column.free_type if is_struct else None)
+    _check_whole(array, column)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _check_whole(array: pa.Array, column: Column) -> None:
+    """Refuse what the column's type in `fit` cannot hold, as the cast would cut it off."""
+    wanted = _leaf(column_type(column))
+    if pa.types.is_integer(wanted) and pa.types.is_primitive(_leaf(array.type)):
+        try:
+            array.cast(with_leaves(array.type, lambda _: wanted))
+        except pa.ArrowInvalid as error:
+            raise DataError(f"Column {column.name!r} takes whole numbers. {error}.") from None
+
+
+def _leaf(data_type: pa.DataType) -> pa.DataType:
+    return _leaf(data_type.value_type) if is_list(data_type) else data_type
 
 
 def _to_cells(values: pa.Array) -> Any:

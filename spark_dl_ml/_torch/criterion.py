@@ -26,8 +26,8 @@ class StepOutput:
     """The network's output for each label, for the metrics."""
     mass: Tensor | None = None
     """The mass, if only the step itself could tell it."""
-    figures: dict[str, Tensor] = field(default_factory=dict)
-    """Other means for `history`."""
+    figures: dict[str, tuple[Tensor, Tensor | int]] = field(default_factory=dict)
+    """Other means for `history`, each with what it is over."""
     may_be_empty: bool = False
     """Whether the user's code has divided by a mass that may be 0."""
 

@@ -15,6 +15,7 @@ from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored
 from spark_dl_ml._torch import packing, step_traits, strategies
+from spark_dl_ml._torch.autograd_graph import leaves
 from spark_dl_ml._torch.buffers import allowing_single_row
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.criterion import Criterion, LabelLosses
@@ -23,7 +24,6 @@ from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.optimizers import shadowed_params
 from spark_dl_ml._torch.rollback import rolled_back
-from spark_dl_ml._torch.step_traits import leaves
 from spark_dl_ml._torch.strategies import activation_checkpointing
 from spark_dl_ml._train.augmenting import try_augment
 

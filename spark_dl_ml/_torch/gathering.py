@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # Importing the package's public names must not load torch.
@@ -17,7 +17,8 @@ class RunningStep:
     group: "Group"
     counts: bool = True
     """False for a made-up row, with which a rank that has none keeps in step."""
-    gathered: bool = False
+    gathered: list["Tensor"] = field(default_factory=list)
+    """What `gather` has returned."""
 
 
 _running: ContextVar[RunningStep | None] = ContextVar("running step", default=None)
@@ -47,10 +48,11 @@ def gather(tensor: "Tensor") -> "Tensor":
     """
     if (step := running_step()) is None:
         return tensor
-    step.gathered = True
     from spark_dl_ml._torch.all_gather import AllGather
 
-    return tensor if step.group.world == 1 else AllGather.apply(tensor, step.group, step.counts)
+    whole = tensor if step.group.world == 1 else AllGather.apply(tensor, step.group, step.counts)
+    step.gathered.append(whole)
+    return whole
 
 
 gather.__module__ = "spark_dl_ml"  # A saved step refers to it by this name.

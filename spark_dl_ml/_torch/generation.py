@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 
 from spark_dl_ml._core.seeds import derive_seed
@@ -21,6 +22,7 @@ def generate(
 ) -> list[list[int]]:
     """Return the new tokens of each row. It is greedy unless `options` say otherwise."""
     options = {"do_sample": False, "num_beams": 1, "pad_token_id": pad} | options
+    options["return_dict_in_generate"] = False
     settings = model.generation_config.to_dict() | options
     if (settings.get("num_return_sequences") or 1) != 1:
         raise ConfigError("num_return_sequences must be 1, as each row gets one text.")
@@ -33,6 +35,7 @@ def generate(
     def kind(row: int) -> int:
         return row if options["do_sample"] else 0 if may_pad else len(prompts[row])
 
+    ends = np.ravel(settings.get("eos_token_id")).tolist()
     written: dict[int, list[int]] = {}
     for _, alike in groupby(sorted(range(len(prompts)), key=kind), kind):
         rows, device = list(alike), batch["input_ids"].device
@@ -42,7 +45,7 @@ def generate(
             if options["do_sample"]:  # A task that Spark runs again writes the same.
                 torch.manual_seed(derive_seed(seed, *prompts[rows[0]]))
             tokens = _generate(model, [prompts[row] for row in rows], device, options)
-        written.update(zip(rows, tokens, strict=True))
+        written.update(zip(rows, (_up_to(ends, each) for each in tokens), strict=True))
     return [written[row] for row in range(len(prompts))]
 
 
@@ -61,7 +64,12 @@ def _generate(
     ids = padded(prompts, options["pad_token_id"])
     mask = padded([[1] * len(prompt) for prompt in prompts], 0)
     tokens = model.generate(input_ids=ids, attention_mask=mask, **options)
-    return tokens[:, 0 if has_encoder else longest :].tolist()
+    return tokens[:, 1 if has_encoder else longest :].tolist()  # A decoder has a start token.
+
+
+def _up_to(ends: list[int], tokens: list[int]) -> list[int]:
+    """Cut off the padding of a row that has ended before the others."""
+    return tokens[: next((place + 1 for place, each in enumerate(tokens) if each in ends), None)]
 
 
 def _check_room(model: Any, prompt: int, options: dict[str, Any]) -> None:

@@ -97,3 +97,8 @@ def operator_watcher() -> type:
             return result
 
     return Watcher
+
+
+def last_value(metric: Any) -> Any:
+    """Return what a torchmetrics object gave for the last batch that it was called with."""
+    return metric._forward_cache

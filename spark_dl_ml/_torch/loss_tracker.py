@@ -73,8 +73,8 @@ class TorchLossTracker:
         first, *rest = [torch.stack(each.totals) for each in results] or [torch.zeros_like(masses)]
         self._pending.append((sum(rest, first), masses))
         for result in results:
-            for name, mean in result.figures.items():
-                self._figures.add(name, mean, result.mass)
+            for name, (mean, mass) in result.figures.items():
+                self._figures.add(name, mean, mass)
         if self._metrics and results:
             outputs = [torch.cat(p) for p in zip(*(each.outputs for each in results), strict=True)]
             self._unmeasured.append(outputs + [self._forward.tensor(y) for y in batch.labels])

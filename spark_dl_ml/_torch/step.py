@@ -1,7 +1,7 @@
 """One optimizer step: the backward pass, the sum over ranks, and the update."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import gathering
+from spark_dl_ml._torch.autograd_graph import nodes
 from spark_dl_ml._torch.buffers import allowing_single_row, discarding_statistics
 from spark_dl_ml._torch.criterion import StepOutput
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
@@ -74,7 +75,7 @@ class Step:
                 if not counts:
                     stack.enter_context(discarding_statistics(self._network))
                 if self._criterion.needs_lockstep:
-                    stack.enter_context(gathering.running(self._group, counts))
+                    running = stack.enter_context(gathering.running(self._group, counts))
                 result = self._criterion.evaluate(part)
                 loss = self._tracker.loss(result, batch.total_rows, overall)
                 if (factor := self._strategy.loss_factor * counts) != 1:
@@ -82,17 +83,19 @@ class Step:
                 if loss.requires_grad:
                     if overlap and index == len(parts) - 1:
                         stack.enter_context(self._gradients.overlapping())
-                    with self._unless_weightless(result, counts):
+                    if self._criterion.needs_lockstep and not self._strategy.needs_lockstep:
+                        if not counts:
+                            stack.enter_context(_discarding_gradients(self._parameters))
+                        elif self._is_empty(result):
+                            loss = _only_through(running.gathered, loss)
+                    if loss.requires_grad:
                         self._scaler.scale(loss).backward()
             results.append(result.detach())
         return results[: len(parts)]
 
-    def _unless_weightless(self, result: StepOutput, counts: bool) -> AbstractContextManager[None]:
-        """Discard the gradient of a user's mean over nothing, which is NaN even times 0."""
-        if not self._criterion.needs_lockstep or self._strategy.needs_lockstep:
-            return nullcontext()
-        is_empty = result.may_be_empty and self._config.compile != "cuda_graph" and not result.mass
-        return nullcontext() if counts and not is_empty else _discarding_gradients(self._parameters)
+    def _is_empty(self, result: StepOutput) -> bool:
+        """Whether the user's mean is over nothing. Its gradient is then NaN, even times 0."""
+        return result.may_be_empty and self._config.compile != "cuda_graph" and not result.mass
 
     def _update(self) -> None:
         groups = self._optimizer.param_groups
@@ -107,6 +110,13 @@ class Step:
     def _forget_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+
+def _only_through(gathered: list[Tensor], loss: Tensor) -> Tensor:
+    """Return a loss of 0, by which this rank's rows still get the other ranks' gradients."""
+    reached = nodes(loss)
+    zeros = ((each * 0).sum() for each in gathered if each.grad_fn in reached)
+    return sum(zeros, loss.new_zeros(()))
 
 
 @contextmanager

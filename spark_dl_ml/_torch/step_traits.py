@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._errors import WrongResult
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch import gathering, internals, model_loss, process
+from spark_dl_ml._torch import gathering, process
+from spark_dl_ml._torch.autograd_graph import leaves
 from spark_dl_ml._torch.criterion import LabelLosses
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.group import Group
@@ -27,15 +28,18 @@ def find(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTraits:
         tensors = batch.map(lambda array: forward.tensor(array).clone())
         with torch.no_grad():
             criterion.evaluate(tensors)
-            if config.step == "model":
-                traits = replace(traits, tokens=model_loss.find_tokens(forward, tensors, setup))
+            if isinstance(criterion, UserStep):
+                seen = criterion.call(tensors, watch=True)
+                traits = StepTraits(
+                    is_by_row=bool(seen.loss.ndim), is_cross_entropy=bool(seen.cross_entropy)
+                )
         if isinstance(criterion, UserStep) and batch.weight is not None:
             traits = _weighing(criterion, tensors, traits)
     with rolled_back(network), gathering.running(step.group) as training, suppress(Exception):
         network.train()
         with torch.no_grad():
             criterion.evaluate(tensors)
-    gathers = step.gathered or training.gathered
+    gathers = bool(step.gathered or training.gathered)
     if gathers and config.accumulation_steps > 1:
         raise WrongResult(
             "The loss calls gather, but with accumulationSteps it would see only a part of each "
@@ -50,7 +54,7 @@ def _weighing(criterion: UserStep, batch: Batch, traits: StepTraits) -> StepTrai
     def loss_with(value: float) -> tuple[Tensor, Tensor]:
         weight: Any = torch.full_like(torch.as_tensor(batch.weight), value, requires_grad=True)
         with process.seeded(0):
-            return criterion.call(replace(batch, weight=weight))[0], weight
+            return criterion.call(replace(batch, weight=weight)).loss, weight
 
     (loss, weight), (doubled, _) = loss_with(1), loss_with(2)
     applies = weight in leaves([loss]) or not torch.allclose(loss, doubled, equal_nan=True)
@@ -62,14 +66,3 @@ def _weighing(criterion: UserStep, batch: Batch, traits: StepTraits) -> StepTrai
         )
     is_normalized = applies and torch.allclose(loss, doubled, rtol=0.01)
     return replace(traits, applies_weight=applies, divides_by_weight=is_normalized)
-
-
-def leaves(nest: Any) -> set[Tensor]:
-    """Find the tensors that a backward pass from those in `nest` would give a gradient."""
-    waiting = [each.grad_fn for each in internals.tree_leaves(nest) if isinstance(each, Tensor)]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in getattr(node, "next_functions", ())]
-    return {node.variable for node in seen if hasattr(node, "variable")}

@@ -9,6 +9,7 @@ from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, Stepping
 from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._core.seeds import derive_seed, seed_python
 from spark_dl_ml._data.columns import Inputs
+from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import graphs, loose_tensors, state, transfer
 from spark_dl_ml._torch.buffers import hold_frozen_statistics, unify_buffers
@@ -181,6 +182,12 @@ class TorchTrainer(SteppingTrainer):
 
     def end(self, history: list[EpochRecord]) -> None:
         self._call("onTrainEnd", history)
+        for name, parameter in self._network.named_parameters():  # No loss follows the last step.
+            if parameter.requires_grad and state.piece_of(parameter)["values"].isnan().any():
+                raise TrainingError(
+                    f"The weight {name!r} has become NaN, though the loss has not. Look for a "
+                    "division by 0, or a root or logarithm of 0, in the network or the loss."
+                )
 
     def pack(self) -> Files:
         self._step = None

@@ -1,7 +1,7 @@
 """The criterion of `trainStep` and of `loss="model"`: the user's code gets the whole batch."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -16,6 +16,7 @@ from spark_dl_ml._errors import ConfigError, WrongResult, outline
 from spark_dl_ml._loader.collator import Batch, as_given_to_a_step
 from spark_dl_ml._torch import loose_tensors, model_loss
 from spark_dl_ml._torch.criterion import Criterion, StepOutput, output_for
+from spark_dl_ml._torch.cross_entropies import CrossEntropies, CrossEntropy
 from spark_dl_ml._torch.forward import Forward, by_key
 from spark_dl_ml._torch.means import as_number, total_of
 from spark_dl_ml._train.epoch_timer import BOOKKEEPING
@@ -35,7 +36,19 @@ class StepTraits:
     """Whether the loss that it returns has the rows' weights in it."""
     divides_by_weight: bool = False
     """Whether its mean is over the sum of the weights, and not over the rows."""
-    tokens: model_loss.Tokens | None = None
+    is_by_row: bool = False
+    """Whether it returns a loss for each row, which it may squeeze where there is one row."""
+    is_cross_entropy: bool = False
+    """Whether its mean is over the targets of one cross-entropy."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    loss: Tensor
+    count: Any
+    """What the step has said that its mean is over, if anything."""
+    figures: dict[str, Tensor]
+    cross_entropy: CrossEntropy | None
 
 
 class UserStep(Criterion):
@@ -59,10 +72,19 @@ class UserStep(Criterion):
 
     def evaluate(self, batch: Batch) -> StepOutput:
         batch = batch.map(self._forward.tensor)
-        with self._watching_outputs() as outputs:
-            loss, count, figures = self.call(batch)
         weight, traits, rows = batch.weight, self._traits, batch.rows
-        if loss.ndim:
+        with self._watching_outputs() as outputs:
+            returned = self.call(batch, watch=traits.is_cross_entropy)
+        loss, count = returned.loss, returned.count
+        may_be_empty = count is not None or traits.divides_by_weight
+        figures = {
+            name: (mean, rows if count is None else count)
+            for name, mean in returned.figures.items()
+        }
+        call = returned.cross_entropy  # One over gathered rows would count each on every rank.
+        if count is None and call and (call.targets == rows or not traits.gathers):
+            count, may_be_empty = call.count, may_be_empty or call.is_weighted
+        if loss.ndim and not traits.divides_by_weight:
             by_row = loss.reshape(rows, -1).mean(1)
             if weight is not None and not traits.applies_weight:
                 by_row = by_row * weight
@@ -70,23 +92,25 @@ class UserStep(Criterion):
         else:
             usual = weight.sum() if weight is not None and traits.divides_by_weight else rows
             mass = self._number(usual if count is None else count)
-            total = total_of(loss, mass)
-        may_be_empty = count is not None or traits.divides_by_weight
+            total = total_of(loss.mean(), mass)
         return StepOutput([total], self._for_metrics(outputs, rows), mass, figures, may_be_empty)
 
-    def call(self, batch: Batch) -> tuple[Tensor, Any, dict[str, Tensor]]:
-        """Run the user's code on a batch of tensors. Returns the loss, its count and figures."""
-        setup = self._setup
-        with self._forward.precision():
+    def call(self, batch: Batch, watch: bool = False) -> Returned:
+        """Run the user's code on a batch of tensors. To `watch` for cross-entropies takes time."""
+        setup, seen = self._setup, CrossEntropies()
+        with self._forward.precision(), seen if watch else nullcontext():
             if callable(self._step):
                 given = as_given_to_a_step(batch.arrays, setup.batch_keys)
                 returned = self._step(self._forward.module, given)
             else:
-                returned = model_loss.call(self._forward, batch, setup, self._traits.tokens)
+                returned = model_loss.call(self._forward, batch, setup)
         figures = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         loss, count = figures.pop("loss", None), figures.pop("count", None)
         is_loss = isinstance(loss, Tensor) and loss.is_floating_point()
-        if is_loss and loss.numel() == 1 and (batch.rows > 1 or count is not None):
+        cross_entropy = seen.behind(loss, may_be_derived=self._step == "model")
+        if is_loss and self._traits.is_by_row and batch.rows == 1:
+            loss = loss.reshape(1, -1)
+        elif is_loss and loss.numel() == 1 and (batch.rows > 1 or count is not None):
             loss = loss.reshape(())
         shapes = [()] if count is not None else [(), (batch.rows,)]
         numbers = [*figures.values(), *([] if count is None else [count])]
@@ -97,7 +121,8 @@ class UserStep(Criterion):
         if taken := figures.keys() & BOOKKEEPING:
             raise WrongResult(f"{self.name} returned {min(taken)!r}, which history has. Rename it.")
         figures = {str(name): self._number(value) for name, value in figures.items()}
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)), count, figures
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        return Returned(loss, count, figures, cross_entropy)
 
     def _number(self, value: Any) -> Tensor:
         return as_number(value, self._forward.device)
@@ -119,7 +144,10 @@ class UserStep(Criterion):
                 f"metrics measure the model's output, but trainStep calls the model "
                 f"{len(outputs)} times. Return the figures from it, in a dict beside 'loss'."
             )
-        return [output_for(head, by_key(outputs[0]), rows) for head in self._setup.heads]
+        (output,) = outputs
+        if self._step == "model" and type(output) is tuple:  # With labels, the loss comes first.
+            output = output[1:]
+        return [output_for(head, by_key(output), rows) for head in self._setup.heads]
 
 
 def _is_number(value: Any) -> bool:

@@ -32,8 +32,9 @@ def predict_step_of(params: PredictStepParams, framework: Framework) -> PredictS
 @lru_cache(maxsize=64)
 def _parse(ddl: str) -> list[tuple[str, pa.DataType]]:
     """Have Spark parse it, which runs no job."""
+    spark = SparkSession.active()
     try:
-        fields = SparkSession.active().createDataFrame([], ddl).schema.fields
+        fields = spark.createDataFrame([], ddl).schema.fields
     except PySparkException as error:
         raise ConfigError(
             f"outputSchema cannot be {ddl!r}. Give a type, such as 'array<string>', or fields, "

@@ -130,6 +130,16 @@ class Tokenize:
     def __repr__(self) -> str:
         return f"Tokenize({', '.join(self.names + [MADE_LABELS] * bool(self.labels))})"
 
+    def _check(self, network: Any) -> None:
+        """Refuse a causal model for labels from another column, which it takes for the text's."""
+        writes = hasattr(network, "can_generate") and network.can_generate()
+        if self.labelCols and writes and not network.config.is_encoder_decoder:
+            raise ConfigError(
+                f"Tokenize makes labels from column {self.labels!r}, but a causal model predicts "
+                "its own input. Join the prompt and the answer in one column, and set "
+                "labels='causal'."
+            )
+
     def _encode(self, texts: list[Sequence[Any]]) -> tuple[list[Any], bool]:
         """Return the encodings, and whether the texts are split into words already."""
         are_words = len(texts) == 1 and all(isinstance(cell, list) for cell in texts[0])

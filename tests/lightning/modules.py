@@ -104,3 +104,16 @@ def plainly(module, train, held_out=None, batch=10, **arguments):
     trainer = pl.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet | arguments)
     trainer.fit(module, loader(train), held_out and loader(held_out))
     return {name: value.item() for name, value in trainer.callback_metrics.items()}
+
+
+class Chatty(Classifier):
+    """It logs a metric as an object, and one name only in steps with a row of class 2."""
+
+    def training_step(self, batch, index):
+        x, y = batch
+        self.accuracy(self(x), y)
+        self.log_dict({"accuracy": self.accuracy, "epoch": 77.0})
+        self.log("hits", (self(x).argmax(1) == y).float().mean())
+        if (y == 2).any():
+            self.log("rare", 1.0, on_step=not self.by_epoch, on_epoch=self.by_epoch)
+        return functional.cross_entropy(self(x), y)

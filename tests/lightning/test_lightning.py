@@ -62,6 +62,18 @@ def test_a_restart_changes_nothing(tmp_path, schedule):
     assert diary.read().count(1) == 1
 
 
+@pytest.mark.filterwarnings("ignore:validation_step is not called")
+def test_workers_may_log_different_names_by_step_but_not_by_epoch():
+    rows, module = table(features=X, label=np.where(np.arange(56), Y % 2, 2)), modules.Chatty()
+    module.by_epoch, params = False, USUAL | {"epochs": 1, "timeout": 30}
+    (record,) = LightningEstimator(model=module, **params).fit(rows).history
+    assert (record["epoch"], record["rare"]) == (1, 1)
+    assert record["accuracy"] == pytest.approx(record["hits"])
+    module.by_epoch = True
+    with pytest.raises(TrainingError, match="logged different names.*rare"):
+        LightningEstimator(model=module, **params).fit(rows)
+
+
 def test_layers_train_in_the_mode_that_they_were_given_unless_all_is_in_eval_mode():
     def trained(module):
         net = LightningEstimator(model=module, **USUAL | {"numWorkers": 1, "epochs": 1})

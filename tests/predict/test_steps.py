@@ -14,7 +14,7 @@ ROWS = table(features=X, label=Y)
 
 
 def describing(model, x):
-    rows = np.array(model(x))
+    rows = np.asarray(model(x))
     best = rows.argmax(1).tolist()
     return {
         "name": [["zero", "one", None][each] for each in best],
@@ -115,3 +115,13 @@ def test_predict_scores_a_pandas_frame(kit, estimator):
     np.testing.assert_allclose(codes.tolist(), kit.predict(layer, X), atol=1e-5)
     with pytest.raises(DataError, match="no column '[abcd]'"):
         wrapped.predict(pd.DataFrame({"x": [1]}))
+
+
+@pytest.mark.one_framework
+def test_predict_cuts_off_no_fraction(kit):
+    net = kit.Estimator(model=kit.mlp(1, 1), loss="mse", featuresCol="n", epochs=1, verbose=0)
+    model = net.fit(table(n=np.arange(9), label=np.arange(9.0)))
+    whole = model.predict(pd.DataFrame({"n": [2.0]}))["prediction"]
+    assert whole.tolist() == pytest.approx(kit.predict(model.getModel(), np.float32([[2]]))[0])
+    with pytest.raises(DataError, match="'n' takes whole numbers.*1.7"):
+        model.predict(pd.DataFrame({"n": [1.7]}))

@@ -70,6 +70,21 @@ def test_each_rows_text_is_that_of_its_prompt_alone(gpt2, options):
     assert len(set(written)) > 3
 
 
+def test_a_row_that_ends_early_gets_no_padding_into_its_text():
+    writer = TextGenerator(model=lm.with_lora(), tokenizer=lm.GPT2, maxNewTokens=4)
+    writer.setGenerateParams({"eos_token_id": [*range(25000)], "pad_token_id": 0})
+    frame = pd.DataFrame({"features": TEXTS})
+    alone = [writer.predict(frame[row : row + 1])["prediction"].item() for row in frame.index]
+    assert writer.predict(frame)["prediction"].tolist() == alone
+
+
+def test_a_causal_model_is_refused_a_column_of_answers():
+    tokenize = Tokenize(lm.GPT2, 8, padToMaxLength=True, labels="answer")
+    net = TorchEstimator(model=lm.with_lora(), featuresCol="text", preprocess=tokenize, **SGD)
+    with pytest.raises(ConfigError, match="Join the prompt and the answer"):
+        net.fit(table(text=TEXTS, answer=TEXTS[::-1]))
+
+
 def test_sampling_follows_the_seed_and_no_other_row_and_odd_prompts_are_handled():
     writer = TextGenerator(model=lm.with_lora(), tokenizer=lm.GPT2, maxNewTokens=4)
     writer.setGenerateParams({"do_sample": True})

@@ -8,7 +8,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from spark_dl_ml import Callback, ConfigError, DataError, TorchEstimator, TorchModel, gather
+from spark_dl_ml import (
+    Callback,
+    ConfigError,
+    DataError,
+    TorchEstimator,
+    TorchModel,
+    TrainingError,
+    gather,
+)
 from tests.faults import Diary, assert_same_fit
 from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits import torch_kit as kit
@@ -83,6 +91,10 @@ def weighted_sum(model, x, y, w):
     return (by_row(model, x, y) * w).mean()
 
 
+def by_class(model, x, y):
+    return functional.cross_entropy(model(x), y, torch.tensor([1.0, 5.0, 0.2]))
+
+
 def counted(model, batch):
     """Only the rows of class 1 count, and some micro-batches have none."""
     x, y = batch
@@ -106,6 +118,17 @@ def counted(model, batch):
         ),
         (lambda m, b: weighted_sum(m, *b), weighted_sum, {"weightCol": "w"}),
         (lambda m, b: by_row(m, *b[:2]), weighted_mean, {"weightCol": "w", "strategy": "fsdp"}),
+        (
+            lambda m, b: by_row(m, *b[:2]) * b[2] / b[2].mean(),
+            weighted_mean,
+            {"weightCol": "w", "accumulationSteps": 5},
+        ),
+        (
+            lambda m, b: by_row(m, *b[:2]).squeeze(),
+            weighted_mean,
+            {"weightCol": "w", "accumulationSteps": 5},
+        ),
+        (lambda m, b: by_class(m, *b), lambda m, x, y, _: by_class(m, x, y), {}),
     ],
     ids=[
         "mean",
@@ -117,6 +140,9 @@ def counted(model, batch):
         "over_weights",
         "over_rows",
         "fsdp",
+        "rows_over_weights",
+        "squeezed",
+        "cross_entropy",
     ],
 )
 def test_every_form_of_result_gives_the_gradient_of_the_whole_batch(step, plain, params):
@@ -204,6 +230,59 @@ def test_a_loss_of_output_and_label_may_gather_too():
     assert_same_network(model, plain)
 
 
+def test_rows_that_weigh_nothing_still_get_the_gradients_of_other_workers_rows():
+    def step(model, batch):
+        codes, weight = model(batch[0]), batch[1]
+        scores, own = codes @ gather(2 * codes + 1).T, torch.arange(len(codes))
+        return (
+            functional.cross_entropy(scores, own, reduction="none") * weight
+        ).sum() / weight.sum()
+
+    weights = (np.arange(40) % 10 == 0) * 1.0
+    net = TorchEstimator(model=kit.mlp(4, 3), trainStep=step, weightCol="w", **SGD)
+    columns = TENSORS[0][:40], torch.tensor(weights).float()
+    plain = plainly(kit.mlp(4, 3), lambda model, *batch: step(model, batch), *columns)
+    assert_same_network(net.fit(table(features=X[:40], w=weights)), plain)
+
+
+def test_a_last_step_that_leaves_nan_is_an_error():
+    net = TorchEstimator(model=kit.mlp(4, 3), trainStep=lambda m, x: (0 * m(x)).sqrt().mean())
+    with pytest.raises(TrainingError, match="'0.weight' has become NaN"):
+        net.setParams(epochs=1, batchSize=41, verbose=0).fit(UNLABELLED)
+
+
+def test_figures_are_means_over_rows_whatever_those_weigh():
+    def step(model, batch):
+        return {"loss": by_row(model, *batch[:2]), "label": batch[1].float().mean()}
+
+    model = TorchEstimator(model=kit.mlp(4, 3), trainStep=step, weightCol="w", **SGD).fit(ROWS)
+    assert model.history[0]["label"] == pytest.approx(Y.mean())
+
+
+class Bigrams(nn.Embedding):
+    def forward(self, tokens, labels):
+        scores, targets = super().forward(tokens)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return self.compare(scores, targets)
+
+
+@pytest.mark.parametrize(
+    "compare",
+    [
+        nn.CrossEntropyLoss(ignore_index=0),
+        nn.CrossEntropyLoss(torch.tensor([0.05, 1, 1, 1, 2])),
+        lambda scores, y: functional.cross_entropy(scores, y.masked_fill(y == 0, -100)) / 2,
+    ],
+    ids=["ignored", "weighted", "masked"],
+)
+def test_tokens_are_counted_as_the_models_cross_entropy_counts_them(compare):
+    random, network = np.random.default_rng(0), Bigrams(5, 5)
+    tokens = random.integers(1, 5, (20, 8)) * (np.arange(8) < random.integers(2, 9, (20, 1)))
+    network.compare = compare
+    net = TorchEstimator(model=network, loss="model", accumulationSteps=2, **SGD)
+    plain = plainly(network, lambda model, x: model(x, x), torch.tensor(tokens))
+    assert_same_network(net.fit(table(features=tokens, label=tokens)), plain)
+
+
 class WithLoss(nn.Linear):
     def forward(self, x, labels=None):
         logits = super().forward(x)
@@ -216,7 +295,9 @@ class WithLoss(nn.Linear):
 
 def test_a_network_that_returns_its_loss_has_its_own_ignored_label_counted():
     network, rows = WithLoss(4, 3), table(features=X[:40], label=Y[:40])
-    model = TorchEstimator(model=network, loss="model", accumulationSteps=5, **SGD).fit(rows)
+    net = TorchEstimator(model=network, loss="model", accumulationSteps=5, **SGD)
+    model = net.setParams(task="classification", metrics=["accuracy"]).fit(rows)
+    assert 0 < model.history[-1]["accuracy"] < 1
     plain = plainly(network, lambda m, x, y: m(x, y)[0], *(each[:40] for each in TENSORS[:2]))
     assert_same_network(model, plain)
 

@@ -1,0 +1,23 @@
+"""Follows the autograd graph back from some tensors."""
+
+from typing import Any
+
+from torch import Tensor
+
+from spark_dl_ml._torch import internals
+
+
+def nodes(nest: Any) -> set[Any]:
+    """Find what a backward pass from the tensors in `nest` would run."""
+    waiting = [each.grad_fn for each in internals.tree_leaves(nest) if isinstance(each, Tensor)]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in getattr(node, "next_functions", ())]
+    return seen - {None}
+
+
+def leaves(nest: Any) -> set[Tensor]:
+    """Find the tensors that such a pass would give a gradient."""
+    return {node.variable for node in nodes(nest) if hasattr(node, "variable")}
