@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._keras import custom_objects, internals, packing
+from spark_dl_ml._keras import custom_objects, internals, packing, subclasses
 from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.optimizers import KerasOptimizerSpec
 from spark_dl_ml._train.fingerprints import attributes
@@ -37,7 +37,7 @@ def settings_of(value: Any) -> Any:
 
 
 def _layer(layer: keras.Layer) -> list[Any]:
-    with custom_objects.LOCK, packing.uncompiled(layer):
+    with custom_objects.LOCK, packing.uncompiled(layer), subclasses.telling_parts(layer):
         config, _ = custom_objects.describe(
             layer, partial(keras.saving.serialize_keras_object, layer)
         )

@@ -35,7 +35,7 @@ def building_parts() -> Iterator[None]:
 
     def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
         if not _is_graph(config):
-            config = {name: _built(value) for name, value in config.items()}
+            config = config | {name: _built(config[name]) for name in config.keys() - {"dtype"}}
         return stock.__func__(cls, config, custom_objects)
 
     with custom_objects.LOCK:
@@ -93,10 +93,18 @@ def guessing_arguments(network: keras.Model) -> Iterator[bool]:
             kept = {name: vars(model)[name] for name in _parameters(model) if name in vars(model)}
             plain = {name: value for name, value in kept.items() if _is_plain(value, keras.Layer)}
             stack.enter_context(internals.with_arguments(model, plain))
+        stack.enter_context(telling_parts(network))
+        yield bool(unnoted)
+
+
+@contextmanager
+def telling_parts(network: keras.Layer) -> Iterator[None]:
+    """Have `get_config` give the noted arguments that Keras drops, for a block."""
+    with ExitStack() as stack:
         for model in internals.all_layers(network):
             if _PARTS in vars(model):
                 stack.enter_context(internals.with_arguments(model, vars(model)[_PARTS].arguments))
-        yield bool(unnoted)
+        yield
 
 
 def check_same(network: keras.Model, copy: keras.Model) -> None:

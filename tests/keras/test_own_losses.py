@@ -93,6 +93,15 @@ def test_a_vae_trains_on_two_workers_and_gives_its_codes():
         np.testing.assert_allclose(codes, plain.encoder.predict(X[:40], verbose=0)[0], atol=1e-5)
 
 
+def test_a_vae_goes_on_from_its_checkpoint(tmp_path):
+    net, rows = KerasEstimator(model=build_vae, **SGD), table(features=X)
+    whole = net.fit(rows)
+    first = net.setParams(checkpointPath=tmp_path, epochs=1).fit(rows)
+    resumed = net.setEpochs(2).fit(rows)
+    assert resumed.history[0] == first.history[0]
+    assert_same_weights(kit.weights(resumed.getModel()), kit.weights(whole.getModel()))
+
+
 @pytest.mark.slow
 def test_an_instance_of_a_vae_survives_a_restart_and_a_save(spark, tmp_path):
     diary, rows = Diary(tmp_path), table(features=X, label=Y)
