@@ -45,7 +45,6 @@ def cut_at(network: keras.Model, name: str) -> keras.Model:
 
 def _named(network: keras.Model) -> Iterator[tuple[str, keras.Layer]]:
     """Yield the layers by the attributes that hold them, and by their own names."""
-    yield from (
-        (k, v) for k, v in vars(network).items() if isinstance(v, keras.Layer) and k[0] != "_"
-    )
+    held = vars(network) | dict(getattr(network, "named_children", tuple)())  # Torch's are apart.
+    yield from ((k, v) for k, v in held.items() if isinstance(v, keras.Layer) and k[0] != "_")
     yield from ((each.name, each) for each in internals.all_layers(network)[:0:-1])

@@ -11,6 +11,8 @@ from tests.frames import assert_same_weights, blobs, values
 from tests.kits import keras_kit as kit
 from tests.tables import table
 
+pytestmark = pytest.mark.keras
+
 X, Y = blobs(41)
 SGD = {"optimizer": "sgd", "learningRate": 0.01, "epochs": 2, "batchSize": 10, "shuffle": False}
 SGD |= {"verbose": 0, "device": "cpu"}
@@ -84,10 +86,15 @@ def test_a_vae_trains_on_two_workers_and_gives_its_codes():
     rows = table(features=X[:40])
     model, plain = KerasEstimator(model=build_vae, numWorkers=2, **SGD).fit(rows), build_vae()
     plain.compile(keras.optimizers.SGD(0.01))
-    history = plain.fit(X[:40], batch_size=10, epochs=2, shuffle=False, verbose=0).history
+    history = []
+    for _ in range(2):  # On torch, Keras's own fit refuses a model without `call`.
+        plain.reset_metrics()
+        *_, logs = (plain.train_step(ops.convert_to_tensor(x)) for x in np.split(X[:40], 4))
+        history.append({name: float(value) for name, value in logs.items()})
     assert_same_weights(kit.weights(model.getModel()), kit.weights(plain))
     for name in ("loss", "kl_loss"):
-        assert [each[name] for each in model.history] == pytest.approx(history[name], rel=1e-5)
+        expected = [each[name] for each in history]
+        assert [each[name] for each in model.history] == pytest.approx(expected, rel=1e-5)
     for layer in ("encoder", "mean"):
         codes = values(model.setOutputLayer(layer).transform(rows), "prediction")
         np.testing.assert_allclose(codes, plain.encoder.predict(X[:40], verbose=0)[0], atol=1e-5)
