@@ -16,6 +16,7 @@ USUAL = [
     "checkpoints",
     "sharding",
     "int8",
+    "tables",
     "gpu",
 ]
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
     from spark_dl_ml._lightning.stages import LightningEstimator
     from spark_dl_ml._ml.run import run
+    from spark_dl_ml._tabular.estimators import TabularClassifier, TabularRegressor
+    from spark_dl_ml._tabular.models import TabularClassifierModel, TabularRegressorModel
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
     from spark_dl_ml._torch.text_generator import TextGenerator
     from spark_dl_ml._tuning.ensemble import EnsembleModel
@@ -27,6 +29,10 @@ __all__ = [
     "KerasEstimator",
     "KerasModel",
     "LightningEstimator",
+    "TabularClassifier",
+    "TabularClassifierModel",
+    "TabularRegressor",
+    "TabularRegressorModel",
     "TextGenerator",
     "TorchEstimator",
     "TorchModel",
@@ -43,6 +49,10 @@ _ON_SPARK = {
     "KerasEstimator": "_keras.stages",
     "KerasModel": "_keras.stages",
     "LightningEstimator": "_lightning.stages",
+    "TabularClassifier": "_tabular.estimators",
+    "TabularClassifierModel": "_tabular.models",
+    "TabularRegressor": "_tabular.estimators",
+    "TabularRegressorModel": "_tabular.models",
     "TextGenerator": "_torch.text_generator",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.stages",

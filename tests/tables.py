@@ -17,7 +17,7 @@ from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.manifest import Manifest
-from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._predict.predictor import open_predictor
 from spark_dl_ml._schema.lookup import Schema
@@ -126,7 +126,7 @@ def install(patch):
     def conf(_, name):
         return NO_SPARK.conf.get(name)
 
-    divert(NetworkEstimator, "_source", lambda _, rows: _TableSource(rows))
+    divert(BaseEstimator, "_source", lambda _, rows: _TableSource(rows))
     divert(_translation, "FrameSource", _TableSource)
     divert(context, "setting", conf)
     divert(context, "shares_machine", lambda _: True)

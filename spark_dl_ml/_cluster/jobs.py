@@ -9,7 +9,7 @@ import pickle
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -60,8 +60,12 @@ def run(
     profile: Any = None,
     watch: Watchdog | None = None,
     receive: channel.Receiver = lambda message: None,
+    merge: Callable[[Iterable[T]], T] | None = None,
 ) -> list[T]:
-    """Return each partition's result, in order. Spark retries errors other than `final`."""
+    """Return each partition's result, in order. Spark retries errors other than `final`.
+
+    With `merge` an executor makes one result of them, since all might not fit the driver.
+    """
     spark = frame.sparkSession
     with plain_ctrl_c(), context.cancellable(spark) as cancel:
         monitor = _JobMonitor(watch, receive, cancel)
@@ -70,18 +74,29 @@ def run(
                 channel.listen(context.driver_host(spark), monitor.receive) as address,
                 heartbeat.every_second(monitor.poll),
             ):
+                size = chunks.SMALL_BYTES if merge else chunks.CHUNK_BYTES
                 task = partial(
-                    _run_task, versions.SameRelease(), work, final, address, barrier, bool(watch)
+                    _run_task,
+                    versions.SameRelease(),
+                    work,
+                    final,
+                    address,
+                    barrier,
+                    bool(watch),
+                    size,
                 )
                 options = {"profile": profile} if profile else {}
-                rows = frame.mapInArrow(task, _RESULTS, barrier, **options).collect()
+                chunked = frame.mapInArrow(task, _RESULTS, barrier, **options)
+                if merge:
+                    in_order = chunked.repartition(1).sortWithinPartitions("partition")
+                    chunked = in_order.mapInArrow(partial(_merge_task, merge, final), _RESULTS)
+                rows = chunked.collect()
         except BaseException as error:
             cancel()  # After Ctrl-C the job is still running.
             if isinstance(error, Exception):
                 _raise_if_known(error, monitor.failures)
             raise
-    by_partition = groupby(sorted(rows), lambda row: row[0])
-    results = [pickle.loads(chunks.join(same)) for _, same in by_partition]
+    results = list(_from_rows(sorted(rows)))
     if failures := [result for result in results if isinstance(result, Failure)]:
         raise root_cause(failures)
     return results
@@ -141,6 +156,7 @@ def _run_task(
     address: channel.Address | None,
     barrier: bool,
     watched: bool,
+    chunk_bytes: int,
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     memory.freeze_imports()
@@ -158,6 +174,33 @@ def _run_task(
                 raise result.for_spark() from None
     # Spark reuses a Python worker only if its input was read to the end.
     deque(batches, maxlen=0)
-    for position, content in chunks.split(pickle.dumps(result)):
+    yield from _to_rows(partition, result, chunk_bytes)
+
+
+def _merge_task(
+    merge: Callable[[Iterable[Any]], Any],
+    final: tuple[type[Exception], ...],
+    batches: Iterator[pa.RecordBatch],
+) -> Iterator[pa.RecordBatch]:
+    def results() -> Iterator[Any]:
+        for each in _from_rows(tuple(row.values()) for b in batches for row in b.to_pylist()):
+            if isinstance(each, Failure):
+                raise each.error()
+            yield each
+
+    try:
+        result = merge(results())
+    except final as error:
+        result = Failure.of(error)
+    deque(batches, maxlen=0)
+    yield from _to_rows(0, result, chunks.CHUNK_BYTES)
+
+
+def _from_rows(rows: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    return (pickle.loads(chunks.join(same)) for _, same in groupby(rows, lambda row: row[0]))
+
+
+def _to_rows(partition: int, result: Any, size: int) -> Iterator[pa.RecordBatch]:
+    for position, content in chunks.split(pickle.dumps(result), size):
         columns = [pa.array([partition], pa.int32()), [position], [content]]
         yield pa.RecordBatch.from_arrays(columns, ["partition", "position", "content"])

@@ -33,6 +33,8 @@ class Head:
     task: str = "raw"
     label: str | None = None
     class_names: tuple[str, ...] | None = None
+    class_values: tuple[Any, ...] | None = None
+    """The label's own values, if the fit has indexed them."""
     is_layer: bool = False
     """Whether it is `outputLayer`, whose raw values become a Vector."""
     data_type: pa.DataType | None = None

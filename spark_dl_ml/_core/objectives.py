@@ -46,7 +46,14 @@ class Objective:
                 f"task is {task!r}, but loss {self.name} trains the output to be neither logits "
                 "nor probabilities. Use a classification loss, or task='regression'."
             )
-        return replace(head, link=link, task=task, label=label.name, class_names=label.class_names)
+        return replace(
+            head,
+            link=link,
+            task=task,
+            label=label.name,
+            class_names=label.class_names,
+            class_values=label.class_values,
+        )
 
     def _check_link(self, head: Head) -> None:
         # Without a link, an output may yet be probabilities. A second log-softmax changes nothing.

@@ -31,17 +31,23 @@ def list_array(values: pa.Array, lengths: np.ndarray) -> pa.Array:
 
 
 def _to_array(table: pa.Table, column: Column, shape: Shape) -> Any:
+    cells, rows, width = table[column.key], table.num_rows, prod(shape)
+    if column.class_values:
+        return pc.index_in(cells, pa.array(column.class_values, cells.type)).to_numpy()
+    if column.encoded_as and cells.null_count and pa.types.is_integer(cells.type):
+        return cells.to_pandas(integer_object_nulls=True).to_numpy()  # Floats would round ids.
     if column.kind == "free":
-        cells = _to_cells(table[column.key].combine_chunks())
+        cells = _to_cells(cells.combine_chunks())
         # Always a list, though the arrays of one batch may happen to have the same length.
         return list(cells) if column.depth else cells
-    values = leaf_values(table[column.key])
-    rows, width = table.num_rows, prod(shape)
+    if cells.null_count:  # Of a Vector.
+        cells = cells.fill_null([np.nan] * width)
+    values = leaf_values(cells)
     if len(values) == rows * width:
         return values.reshape(rows, *shape)
 
     # Some rows are sparse. A row that stores every value is dense, with or without indices.
-    stored = pc.list_value_length(table[column.key]).to_numpy()
+    stored = pc.list_value_length(cells).to_numpy()
     indexed = pc.list_value_length(table[column.indices_key]).to_numpy() == stored
     from_indexed = np.repeat(indexed, stored)
     dense = np.zeros((rows, width), dtype=values.dtype)

@@ -59,13 +59,13 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
         elif column.kind == "vector":
             declared = _cast(kept(batch[column.size_key]), "int32")
             sizes = pc.coalesce(declared, pc.list_value_length(array))
-            size = _vector_size(sizes, column)
-            shapes[column.key] = (size,)
-            table[column.key] = array.fill_null([np.nan] * size) if array.null_count else array
+            if size := _vector_size(sizes, column):
+                shapes[column.key] = (size,)
+            table[column.key] = array
             table[column.indices_key] = _cast(kept(batch[column.indices_key]), "int32")
         else:
             table[column.key], shapes[column.key] = _flatten(array, column)
-        limits.check_values(f"Column {column.name!r}", shapes[column.key])
+        limits.check_values(f"Column {column.name!r}", shapes.get(column.key, ()))
     return CleanedRows(pa.table(table), shapes, valid)
 
 
@@ -91,15 +91,15 @@ def _typed(array: pa.Array, column: Column) -> pa.Array:
         ) from None
 
 
-def _vector_size(sizes: pa.Array, column: Column) -> int:
+def _vector_size(sizes: pa.Array, column: Column) -> int | None:
     if sizes.null_count < len(sizes):
         return _only_length(sizes.drop_null(), column)
-    if column.shape is None:
+    if column.shape is None and not column.encoded_as:  # An encoding learns it from other rows.
         raise DataError(
             f"Column {column.name!r} is null in a whole batch, so its size is unknown. Declare "
             "that with VectorSizeHint."
         )
-    return column.shape[0]
+    return column.shape[0] if column.shape else None
 
 
 def _cast(array: pa.Array, dtype: str) -> pa.Array:

@@ -22,6 +22,8 @@ Arrays = dict[str, Any]
 Inputs = list[np.ndarray] | dict[str, np.ndarray]
 """What a network is called with: in order, or by keyword."""
 
+EncodedAs = Literal["numbers", "categories", "classes"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Column:
@@ -47,6 +49,10 @@ class Column:
     class_names: tuple[str, ...] | None = None
     categories: tuple[tuple[int, int], ...] = ()
     """By ML metadata: the place of each value that is a category, and how many there are."""
+    encoded_as: EncodedAs | None = None
+    """What a raw table's column is taken for, before its values are seen."""
+    class_values: tuple[Any, ...] | None = None
+    """The values of a label that is converted to its index among them."""
 
     @property
     def is_integer(self) -> bool:

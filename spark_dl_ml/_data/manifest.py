@@ -13,6 +13,7 @@ from spark_dl_ml._data.cleaning import ragged
 from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.digest import Digest
 from spark_dl_ml._data.moments import Moments
+from spark_dl_ml._data.profile import Profile
 
 _MOST_DISTINCT = 1024
 
@@ -87,6 +88,9 @@ class Manifest:
     moments: dict[str, Moments] = field(default_factory=dict)
     """Statistics of the training rows. Like `digest`, they are there only if the selection asks."""
     class_counts: Counter[int] = field(default_factory=Counter)
+    profile: Profile = field(default_factory=Profile)
+    first_rows: pa.Table | None = None
+    """A few training rows, where the driver cannot read any itself."""
 
     @classmethod
     def merged(cls, columns: tuple[Column, ...], parts: Iterable["Manifest"]) -> "Manifest":
@@ -96,11 +100,18 @@ class Manifest:
             whole.dropped += part.dropped
             whole.digest += part.digest
             whole.class_counts += part.class_counts
+            whole.profile.add(part.profile)
+            whole.first_rows = whole.first_rows or part.first_rows
             whole.note_shapes(part.shapes)
             whole.note_moments(part.moments.items())
             for key, values in part.ranges.items():
                 whole.note_range(key, values)
         return whole
+
+    @property
+    def for_ranks(self) -> "Manifest":
+        """The same without the samples, which only the driver needs."""
+        return replace(self, profile=Profile(), first_rows=None)
 
     def add(self, groups: Iterable[RowGroup]) -> None:
         for group in groups:

@@ -48,8 +48,12 @@ def measure(
     table: pa.Table, columns: Iterable[Column], shapes: Shapes
 ) -> Iterator[tuple[str, Moments]]:
     """Measure the columns of numbers, a few rows at a time, since a sparse Vector becomes dense."""
-    for column in (each for each in columns if each.kind != "free" and not each.is_text):
+    for column in (each for each in columns if _is_measured(each)):
         step = max(1, _DENSE_VALUES // prod(shapes[column.key]))
         slices = (table.slice(start, step) for start in range(0, len(table), step))
         parts = (Moments.of(to_arrays(rows, [column], shapes)[column.key]) for rows in slices)
         yield column.key, reduce(add, parts)
+
+
+def _is_measured(column: Column) -> bool:
+    return not (column.kind == "free" or column.is_text or column.encoded_as)

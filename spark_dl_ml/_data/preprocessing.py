@@ -33,6 +33,11 @@ class Preprocess:
     def __call__(self, arrays: Arrays) -> Arrays:
         return {_key(place): values for place, values in self.by_place(arrays).items()}
 
+    @property
+    def encodes_table(self) -> bool:
+        """Whether it is an `EncodeTable`, whose result for a row depends on no other row."""
+        return bool(self.columns[0].encoded_as)
+
     def with_labels(self, columns: Mapping[str, Column]) -> "Preprocess":
         return replace(
             self, columns=(*self.columns, *columns.values()), names=(*self.names, *columns)

@@ -1,7 +1,8 @@
 """Which columns a fit reads, and which rows it trains on, holds out or drops."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,7 @@ class Selection:
     wants_digest: bool = False
     wants_moments: bool = False
     wants_class_counts: bool = False
+    wants_profile: bool = False
     for_preprocess: tuple[Column, ...] = ()
     """The columns beside the features from which `preprocess` makes labels."""
 
@@ -58,7 +60,18 @@ class Selection:
     @property
     def without_extras(self) -> "Selection":
         """The same selection without statistics, for a second pass over the rows."""
-        return replace(self, wants_digest=False, wants_moments=False, wants_class_counts=False)
+        return replace(
+            self,
+            wants_digest=False,
+            wants_moments=False,
+            wants_class_counts=False,
+            wants_profile=False,
+        )
+
+    @property
+    def merge(self) -> Callable[[Iterable[Manifest]], Manifest] | None:
+        """What merges the tasks' manifests on an executor, where they are too large to collect."""
+        return partial(Manifest.merged, self.columns) if self.wants_profile else None
 
     def is_wider_than(self, other: "Selection") -> bool:
         pairs = zip(self.columns, other.columns, strict=True)
@@ -72,6 +85,7 @@ class Selection:
         The same rows at the same `place` in the data split the same way, in batches of any size.
         """
         random = np.random.default_rng([self.seed, *place])
+        for_sample = np.random.default_rng([*place, 0, 1])
         for batch in batches:
             cleaned = clean(batch, self.columns, drop_invalid=self.drop_invalid)
             table = cleaned.table
@@ -84,7 +98,10 @@ class Selection:
             if self.wants_digest:
                 manifest.digest += Digest.of(table)
             for column in self.targets:
-                manifest.note_range(column.key, ValueRange.of_column(table[column.key]))
+                if not column.encoded_as:
+                    manifest.note_range(column.key, ValueRange.of_column(table[column.key]))
+                elif self.wants_profile:
+                    manifest.profile.note_classes(table, column)
             for held_out, side in self._sides(table, random):
                 if self.wants_moments and not held_out:
                     manifest.note_moments(
@@ -93,6 +110,8 @@ class Selection:
                 if self.wants_class_counts and not held_out:
                     (label,) = to_arrays(side, self.labels, cleaned.shapes).values()
                     manifest.class_counts += count_by_class(label)
+                if self.wants_profile and not held_out:
+                    manifest.profile.note(side, self.columns, for_sample.random(len(side)))
                 yield held_out, side
 
     def _sides(self, table: pa.Table, random: np.random.Generator) -> list[tuple[bool, pa.Table]]:

@@ -14,7 +14,7 @@ from spark_dl_ml._core.metrics import greater_is_better
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
 from spark_dl_ml._errors import ConfigError, SlotsLost, TrainingError, WorkerLost, warn
-from spark_dl_ml._fit import decisions, from_params, label_columns, narrowing
+from spark_dl_ml._fit import decisions, encoding, from_params, label_columns, narrowing
 from spark_dl_ml._fit.devices import check_device
 from spark_dl_ml._fit.recovery import Recovery, next_attempt
 from spark_dl_ml._fit.scoring_check import try_scoring
@@ -64,10 +64,10 @@ class Fit:
     @phase("check")
     def check(self) -> None:
         """Refuse Params, columns, a cluster or a network that cannot work, before rows are read."""
-        params = self.params
         framework = self.framework
         spark = self.source.spark
         schema = self.source.schema
+        params, self._unusable_columns = encoding.with_table_columns(self.params, schema)
         if params.getModel() is None:
             raise ConfigError(
                 "model is required: a network, or a class or function that builds one."
@@ -97,6 +97,7 @@ class Fit:
         resources_of(spark)  # It refuses a bad setting.
 
         self._dry_run = DryRun(builder, features, selection, targets, config, params.getTask())
+        self.features = features
         self._recovery = Recovery(params, self._dry_run, self.grid_point, self.workspace)
         with memory.releasing_memory():
             self._narrowed = narrowing.before_staging(self._dry_run, self.source, self._check_plan)
@@ -133,7 +134,7 @@ class Fit:
 
         rows = count_rows(self._rows.manifest.train)
         self.logger.begin()
-        with closing(ProgressBar(verbose, self.params.getEpochs(), rows)) as bar:
+        with closing(ProgressBar(verbose, self._epochs, rows)) as bar:
             try:
                 self.result = self._launch_with_restarts(until, receive)
             except BaseException as error:
@@ -170,7 +171,7 @@ class Fit:
     @property
     def feature_columns(self) -> tuple[Column, ...]:
         """The features in the Params' order, which may not be that of the network's inputs."""
-        return self._dry_run.features.columns
+        return self.features.columns
 
     @property
     def label_keys(self) -> list[str]:
@@ -178,13 +179,17 @@ class Fit:
         given = [column.name for column in self._dry_run.selection.for_preprocess]
         return list(dict.fromkeys(given + self.plan.made_targets))
 
+    @property
+    def _epochs(self) -> int:
+        return self.plan.setup.config.epochs
+
     def _check_plan(self, plan: TrainPlan) -> TrainPlan:
         """Check the Params that depend on the network's outputs, and decide which way is better."""
         heads = self._predict_step.heads if self._predict_step else plan.heads
         self.source.schema.check_free(each.name for each in output_columns(self.params, heads))
         unused.warn_of_output_params(self.params, heads)
         with self._dry_run.builder.seeded():
-            try_scoring(self.framework, plan, self._dry_run.features, self._predict_step)
+            try_scoring(self.framework, plan, self.features, self._predict_step)
         if (config := plan.setup.config).patience is None:
             return plan
         up = greater_is_better(
@@ -196,12 +201,21 @@ class Fit:
 
     def _stage_rows(self, dry_run: DryRun) -> TrainPlan:
         self._rows = rows = self.workspace.rows(self.source, dry_run.selection, self._transport)
-        manifest = rows.manifest
+        manifest, warnings = rows.manifest, list[str]()
+        if dry_run.selection.wants_profile:
+            dry_run, manifest, warnings = encoding.learn(
+                self.params, self.source.schema, dry_run, manifest, self._unusable_columns
+            )
+            self.features = dry_run.features
+        dry_run = replace(
+            dry_run, config=self.params._sized_for(dry_run.config, count_rows(manifest.train))
+        )
         sample = sample_batch(
             next(rows.read(manifest.train[:1])), manifest.columns, manifest.shapes
         )
         assert sample is not None
-        return dry_run.run(sample, manifest)
+        plan = dry_run.run(sample, manifest)
+        return replace(plan, warnings=warnings + plan.warnings)
 
     def _make_job(self, plan: TrainPlan) -> TrainJob:
         framework, config, manifest = self.framework, plan.setup.config, self._rows.manifest
@@ -216,7 +230,7 @@ class Fit:
             setup=framework.pickler.dumps(plan.setup, "A Param"),
             shuffle_seed=config.seed if config.shuffle else None,
             collator=plan.collator,
-            manifest=manifest,
+            manifest=manifest.for_ranks,
             store=store,
             network=store.put("initial", framework.pack(plan.network, {})),
             checkpoints=self._recovery.checkpoints(store, plan, manifest),
@@ -234,7 +248,7 @@ class Fit:
     def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:
         restarts, most = 0, self.params.getMaxRestarts()
         while True:
-            self._job = next_attempt(self._job, self.workers, self.params.getEpochs(), until)
+            self._job = next_attempt(self._job, self.workers, self._epochs, until)
             try:
                 return self._transport.launch(
                     train_rank, self._job, self._rows, self._placement, receive

@@ -45,9 +45,11 @@ def selection_of(
         )
     labels = tuple(filter(None, targets.labels.values()))
     given = features.preprocess.columns if features.preprocess else features.columns
+    encodes = bool(features.preprocess and features.preprocess.encodes_table)
+    counts_classes = len(labels) == 1 and not labels[0].encoded_as
     return Selection(
         features=features.columns,
-        preprocess=features.preprocess,
+        preprocess=None if encodes else features.preprocess,
         for_preprocess=given[len(features.columns) :],
         labels=labels,
         weight=targets.weight and targets.weight[1],
@@ -59,7 +61,8 @@ def selection_of(
         seed=params.getSeed(),
         wants_moments=wants_moments,
         wants_digest=bool(params.getCheckpointPath()),
-        wants_class_counts=targets.class_weight == "balanced" and len(labels) == 1,
+        wants_class_counts=targets.class_weight == "balanced" and counts_classes,
+        wants_profile=encodes,
     )
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.preprocessing import is_helper, label_columns
+from spark_dl_ml._encoding.encode_table import EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._fit.from_params import label_names
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.targets import MADE_LABELS, Targets
 from spark_dl_ml._params.groups import EstimatorParams
+from spark_dl_ml._schema import raw_table
 from spark_dl_ml._schema.lookup import Schema
 
 
@@ -23,6 +25,7 @@ def look_up(
     if are_optional and is_helper(function) and getattr(function, "labels", None):
         names = []  # Tokenize makes them, whatever happens to be called "label".
     handed, problems = label_columns(function), {}
+    makes_labels = function and not isinstance(function, EncodeTable)
     if isinstance(function, Mapping) and features.preprocess:
         handed += [name for name in function if name not in features.preprocess.names]
 
@@ -30,12 +33,15 @@ def look_up(
         problems[name] = f"preprocess gets the column {name!r}. Leave that to {param}."
         if name in handed:
             return None
+        if params._indexes_classes:
+            del problems[name]
+            return raw_table.class_label(schema.field(name, param), key)
         try:
             found = schema.column(name, param, key)
         except DataError as error:
             problems[name] = str(error)
             takes_any = callable(function) and not is_helper(function)
-            if not schema.has(name) and (function or are_optional):
+            if not schema.has(name) and (makes_labels or are_optional):
                 return None
             if not (schema.has(name) and takes_any):
                 raise

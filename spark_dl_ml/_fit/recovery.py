@@ -142,7 +142,11 @@ def _network(dry_run: DryRun, plan: TrainPlan) -> dict[str, Any]:
         with builder.seeded():
             settings = builder.framework.network_settings(plan.network, plan.setup.example.inputs)
     specs = plan.collator.inputs
-    return {"network": settings, "input": [(not s.varies and s.shape, s.dtype) for s in specs]}
+    found = {"network": settings, "input": [(not s.varies and s.shape, s.dtype) for s in specs]}
+    if (preprocess := plan.collator.preprocess) and preprocess.encodes_table:
+        classes = [spec.columns[0].class_values for spec in plan.collator.labels]
+        found["learned encoding"] = json.dumps([preprocess.load().columns, classes])
+    return found
 
 
 def _order(manifest: Manifest, memory_limit: int | None) -> dict[str, Any]:

@@ -118,6 +118,11 @@ class Collator:
         return self.inputs + self.labels + ((self.weight,) if self.weight else ())
 
     @property
+    def is_by_row(self) -> bool:
+        """Whether the rows of several batches can be converted at once."""
+        return self.preprocess is None or self.preprocess.encodes_table
+
+    @property
     def bytes_per_row(self) -> int:
         """A dense row's size: the larger of what `preprocess` gets and what the step does."""
         given = self.preprocess.columns if self.preprocess else ()

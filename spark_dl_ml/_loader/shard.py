@@ -90,7 +90,7 @@ class Shard:
             sharding.share(self.total_rows, self._rank, self._world) * self._collator.bytes_per_row
         )
         fits = size <= min(memory_limit // 2, accelerator.free_bytes() // 4)
-        if self._collator.preprocess or not fits or self._buffer.whole is None:
+        if not self._collator.is_by_row or not fits or self._buffer.whole is None:
             return None
         resident = self._collator.convert(self._buffer.whole).map(accelerator.put)
         self._buffer.close()
@@ -107,7 +107,7 @@ class Shard:
         skipped = sum(rows for rows, _ in islice(steps, skip))
         take = self._source(self._random(epoch), skipped, batch_bytes > self._largest_batch)
         # `preprocess` is promised one batch at a time, as it may pad to the longest row.
-        at_once = 1 if self._collator.preprocess else max(1, self._span_bytes // batch_bytes)
+        at_once = max(1, self._span_bytes // batch_bytes) if self._collator.is_by_row else 1
         while sizes := list(islice(steps, at_once)):
             yield take(sum(rows for rows, _ in sizes)), sizes
 

@@ -21,6 +21,7 @@ from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
 from spark_dl_ml._ml.warm_start import going_on_from
 from spark_dl_ml._mlflow.fit_logger import FitLogger, MlflowRun, active_run
+from spark_dl_ml._params.cluster import ClusterParams
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._sources.dataframe import FrameSource
 from spark_dl_ml._sources.parquet import ParquetSource
@@ -31,7 +32,9 @@ from spark_dl_ml._storage.locations import Location
 M = TypeVar("M", bound=NetworkModel)
 
 
-class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
+class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
+    """Runs fits, whatever Params describe them."""
+
     _model_class: type[M]
     _inherited_run: MlflowRun | None = None
     _grid_point: list[Any] | None = None
@@ -94,7 +97,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
             fit.check()
             fit.stage()
             fit.launch(verbose=self.getVerbose())
-            return self._model_class._from_fit(fit.params, fit, fit.collect())
+            return self._make_model(fit)
 
     def _prepare(self, dataset: DataFrame, workspace: Workspace) -> Fit:
         """Check and stage one fit among many, which is launched later."""
@@ -108,7 +111,7 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         """Train a prepared fit to its end, and make its model."""
         if not fit.has_ended:
             fit.launch()
-        return self._model_class._from_fit(fit.params, fit, fit.collect())
+        return self._make_model(fit)
 
     def _new_fit(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
         """Make a `Fit`. Only one that runs `alone` may log into the active MLflow run itself."""
@@ -118,11 +121,24 @@ class NetworkEstimator(Estimator[M], EstimatorParams, HoldsObjects, Generic[M]):
         params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
         logger = FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
         workspace.callback(logger.close)
-        given = self.getModel()
-        own = going_on_from(given, self, source) if isinstance(given, Model) else self
+        own = self._fit_params(source)
         return Fit(
             own, load_framework(self._framework), source, workspace, logger, self._grid_point
         )
+
+    def _make_model(self, fit: Fit) -> M:
+        return self._model_class._from_fit(fit.params, fit, fit.collect())
+
+    def _fit_params(self, source: Source) -> EstimatorParams:
+        raise NotImplementedError
+
+
+class NetworkEstimator(BaseEstimator[M], EstimatorParams, Generic[M]):
+    """Fits the network in its `model` Param."""
+
+    def _fit_params(self, source: Source) -> EstimatorParams:
+        given = self.getModel()
+        return going_on_from(given, self, source) if isinstance(given, Model) else self
 
     def _contents(self) -> SavedStage:
         if not isinstance(fitted := self.getModel(), NetworkModel):

@@ -22,6 +22,8 @@ from spark_dl_ml._core.pickling import (
     Unpickler,
 )
 from spark_dl_ml._data.columns import check_size
+from spark_dl_ml._encoding import encode_table
+from spark_dl_ml._encoding.encode_table import ENCODING_FILE, EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError, require, warn
 from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._ml import exporting, probing
@@ -167,6 +169,10 @@ class NetworkModel(Model, ModelParams, Persistent):
             # Columns went to inputs by name. Now order is enough.
             names = [[column.name for column in spec.columns] for spec in inputs]
             model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])
+        if (preprocess := fit.features.preprocess) and preprocess.encodes_table:
+            model._set(
+                preprocess=preprocess.load(), featuresCol=None, featuresCols=preprocess.names
+            )
         shapes = [None if spec.varies else spec.shape for spec in inputs]
         return model._set(
             device=None,
@@ -206,6 +212,8 @@ class NetworkModel(Model, ModelParams, Persistent):
 
     def _features(self, schema: Schema, handle_invalid: str, prefix: str = "") -> Features:
         passes_nulls = "pass" in (handle_invalid, self.getHandleInvalid())
+        if isinstance(encoder := self.getPreprocess(), EncodeTable):
+            encoder._check_learned()
         params, framework = self._for_chosen_inputs(), load_framework(self._framework)
         features = schema.features(params, framework, prefix, self._label_keys, passes_nulls)
         if features.preprocess is None:
@@ -306,6 +314,8 @@ class NetworkModel(Model, ModelParams, Persistent):
 
     def _contents(self) -> SavedStage:
         params, files = self._values_to_save(), dict(self._network.files)
+        if isinstance(params.get("preprocess"), EncodeTable):
+            files[ENCODING_FILE] = encode_table.to_json(params.pop("preprocess"))
         for name, (file, pickler, _) in self._functions().items():
             if name in params:
                 files[file] = pickler.dumps(params.pop(name), name)
@@ -337,6 +347,8 @@ class NetworkModel(Model, ModelParams, Persistent):
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
         files = dict(contents.files)
+        if (encoding := files.pop(ENCODING_FILE, None)) and functions.get("preprocess") is None:
+            functions["preprocess"] = encode_table.from_json(encoding)
         for name, (file, _, unpickler) in self._functions().items():
             function, saved = functions.get(name), files.pop(file, None)
             if function is None and saved:

@@ -12,9 +12,10 @@ import mlflow.pyfunc
 import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, Schema
-from mlflow.types.schema import Array, Object, Property
+from mlflow.types.schema import AnyType, Array, Object, Property
 
 from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.columns import Column
 from spark_dl_ml._mlflow import pyfunc_format
 from spark_dl_ml._predict.frames import column_type
 from spark_dl_ml._predict.loaded_network import NetworkSpec
@@ -27,12 +28,9 @@ _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
 
 
 def log_model(name: str, scoring: ScoringPlan, options: dict[str, Any]) -> Any:
-    inputs = {column.name: _to_mlflow(column_type(column)) for column in scoring.columns}
-    required = scoring.handle_invalid == "error"  # MLflow lets nulls only into optional columns.
+    inputs = {column.name: _input(column, scoring.handle_invalid) for column in scoring.columns}
     signature = ModelSignature(
-        inputs=Schema(
-            [ColSpec(data_type, column, required) for column, data_type in inputs.items()]
-        ),
+        inputs=Schema(list(inputs.values())),
         outputs=Schema([ColSpec(_output_type(each), each.name) for each in scoring.outputs]),
     )
     options = {"signature": signature} | options
@@ -49,11 +47,18 @@ def log_model(name: str, scoring: ScoringPlan, options: dict[str, Any]) -> Any:
         )
 
 
+def _input(column: Column, handle_invalid: str) -> ColSpec:
+    if column.encoded_as:  # MLflow's types refuse a null among integers, and a time with a zone.
+        return ColSpec(AnyType(), column.name, required=False)
+    # MLflow lets nulls only into optional columns.
+    return ColSpec(_to_mlflow(column_type(column)), column.name, handle_invalid == "error")
+
+
 def _requirements(spec: NetworkSpec) -> list[str]:
     modules = {*_ALWAYS, *_BY_FRAMEWORK[spec.framework], spec.variant or spec.framework}
     # Whatever the user's code imports is named in its pickles.
     code = [content for name, content in spec.fetch().items() if name.endswith(".pkl")]
-    if preprocess := spec.features.preprocess:
+    if (preprocess := spec.features.preprocess) and not preprocess.encodes_table:
         code.append(vars(preprocess.load)["content"])
     code += [spec.step.content] if spec.step else []
     named = {word for content in code for word in _words(content)}
@@ -86,6 +91,6 @@ def _to_mlflow(data_type: pa.DataType) -> Any:
 
 
 def _output_type(output: OutputColumn) -> Any:
-    if output.head.data_type is not None:
-        return _to_mlflow(output.head.data_type)
+    if output.data_type is not None:
+        return _to_mlflow(output.data_type)
     return DataType.double if output.head.holds(output.role) == "double" else Array(DataType.double)

@@ -2,6 +2,8 @@
 
 import json
 import uuid
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from spark_dl_ml._core.pickling import PREDICT_STEP_FILE, PREPROCESS_FILE, Pickl
 from spark_dl_ml._data.arrow_types import from_text, to_text
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._encoding import encode_table
+from spark_dl_ml._encoding.encode_table import ENCODING_FILE
 from spark_dl_ml._errors import check_format
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.loaded_network import NetworkSpec
@@ -28,7 +32,9 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
     (folder / _NETWORK).mkdir(parents=True)
     for name, content in spec.fetch().items():
         (folder / _NETWORK / name).write_bytes(content)
-    if features.preprocess:
+    if features.preprocess and features.preprocess.encodes_table:
+        (folder / ENCODING_FILE).write_bytes(encode_table.to_json(features.preprocess.load()))
+    elif features.preprocess:
         assert isinstance(features.preprocess.load, Pickled)
         (folder / PREPROCESS_FILE).write_bytes(features.preprocess.load.content)
     if spec.step:
@@ -46,7 +52,7 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
         "outputSchema": spec.step and spec.step.schema,
         "outputLayer": spec.layer,
         "heads": [head.to_json() for head in spec.heads],
-        "outputs": [[output.name, output.head.key, output.role] for output in scoring.outputs],
+        "outputs": [[o.name, o.head.key, o.role, *o.labels] for o in scoring.outputs],
         "threshold": scoring.threshold,
         "handleInvalid": scoring.handle_invalid,
         "inferenceBatchSize": spec.batch_size,
@@ -62,7 +68,11 @@ def read(folder: Path) -> ScoringPlan:
     entries = tuple(tuple(map(_column_from_json, entry)) for entry in saved["inputs"])
     preprocess = None
     if keys := saved["preprocessKeys"]:
-        load = Pickled((folder / PREPROCESS_FILE).read_bytes())
+        load: Callable[[], Any]
+        if (folder / ENCODING_FILE).exists():
+            load = cache(partial(encode_table.from_json, (folder / ENCODING_FILE).read_bytes()))
+        else:
+            load = Pickled((folder / PREPROCESS_FILE).read_bytes())
         preprocess = Preprocess(load, sum(entries, ()), tuple(keys), **saved.get("preprocess", {}))
     heads = {head.key: head for head in map(Head.from_json, saved["heads"])}
     step = None
@@ -85,14 +95,17 @@ def read(folder: Path) -> ScoringPlan:
     )
     return ScoringPlan(
         networks=(spec,),
-        outputs=tuple(OutputColumn(name, heads[key], role) for name, key, role in saved["outputs"]),
+        outputs=tuple(
+            OutputColumn(name, heads[key], role, tuple(labels))
+            for name, key, role, *labels in saved["outputs"]
+        ),
         threshold=saved["threshold"],
         handle_invalid=saved["handleInvalid"],
     )
 
 
 def _column_to_json(column: Column) -> dict[str, Any]:
-    names = ("name", "key", "kind", "dtype", "depth", "nullable", "shape")
+    names = ("name", "key", "kind", "dtype", "depth", "nullable", "shape", "encoded_as")
     described = {name: getattr(column, name) for name in names}
     if column.free_type is not None:
         described["arrow"] = to_text(column.free_type)

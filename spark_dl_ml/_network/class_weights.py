@@ -1,5 +1,6 @@
 """The `classWeight` Param as a weight for each class."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,8 @@ def _balanced(label: Column, manifest: Manifest | None) -> Mapping[int, float]:
 
 def _index(key: Any, label: Column) -> int:
     """Read a key as a class's index or its name. JSON has turned every index into text."""
+    if label.class_values:
+        return _index_of_value(key, label.class_values, label)
     names, text = label.class_names or (), str(key).removesuffix(".0")
     index = int(key) if isinstance(key, bool) else int(text) if text.isdecimal() else None
     if isinstance(key, str) and key in names:
@@ -62,3 +65,12 @@ def _index(key: Any, label: Column) -> int:
         advice = suggest(key, names) if names else "Classes are whole numbers from 0."
         raise ConfigError(f"classWeight has {key!r}, which is no class of {label.name!r}. {advice}")
     return index
+
+
+def _index_of_value(key: Any, values: Sequence[Any], label: Column) -> int:
+    """Read a key as one of a label's own values, or as that value in JSON's text."""
+    for index, value in enumerate(values):
+        if key in (value, json.dumps(value), json.dumps(value).removesuffix(".0")):
+            return index
+    advice = suggest(key, map(str, values))
+    raise ConfigError(f"classWeight has {key!r}, which is no class of {label.name!r}. {advice}")

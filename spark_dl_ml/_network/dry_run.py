@@ -32,6 +32,8 @@ class DryRun:
     targets: Targets
     config: TrainConfig
     task: str
+    input_facts: Sequence[dict[str, Any]] = ()
+    """What an `EncodeTable` adds to each input's entry in `data_summary`."""
 
     def known_shapes(self) -> Shapes | None:
         """Return the row shapes, if they allow a dry run before any row is read."""
@@ -42,7 +44,7 @@ class DryRun:
         if self.features.preprocess:  # Only what it returns matters, which a few rows will show.
             shapes |= dict.fromkeys((column.key for column in self.features.preprocess.columns), ())
         known = {key: shape for key, shape in shapes.items() if shape is not None}
-        if len(known) < len(shapes) or self.selection.wants_moments:
+        if len(known) < len(shapes) or self.selection.wants_moments or self.selection.wants_profile:
             return None
         if "num_classes" in self.builder.needs and not all(
             label.num_classes or known[label.key] for label in self.selection.labels
@@ -110,6 +112,7 @@ class DryRun:
             task=self.task,
             shapes=shapes,
             manifest=manifest or Manifest(()),
+            input_facts=self.input_facts,
         )
 
 

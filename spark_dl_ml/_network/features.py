@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from spark_dl_ml._core.framework import DeclaredInput, Framework
+from spark_dl_ml._core.pickling import Pickled, Pickler
 from spark_dl_ml._data import limits
 from spark_dl_ml._data.columns import (
     Arrays,
@@ -57,6 +58,15 @@ class Features:
             entries = (tuple(chain(*entries)),)
         tuples = [None if shape is None else tuple(shape) for shape in shapes or ()]
         return cls(entries, tuples or None, types, preprocess)
+
+    @classmethod
+    def encoded(
+        cls, encoder: Any, columns: Sequence[Column], names: Sequence[str], shapes: Any, types: Any
+    ) -> "Features":
+        """Make the features of an `EncodeTable`, which gets the columns under these names."""
+        load, entries = Pickled(Pickler.dumps(encoder, "preprocess")), tuple(zip(names))
+        preprocess = Preprocess(load, tuple(columns), tuple(names), entries)
+        return cls.of(tuple(zip(columns)), shapes, types, preprocess)
 
     @property
     def columns(self) -> tuple[Column, ...]:

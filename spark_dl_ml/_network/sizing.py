@@ -25,6 +25,7 @@ class NetworkSizer:
     task: str
     shapes: Shapes
     manifest: Manifest
+    input_facts: Sequence[dict[str, Any]]
 
     @property
     def kinds(self) -> list[str | None]:
@@ -97,4 +98,6 @@ class NetworkSizer:
             described.append(summary.describe([label], shapes[label.key], shapes, moments) | head)
         pairs = zip(features.entries, features.input_shapes(shapes), strict=True)
         inputs = [summary.describe(*pair, shapes, moments) for pair in pairs]
+        for entry, facts in zip(inputs, self.input_facts, strict=False):
+            entry.update(facts)
         return {"inputs": inputs, "labels": described, "rows": count_rows(self.manifest.train)}

@@ -1,6 +1,6 @@
 """The Params of the network, its data and its training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spark_dl_ml._core.heads import TASKS
@@ -285,6 +285,10 @@ class OutputParams(HasParams):
     )
     getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
 
+    def _predicted_label_col(self) -> str:
+        """Only the tabular classifier has this Param."""
+        return self.getOrDefault("predictedLabelCol") if hasattr(self, "predictedLabelCol") else ""
+
 
 class PredictStepParams(HasParams):
     """Outputs of any type"""
@@ -362,3 +366,14 @@ class EstimatorParams(
 
     _config_fields: Mapping[str, Any] = {}
     """Fields of the `TrainConfig` that no Param sets. Horovod's estimators have some."""
+
+    # The tabular stages change these.
+    _excluded_columns: Sequence[str] = ()
+    _indexes_classes = False
+    """Whether the label holds the classes themselves, and not their indices."""
+    _hides_categories = False
+    """Whether the network makes some categories unknown in training."""
+
+    def _sized_for(self, config: Any, rows: int) -> Any:
+        """Return the `TrainConfig` for so many training rows."""
+        return config

@@ -31,7 +31,21 @@ class ModelKeywords(ScoringKeywords, total=False):
     outputLayer: str | None
 
 
-class EstimatorKeywords(ScoringKeywords, total=False):
+class ClusterKeywords(TypedDict, total=False):
+    numWorkers: int
+    storePath: str | PathLike[str] | None
+    storageOptions: Mapping[str, Any]
+    dataBackend: Literal["arrow", "petastorm"]
+    memoryLimit: int | str | None
+    networkInterface: str | None
+    checkpointPath: str | PathLike[str] | None
+    maxRestarts: int
+    timeout: float
+    logToMlflow: bool
+    verbose: int
+
+
+class EstimatorKeywords(ScoringKeywords, ClusterKeywords, total=False):
     model: Any
     modelParams: Mapping[str, Any]
     callbacks: Sequence[Any]
@@ -50,17 +64,6 @@ class EstimatorKeywords(ScoringKeywords, total=False):
     earlyStoppingPatience: int | None
     earlyStoppingMetric: str
     greaterIsBetter: bool | None
-    numWorkers: int
-    storePath: str | PathLike[str] | None
-    storageOptions: Mapping[str, Any]
-    dataBackend: Literal["arrow", "petastorm"]
-    memoryLimit: int | str | None
-    networkInterface: str | None
-    checkpointPath: str | PathLike[str] | None
-    maxRestarts: int
-    timeout: float
-    logToMlflow: bool
-    verbose: int
 
 
 class StepKeywords(EstimatorKeywords, total=False):

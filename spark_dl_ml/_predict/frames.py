@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._encoding.cells import from_cells
 from spark_dl_ml._errors import DataError
 from spark_dl_ml._predict.predictor import ScoringPlan
 
@@ -72,6 +73,8 @@ def column_type(column: Column) -> pa.DataType:
 def _to_arrow(cells: pd.Series, column: Column) -> pa.Array:
     if cells.isna().all():
         return pa.nulls(len(cells), column_type(column))
+    if column.encoded_as:
+        return from_cells(plain_cells(cells), column.name, column_type(column))
     cells = plain_cells(cells) if column.depth > 1 or column.kind == "vector" else cells
     # A struct's fields may come in any order. All else is cast when it is cleaned.
     is_struct = column.free_type is not None and "struct" in str(column.free_type)

@@ -26,6 +26,13 @@ class OutputColumn:
     name: str
     head: Head
     role: Role
+    labels: tuple[Any, ...] = ()
+    """The classes, if it holds the predicted one and not its index."""
+
+    @property
+    def data_type(self) -> pa.DataType | None:
+        """Its type, unless that follows from the role."""
+        return pa.scalar(self.labels[0]).type if self.labels else self.head.data_type
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +120,8 @@ def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarra
 
 
 def _column(output: OutputColumn, values: Any) -> pa.Array:
+    if output.labels:
+        return pa.array(output.labels).take(values.astype(np.int64))
     if output.head.data_type is not None:
         return values
     return (
@@ -123,8 +132,8 @@ def _column(output: OutputColumn, values: Any) -> pa.Array:
 
 
 def _filler(output: OutputColumn, rows: int) -> pa.Array:
-    if output.head.data_type is not None:
-        return pa.nulls(rows, output.head.data_type)
+    if output.data_type is not None:
+        return pa.nulls(rows, output.data_type)
     holds = output.head.holds(output.role)
     shape = (rows,) if holds == "double" else (rows, 0)
     return _to_arrow(np.zeros(shape, np.float32 if holds == "array<float>" else np.float64))

@@ -15,11 +15,12 @@ from spark_dl_ml._data import limits
 from spark_dl_ml._data.arrow_types import plain
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.preprocessing import Preprocess, label_columns
+from spark_dl_ml._encoding.encode_table import EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError, suggest
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._params.groups import FeatureParams
 from spark_dl_ml._predict.frames import plain_cells
-from spark_dl_ml._schema import spark_types
+from spark_dl_ml._schema import raw_table, spark_types
 
 _OUTPUT_PARAMS = "predictionCol, probabilityCol or rawPredictionCol"
 
@@ -28,11 +29,11 @@ class Schema:
     """The data's columns, looked up as Spark would."""
 
     def __init__(self, schema: types.StructType, spark: SparkSession | None) -> None:
-        self._fields = schema.fields
+        self.fields = schema.fields
         setting = spark and spark.conf.get("spark.sql.caseSensitive")
         self._fold = str if str(setting).lower() == "true" else str.lower
         self._by_name: dict[str, list[types.StructField]] = {}
-        for field in self._fields:
+        for field in self.fields:
             self._by_name.setdefault(self._fold(field.name), []).append(field)
 
     @classmethod
@@ -59,7 +60,7 @@ class Schema:
         return cls(fields, None)
 
     def column(self, name: str, param: str, key: str) -> Column:
-        return _fixed(self._field(name, param), param, key, strings=False)
+        return _fixed(self.field(name, param), param, key, strings=False)
 
     def scalar(self, name: str | None, param: str, key: str) -> Column | None:
         column = self.column(name, param, key) if name else None
@@ -71,7 +72,7 @@ class Schema:
         return bool(self._matches(name))
 
     def for_preprocess(self, name: str, param: str, key: str, nullable: bool = False) -> Column:
-        column = _for_preprocess(self._field(name, param), param, key)
+        column = _for_preprocess(self.field(name, param), param, key)
         is_number = nullable and column.kind == "scalar"  # Only a float can be NaN.
         return replace(column, nullable=nullable, dtype="float64" if is_number else column.dtype)
 
@@ -86,6 +87,8 @@ class Schema:
         """Resolve the feature Params. A dict in `preprocess` may also name the `labels`."""
         function = params.getPreprocess()
         named = params._feature_names()
+        if isinstance(function, EncodeTable):
+            return self._raw_table(params, function, prefix)
         entries = [each for each in named if each[0] not in label_columns(function)] or named
         names = tuple(name for entry in entries for name in entry)
         param = "featuresCol" if len(names) == 1 else "featuresCols"
@@ -94,7 +97,7 @@ class Schema:
         def resolve(name: str, key: str) -> Column:
             if callable(function) or name in (function or ()):
                 return self.for_preprocess(name, param, key, passes_nulls)
-            return _fixed(self._field(name, param), param, key, framework.takes_strings)
+            return _fixed(self.field(name, param), param, key, framework.takes_strings)
 
         columns = tuple(
             tuple(resolve(name, f"{prefix}x{i}_{j}") for j, name in enumerate(entry))
@@ -106,14 +109,34 @@ class Schema:
             preprocess = Preprocess(shipped, sum(columns, ()), names, tuple(map(tuple, entries)))
         return Features.of(columns, params.getInputShapes(), params.getInputTypes(), preprocess)
 
+    def _raw_table(self, params: FeatureParams, encoder: EncodeTable, prefix: str) -> Features:
+        given = [name for entry in params._feature_names() for name in entry]
+        if names := [each["name"] for each in encoder.columns]:
+            is_set = params.isSet("featuresCol") or params.isSet("featuresCols")
+            known = {self._fold(each) for name in given for each in (name, name[1:-1])}
+            if is_set and (missing := [n for n in names if self._fold(n) not in known]):
+                raise ConfigError(
+                    f"featuresCols lacks {missing}, which the encoding was learned for. "
+                    "Give the columns their names of that fit."
+                )
+            fields = [self.field(name, "featuresCols") for name in names]
+            columns = raw_table.as_learned(fields, encoder, prefix)
+        else:
+            by_name = {(f := self.field(name, "featuresCols")).name: f for name in given}
+            ids = [self.field(name, "categoricalCols").name for name in encoder.categoricalCols]
+            columns, names = raw_table.to_learn([*by_name.values()], ids), [*by_name]
+        return Features.encoded(
+            encoder, columns, names, params.getInputShapes(), params.getInputTypes()
+        )
+
     def describe(self, columns: Iterable[Column]) -> list[dict[str, Any]]:
         """Give these columns' fields as Spark writes them in JSON, without their metadata."""
         wanted = {column.name for column in columns}
-        fields = (field for field in self._fields if field.name in wanted)
+        fields = (field for field in self.fields if field.name in wanted)
         return [types.StructField(field.name, field.dataType).jsonValue() for field in fields]
 
     def type_of(self, name: str, param: str) -> types.DataType:
-        return self._field(name, param).dataType
+        return self.field(name, param).dataType
 
     def check_free(self, names: Iterable[str], where: str = _OUTPUT_PARAMS) -> None:
         taken = set(self._by_name)
@@ -131,12 +154,12 @@ class Schema:
             found = self._by_name.get(self._fold(name[1:-1].replace("``", "`")), [])
         return found
 
-    def _field(self, name: str, param: str) -> types.StructField:
+    def field(self, name: str, param: str) -> types.StructField:
         found = self._matches(name)
         if len(found) > 1:
             raise DataError(f"{param} names {name!r}, which {len(found)} columns match. Drop one.")
         if not found:
-            advice = suggest(name, (field.name for field in self._fields))
+            advice = suggest(name, (field.name for field in self.fields))
             parents = self._by_name.get(self._fold(name.partition(".")[0]), [])
             if parents and isinstance(parents[0].dataType, types.StructType):
                 raise DataError(

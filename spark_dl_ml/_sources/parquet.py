@@ -33,7 +33,11 @@ class ParquetSource(Source):
     @contextmanager
     def open(self, selection: Selection, transport: Transport) -> Iterator[Rows]:
         scan, tasks = Scan(self._dataset, selection), min(len(self._dataset.files), _MOST_TASKS)
-        parts = jobs.run(self.spark.range(0, tasks, 1, tasks), partial(_survey_task, scan, tasks))
+        parts = jobs.run(
+            self.spark.range(0, tasks, 1, tasks),
+            partial(_survey_task, scan, tasks),
+            merge=selection.merge,
+        )
         yield Rows(Manifest.merged(selection.columns, parts), scan.read)
 
 

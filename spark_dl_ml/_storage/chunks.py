@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 CHUNK_BYTES = 1 << 20
+SMALL_BYTES = 1 << 13
+"""For chunks that a task reads. Spark 3.5 hands it 10,000 rows at a time, however large."""
 
 
 def split(content: bytes, size: int = CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:

@@ -19,7 +19,7 @@ from spark_dl_ml._data import sharding
 from spark_dl_ml._data.manifest import Manifest, RowGroup
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import DataError
-from spark_dl_ml._storage.chunks import split
+from spark_dl_ml._storage.chunks import SMALL_BYTES, split
 from spark_dl_ml._storage.staging import FOLDERS, RowGroupWriter, in_groups
 from spark_dl_ml._storage.store import FileStore, temporary_store
 
@@ -28,22 +28,20 @@ _CHUNKS = pa.schema(
     {"key": pa.int64(), "name": pa.string(), "position": pa.int64(), "content": pa.binary()}
 )
 
-# Spark 3.5 hands a task 10,000 rows at a time, however large they are.
-_CHUNK_BYTES = 1 << 13
 _CHUNKS_PER_BATCH = 512
 
 
 def survey(
     batches: Iterable[pa.RecordBatch], partition: int, selection: Selection, sample_rows: int
-) -> tuple[Manifest, pa.Table | None]:
-    """List a partition's row groups, and return its first training rows for the dry run."""
-    manifest, sample = Manifest(selection.columns), None
+) -> Manifest:
+    """List a partition's row groups, and note its first training rows for the dry run."""
+    manifest = Manifest(selection.columns)
     for held_out, table in selection.split(batches, (partition,), manifest):
         name = _file_name(partition, held_out)
         manifest.add(RowGroup(name, 0, len(g), g.nbytes, held_out) for g in in_groups(table))
-        if sample is None and not held_out:
-            sample = table.take(np.arange(min(sample_rows, len(table))))
-    return manifest, sample
+        if manifest.first_rows is None and not held_out:
+            manifest.first_rows = table.take(np.arange(min(sample_rows, len(table))))
+    return manifest
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class ShardAssignment:
         with temporary_store(None) as store:
             for rank, name in self._cut(batches, partition, store):
                 with store.open(f"{rank}-{name}") as stream:
-                    while content := stream.read(_CHUNK_BYTES * _CHUNKS_PER_BATCH):
+                    while content := stream.read(SMALL_BYTES * _CHUNKS_PER_BATCH):
                         start = stream.tell() - len(content)
                         yield from (_chunks(key, name, start, content) for key in self.keys[rank])
 
@@ -146,7 +144,7 @@ def _file_name(partition: int, held_out: bool) -> str:
 
 
 def _chunks(key: int, name: str, position: int, content: bytes) -> pa.RecordBatch:
-    starts, chunks = zip(*split(content, _CHUNK_BYTES), strict=True)
+    starts, chunks = zip(*split(content, SMALL_BYTES), strict=True)
     columns = [[key] * len(starts), [name] * len(starts), [position + s for s in starts], chunks]
     return pa.RecordBatch.from_arrays(columns, schema=_CHUNKS)
 

@@ -1,8 +1,10 @@
-"""Learning curves, with matplotlib."""
+"""Learning curves and importances, with matplotlib."""
 
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+import pandas as pd
 
 from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._errors import ConfigError, require, suggest
@@ -38,12 +40,24 @@ def plot_trials(scores: Sequence[list[float]], best: int, metric: str, ax: "Axes
     return ax
 
 
-def _by_epoch(metric: str, ax: "Axes | None") -> "Axes":
-    if ax is None:
-        require("matplotlib", "A plot")
-        from matplotlib import pyplot
+def plot_importances(importances: pd.DataFrame, ax: "Axes | None") -> "Axes":
+    if not {"feature", "importance", "std"} <= set(importances.columns):
+        raise ConfigError("Pass a Spark DataFrame of rows, or what featureImportances returned.")
+    ax, upwards = ax or _new_axes(), importances[::-1]
+    ax.barh(upwards["feature"], upwards["importance"], xerr=upwards["std"])
+    ax.set(xlabel="growth of the error when the column is shuffled")
+    return ax
 
-        ax = pyplot.subplots()[1]
+
+def _new_axes() -> "Axes":
+    require("matplotlib", "A plot")
+    from matplotlib import pyplot
+
+    return pyplot.subplots()[1]
+
+
+def _by_epoch(metric: str, ax: "Axes | None") -> "Axes":
+    ax = ax or _new_axes()
     ax.set(xlabel="epoch", ylabel=metric)
     ax.locator_params(axis="x", integer=True)
     return ax

@@ -16,12 +16,16 @@ from spark_dl_ml._schema.spark_types import from_arrow
 
 
 def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputColumn, ...]:
-    return tuple(
+    columns = tuple(
         OutputColumn(name, head, role)
         for head in heads
         for role in head.roles
         if (name := _name(params.getOrDefault(f"{role}Col"), head, heads))
     )
+    classifies = heads[0].class_values and heads[0].task == "classification" if heads else False
+    if classifies and (name := params._predicted_label_col()):
+        return *columns, OutputColumn(name, heads[0], "prediction", heads[0].class_values or ())
+    return columns
 
 
 def _name(given: str, head: Head, heads: Sequence[Head]) -> str:
@@ -41,8 +45,8 @@ def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> Scori
 
 def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
     """Choose the type that the UDF returns. Where that cannot be `vectors`, they are arrays."""
-    if output.head.data_type is not None:
-        return from_arrow(output.head.data_type)
+    if output.data_type is not None:
+        return from_arrow(output.data_type)
     holds = output.head.holds(output.role)
     if holds == "double":
         return types.DoubleType()
@@ -65,7 +69,7 @@ def finish(
 
 def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
     head = output.head
-    if head.shape is None or head.is_layer:
+    if head.shape is None or head.is_layer or output.labels:
         return {}
     if head.holds(output.role) == "vector":
         return {"num_attrs": head.width}

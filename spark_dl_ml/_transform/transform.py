@@ -14,6 +14,7 @@ from spark_dl_ml._log import log
 from spark_dl_ml._params import unused
 from spark_dl_ml._params.groups import OutputParams
 from spark_dl_ml._predict.loaded_network import NetworkSpec
+from spark_dl_ml._predict.predictor import ScoringPlan
 from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._transform import udf
 from spark_dl_ml._transform.outputs import plan_scoring
@@ -33,6 +34,15 @@ class Scorer(Protocol):
 
 def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame) -> DataFrame:
     """Add the mean of the models' outputs to `dataset`, in the columns that `params` name."""
+    scoring = plan_for_tasks(models, params, dataset)
+    Schema.of(dataset).check_free(output.name for output in scoring.outputs)
+    log.info("transform adds %s (task)", {each.name: each.head.task for each in scoring.outputs})
+    return udf.score(dataset, scoring) if scoring.outputs else dataset
+
+
+def plan_for_tasks(
+    models: Sequence[Scorer], params: OutputParams, dataset: DataFrame
+) -> ScoringPlan:
     schema = Schema.of(dataset)
     spark = dataset.sparkSession
     networks = [
@@ -48,10 +58,7 @@ def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame
             load_framework(spec.framework).warn_of_hoarding()
     check_alike([spec.heads for spec in networks])
     unused.warn_of_output_params(params, networks[0].heads)
-    scoring = plan_scoring(networks, params)
-    schema.check_free(output.name for output in scoring.outputs)
-    log.info("transform adds %s (task)", {each.name: each.head.task for each in scoring.outputs})
-    return udf.score(dataset, scoring) if scoring.outputs else dataset
+    return plan_scoring(networks, params)
 
 
 def _share(spark: SparkSession, network: PackedNetwork) -> broadcast.SharedFiles:

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from pyspark import __version__
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import DataFrame, functions, types
+from pyspark.sql import DataFrame, SparkSession, functions, types
 from pyspark.util import VersionUtils
 
 from spark_dl_ml._cluster import context, versions
@@ -59,7 +59,7 @@ def _call(
         digest = functions.hash(functions.size(value) if first.kind == "array" else value)
         dataset = dataset.select("*", digest.alias(helper))
         arguments["unused"] = functions.greatest(helper, helper)
-    start = partial(_start, versions.SameRelease(), scoring, resources_of(dataset.sparkSession))
+    start = opener(dataset.sparkSession, scoring)
     if HAS_ARROW_UDF:
         udf = _arrow_udf(start, list(arguments), result)
     else:
@@ -69,6 +69,11 @@ def _call(
         # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
         udf = udf.asNondeterministic()
     return dataset.select("*", udf(*arguments.values()).alias(name)).drop(helper)
+
+
+def opener(spark: SparkSession, scoring: ScoringPlan) -> Callable[[], Any]:
+    """Return the function with which a task opens its predictor."""
+    return partial(_start, versions.SameRelease(), scoring, resources_of(spark))
 
 
 def _start(

@@ -25,7 +25,9 @@ class SharedStore(Transport):
     def stage(self, selected: DataFrame, selection: Selection) -> Iterator[Rows]:
         for folder in FOLDERS.values():
             self.store.make_folder(folder)
-        parts = jobs.run(selected, partial(_stage_task, selection, self.store))
+        parts = jobs.run(
+            selected, partial(_stage_task, selection, self.store), merge=selection.merge
+        )
         yield Rows(Manifest.merged(selection.columns, parts), partial(read_staged, self.store))
 
     def launch(

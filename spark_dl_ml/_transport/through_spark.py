@@ -41,9 +41,9 @@ class ThroughSpark(Transport):
         own = selected.withColumn(f"fit_{uuid.uuid4().hex}", functions.lit(uuid.uuid4().hex[:12]))
         cached = own.persist(StorageLevel.DISK_ONLY)
         try:
-            parts = jobs.run(cached, partial(_survey_task, selection))
-            manifest = Manifest.merged(selection.columns, (part for part, _ in parts))
-            samples = [sample for _, sample in parts if sample is not None][:1]
+            parts = jobs.run(cached, partial(_survey_task, selection), merge=selection.merge)
+            manifest = Manifest.merged(selection.columns, parts)
+            samples = [manifest.first_rows]
             yield _CachedRows(manifest, lambda _: iter(samples), cached, selection.without_extras)
         finally:
             with suppress(Exception):  # Spark may have stopped.
@@ -87,7 +87,7 @@ class _CachedRows(Rows):
         return chunks.repartition(workers, "key")
 
 
-def _survey_task(selection: Selection, task: jobs.Task) -> tuple[Manifest, pa.Table | None]:
+def _survey_task(selection: Selection, task: jobs.Task) -> Manifest:
     return delivery.survey(task.batches, task.partition, selection, SAMPLE_ROWS)
 
 

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame
 from spark_dl_ml._errors import Cancelled, ConfigError, summarize
 from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._fit.workspace import Workspace
-from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._params.converters import is_json
 
 ParamMap = dict[Param, Any]
@@ -28,7 +28,7 @@ class Candidate:
 
     metric: str
     fit: Fit | None = None
-    estimator: NetworkEstimator | None = None
+    estimator: BaseEstimator | None = None
     earlier: PipelineModel | None = None
     """The fitted stages before the network, in a Pipeline."""
     greater_is_better: bool = False
@@ -85,11 +85,12 @@ class Candidate:
         }
 
 
-def network_in(estimator: Any) -> NetworkEstimator:
+def network_in(estimator: Any) -> BaseEstimator:
     last = estimator.getStages()[-1:] if isinstance(estimator, Pipeline) else [estimator]
-    if not last or not isinstance(last[0], NetworkEstimator):
+    if not last or not isinstance(last[0], BaseEstimator):
         raise ConfigError(
-            "estimator must be a TorchEstimator, a KerasEstimator, or a Pipeline that ends in one."
+            "estimator must be a TorchEstimator, a KerasEstimator, or a Pipeline that ends in one. "
+            "A TabularClassifier or TabularRegressor will do too."
         )
     return last[0]
 
@@ -133,8 +134,8 @@ def prepare(
             if isinstance(estimator, Pipeline):
                 candidate.earlier, rows = fit_earlier(estimator, own)
             net = candidate.estimator = network._candidate(index, each)
-            if not net.getValidationIndicatorCol() and not net.getValidationFraction():
-                net.setValidationFraction(_HELD_OUT)
+            if not any(map(net.getOrDefault, ("validationIndicatorCol", "validationFraction"))):
+                net._set(validationFraction=_HELD_OUT)
             candidate.fit = net._prepare(rows, workspace)
             candidate.fit.logger.note_params({f"{p.parent}.{p.name}": v for p, v in own.items()})
         except Exception as error:

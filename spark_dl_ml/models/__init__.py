@@ -8,6 +8,7 @@ Pass the class as `model`: it is sized from the data, and `modelParams` takes it
 from spark_dl_ml.models._dense import MLP, TabularNet
 from spark_dl_ml.models._forecaster import Forecaster
 from spark_dl_ml.models._recommender import NeuralCF
+from spark_dl_ml.models._table import TabularEnsemble
 from spark_dl_ml.models._text import TextEmbedder
 
-__all__ = ["MLP", "Forecaster", "NeuralCF", "TabularNet", "TextEmbedder"]
+__all__ = ["MLP", "Forecaster", "NeuralCF", "TabularEnsemble", "TabularNet", "TextEmbedder"]

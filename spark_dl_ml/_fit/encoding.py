@@ -1,0 +1,124 @@
+"""A fit with `EncodeTable`: which columns it reads, and what it learns once they are staged."""
+
+from dataclasses import replace
+from typing import Any
+
+from pyspark.ml.param import Params
+
+from spark_dl_ml._data.manifest import Manifest
+from spark_dl_ml._encoding import encode_table
+from spark_dl_ml._encoding.classes import indexed
+from spark_dl_ml._encoding.encode_table import EncodeTable
+from spark_dl_ml._encoding.learning import EncodingLearner, sample_of
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._fit.from_params import label_names
+from spark_dl_ml._network.dry_run import DryRun
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._params.groups import EstimatorParams
+from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._schema.raw_table import kind_of
+
+_OF_STRINGS = {
+    "numbers": "hold numbers, and are read as such. Name those that are codes in categoricalCols",
+    "times": "hold times, and are read as such, in UTC where they name no zone",
+    "formatted": "look like numbers or dates, but are taken for categories. Convert them, or name "
+    "them in categoricalCols",
+}
+
+
+def with_table_columns(params: EstimatorParams, schema: Schema) -> tuple[Any, dict[str, str]]:
+    """Return Params that name the features, and by column the type for which it is not one."""
+    encoder = params.getPreprocess()
+    if not isinstance(encoder, EncodeTable) or encoder.columns:
+        return params, {}
+    others = {"labelCol": label_names(params), "excludeCols": params._excluded_columns}
+    others |= {
+        name: [params.getOrDefault(name)] for name in ("weightCol", "validationIndicatorCol")
+    }
+    taken = {
+        schema.field(name, param).name: param
+        for param, names in others.items()
+        for name in filter(None, names)
+        if schema.has(name) or param != "labelCol"
+    }
+    if params.isSet("featuresCol") or params.isSet("featuresCols"):
+        for name in (name for entry in params._feature_names() for name in entry):
+            if param := taken.get(schema.field(name, "featuresCols").name):
+                raise ConfigError(
+                    f"Column {name!r} is in both featuresCols and {param}. Choose one."
+                )
+        return params, {}
+    fields = [field for field in schema.fields if field.name not in taken]
+    unusable = {f.name: f.dataType.simpleString()[:40] for f in fields if not kind_of(f.dataType)}
+    if not (names := [field.name for field in fields if field.name not in unusable]):
+        raise _no_features(unusable)
+    return Params.copy(params)._set(featuresCols=names), unusable
+
+
+def learn(
+    params: EstimatorParams,
+    schema: Schema,
+    dry_run: DryRun,
+    manifest: Manifest,
+    unusable: dict[str, str],
+) -> tuple[DryRun, Manifest, list[str]]:
+    """Return the dry run and the manifest as the learned encoding has them, and warnings."""
+    encoder, features, warnings = params.getPreprocess(), dry_run.features, list[str]()
+    if not encoder.columns:
+        learner = EncodingLearner(
+            manifest=manifest,
+            categorical={schema.field(name, "").name for name in encoder.categoricalCols},
+            hides_categories=params._hides_categories,
+            left_out=dict(unusable),
+        )
+        kinds = (str(kind_of(schema.field(each.name, "").dataType)) for each in features.columns)
+        learned = {
+            c: e for c, k in zip(features.columns, kinds, strict=True) if (e := learner.learn(c, k))
+        }
+        if not learned:
+            raise _no_features(learner.left_out)
+        encoder, names = encoder._with([*learned.values()]), [each.name for each in learned]
+        features = Features.encoded(encoder, [*learned], names, features.shapes, features.types)
+        warnings = _warnings(learner)
+    width = sum(each.get("width", 1) for each in encoder.columns)
+    sample = sample_of(manifest, list(features.columns), width).values()
+    by_name = dict(zip((each["name"] for each in encoder.columns), sample, strict=True))
+    labels, selection = dict(dry_run.targets.labels), dry_run.selection
+    for name, label in labels.items():
+        if label and label.encoded_as:
+            labels[name], manifest, doubts = indexed(label, manifest)
+            warnings += doubts
+    selection = replace(
+        selection, features=features.columns, labels=tuple(filter(None, labels.values()))
+    )
+    dry_run = replace(
+        dry_run,
+        features=features,
+        selection=selection,
+        targets=replace(dry_run.targets, labels=labels),
+        input_facts=encode_table.summarize(encoder, by_name),
+    )
+    return dry_run, replace(manifest, columns=selection.columns), warnings
+
+
+def _warnings(learner: EncodingLearner) -> list[str]:
+    found = []
+    if learner.left_out:
+        remedy = " To use whole numbers that look like ids, cast them to double."
+        found.append(
+            f"These columns are left out: {_listed(learner.left_out)}."
+            + remedy * ("id-like" in learner.left_out.values())
+        )
+    for holds, text in _OF_STRINGS.items():
+        if names := [name for name, each in learner.strings.items() if each == holds]:
+            found.append(f"The string columns {names} {text}.")
+    return found
+
+
+def _no_features(left_out: dict[str, str]) -> DataError:
+    reasons = f" These are left out: {_listed(left_out)}." if left_out else ""
+    return DataError(f"The table has no column to learn from.{reasons}")
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    return ", ".join(f"{name!r} ({reason})" for name, reason in reasons.items())
