@@ -114,7 +114,6 @@ class TabularEnsemble(nn.Module):
             self.register_buffer(name, buffer)
         self.embed_bins = nn.Parameter(torch.randn(len(binned), most, size) / bins.sqrt())
         self.embed_slopes = nn.Parameter(torch.randn(len(binned), size) / 2)
-        self.embed_biases = nn.Parameter(torch.zeros(len(binned), size))
 
     def _embed_categories(self, counts: list[list[int]], size: int) -> None:
         rows = torch.tensor([count for each in counts for count in each])
@@ -127,7 +126,6 @@ class TabularEnsemble(nn.Module):
         filled = (binned.T[:, :, None] - self.edges).div_(self.widths).clamp(0, 1).sub_(self.usual)
         of_numbers = torch.bmm(filled, weights["embed_bins"]).transpose(0, 1)
         of_numbers = of_numbers + binned[:, :, None] * weights["embed_slopes"]
-        of_numbers = (of_numbers + weights["embed_biases"]).relu()
         if self.training:
             chance = self.hiding[categories + self.offsets]
             categories = categories * (torch.rand_like(chance) > chance)
