@@ -1,6 +1,6 @@
 """Prints docs/reference/params.md from the Params' own documentation."""
 
-from spark_dl_ml._params import groups
+from spark_dl_ml._params import groups, tabular
 from spark_dl_ml._params.auto_param import AutoParam
 from spark_dl_ml._params.frameworks import KerasParams, LightningParams, TorchParams
 from spark_dl_ml._params.generation import GenerationParams
@@ -10,7 +10,11 @@ INTRODUCTION = """\
 # Params
 
 Each is a constructor keyword, and has `getX` and `setX`. `None` puts a Param back to its default.
-A fitted model has those marked ✓. `make docs` writes this page from the code."""
+A fitted model has those marked ✓. `make docs` writes this page from the code.
+
+The tabular stages have those of the last three sections, those of the cluster and of recovery, and
+`weightCol`, `validationIndicatorCol`, `classWeight`, `metrics`, `seed`, `device`, `threshold` and the
+output columns."""
 
 
 def main() -> None:
@@ -22,6 +26,9 @@ def main() -> None:
         groups.LayerParams,
         GenerationParams,
         SearchParams,
+        tabular.TableLabelParams,
+        tabular.PredictedLabelParams,
+        tabular.TableParams,
     )
     for group in [*groups.EstimatorParams.__mro__[::-1], groups.StepParams, *own]:
         settings = [member for member in vars(group).values() if isinstance(member, AutoParam)]
