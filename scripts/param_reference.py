@@ -12,9 +12,9 @@ INTRODUCTION = """\
 Each is a constructor keyword, and has `getX` and `setX`. `None` puts a Param back to its default.
 A fitted model has those marked ✓. `make docs` writes this page from the code.
 
-The tabular stages have those of the last three sections, those of the cluster and of recovery, and
-`weightCol`, `validationIndicatorCol`, `classWeight`, `metrics`, `seed`, `device`, `threshold` and the
-output columns."""
+The tabular stages have those of the last three sections, those of workers and of recovery,
+and `weightCol`, `validationIndicatorCol`, `classWeight`, `metrics`, `seed`, `device`, `threshold`
+and the output columns."""
 
 
 def main() -> None:

@@ -57,10 +57,8 @@ def _number(cell: Any) -> float:
 
 
 def _whole(cell: Any) -> int:
-    if (
-        not isinstance(_expect(cell, (Real, Decimal)), Integral | Decimal)
-        and abs(cell) > _EXACT_IN_A_FLOAT
-    ):
+    _expect(cell, (Real, Decimal))
+    if not isinstance(cell, Integral | Decimal) and abs(cell) > _EXACT_IN_A_FLOAT:
         raise ValueError(
             f"It now holds {cell}, a float that may have been rounded. pandas makes floats of "
             "integers beside a null, so send such rows apart."

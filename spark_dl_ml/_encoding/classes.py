@@ -29,11 +29,8 @@ def indexed(label: Column, manifest: Manifest) -> tuple[Column, Manifest, list[s
             f"Label column {label.name!r} is {values[0]!r} in every row, but a classifier needs "
             "two classes or more."
         )
-    names = (
-        label.class_names
-        if is_number and 0 <= values[0] <= values[-1] < len(label.class_names or ())
-        else None
-    )
+    is_indexed = is_number and 0 <= values[0] <= values[-1] < len(label.class_names or ())
+    names = label.class_names if is_indexed else None
     if names or (is_number and values[0] == 0 and values[-1] < 2 * len(values) + _MOST_GAPS):
         values = list(map(type(values[0]), range(len(names) if names else int(values[-1]) + 1)))
     elif is_number:

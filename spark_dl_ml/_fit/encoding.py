@@ -63,7 +63,8 @@ def learn(
     unusable: dict[str, str],
 ) -> tuple[DryRun, Manifest, list[str]]:
     """Return the dry run and the manifest as the learned encoding has them, and warnings."""
-    encoder, features, warnings = params.getPreprocess(), dry_run.features, list[str]()
+    features, warnings = dry_run.features, list[str]()
+    encoder = params.getPreprocess()
     if not encoder.columns:
         learner = EncodingLearner(
             manifest=manifest,
@@ -71,34 +72,45 @@ def learn(
             hides_categories=params._hides_categories,
             left_out=dict(unusable),
         )
-        kinds = (str(kind_of(schema.field(each.name, "").dataType)) for each in features.columns)
-        learned = {
-            c: e for c, k in zip(features.columns, kinds, strict=True) if (e := learner.learn(c, k))
-        }
-        if not learned:
-            raise _no_features(learner.left_out)
-        encoder, names = encoder._with([*learned.values()]), [each.name for each in learned]
-        features = Features.encoded(encoder, [*learned], names, features.shapes, features.types)
+        encoder, features = _learn_features(learner, encoder, features, schema)
         warnings = _warnings(learner)
-    width = sum(each.get("width", 1) for each in encoder.columns)
-    sample = sample_of(manifest, list(features.columns), width).values()
-    by_name = dict(zip((each["name"] for each in encoder.columns), sample, strict=True))
-    labels, selection = dict(dry_run.targets.labels), dry_run.selection
+    labels = dict(dry_run.targets.labels)
     for name, label in labels.items():
         if label and label.encoded_as:
             labels[name], manifest, doubts = indexed(label, manifest)
             warnings += doubts
     selection = replace(
-        selection, features=features.columns, labels=tuple(filter(None, labels.values()))
+        dry_run.selection, features=features.columns, labels=tuple(filter(None, labels.values()))
     )
     dry_run = replace(
         dry_run,
         features=features,
         selection=selection,
         targets=replace(dry_run.targets, labels=labels),
-        input_facts=encode_table.summarize(encoder, by_name),
+        input_facts=_summarize(encoder, features, manifest),
     )
     return dry_run, replace(manifest, columns=selection.columns), warnings
+
+
+def _learn_features(
+    learner: EncodingLearner, encoder: EncodeTable, features: Features, schema: Schema
+) -> tuple[EncodeTable, Features]:
+    learned = {}
+    for column in features.columns:
+        kind = str(kind_of(schema.field(column.name, "").dataType))
+        if encoding := learner.learn(column, kind):
+            learned[column] = encoding
+    if not learned:
+        raise _no_features(learner.left_out)
+    encoder, names = encoder._with([*learned.values()]), [each.name for each in learned]
+    return encoder, Features.encoded(encoder, [*learned], names, features.shapes, features.types)
+
+
+def _summarize(encoder: EncodeTable, features: Features, manifest: Manifest) -> list[Any]:
+    width = sum(each.get("width", 1) for each in encoder.columns)
+    sample = sample_of(manifest, list(features.columns), width).values()
+    names = (each["name"] for each in encoder.columns)
+    return encode_table.summarize(encoder, dict(zip(names, sample, strict=True)))
 
 
 def _warnings(learner: EncodingLearner) -> list[str]:

@@ -207,9 +207,9 @@ class Fit:
                 self.params, self.source.schema, dry_run, manifest, self._unusable_columns
             )
             self.features = dry_run.features
-        dry_run = replace(
-            dry_run, config=self.params._sized_for(dry_run.config, count_rows(manifest.train))
-        )
+        config = self.params._sized_for(dry_run.config, count_rows(manifest.train))
+        self.logger.note_params({"epochs": config.epochs, "batchSize": config.batch_size})
+        dry_run = replace(dry_run, config=config)
         sample = sample_batch(
             next(rows.read(manifest.train[:1])), manifest.columns, manifest.shapes
         )

@@ -38,6 +38,7 @@ from spark_dl_ml._predict.frames import score_frame
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
 from spark_dl_ml._predict.steps import PredictStep
+from spark_dl_ml._schema import raw_table
 from spark_dl_ml._schema.lookup import Schema, narrow_features
 from spark_dl_ml._sources.dataframe import first_rows
 from spark_dl_ml._train import plots
@@ -86,6 +87,8 @@ class NetworkModel(Model, ModelParams, Persistent):
         if not isinstance(frame, pd.DataFrame):
             raise DataError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
         scoring = self._plan(Schema.of_pandas(frame, self._feature_names(), self._fields))
+        if isinstance(encoder := self.getPreprocess(), EncodeTable):
+            raw_table.warn_of_local_times(frame, encoder)
         with open_predictor(scoring, None, turn=0) as predict:
             return score_frame(scoring, predict, frame)
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import pandas as pd
 import pyarrow as pa
 from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import types
+from pyspark.sql import SparkSession, types
 
+from spark_dl_ml._cluster import context
 from spark_dl_ml._data.columns import Column, EncodedAs
 from spark_dl_ml._encoding.encode_table import EncodeTable
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._schema import spark_types
 
 _KINDS: dict[type[types.DataType], str] = {
@@ -21,6 +23,7 @@ _KINDS: dict[type[types.DataType], str] = {
     types.TimestampNTZType: "timestamp_ntz",
     VectorUDT: "array",
 }
+_UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
 
 
 def kind_of(data_type: types.DataType) -> str | None:
@@ -82,6 +85,20 @@ def class_label(field: types.StructField, key: str) -> Column:
         )
     names = tuple(field.metadata.get("ml_attr", {}).get("vals", ())) or None
     return replace(_column(field, key, "classes"), nullable=False, class_names=names)
+
+
+def warn_of_local_times(frame: pd.DataFrame, encoder: EncodeTable) -> None:
+    """Warn of times that name no zone, if `toPandas` would give them in another than UTC."""
+    times = (each["name"] for each in encoder.columns if each["type"] == "timestamp")
+    names = [name for name in times if pd.api.types.is_datetime64_dtype(frame.get(name))]
+    spark = SparkSession.getActiveSession()
+    if not (names and spark):
+        return
+    if (zone := context.setting(spark, "spark.sql.session.timeZone")) not in _UTC:
+        warn(
+            f"The times in {names} name no zone, and are taken as UTC. If they come from "
+            f"toPandas(), say which it is: frame[{names[0]!r}].dt.tz_localize({zone!r})."
+        )
 
 
 def _column(field: types.StructField, key: str, encoded_as: EncodedAs) -> Column:

@@ -22,9 +22,9 @@ def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputC
         for role in head.roles
         if (name := _name(params.getOrDefault(f"{role}Col"), head, heads))
     )
-    classifies = heads[0].class_values and heads[0].task == "classification" if heads else False
-    if classifies and (name := params._predicted_label_col()):
-        return *columns, OutputColumn(name, heads[0], "prediction", heads[0].class_values or ())
+    classes = heads[0].class_values if heads and heads[0].task == "classification" else None
+    if classes and (name := params._predicted_label_col()):
+        return *columns, OutputColumn(name, heads[0], "prediction", classes)
     return columns
 
 

@@ -12,11 +12,12 @@ from pyspark.ml.feature import StandardScaler
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
 from pyspark.sql import SparkSession
 
-from spark_dl_ml import ConfigError, HalvingSearch, TrainingError, run
+from spark_dl_ml import ConfigError, HalvingSearch, TabularClassifier, TrainingError, run
 from tests.deployed.sessions import QUIET
 from tests.faults import Diary
-from tests.frames import assert_same_weights, run_script, wait_for
+from tests.frames import assert_same_weights, frame, run_script, wait_for
 from tests.ml import test_saving
+from tests.tabular.customers import ENOUGH, customers
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +105,13 @@ def test_trials_run_side_by_side(df, estimator):
     maps = [{net.learningRate: 0.0}, {net.learningRate: 0.1}]
     found = HalvingSearch(estimator=net, estimatorParamMaps=maps).fit(df)
     assert list(found.trials["status"]) == ["dropped", "best"]
+
+
+def test_a_raw_table_on_two_workers(spark):
+    rows = frame(spark, **customers())
+    model = TabularClassifier(**ENOUGH, numWorkers=2).fit(rows)
+    assert model.transform(rows).where("label = predictedLabel").count() > 385
+    assert model.featureImportances(rows).feature[2] == "joined"
 
 
 @pytest.mark.one_framework

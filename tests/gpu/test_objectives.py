@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from spark_dl_ml import LightningEstimator, TextGenerator, TorchEstimator, gather
+from spark_dl_ml import LightningEstimator, TabularClassifier, TextGenerator, TorchEstimator, gather
 from spark_dl_ml.preprocess import Tokenize
 from tests.frames import assert_same_weights, blobs, values
 from tests.kits import torch_kit
 from tests.tables import table
+from tests.tabular.customers import ENOUGH, customers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:numWorkers is 2")]
 
@@ -74,3 +75,10 @@ def test_lightning(workers):
     modules = pytest.importorskip("tests.lightning.modules")
     net = LightningEstimator(model=modules.Classifier, validationIndicatorCol="held", **SHORT)
     on_both(net.setParams(numWorkers=workers, earlyStoppingPatience=3), ROWS)
+
+
+def test_a_raw_table():
+    rows = table(**(columns := customers()))
+    model = TabularClassifier(**ENOUGH | {"device": "cuda"}).fit(rows)
+    assert np.mean(values(model.transform(rows), "predictedLabel") == columns["label"]) > 0.96
+    assert_same_scores(model, rows)

@@ -272,3 +272,9 @@ def with_a_named_layer():
     first = layers.Dense(8, name="code")
     network = keras.Sequential([keras.Input((4,)), first, layers.ReLU(), layers.Dense(3)])
     return network, "code", keras.Sequential([keras.Input((4,)), first])
+
+
+def for_a_table(width, size, outputs):
+    numbers, categories = keras.Input((width,)), keras.Input((1,), dtype="int64")
+    effects = layers.Flatten()(layers.Embedding(size, outputs)(categories))
+    return keras.Model([numbers, categories], mlp(width, 16, outputs)(numbers) + effects)

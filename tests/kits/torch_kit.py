@@ -320,3 +320,15 @@ class Joined(nn.Module):
 
     def forward(self, left, right):
         return self.inner(torch.cat([left, right], 1))
+
+
+class _ForATable(nn.Module):
+    def __init__(self, width, size, outputs):
+        super().__init__()
+        self.dense, self.effects = mlp(width, 16, outputs), nn.Embedding(size, outputs)
+
+    def forward(self, numbers, categories):
+        return self.dense(numbers) + self.effects(categories[:, 0])
+
+
+for_a_table = _ForATable

@@ -1,8 +1,10 @@
 import io
 import json
 import re
-from datetime import datetime
+from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import mlflow
@@ -15,10 +17,11 @@ from pyspark.ml.feature import StandardScaler
 from pyspark.ml.functions import vector_to_array
 
 import spark_dl_ml
-from spark_dl_ml import ConfigError
+from spark_dl_ml import ConfigError, TabularClassifier
 from tests.frames import blobs, frame, values
 from tests.mlflow.servers import running
 from tests.tables import table
+from tests.tabular.customers import QUICK, customers
 
 X = blobs()[0]
 COLUMNS = ["rawPrediction", "probability", "prediction"]
@@ -30,6 +33,19 @@ def assert_same_columns(found, scored):
         np.testing.assert_allclose(found[name].tolist(), values(scored, name), atol=1e-6)
 
 
+@contextmanager
+def served_without_spark(uri, folder):
+    def ask(records):
+        body = json.dumps({"dataframe_records": records}, default=lambda time: time.isoformat())
+        request = Request(f"{url}/invocations", body.encode(), {"Content-Type": "application/json"})
+        return pd.DataFrame(json.load(urlopen(request))["predictions"])
+
+    (folder / "pyspark.py").write_text("raise ImportError('There is no Spark here.')")
+    serve = "models", "serve", f"--model-uri={uri}", "--env-manager=local"
+    with running(*serve, PYTHONPATH=str(folder)) as url:
+        yield ask
+
+
 def test_a_registered_model_is_served_without_spark(df, kit, estimator, run, tmp_path):
     model = estimator(preprocess=lambda columns: columns["features"] / 2).fit(df)
     model.logModel("net", registered_model_name=kit.NAME)
@@ -38,13 +54,27 @@ def test_a_registered_model_is_served_without_spark(df, kit, estimator, run, tmp
     assert re.search(rf"^{kit.NAME}==\d", pins, re.MULTILINE)
     assert "spark" not in pins
 
-    (tmp_path / "pyspark.py").write_text("raise ImportError('There is no Spark here.')")
-    serve = "models", "serve", f"--model-uri={uri}", "--env-manager=local"
-    with running(*serve, PYTHONPATH=str(tmp_path)) as url:
-        body = json.dumps({"dataframe_records": [{"features": row} for row in X.tolist()]})
-        request = Request(f"{url}/invocations", body.encode(), {"Content-Type": "application/json"})
-        found = pd.DataFrame(json.load(urlopen(request))["predictions"])
+    with served_without_spark(uri, tmp_path) as ask:
+        found = ask([{"features": row} for row in X.tolist()])
     assert_same_columns(found, model.transform(df))
+
+
+def test_raw_json_rows_are_served_with_class_names(run, tmp_path):
+    columns = customers(100) | {"shop": [None, 2**40, 7, 7] * 25, "open": [True, None] * 50}
+    columns["at"] = [datetime(2024, 3, 1, hour % 24, tzinfo=timezone.utc) for hour in range(100)]
+    model = TabularClassifier(**QUICK, categoricalCols=["shop"]).fit(rows := table(**columns))
+    assert mlflow.get_run(run.info.run_id).data.params["batchSize"] == "64"
+    columns["at"] = [each.astimezone(timezone(timedelta(hours=9))) for each in columns["at"]]
+    records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    with served_without_spark(model.logModel("churn").model_uri, tmp_path) as ask:
+        found, alone = ask(records), ask(records[:1])
+        with pytest.raises(HTTPError) as refused:
+            ask([records[0] | {"spend": "much"}])
+        assert "'spend' was of type" in refused.value.read().decode()
+    scored = model.transform(rows)
+    assert found.predictedLabel.tolist() == values(scored, "predictedLabel").tolist()
+    np.testing.assert_allclose(found.probability.tolist(), values(scored, "probability"), atol=1e-6)
+    assert alone.probability[0] == pytest.approx(found.probability[0], abs=1e-6)
 
 
 @pytest.mark.one_framework

@@ -1,0 +1,147 @@
+"""The tabular stages on real DataFrames, and among Spark ML's own classes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator
+from pyspark.ml.feature import FeatureHasher, StringIndexer
+from pyspark.ml.tuning import CrossValidator
+from pyspark.sql import functions
+from sklearn.metrics import log_loss
+
+from spark_dl_ml import (
+    DataError,
+    HalvingSearch,
+    TabularClassifier,
+    TabularClassifierModel,
+    TabularRegressor,
+)
+from tests.frames import frame, values
+from tests.ml.test_saving import FIXTURES
+from tests.tabular.customers import ENOUGH, QUICK, customers
+
+ZONE = "spark.sql.session.timeZone"
+TYPES = {
+    "a.b `c`": "byte(id % 5)",
+    "price": "cast(rand(1) * 100 as decimal(9, 2))",
+    "huge": "array(double('inf'), double('nan'), rand(2), 1e300)[id % 4]",
+    "flag": "id % 2 = 0",
+    "word": "chr(97 + id % 3)",
+    "day": "date_add(date'1890-01-01', int(id))",
+    "at": "timestamp_seconds(1700000000 + id * 4000)",
+    "local": "timestamp_ntz'2024-03-30 00:00:00' + make_dt_interval(0, int(id))",
+    "pair": "array(rand(3), if(id % 6 = 0, null, 1))",
+}
+
+
+@pytest.fixture(scope="module")
+def raw(spark):
+    return frame(spark, **customers()).cache()
+
+
+@pytest.fixture(scope="module")
+def model(raw):
+    return TabularClassifier(**ENOUGH).fit(raw)
+
+
+@pytest.fixture
+def zone(spark):
+    yield lambda name: spark.conf.set(ZONE, name)
+    spark.conf.unset(ZONE)
+
+
+@pytest.mark.any_spark
+def test_all_types_with_nulls_score_alike_in_any_time_zone(spark, zone):
+    zone("Asia/Tokyo")
+    cells = [functions.expr(f"if(id % 7 = 0, null, {e})").alias(n) for n, e in TYPES.items()]
+    rows = spark.range(0, 200, 1, 2).select(*cells, functions.expr("id % 2 label"))
+    rows = FeatureHasher(inputCols=["word"], outputCol="sparse", numFeatures=8).transform(rows)
+    fitted = TabularClassifier(**QUICK).fit(rows)
+    assert fitted.getFeaturesCols() == [*TYPES, "sparse"]
+    expected = values(fitted.transform(rows), "probability")
+    assert np.isfinite(expected).all()
+
+    zone("America/Los_Angeles")
+    np.testing.assert_array_equal(values(fitted.transform(rows), "probability"), expected)
+    local = pd.DataFrame([row.asDict() for row in rows.collect()])
+    with pytest.warns(UserWarning, match=r"\['at'\] name no zone.*Los_Angeles"):
+        fitted.predict(local)
+    local["at"] = pd.to_datetime(values(rows.selectExpr("double(at) s"), "s"), unit="s", utc=True)
+    np.testing.assert_allclose(fitted.predict(local).probability.tolist(), expected, atol=1e-6)
+
+
+def test_the_source_is_computed_once_and_rows_without_a_label_are_dropped(spark):
+    calls = spark.sparkContext.accumulator(0)
+    noted = functions.udf(lambda n: calls.add(1) or float(n), "double").asNondeterministic()
+    label = functions.expr("if(id < 10, null, id % 2 = 0)")
+    rows = spark.range(0, 100, 1, 2).select(noted("id").alias("x"), label.alias("label"))
+    with pytest.warns(UserWarning, match="10 "):
+        fitted = TabularClassifier(**QUICK).fit(rows)
+    assert (calls.value, fitted.labels) == (100, [False, True])
+
+
+def test_importances_are_those_of_shuffling_in_pandas(model, raw):
+    def loss(rows):
+        return log_loss(rows.label, model.predict(rows).probability.tolist())
+
+    found = model.featureImportances(raw.orderBy("plan"), repeats=10)
+    assert found.feature.tolist() in (["plan", "spend", "joined"], ["spend", "plan", "joined"])
+    rows, random = pd.DataFrame(customers()), np.random.default_rng(0)
+    for name, importance in zip(found.feature, found.importance, strict=True):
+        shuffled = (rows.assign(**{name: random.permutation(rows[name])}) for _ in range(10))
+        expected = np.mean(list(map(loss, shuffled))) - loss(rows)
+        assert importance == pytest.approx(expected, rel=0.15, abs=0.01)
+    shown = [each.get_text() for each in model.plotImportances(found, top=2).get_yticklabels()]
+    assert sorted(shown) == ["plan", "spend"]
+    with pytest.raises(DataError, match="'label' was of type string"):
+        model.featureImportances(raw.withColumn("label", functions.lit(1)))
+
+
+def test_a_save_holds_the_encoding_as_data(model, raw, tmp_path):
+    PipelineModel([model]).save(str(tmp_path / "model"))
+    (loaded,) = PipelineModel.load(str(tmp_path / "model")).stages
+    files = {file.name for file in tmp_path.rglob("*")}
+    assert "encoding.json" in files
+    assert "preprocess.pkl" not in files
+    assert loaded.labels == model.labels
+    assert loaded.transform(raw).collect() == model.transform(raw).collect()
+    TabularRegressor(excludeCols=["a"]).save(tmp_path / "estimator")
+    assert TabularRegressor.load(tmp_path / "estimator").getExcludeCols() == ["a"]
+
+
+@pytest.mark.usefixtures("spark")
+def test_format_version_2_loads():
+    rows = pd.DataFrame({"plan": ["plus", "plus", None], "spend": [50, None, 50]})
+    scored = TabularClassifierModel.load(FIXTURES / "tabular_model_v2").predict(rows)
+    assert scored.predictedLabel.tolist() == ["no", "yes", "yes"]
+    expected = [0.0003, 1.0, 0.9999]
+    assert [each[1] for each in scored.probability] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_cross_validation_with_a_stock_evaluator(raw):
+    net = TabularClassifier(**ENOUGH, labelCol="index", excludeCols=["label"])
+    best = CrossValidator(
+        estimator=Pipeline(stages=[StringIndexer(inputCol="label", outputCol="index"), net]),
+        estimatorParamMaps=[{net.featuresCols: ["joined"]}, {net.featuresCols: ["plan", "spend"]}],
+        evaluator=MulticlassClassificationEvaluator(labelCol="index", metricName="accuracy"),
+        numFolds=2,
+        seed=0,
+    ).fit(raw)
+    assert best.avgMetrics[0] < 0.7 < 0.9 < best.avgMetrics[1]
+
+
+def test_a_halving_search(raw):
+    net = TabularClassifier(**QUICK | {"epochs": 3})
+    maps = [{net.learningRate: 1e-6}, {net.learningRate: 0.02}]
+    found = HalvingSearch(estimator=net, estimatorParamMaps=maps).fit(raw)
+    assert list(found.trials["status"]) == ["dropped", "best"]
+    assert found.bestModel.labels == ["no", "yes"]
+
+
+@pytest.mark.slow
+def test_existing_parquet(raw, tmp_path):
+    raw.write.partitionBy("joined").parquet(str(tmp_path / "rows"))
+    fitted = TabularClassifier(**ENOUGH).fitOnParquet(tmp_path / "rows")
+    assert fitted.transform(raw).where("label = predictedLabel").count() > 385
