@@ -109,7 +109,8 @@ def _add_counts(parts: list[pa.Table]) -> pa.Table:
     sums = (
         pa.concat_tables(parts).group_by("values", use_threads=False).aggregate([("counts", "sum")])
     )
-    counts = pa.table({"values": sums["values"], "counts": sums["counts_sum"]})
+    # The chunks are slices of one buffer, which a pickle would hold once for each.
+    counts = pa.table({"values": sums["values"], "counts": sums["counts_sum"]}).combine_chunks()
     most = min(MOST_CATEGORIES, len(counts) * _CATEGORY_BYTES // max(1, counts.nbytes))
     if len(counts) <= 2 * most:
         return counts

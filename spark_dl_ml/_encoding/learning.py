@@ -71,6 +71,8 @@ class EncodingLearner:
         nulls = profile.extents[column.key].nulls
         least = 1 if column.name in self.categorical else _LEAST_REPEATED * (rows - nulls)
         if sum(counts.values()) < least:
+            if column.name in self.categorical:
+                raise _Useless("no category occurs twice")
             looks_formatted = self.strings.get(column.name) == "formatted"
             raise _Useless(
                 "numbers or dates in an unknown format" if looks_formatted else "id-like"

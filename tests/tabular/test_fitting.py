@@ -192,7 +192,7 @@ def test_a_finished_checkpoint_gives_its_model_and_refuses_other_categories(tmp_
     assert second.history == first.history  # With the same times, so it did not train again.
     assert second.predict(NEW).equals(first.predict(NEW))
     with pytest.raises(ConfigError, match="holds a checkpoint of another"):
-        net.fit(table(**COLUMNS), {net.categoricalCols: ["spend"]})
+        net.setCategoricalCols(["spend"]).fit(table(**COLUMNS))
 
 
 @pytest.mark.parametrize("rows", [500, 20_000, 10**6, 10**8])

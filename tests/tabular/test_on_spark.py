@@ -8,7 +8,6 @@ from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.feature import FeatureHasher, StringIndexer
 from pyspark.ml.tuning import CrossValidator
 from pyspark.sql import functions
-from sklearn.metrics import log_loss
 
 from spark_dl_ml import (
     DataError,
@@ -23,7 +22,7 @@ from tests.tabular.customers import ENOUGH, QUICK, customers
 
 ZONE = "spark.sql.session.timeZone"
 TYPES = {
-    "a.b `c`": "byte(id % 5)",
+    "a.b `c`": "tinyint(id % 5)",
     "price": "cast(rand(1) * 100 as decimal(9, 2))",
     "huge": "array(double('inf'), double('nan'), rand(2), 1e300)[id % 4]",
     "flag": "id % 2 = 0",
@@ -83,7 +82,8 @@ def test_the_source_is_computed_once_and_rows_without_a_label_are_dropped(spark)
 
 def test_importances_are_those_of_shuffling_in_pandas(model, raw):
     def loss(rows):
-        return log_loss(rows.label, model.predict(rows).probability.tolist())
+        no, yes = np.stack(model.predict(rows).probability).T
+        return -np.log(np.where(rows.label == "yes", yes, no)).mean()
 
     found = model.featureImportances(raw.orderBy("plan"), repeats=10)
     assert found.feature.tolist() in (["plan", "spend", "joined"], ["spend", "plan", "joined"])

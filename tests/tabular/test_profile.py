@@ -30,7 +30,7 @@ def counts_in(profile):
 
 @given(st.lists(st.lists(st.none() | st.integers(-5, 5), min_size=1), min_size=1, max_size=4))
 def test_the_parts_add_up_to_the_whole(parts):
-    total, cells = Profile(), sum(parts, [])
+    total, cells = Profile(), [cell for part in parts for cell in part]
     for part in parts:
         total.add(profile_of(part, np.zeros(len(part))))
     present = [cell for cell in cells if cell is not None]
