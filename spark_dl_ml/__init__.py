@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from spark_dl_ml import _dependencies
 from spark_dl_ml._errors import ConfigError, DataError, TrainingError
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.gathering import gather
@@ -11,6 +12,7 @@ from spark_dl_ml._version import __version__ as __version__
 if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
     from spark_dl_ml._lightning.stages import LightningEstimator
+    from spark_dl_ml._ml.doctor import doctor
     from spark_dl_ml._ml.run import run
     from spark_dl_ml._tabular.estimators import TabularClassifier, TabularRegressor
     from spark_dl_ml._tabular.models import TabularClassifierModel, TabularRegressorModel
@@ -37,6 +39,7 @@ __all__ = [
     "TorchEstimator",
     "TorchModel",
     "TrainingError",
+    "doctor",
     "gather",
     "run",
 ]
@@ -56,6 +59,7 @@ _ON_SPARK = {
     "TextGenerator": "_torch.text_generator",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.stages",
+    "doctor": "_ml.doctor",
     "run": "_ml.run",
 }
 
@@ -68,6 +72,8 @@ def _load_pyfunc(path: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name not in _ON_SPARK:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _dependencies.require("pyspark", name)
+    _dependencies.check_installed(*_dependencies.ALWAYS)
     return getattr(import_module(f"{__name__}.{_ON_SPARK[name]}"), name)
 
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from importlib import import_module
-from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
@@ -146,11 +145,6 @@ def suggest(name: object, known: Iterable[str]) -> str:
         return f"Did you mean {meant!r}?"
     shown = ", ".join(map(repr, options[:_MOST_LISTED]))
     return f"Choose from {shown}{', ...' if len(options) > _MOST_LISTED else ''}."
-
-
-def require(package: str, feature: str) -> None:
-    if find_spec(package) is None:
-        raise ConfigError(f"{feature} needs {package}. Run: pip install {package}")
 
 
 def check_format(what: str, version: int, newest: int) -> None:

@@ -16,11 +16,13 @@ from pyspark.errors import PySparkException
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
+from spark_dl_ml import _dependencies
 from spark_dl_ml._cluster import internals
 from spark_dl_ml._cluster.internals import spark_context
-from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._errors import ConfigError
 
-_profiles: WeakKeyDictionary[SparkSession, dict[int, Any]] = WeakKeyDictionary()
+_profiles: WeakKeyDictionary[SparkSession, dict[tuple[int, int], Any]] = WeakKeyDictionary()
+_releases: WeakKeyDictionary[SparkSession, tuple[int, ...]] = WeakKeyDictionary()
 
 
 def task() -> TaskContext:
@@ -34,10 +36,33 @@ def is_classic(spark: SparkSession) -> bool:
     return spark_context(spark) is not None
 
 
+def release(spark: SparkSession) -> tuple[int, ...]:
+    """Return the older of the client's and the server's release, which Connect lets differ."""
+    if spark not in _releases:
+        _releases[spark] = min(map(_dependencies.release, (__version__, spark.version)))[:2]
+    return _releases[spark]
+
+
 def setting(spark: SparkSession, name: str) -> str | None:
     with suppress(PySparkException):  # A Connect server may keep its settings to itself.
         return spark.conf.get(name, None)
     return None
+
+
+def hadoop_settings(spark: SparkSession, pattern: str) -> dict[str, str]:
+    """Return those of Hadoop's settings whose names match. Spark Connect shows only Spark's own."""
+    if is_classic(spark):
+        return dict(internals.hadoop(spark)[1].getValByRegex(pattern))
+    with suppress(PySparkException):
+        everything = sorted(spark.conf.getAll.items(), reverse=True)  # A bare name comes last.
+        named = {name.removeprefix("spark.hadoop."): value for name, value in everything}
+        return {name: value for name, value in named.items() if re.search(pattern, name)}
+    return {}
+
+
+def number(spark: SparkSession, name: str) -> float:
+    """Read one of Spark's own numeric settings. It is 0 if unset."""
+    return float(setting(spark, name) or 0)
 
 
 def is_on(spark: SparkSession, name: str) -> bool:
@@ -62,6 +87,16 @@ def shares_machine(spark: SparkSession) -> bool:
     return is_classic(spark) and is_local(spark)
 
 
+def allocates_dynamically(spark: SparkSession) -> bool:
+    return is_on(spark, "spark.dynamicAllocation.enabled") and not is_local(spark)
+
+
+def is_elastic(spark: SparkSession) -> bool:
+    """Whether tasks that wait bring more executors. Databricks scales without Spark's setting."""
+    scaling = setting(spark, "spark.databricks.clusterUsageTags.clusterScalingType")
+    return allocates_dynamically(spark) or scaling == "autoscaling"
+
+
 def driver_host(spark: SparkSession) -> str | None:
     """Return the address at which executors reach this process, or None if they cannot."""
     if spark_context(spark) is None:
@@ -84,19 +119,19 @@ def count_slots(spark: SparkSession, profile: Any = None) -> int | None:
     return internals.max_concurrent_tasks(spark, profile) if is_classic(spark) else None
 
 
-def gpu_profile(spark: SparkSession, cores: int) -> Any:
-    """Asks for a GPU and so many cores for each task of one stage, where Spark can do that."""
-    if __version__.startswith("3."):
-        warn(
-            "Spark 3.5 cannot give a training task a whole GPU while other tasks get less. Set "
-            "spark.task.resource.gpu.amount to 1, or use Spark 4."
-        )
-        return None
+def takes_profiles(spark: SparkSession) -> bool:
+    """Whether one stage's tasks can be given other resources than the rest."""
+    return not is_local(spark) and release(spark) >= (4, 0)
+
+
+def task_profile(spark: SparkSession, cores: int, gpus: int) -> Any:
+    """Ask for so many cores and GPUs for each task of one stage."""
     known = _profiles.setdefault(spark, {})  # Spark keeps every profile for good.
-    if cores not in known:
-        requests = TaskResourceRequests().cpus(cores).resource("gpu", 1)
-        known[cores] = ResourceProfileBuilder().require(requests).build
-    return known[cores]
+    if (cores, gpus) not in known:
+        requests = TaskResourceRequests().cpus(cores)
+        requests = requests.resource("gpu", gpus) if gpus else requests
+        known[cores, gpus] = ResourceProfileBuilder().require(requests).build
+    return known[cores, gpus]
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from spark_dl_ml._worker.channel import Message
 
 _SECONDS = 1.0
+# Once Spark has started a task again, this much silence shows that the first attempt is gone.
+_REPLACED_SECONDS = 15
 
 
 @contextmanager
@@ -38,25 +40,41 @@ def beating(send: Callable[[Message], object], partition: int) -> Iterator[None]
         send(beat | {"last": True})
 
 
+def stand_by(send: Callable[[Message], object], partition: int) -> None:
+    """Wait to be killed, as a task's speculative copy. It returns if the driver is out of reach."""
+    while send({"heartbeat": partition, "copy": True}):
+        time.sleep(_SECONDS)
+
+
 class HeartbeatMonitor:
     """Notices a task whose heartbeats stop. One that never reached the driver is not watched."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._looked = timeout, time.monotonic()
         self._heard: dict[int, float] = {}
+        self._latest: dict[int, float] = {}
+        self._copies: dict[int, float] = {}
         self.has_heard_any = False
 
     def receive(self, message: Message) -> None:
         self.has_heard_any = True
+        task, now = message["heartbeat"], time.monotonic()
+        if "copy" in message:
+            self._copies[task] = now
+            self._latest.setdefault(task, now)
+            return
+        self._heard[task] = self._latest[task] = now
         if message["last"]:
-            self._heard.pop(message["heartbeat"], None)
-        else:
-            self._heard[message["heartbeat"]] = time.monotonic()
+            del self._heard[task]
 
-    def silent_task(self) -> int | None:
-        """Return a task that has been silent for too long, if any. Call this every second."""
+    def silent_task(self) -> tuple[int, float] | None:
+        """Return a task that is silent for too long, and the limit. Call this every second."""
         now, heard = time.monotonic(), self._heard.copy()
         stalled, self._looked = now - self._looked > 2 * _SECONDS, now
         if stalled:  # The driver itself was held up, and has yet to read what came meanwhile.
             return None
-        return next((task for task, last in heard.items() if now - last > self._timeout), None)
+        for task, copy in self._copies.copy().items():
+            if copy - self._latest.get(task, copy) > _REPLACED_SECONDS:
+                return task, _REPLACED_SECONDS
+        silent = (task for task, last in heard.items() if now - last > self._timeout)
+        return next(((task, self._timeout) for task in silent), None)

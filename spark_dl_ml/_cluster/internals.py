@@ -35,6 +35,10 @@ def max_concurrent_tasks(spark: SparkSession, profile: Any) -> int:
     return scala.maxNumConcurrentTasks(in_java)
 
 
+def count_executors(spark: SparkSession) -> int:
+    return _private(spark, "_sc._jsc").sc().getExecutorIds().size()
+
+
 def physical_plan(frame: DataFrame) -> str:
     """Return what `explain` would print. It runs no job."""
     if spark_context(frame.sparkSession) is None:

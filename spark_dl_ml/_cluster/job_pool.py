@@ -1,6 +1,6 @@
 """Runs many Spark jobs at once from the driver's threads, as far as there are slots.
 
-Spark gives a barrier stage all of its slots or none, so jobs queue and cannot deadlock.
+A stage gets all of its slots or none, or gathers them alone, so jobs queue and cannot deadlock.
 """
 
 import threading
@@ -22,6 +22,7 @@ T = TypeVar("T")
 _SLOTS_IF_UNKNOWN = 4
 _MOST_THREADS = 128
 _STOP_SECONDS = 30
+_GROWTH_SECONDS = 2
 
 
 def run_in_pool(
@@ -37,10 +38,15 @@ def run_in_pool(
     `clean_up` is called once no work runs any more: after the last, after the first error, or when
     the iterator is closed or dropped.
     """
-    slots = context.count_slots(spark) or _SLOTS_IF_UNKNOWN
-    # With one job more than fits, a slot does not wait for the driver.
-    threads = min(len(works), slots // min_slots + 1, _MOST_THREADS)
-    return Results(_Pool(spark, works, threads, title, clean_up))
+    is_elastic = context.is_elastic(spark)
+
+    def width() -> int:
+        slots = context.count_slots(spark) or _SLOTS_IF_UNKNOWN
+        # With one job more than fits, a slot does not wait for the driver. More bring executors.
+        return (2 * slots if is_elastic else slots) // min_slots + 1
+
+    threads = min(len(works), _MOST_THREADS, _MOST_THREADS if is_elastic else width())
+    return Results(_Pool(spark, works, threads, width, title, clean_up))
 
 
 class Results(Iterator[tuple[int, T]]):
@@ -68,10 +74,12 @@ class _Pool(Generic[T]):
         spark: SparkSession,
         works: Sequence[Callable[[], T]],
         threads: int,
+        width: Callable[[], int],
         title: str | None,
         clean_up: Callable[[], None],
     ) -> None:
-        self._spark, self._clean_up = spark, clean_up
+        self._spark, self._width, self._clean_up = spark, width, clean_up
+        self._at_work = 0
         self._waiting, self._done = deque(enumerate(works)), deque[tuple[int, T]]()
         self._untaken, self._running = len(works), threads
         self._error: BaseException | None = None
@@ -114,8 +122,9 @@ class _Pool(Generic[T]):
                     result = work()
                     with self._changed:
                         self._done.append((index, result))
+                        self._at_work -= 1
                         self._bar.update()
-                        self._changed.notify()
+                        self._changed.notify_all()
         except BaseException as error:
             self._fail(error)
             self._cancel()
@@ -128,6 +137,9 @@ class _Pool(Generic[T]):
 
     def _next_work(self) -> tuple[int, Callable[[], T]] | None:
         with self._changed:
+            while self._waiting and self._at_work >= self._width():
+                self._changed.wait(_GROWTH_SECONDS)
+            self._at_work += bool(self._waiting)
             return self._waiting.popleft() if self._waiting else None
 
     def _fail(self, error: BaseException) -> None:

@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import context, heartbeat, versions
+from spark_dl_ml._cluster import context, heartbeat, shipping, versions
 from spark_dl_ml._cluster.failures import Failure, root_cause
 from spark_dl_ml._cluster.interrupts import plain_ctrl_c
-from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost, SlotsLost
+from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost
 from spark_dl_ml._storage import chunks
 from spark_dl_ml._worker import channel, memory
 
@@ -39,7 +39,7 @@ class Task:
 
     batches: Iterator[pa.RecordBatch]
     partition: int
-    send: Callable[[channel.Message], object]
+    driver: channel.Sender
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,8 @@ class Watchdog:
 
     timeout: float
     """The longest that a task may be silent."""
-    reason_to_stop: Callable[[], str | None] = lambda: None
+    reason_to_stop: Callable[[bool], Exception | None] = lambda has_started: None
+    """Is asked every second, and told whether any task has started."""
 
 
 def run(
@@ -67,6 +68,7 @@ def run(
     With `merge` an executor makes one result of them, since all might not fit the driver.
     """
     spark = frame.sparkSession
+    shipping.ship(spark)
     with plain_ctrl_c(), context.cancellable(spark) as cancel:
         monitor = _JobMonitor(watch, receive, cancel)
         try:
@@ -125,22 +127,24 @@ class _JobMonitor:
         self._deadline = math.inf
         self.failures: list[Failure] = []
 
-    def receive(self, message: channel.Message) -> None:
+    def receive(self, message: channel.Message) -> Any:
         if "heartbeat" in message:
             self._heartbeats.receive(message)
         elif "failure" in message:
             self._fail(Failure(**message["failure"]), _GRACE_SECONDS)
         else:
             with suppress(Exception):  # Heartbeats must get through even if nothing can be shown.
-                self._receive(message)
+                return self._receive(message)
+        return None
 
     def poll(self) -> None:
-        if (silent := self._heartbeats.silent_task()) is not None:
-            problem = f"Rank {silent} was silent for {self._watch.timeout:g} seconds."
-            self._fail(Failure.of(PeerLost(problem), silent), 0)
-        elif reason := self._watch.reason_to_stop():
-            kind = PeerLost if self._heartbeats.has_heard_any else SlotsLost
-            self._fail(Failure.of(kind(reason)), 0)
+        if silent := self._heartbeats.silent_task():
+            task, seconds = silent
+            self._fail(
+                Failure.of(PeerLost(f"Rank {task} was silent for {seconds:g} seconds."), task), 0
+            )
+        elif reason := self._watch.reason_to_stop(self._heartbeats.has_heard_any):
+            self._fail(Failure.of(reason), 0)
         if time.monotonic() >= self._deadline:
             self._cancel()
 
@@ -162,10 +166,10 @@ def _run_task(
     memory.freeze_imports()
     partition = context.task().partitionId()
     with closing(channel.Sender(address)) as sender, ExitStack() as stack:
-        if watched:
+        if watched and not context.task().attemptNumber():
             stack.enter_context(heartbeat.beating(sender.send, partition))
         try:
-            result = work(Task(batches, partition, sender.send))
+            result = work(Task(batches, partition, sender))
         except final as error:
             result = Failure.of(error, partition)
             if not sender.send({"failure": vars(result)}) and barrier:

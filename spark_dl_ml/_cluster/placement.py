@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context, jobs, versions
-from spark_dl_ml._errors import ConfigError, WorkerLost, warn
+from spark_dl_ml._cluster import context, executors, jobs, spare_cores, versions
+from spark_dl_ml._errors import ConfigError, SlotsLost, WorkerLost, warn
 from spark_dl_ml._worker import network
 
 # In the first moments of an application, its executors have not all registered yet.
@@ -31,55 +32,126 @@ class Placement:
     device: str
     interface: str | None
     timeout: float
+    cores: int | None = None
+    """`coresPerWorker`."""
+    spare_cores: int | None = None
+    """The most threads for a rank, where `cores` is unset and Spark's own choice is not kept."""
+    makes_do: bool = False
+    """Whether it goes on with fewer workers, if executors do not come."""
 
     def profile(self, spark: SparkSession) -> Any:
-        """Ask for a whole GPU for each rank, where Spark's other tasks get less."""
-        gpus = int(context.setting(spark, "spark.executor.resource.gpu.amount") or 0)
-        usual = float(context.setting(spark, "spark.task.resource.gpu.amount") or 0)
-        if self.device == "cpu" or not gpus or usual >= 1 or context.is_local(spark):
+        """Ask for more cores or a whole GPU for each rank, where Spark's other tasks get less."""
+        usual_cores, gpus = executors.task_cores(spark), self._gpus_of_an_executor(spark)
+        usual_gpus = context.number(spark, "spark.task.resource.gpu.amount")
+        cores = self.cores or (spare_cores.can_reserve(spark) and self.spare_cores) or 0
+        if gpus and usual_gpus < 1:
+            cores = cores or int(context.number(spark, "spark.executor.cores")) // gpus
+        elif cores <= usual_cores:
             return None
-        least = int(context.setting(spark, "spark.task.cpus") or 1)
-        cores = int(context.setting(spark, "spark.executor.cores") or 0)
-        return context.gpu_profile(spark, max(least, cores // gpus))
+        if not context.takes_profiles(spark):
+            return None
+        whole_gpus = max(1, int(usual_gpus)) if gpus else 0
+        return context.task_profile(spark, max(cores, usual_cores), whole_gpus)
 
     def slots(self, spark: SparkSession) -> int | None:
         return context.count_slots(spark, self.profile(spark))
 
+    def with_spare_cores(self, spark: SparkSession, useful: int, fits: int) -> "Placement":
+        """Take up to `useful` cores for each rank, as one of so many fits that share Spark."""
+        if self.cores or self._gpus_of_an_executor(spark):
+            return self
+        spare = spare_cores.for_each_rank(spark, self.workers, fits) if fits else 0
+        wider = replace(self, spare_cores=min(useful, max(spare, executors.task_cores(spark))))
+        # Executors may differ in size.
+        return self if wider.profile(spark) and (wider.slots(spark) or 0) < self.workers else wider
+
+    def holding_cores(self, spark: SparkSession) -> AbstractContextManager[None]:
+        usual = executors.task_cores(spark)
+        cores = self.cores or self.spare_cores or usual
+        is_beyond_sparks = cores > usual and not self.profile(spark)
+        return spare_cores.claimed(spark, cores * self.workers, is_beyond_sparks)
+
+    def gathers(self, spark: SparkSession) -> bool:
+        """Whether the ranks need an ordinary stage, since a barrier stage brings no executors."""
+        if self.workers == 1 or not context.is_elastic(spark):
+            return False
+        slots = self.slots(spark)
+        return context.allocates_dynamically(spark) or (slots is not None and slots < self.workers)
+
     def check(self, spark: SparkSession, packages: Sequence[str]) -> None:
         """Refuses what cannot work, with at most one tiny job."""
-        local = context.is_local(spark)
+        self.check_settings(spark)
+        if context.shares_machine(spark):
+            versions.compare([_inspect(self.interface, packages, None)])
+            return
+        visitor = replace(self, workers=1) if self.gathers(spark) else self
+        found = visitor._visit(spark, packages, self.timeout if self.slots(spark) is None else None)
+        if found is None:
+            raise self.too_many(f"Spark did not start that many in {self.timeout:g} seconds")
+        versions.compare(found)
+
+    def check_settings(self, spark: SparkSession) -> None:
+        """Refuses what Spark's settings and slots show to be hopeless. It runs no job."""
         for name in filter(partial(context.is_on, spark), _ENCRYPTION):
             warn(
                 f"{name} is set, but it does not cover training: ranks talk to each other and to "
                 "the driver, and stage rows, without encryption."
             )
-        dynamic = context.is_on(spark, "spark.dynamicAllocation.enabled") and not local
-        if dynamic and self.workers > 1:
-            raise ConfigError(
-                f"numWorkers is {self.workers}, but Spark runs no tasks together while "
-                "spark.dynamicAllocation.enabled is true. Start Spark with it set to false, or set "
-                "numWorkers to 1."
+        whole = context.number(spark, "spark.task.resource.gpu.amount") >= 1
+        if self._gpus_of_an_executor(spark) and not (whole or context.takes_profiles(spark)):
+            warn(
+                "Spark 3.5 cannot give a training task a whole GPU while other tasks get less. Set "
+                "spark.task.resource.gpu.amount to 1, or use Spark 4."
             )
-        patience = 0 if local else _START_UP_SECONDS - context.age_seconds(spark)
+        if self.cores and 0 < (cores := executors.cores(spark)) < self.cores:
+            raise ConfigError(
+                f"coresPerWorker is {self.cores}, but an executor has only {cores}. Lower it, or "
+                "give Spark more cores."
+            )
+        if self.gathers(spark):
+            return self._check_gathering(spark)
+        patience = 0 if context.is_local(spark) else _START_UP_SECONDS - context.age_seconds(spark)
         slots = self._wait_for_slots(spark, patience)
+        if slots and self.cores and not self.profile(spark):
+            slots = min(slots, executors.count(spark) * (executors.cores(spark) // self.cores))
         if slots is not None and self.workers > max(1, slots):
-            raise self._too_many(f"Spark can run only {slots} tasks at once")
-        if context.shares_machine(spark):
-            versions.compare([_inspect(self.interface, packages, None)])
-            return
-        found = self._visit(spark, packages, self.timeout if slots is None else None)
-        if found is None:
-            raise self._too_many(f"Spark did not start that many in {self.timeout:g} seconds")
-        versions.compare(found)
+            raise self.too_many(f"Spark can run only {slots} tasks at once")
 
-    def shrink_to_free_slots(self, spark: SparkSession) -> "Placement":
-        """Wait briefly for a lost worker's replacement, and else return a placement with fewer."""
+    def after_losing(self, spark: SparkSession, lost: WorkerLost) -> "Placement":
+        """Wait for a lost worker's replacement, and else return a placement with fewer."""
+        if context.is_elastic(spark) and context.is_classic(spark):
+            if not (self.makes_do and isinstance(lost, SlotsLost)):
+                return replace(self, makes_do=True)  # Only tasks that wait bring a replacement.
+            return replace(self, workers=max(1, min(self.slots(spark) or 0, self.workers)))
         patience = min(self.timeout, _REPLACEMENT_SECONDS)
         if (slots := self._wait_for_slots(spark, patience)) is not None:
             return replace(self, workers=max(1, min(slots, self.workers)))
         if self.workers == 1 or self._visit(spark, (), patience) is not None:
             return self
-        return replace(self, workers=self.workers - 1).shrink_to_free_slots(spark)
+        return replace(self, workers=self.workers - 1).after_losing(spark, lost)
+
+    def too_many(self, problem: str) -> ConfigError:
+        each = f", with {self.cores} cores each (coresPerWorker)" if self.cores else ""
+        return ConfigError(
+            f"numWorkers is {self.workers}{each}, but {problem}, and all workers must run "
+            "together. Lower numWorkers, or give Spark more cores or GPUs."
+        )
+
+    def _gpus_of_an_executor(self, spark: SparkSession) -> int:
+        if self.device == "cpu" or context.is_local(spark):
+            return 0
+        return int(context.number(spark, "spark.executor.resource.gpu.amount"))
+
+    def _check_gathering(self, spark: SparkSession) -> None:
+        if not context.is_classic(spark):
+            raise ConfigError(
+                f"numWorkers is {self.workers}, but while spark.dynamicAllocation.enabled is true "
+                "workers meet through the driver, which Spark Connect hides from them. Start Spark "
+                "with it set to false, or set numWorkers to 1 and raise coresPerWorker."
+            )
+        most = executors.most_slots(spark, max(self.cores or 0, executors.task_cores(spark)))
+        if most and most < self.workers:
+            raise self.too_many(f"spark.dynamicAllocation.maxExecutors allows only {most} tasks")
 
     def _wait_for_slots(self, spark: SparkSession, patience: float) -> int | None:
         deadline = time.monotonic() + (patience if self.workers > 1 else 0)
@@ -95,8 +167,8 @@ class Placement:
         """Runs a task where each rank would. None if they did not all start in time."""
         deadline = None if patience is None else time.monotonic() + patience
 
-        def too_late() -> str | None:
-            return "No slots." if deadline and time.monotonic() > deadline else None
+        def too_late(has_started: bool) -> Exception | None:
+            return SlotsLost("No slots.") if deadline and time.monotonic() > deadline else None
 
         try:
             return jobs.run(
@@ -108,12 +180,6 @@ class Placement:
             )
         except WorkerLost:
             return None
-
-    def _too_many(self, problem: str) -> ConfigError:
-        return ConfigError(
-            f"numWorkers is {self.workers}, but {problem}, and all workers must run together. "
-            "Lower numWorkers, or give Spark more cores or GPUs."
-        )
 
 
 def _inspect(

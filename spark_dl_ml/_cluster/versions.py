@@ -3,14 +3,14 @@
 import re
 import socket
 from collections.abc import Iterable, Mapping
-from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
+from spark_dl_ml._dependencies import ALWAYS, check_floors, version_of
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._version import __version__
 
-_OTHER_NAMES = {"tensorflow": ("tensorflow-cpu",)}
+_NEEDED = ("spark_dl_ml", *ALWAYS, "dateutil", "tqdm", "typing_extensions")
 
 
 class SameRelease:
@@ -31,13 +31,14 @@ def check_release(on_driver: str) -> None:
 
 def installed(packages: Iterable[str]) -> dict[str, str | None]:
     """Look up versions without importing the packages. None stands for one that is missing."""
-    return {name: _version(name) if find_spec(name) else None for name in packages}
+    return {name: version_of(name) if find_spec(name) else None for name in packages}
 
 
 def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
     for name, theirs in dict.fromkeys(pair for each in on_executors for pair in each.items()):
         if theirs is None:
-            raise ConfigError(_lacking(name, name))
+            raise ConfigError(_lacking(name))
+        check_floors({name: theirs}, "An executor")
         ours = installed([name])[name]
         if ours and theirs and ours.split(".")[:2] != theirs.split(".")[:2]:
             warn(
@@ -49,20 +50,14 @@ def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
 def explain(error: BaseException) -> ConfigError | None:
     """Explain an error that Spark raised before our code could run in a task, if it is known."""
     text = str(error)
-    if missing := re.search(r"No module named '(spark_dl_ml|pyarrow|pandas|numpy|psutil)", text):
-        return ConfigError(_lacking(missing[1], "spark_dl_ml"))
+    if missing := re.search(f"No module named '({'|'.join(_NEEDED)})", text):
+        return ConfigError(_lacking(missing[1]))
     other = re.search(r"The driver has spark_dl_ml \d.*|Python in worker has different v.*", text)
     return ConfigError(other[0]) if other else None
 
 
-def _lacking(module: str, package: str) -> str:
+def _lacking(module: str) -> str:
     return (
-        f"Spark's Python workers cannot import {module}. Install {package} on the executors, or "
+        f"Spark's Python workers cannot import {module}. Install it on the executors, or "
         "point PYSPARK_PYTHON at a Python that has it before Spark starts."
     )
-
-
-def _version(package: str) -> str:
-    """Return a package's version, which is empty if it was shipped without its metadata."""
-    names = (package, *_OTHER_NAMES.get(package, ()))
-    return next((each.version for name in names for each in metadata.distributions(name=name)), "")

@@ -17,6 +17,7 @@ from spark_dl_ml._core.heads import Head, Link
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import Pickler, Unpickler
 from spark_dl_ml._data.columns import Inputs, Shape
+from spark_dl_ml._dependencies import ALWAYS, check_installed
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._loader.shard import Accelerator
@@ -270,6 +271,10 @@ class Framework(ABC):
         """List the network's layers and their sizes, in words that are the same in any process."""
 
     @abstractmethod
+    def multiply_adds(self, network: Any, inputs: Inputs) -> list[int]:
+        """Estimate the arithmetic of each layer that multiplies by weights, for this batch."""
+
+    @abstractmethod
     def settings_of(self, value: object) -> Any:
         """Return what defines one of this framework's objects, for a fingerprint. Else None."""
 
@@ -385,4 +390,5 @@ class Framework(ABC):
 def load_framework(name: str, variant: str | None = None) -> Framework:
     if find_spec(name) is None:
         raise ConfigError(f"{name} is not installed. Install spark_dl_ml with its [{name}] extra.")
+    check_installed(*ALWAYS, name, *(("safetensors", "torchmetrics") if name == "torch" else ()))
     return import_module(f"spark_dl_ml._{name}.loading").load(variant)

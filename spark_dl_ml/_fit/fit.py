@@ -5,10 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from spark_dl_ml._cluster import context
-from spark_dl_ml._cluster.launch import resources_of
+from spark_dl_ml._cluster import context, executors
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.progress import ProgressBar
+from spark_dl_ml._cluster.rank_task import resources_of
 from spark_dl_ml._core.framework import EpochRecord, Framework, PackedNetwork
 from spark_dl_ml._core.metrics import greater_is_better
 from spark_dl_ml._data.columns import Column
@@ -25,6 +25,7 @@ from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.dry_run import DryRun
 from spark_dl_ml._network.inputs import sample_batch
 from spark_dl_ml._network.planner import TrainPlan
+from spark_dl_ml._network.threads import useful_threads
 from spark_dl_ml._params import unused
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._sources.source import Source
@@ -88,17 +89,22 @@ class Fit:
         self._predict_step = predict_step_of(params, framework)
 
         interface, timeout = params.getNetworkInterface(), params.getTimeout()
-        self._placement = Placement(config.workers, config.device, interface, timeout)
+        cores = params.getCoresPerWorker()
+        self._placement = Placement(config.workers, config.device, interface, timeout, cores)
         check_device(context.shares_machine(spark), framework, config)
         self.workspace.check(spark, self._placement, framework.packages)
         self._store_path = from_params.store_path_of(params, spark)
-        unused.warn_of_training_params(params, config, self.source.location, self._store_path)
+        checkpoints = from_params.checkpoint_path_of(params, spark)
+        places = self.source.location, self._store_path, checkpoints
+        unused.warn_of_training_params(params, config, *places)
         self._checkpoint_seconds = context.seconds(spark, "spark.dlml.checkpointSeconds", 180)
         resources_of(spark)  # It refuses a bad setting.
 
         self._dry_run = DryRun(builder, features, selection, targets, config, params.getTask())
         self.features = features
-        self._recovery = Recovery(params, self._dry_run, self.grid_point, self.workspace)
+        self._recovery = Recovery(
+            params, checkpoints, self._dry_run, self.grid_point, self.workspace
+        )
         with memory.releasing_memory():
             self._narrowed = narrowing.before_staging(self._dry_run, self.source, self._check_plan)
 
@@ -120,6 +126,8 @@ class Fit:
         decisions.log_plan(plan, manifest, self._transport)
         self.logger.note_data(self.source.schema.describe(manifest.columns), manifest)
         self._job = self._make_job(plan)
+        with self._dry_run.builder.seeded():
+            self._useful_threads = useful_threads(self.framework, plan)
         self.plan = replace(plan, network=None, sample={})
 
     @phase("launch")
@@ -245,18 +253,25 @@ class Fit:
             return "restarts"
         return "pauses"
 
+    def _with_spare_cores(self) -> Placement:
+        spark, useful = self.source.spark, self._useful_threads
+        if self.framework.initializes_once:  # Fewer threads are not worth a new process.
+            useful = max(useful, executors.task_cores(spark))
+        return self._placement.with_spare_cores(spark, useful, self.workspace.fits_that_share_spark)
+
     def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:
         restarts, most = 0, self.params.getMaxRestarts()
         while True:
             self._job = next_attempt(self._job, self.workers, self._epochs, until)
+            placement = self._with_spare_cores()
             try:
                 return self._transport.launch(
-                    train_rank, self._job, self._rows, self._placement, receive
+                    train_rank, self._job, self._rows, placement, receive
                 )[0]
             except WorkerLost as lost:
                 restarts += not isinstance(lost, SlotsLost)
                 if restarts > most:
                     problem = f"{lost.args[0]} Gave up after {most} restarts (maxRestarts)."
                     raise TrainingError(problem, lost.rank, lost.traceback) from lost.__cause__
-                self._placement = self._placement.shrink_to_free_slots(self.source.spark)
+                self._placement = self._placement.after_losing(self.source.spark, lost)
                 warn(f"Training restarts on {self.workers} worker(s). {lost.args[0][:300]}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster import context, paths
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import Framework
 from spark_dl_ml._core.parallelism import Parallelism
@@ -68,7 +68,12 @@ def selection_of(
 
 def store_path_of(params: EstimatorParams, spark: SparkSession) -> Location | None:
     path = params.getStorePath() or context.setting(spark, "spark.dlml.storePath")
-    return Location.of(path, params.getStorageOptions()) if path else None
+    return paths.locate(spark, path, params.getStorageOptions()) if path else None
+
+
+def checkpoint_path_of(params: EstimatorParams, spark: SparkSession) -> Location | None:
+    path = params.getCheckpointPath()
+    return paths.locate(spark, path, params.getStorageOptions()) if path else None
 
 
 def config_of(params: EstimatorParams, spark: SparkSession) -> TrainConfig:

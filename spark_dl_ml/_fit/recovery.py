@@ -56,12 +56,16 @@ class Recovery:
     """Making one takes the lease on `checkpointPath`, and refuses a folder of another fit's."""
 
     def __init__(
-        self, given: EstimatorParams, dry_run: DryRun, point: list[Any] | None, workspace: ExitStack
+        self,
+        given: EstimatorParams,
+        folder: Location | None,
+        dry_run: DryRun,
+        point: list[Any] | None,
+        workspace: ExitStack,
     ) -> None:
         """`point` tells a point of a grid from the others. It is None for a fit on its own."""
         self._given, self._dry_run, self._point, self._workspace = given, dry_run, point, workspace
-        path = given.getCheckpointPath()
-        self.folder = Location.of(path, given.getStorageOptions()) if path else None
+        self.folder = folder
         if self.folder is None:
             return
         by_name = partial(_by_name, dry_run.builder.framework)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster import context, spare_cores
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._sources.source import Source, check_counts
@@ -23,8 +23,16 @@ class Workspace(ExitStack):
         self._transports: dict[str | None, Transport] = {}
         self._rows: dict[object, Rows] = {}
         self._checked: set[object] = set()
+        self._fits, self._is_alone = 0, False
+
+    @property
+    def fits_that_share_spark(self) -> int:
+        """The number of its fits, or 0 if others may be at work too."""
+        return self._fits if self._is_alone else 0
 
     def check(self, spark: SparkSession, placement: Placement, packages: tuple[str, ...]) -> None:
+        """Check one more fit's placement."""
+        self._fits, self._is_alone = self._fits + 1, spare_cores.has_spark_to_itself(spark)
         if (placement, packages) not in self._checked:
             placement.check(spark, packages)
             self._checked.add((placement, packages))

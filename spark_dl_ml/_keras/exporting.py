@@ -5,7 +5,8 @@ from typing import Any
 import keras
 
 from spark_dl_ml._data.columns import Inputs
-from spark_dl_ml._errors import ConfigError, require, summarize
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._keras import forward
 from spark_dl_ml._predict.onnx import muted_logging
 

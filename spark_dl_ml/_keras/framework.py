@@ -15,6 +15,7 @@ from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import (
+    arithmetic,
     dry_run,
     exporting,
     fingerprints,
@@ -56,6 +57,7 @@ class Keras(Framework):
     declared_rows = staticmethod(forward.declared_rows)
     unused_methods = staticmethod(ignored.unused_methods)
     settings_of = staticmethod(fingerprints.settings_of)
+    multiply_adds = staticmethod(arithmetic.multiply_adds)
     gpu_count = staticmethod(backend().gpu_count)
     claim = staticmethod(backend().claim)
     warn_of_hoarding = staticmethod(backend().warn_of_hoarding)

@@ -4,6 +4,7 @@ import os
 import sys
 
 from spark_dl_ml._core.framework import Framework
+from spark_dl_ml._dependencies import check_installed
 from spark_dl_ml._errors import ConfigError
 
 _BACKENDS = ("tensorflow", "torch")
@@ -31,6 +32,7 @@ def load(wanted: str | None) -> Framework:
             f"Keras runs on its {backend} backend, but only 'tensorflow' and 'torch' are "
             "supported. Set the environment variable KERAS_BACKEND before Keras is imported."
         )
+    check_installed(backend)
     from spark_dl_ml._keras import internals
     from spark_dl_ml._keras.framework import Keras
 

@@ -141,7 +141,7 @@ class OnTensorFlow(Backend):
 
     @contextmanager
     def connect(self, rank: Rank, gpu: int | None) -> Iterator[Peers]:
-        self.claim(gpu, rank.resources.cores)
+        self.claim(gpu, rank.threads)
         if rank.listener is None:
             with keras.device(self.device_name(gpu)):
                 yield Peers(gpu=gpu)

@@ -11,6 +11,7 @@ from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
+from spark_dl_ml._cluster import paths
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._errors import warn
@@ -27,7 +28,6 @@ from spark_dl_ml._sources.dataframe import FrameSource
 from spark_dl_ml._sources.parquet import ParquetSource
 from spark_dl_ml._sources.petastorm import PetastormSource
 from spark_dl_ml._sources.source import Source
-from spark_dl_ml._storage.locations import Location
 
 M = TypeVar("M", bound=NetworkModel)
 
@@ -67,15 +67,16 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
             )
 
     def fitOnParquet(self, path: str | PathLike[str]) -> M:
-        """Train on a Parquet file or folder where it is, with nothing staged.
+        """Train on a Parquet file, folder or glob where it is, with nothing staged.
 
         Partition folders become columns, and the arrays and images of a Petastorm data set are
         decoded. The driver and all executors must reach `path`.
         """
         if self.getDataBackend() != "arrow":
             warn("dataBackend does nothing in fitOnParquet, which uses Arrow.")
-        location = Location.of(fspath(path), self.getStorageOptions())
-        return self._fit_source(ParquetSource(SparkSession.active(), location))
+        spark = SparkSession.active()
+        location = paths.locate(spark, fspath(path), self.getStorageOptions())
+        return self._fit_source(ParquetSource(spark, location))
 
     def _candidate(self, index: int, extra: dict[Param, Any]) -> Self:
         """Copy it for one map. Even equal maps, which run at once, get their own checkpoints."""

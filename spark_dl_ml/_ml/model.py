@@ -22,9 +22,10 @@ from spark_dl_ml._core.pickling import (
     Unpickler,
 )
 from spark_dl_ml._data.columns import check_size
+from spark_dl_ml._dependencies import require
 from spark_dl_ml._encoding import encode_table
 from spark_dl_ml._encoding.encode_table import ENCODING_FILE, EncodeTable
-from spark_dl_ml._errors import ConfigError, DataError, require, warn
+from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._ml import exporting, probing
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader

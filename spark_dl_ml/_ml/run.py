@@ -36,6 +36,7 @@ def run(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     framework: Literal["torch", "tensorflow"] = "torch",
     *,
+    coresPerWorker: int | None = None,
     networkInterface: str | None = None,
     timeout: float = 600,
     data: DataFrame | None = None,
@@ -67,6 +68,7 @@ def run(
         device=Params.device.checked(device),
         interface=Params.networkInterface.checked(networkInterface),
         timeout=Params.timeout.checked(timeout),
+        cores=Params.coresPerWorker.checked(coresPerWorker),
     )
     call = Pickler.dumps((fn, tuple(args), dict(kwargs or {})), "fn or one of its arguments")
     main = partial(run_rank, Program(call=call, framework=framework))

@@ -4,25 +4,25 @@ import pickletools
 import sys
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
 import pyarrow as pa
+from importlib_metadata import packages_distributions, version  # Python 3.10's own misses some.
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import AnyType, Array, Object, Property
 
+from spark_dl_ml._core import own_source
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._dependencies import ALWAYS
 from spark_dl_ml._mlflow import pyfunc_format
 from spark_dl_ml._predict.frames import column_type
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 
-_PACKAGE = Path(__file__).parent.parent
-_ALWAYS = ("cloudpickle", "numpy", "pandas", "psutil", "pyarrow")
 _BY_HELPER = {"DecodeImages": "PIL", "Tokenize": "tokenizers"}
 _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
 
@@ -38,12 +38,14 @@ def log_model(name: str, scoring: ScoringPlan, options: dict[str, Any]) -> Any:
         extra = options.pop("extra_pip_requirements", None) or []
         extra = [f"-r {extra}"] if isinstance(extra, str) else extra
         options["pip_requirements"] = [*_requirements(scoring.networks[0]), *extra]
-    # The package travels with the model: as a requirement it would bring Spark along.
-    options["code_paths"] = [str(_PACKAGE), *(options.get("code_paths") or ())]
+    options["artifact_path" if mlflow.__version__.startswith("2.") else "name"] = name
     with tempfile.TemporaryDirectory() as temporary:
+        # The package travels with the model, so that serving needs no index that has it.
+        package = own_source.copy_into(Path(temporary))
+        options["code_paths"] = [str(package), *(options.get("code_paths") or ())]
         pyfunc_format.write(scoring, folder := Path(temporary, "scoring"))
         return mlflow.pyfunc.log_model(
-            name=name, loader_module=_PACKAGE.name, data_path=str(folder), **options
+            loader_module=own_source.PACKAGE, data_path=str(folder), **options
         )
 
 
@@ -55,7 +57,7 @@ def _input(column: Column, handle_invalid: str) -> ColSpec:
 
 
 def _requirements(spec: NetworkSpec) -> list[str]:
-    modules = {*_ALWAYS, *_BY_FRAMEWORK[spec.framework], spec.variant or spec.framework}
+    modules = {*ALWAYS, *_BY_FRAMEWORK[spec.framework], spec.variant or spec.framework}
     # Whatever the user's code imports is named in its pickles.
     code = [content for name, content in spec.fetch().items() if name.endswith(".pkl")]
     if (preprocess := spec.features.preprocess) and not preprocess.encodes_table:
@@ -66,7 +68,9 @@ def _requirements(spec: NetworkSpec) -> list[str]:
     modules |= {module for helper, module in _BY_HELPER.items() if helper in named}
     modules |= {"onnx", "onnxruntime", "onnxscript"} if spec.precision == "int8" else set()
     installed = packages_distributions()
-    names = {name for module in modules - {_PACKAGE.name} for name in installed.get(module, ())}
+    names = {
+        name for module in modules - {own_source.PACKAGE} for name in installed.get(module, ())
+    }
     return sorted(f"{name}=={version(name).partition('+')[0]}" for name in names)
 
 

@@ -11,6 +11,13 @@ class ClusterParams(HasParams):
     numWorkers = AutoParam("Spark tasks that train together.", to.whole(1), 1)
     getNumWorkers, setNumWorkers = accessors(numWorkers)
 
+    coresPerWorker = AutoParam(
+        "Threads of one worker. If unset, all cores that the fit has to itself, as far as the "
+        "network is large enough to gain from them.",
+        to.whole(1),
+    )
+    getCoresPerWorker, setCoresPerWorker = accessors(coresPerWorker)
+
     networkInterface = AutoParam(
         "Through which workers reach each other, such as 'eth0'. If unset, the one that has the "
         "executor's own address.",
@@ -40,7 +47,7 @@ class ClusterParams(HasParams):
 
     memoryLimit = AutoParam(
         "Bytes (or '2g') of rows that one worker holds; more are streamed. If unset, a quarter of "
-        "the worker's share of its machine's memory.",
+        "the worker's share of its machine's memory, or of what Spark allows Python.",
         to.size,
     )
     getMemoryLimit, setMemoryLimit = accessors(memoryLimit)
@@ -70,7 +77,8 @@ class RecoveryParams(HasParams):
     getMaxRestarts, setMaxRestarts = accessors(maxRestarts)
 
     timeout = AutoParam(
-        "The most seconds to wait for a silent worker, or for slots that cannot be counted.",
+        "The most seconds to wait for a silent worker, for executors under dynamic allocation, "
+        "or for slots that cannot be counted.",
         to.number(2, closed=True),
         600,
     )

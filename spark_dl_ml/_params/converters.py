@@ -5,7 +5,6 @@ JSON values stay JSON values, since CrossValidator saves its grid after these ha
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from spark_dl_ml._data.sizes import parse_size
 from spark_dl_ml._errors import suggest
 from spark_dl_ml._storage.locations import check_no_credentials
 
@@ -159,8 +159,7 @@ def to_bytes(value: Any) -> int:
     """Read a size as Spark writes it: "2g" is 2 GiB."""
     if not isinstance(value, str):
         return whole(1)(value)
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", value.strip().lower())
-    if not match or (result := int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))) < 1:
+    if not (result := parse_size(value)):
         raise TypeError("Expected a number of bytes, or a size such as '512m' or '2g'.")
     return result
 

@@ -33,6 +33,7 @@ class ModelKeywords(ScoringKeywords, total=False):
 
 class ClusterKeywords(TypedDict, total=False):
     numWorkers: int
+    coresPerWorker: int | None
     storePath: str | PathLike[str] | None
     storageOptions: Mapping[str, Any]
     dataBackend: Literal["arrow", "petastorm"]

@@ -19,10 +19,12 @@ def warn_of_training_params(
         between_workers = ["networkInterface", "gradientCompression", "tensorParallel"]
         between_workers += [] if config.parallelism.cpu_offload else ["strategy"]
         _warn(params, between_workers, "while numWorkers is 1")
-    if path := params.getCheckpointPath():
-        places = (*places, Location.of(path, params.getStorageOptions()))
     if not any(place and place.options for place in places):
-        _warn(params, ["storageOptions"], "while no path is a URL. Spark's own reads do not use it")
+        _warn(
+            params,
+            ["storageOptions"],
+            "while no path is a URL that takes them. Spark's own reads do not use it",
+        )
 
 
 def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._data.columns import Inputs, map_inputs
-from spark_dl_ml._errors import ConfigError, require
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError
 
 _MOST_SESSIONS = 4
 

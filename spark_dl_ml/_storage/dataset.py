@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from spark_dl_ml._errors import DataError, summarize
-from spark_dl_ml._storage import codecs, listing
+from spark_dl_ml._storage import codecs, globs, listing
 from spark_dl_ml._storage.locations import Location
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -24,11 +24,16 @@ class Dataset:
     """The first file's schema."""
     partitions: dict[str, pa.DataType]
     codecs: dict[str, codecs.Codec]
+    depth: int = 0
+    """How many folders of each file's name a glob has matched. As in Spark, they are no columns."""
 
     @classmethod
     def find(cls, location: Location) -> "Dataset":
         everything = listing.list_files(location)
-        files = listing.data_files(location, everything)
+        if not everything and (matches := globs.expand(location)):
+            location, files, depth = matches.base, matches.data_files(), matches.depth
+        else:
+            files, depth = listing.data_files(location, everything), 0
         with open_file(location, files[0]) as file:
             stored = file.schema_arrow
         found = {}
@@ -36,10 +41,10 @@ class Dataset:
             with open_file(location, "/_common_metadata") as file:
                 if pickled := (file.metadata.metadata or {}).get(codecs.SCHEMA_KEY):
                     found = codecs.read_codecs(pickled)
-        values = [_partition_values(name) for name in files]
+        values = [_partition_values(name, depth) for name in files]
         keys = dict.fromkeys(key for each in values for key in each if key not in stored.names)
         partitions = {key: _infer_type([each.get(key) for each in values]) for key in keys}
-        return cls(location, files, stored, partitions, found)
+        return cls(location, files, stored, partitions, found, depth)
 
     @property
     def schema(self) -> pa.Schema:
@@ -53,7 +58,7 @@ class Dataset:
         return pa.schema([*fields, *self.partitions.items()], self.stored.metadata)
 
     def partition_value(self, file: str, column: str) -> pa.Scalar:
-        text = pa.array([_partition_values(file).get(column)], pa.string())
+        text = pa.array([_partition_values(file, self.depth).get(column)], pa.string())
         return text.cast(self.partitions[column])[0]
 
 
@@ -75,8 +80,8 @@ def open_file(location: Location, name: str) -> Iterator[pq.ParquetFile]:
             ) from None
 
 
-def _partition_values(name: str) -> dict[str, str | None]:
-    pairs = (part.split("=", 1) for part in name.split("/")[:-1] if "=" in part)
+def _partition_values(name: str, depth: int) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in name.split("/")[1 + depth : -1] if "=" in part)
     return {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}
 
 

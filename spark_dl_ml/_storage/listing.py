@@ -38,6 +38,16 @@ def list_files(location: Location) -> dict[str, int]:
 
 
 def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
+    return at_least_one(location, files_with_rows(location, sizes))
+
+
+def at_least_one(location: Location, files: Sequence[str]) -> tuple[str, ...]:
+    if not files:
+        raise DataError(f"There are no Parquet files at {location.url!r}.")
+    return tuple(files)
+
+
+def files_with_rows(location: Location, sizes: dict[str, int]) -> list[str]:
     """List the files with rows, in order. Refuse a folder whose rows only a table format knows."""
     names = [*sizes, *(_logs_above(location) if "" not in sizes else ())]
     for kind, log in _TABLE_LOGS.items():
@@ -46,12 +56,12 @@ def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
                 f"{location.url!r} is {kind} table or a part of one, whose files are not its "
                 f"rows. {_REMEDY}"
             )
-    files = sorted(name for name, size in sizes.items() if size and not _is_hidden(name))
+    files = sorted(name for name, size in sizes.items() if size and not is_hidden(name))
     if any(name.startswith("/_spark_metadata/") for name in sizes):
         committed = _committed_by_stream(location, list(sizes))
         files = [name for name in files if PurePosixPath(name).name in committed]
     if not files:
-        raise DataError(f"There are no Parquet files at {location.url!r}.")
+        return []
     if stray := _uncommitted(location, list(sizes), files) or _misplaced(files):
         raise DataError(
             f"{location.url!r} has files that Spark may not read with the others, such as "
@@ -62,10 +72,10 @@ def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
             f"{location.url!r} has subfolders that are no partitions, as for {files[0][1:]!r}. "
             "Spark would not read them, but this fit trains on them all."
         )
-    return tuple(files)
+    return files
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """Whether Spark passes over this file."""
     parts = name.split("/")
     hidden = any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts)

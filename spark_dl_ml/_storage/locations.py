@@ -1,33 +1,25 @@
-"""From a path or URL to a file system: pyarrow's own where it has one, and else fsspec's."""
+"""A path or URL with its options, which keeps their secrets out of errors."""
 
 import errno
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from pyarrow import fs
 
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._storage import filesystems
 
-# The names that fsspec and pandas have taught people, and pyarrow's for the same.
-_S3_OPTIONS = {
-    "key": "access_key",
-    "secret": "secret_key",
-    "token": "session_token",
-    "anon": "anonymous",
-    "endpoint_url": "endpoint_override",
-    "region_name": "region",
-}
 # Before an @, these have a container's or a user's name. In any other, that is a key or a token.
 _NAME_BEFORE_HOST = (
     *("abfs", "abfss", "wasb", "wasbs", "hdfs", "webhdfs"),
     *("ftp", "sftp", "ssh", "smb"),
 )
-_NOT_SECRET = ("endpoint", "region", "scheme")
+_NOT_SECRET = ("endpoint", "region", "scheme", "extra_conf")
 _FULL = re.compile(r"no space|quota|insufficient ?storage|storage ?full", re.IGNORECASE)
 
 
@@ -37,6 +29,8 @@ class Location:
 
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    inherited: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The options that follow from Spark's own settings."""
 
     @classmethod
     def of(cls, given: str, options: Mapping[str, Any]) -> "Location":
@@ -49,12 +43,15 @@ class Location:
                 f"{given!r} is neither a path nor a plain URL such as 's3://bucket/folder'. Give "
                 "the store's own URL, with no cache or other file system chained before it."
             )
-        if given.startswith("dbfs:") and not options and os.path.isdir("/dbfs"):
-            given = f"/dbfs/{given.removeprefix('dbfs:').lstrip('/')}"
+        if given.startswith("dbfs:"):
+            given = _mounted(given, options)
         if scheme and not given.startswith(("file:", "/")):
-            return cls(given.rstrip("/"), dict(options))
+            return cls(given.rstrip("/"), filesystems.options_for(given, options))
         path = re.sub(r"^file:(//(localhost)?(?=/))?", "", given)
         return cls(f"file://{os.path.abspath(os.path.expanduser(path))}")
+
+    def child(self, name: str) -> "Location":
+        return replace(self, url=f"{self.url}/{name}")
 
     @property
     def filesystem(self) -> fs.FileSystem:
@@ -77,12 +74,14 @@ class Location:
             raise ConfigError(f"Cannot {action} {self.url!r}. {remedy} {problem}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Location, (self.url, self.options)
+        return Location, (self.url, self.options, self.inherited)
 
     @cached_property
     def _connection(self) -> tuple[fs.FileSystem, str]:
         try:
-            return _connect(self.url, dict(self.options))
+            return filesystems.connect(self.url, {**self.inherited, **self.options})
+        except ConfigError:
+            raise
         except (ImportError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"Cannot open {self.url!r}. Check storageOptions, and that pyarrow or an fsspec "
@@ -91,7 +90,8 @@ class Location:
 
     def _quote(self, error: Exception) -> str:
         text = f"{error}"
-        for secret in sorted(_secrets_in(self.options), key=len, reverse=True):
+        secrets = [*_secrets_in(self.options), *_secrets_in(self.inherited)]
+        for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "<redacted>")
         return f"{type(error).__name__}: {text[:600]}"
 
@@ -115,41 +115,19 @@ def _has_credentials(scheme: str, rest: str) -> bool:
     return bool(re.match(before_host, rest) or re.search(r"\?[\w-]+=", rest))
 
 
-def _connect(url: str, options: dict[str, Any]) -> tuple[fs.FileSystem, str]:
-    scheme, _, rest = url.partition(":")
-    authority, _, path = rest.removeprefix("//").partition("/")
-    if scheme == "file":
-        return fs.LocalFileSystem(), f"/{path}"
-    if scheme in ("s3", "s3a"):
-        return _s3(authority, options), f"{authority}/{path}".rstrip("/")
-    if scheme in ("gs", "gcs"):
-        return fs.GcsFileSystem(**options), f"{authority}/{path}".rstrip("/")
-    if scheme == "hdfs":
-        host, _, port = authority.partition(":")
-        return fs.HadoopFileSystem(host or "default", int(port or 0), **options), f"/{path}"
-    if scheme in ("abfs", "abfss") and hasattr(fs, "AzureFileSystem"):
-        container, _, host = authority.partition("@")
-        account = {"account_name": host.partition(".")[0]} if host else {}
-        return fs.AzureFileSystem(**account | options), f"{container}/{path}".rstrip("/")
-    from fsspec.core import url_to_fs
-
-    filesystem, path = url_to_fs(f"dbfs:///{path}" if scheme == "dbfs" else url, **options)
-    return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
-
-
-def _s3(bucket: str, options: dict[str, Any]) -> fs.FileSystem:
-    given = options.pop("client_kwargs", {}) | options
-    options = {_S3_OPTIONS.get(name, name): value for name, value in given.items()}
-    told = {"AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL"} & os.environ.keys()
-    if not told and not {"region", "endpoint_override"} & options.keys():
-        with suppress(OSError):  # The first use will say what is wrong.
-            options["region"] = fs.resolve_s3_region(bucket)
-    return fs.S3FileSystem(**options)
+def _mounted(url: str, options: Mapping[str, Any]) -> str:
+    """Return the folder at which Databricks mounts a `dbfs:` URL, or else the URL."""
+    path = f"/{url.removeprefix('dbfs:').lstrip('/')}"
+    if path.startswith("/Volumes/"):
+        return path if os.path.isdir("/Volumes") else url
+    return f"/dbfs{path}" if os.path.isdir("/dbfs") and not options else url
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
+        if name.startswith(_NOT_SECRET):
+            continue
         if isinstance(value, Mapping):
             yield from _secrets_in(value)
-        elif isinstance(value, str) and value and not name.startswith(_NOT_SECRET):
+        elif isinstance(value, str) and value:
             yield value

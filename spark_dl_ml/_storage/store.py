@@ -36,8 +36,7 @@ class FileStore:
         return self
 
     def child(self, name: str) -> "FileStore":
-        location = Location(f"{self.location.url}/{name}", self.location.options)
-        return replace(self, location=location)
+        return replace(self, location=self.location.child(name))
 
     def check_reachable(self) -> None:
         """Check on a worker that this is the driver's folder, and no other of the same name."""
@@ -47,7 +46,9 @@ class FileStore:
 
     def make_folder(self, name: str = "") -> None:
         with self.explain_errors("write to"):
-            self.location.filesystem.create_dir(self._path(name).rstrip("/"))
+            # S3 needs none. pyarrow would ask about the bucket, which a user's keys may not do.
+            if self.location.filesystem.type_name != "s3":
+                self.location.filesystem.create_dir(self._path(name).rstrip("/"))
 
     @contextmanager
     def create(self, name: str) -> Iterator[pa.NativeFile]:

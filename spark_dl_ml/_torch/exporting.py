@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from spark_dl_ml._data.columns import Inputs
-from spark_dl_ml._errors import ConfigError, require, summarize
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch.forward import by_key
 

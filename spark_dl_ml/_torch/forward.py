@@ -133,8 +133,9 @@ def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | N
             raise ConfigError(
                 f"{error}. Add one that takes the features and returns the output."
             ) from None
-    for module, mode in modes.items():  # Lightning trains each layer in the mode that it finds.
-        module.training = mode
+        finally:
+            for module, mode in modes.items():  # Lightning trains each layer in its mode.
+                module.training = mode
     return {
         key: (tuple(each.shape), link_of(to_numpy(each), recorded, to_numpy))
         for key, each in outputs.items()

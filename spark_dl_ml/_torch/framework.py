@@ -17,6 +17,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._predict.onnx import Int8Predictor
 from spark_dl_ml._torch import (
+    arithmetic,
     captured,
     device_errors,
     dry_run,
@@ -61,6 +62,7 @@ class Torch(Framework):
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
     outline = staticmethod(state.outline)
+    multiply_adds = staticmethod(arithmetic.multiply_adds)
     write_state = staticmethod(state.write)
     read_state = staticmethod(state.read)
     adopt = staticmethod(captured.adopt)

@@ -95,7 +95,16 @@ class Group:
 
 @contextmanager
 def connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
-    process.claim(gpu, rank.resources.cores)
+    process.claim(gpu, rank.threads)
+    try:
+        with _connect(rank, gpu) as group:
+            yield group
+    finally:
+        process.claim(None, rank.resources.cores)  # This process may serve other tasks.
+
+
+@contextmanager
+def _connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     if rank.listener is None:
         yield Group(device)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from spark_dl_ml._core.framework import EpochRecord
-from spark_dl_ml._errors import ConfigError, require, suggest
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError, suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

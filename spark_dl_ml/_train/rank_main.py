@@ -23,8 +23,9 @@ def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
     on_gpu = rank.slot.gpu is not None
     has_peers = rank.world > 1
     # NCCL reads its settings once, and torch does not support a second group after it. TensorFlow
-    # keeps its first peers and all its GPU memory.
-    uses_up_process = (on_gpu or has_peers) if job.initializes_once else (on_gpu and has_peers)
+    # keeps its first peers and threads, and all its GPU memory.
+    is_unusual = on_gpu or has_peers or rank.threads != rank.resources.cores
+    uses_up_process = is_unusual if job.initializes_once else (on_gpu and has_peers)
     if uses_up_process or job.parallelism.needs_fresh_process or job.owns_loop:
         return isolation.run_in_a_fresh_process(main, rank)
     return isolation.run_reusing_a_process(main, rank, (job.framework, job.variant))
@@ -34,7 +35,7 @@ def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult
     framework = load_framework(job.framework, job.variant)
     gpu = _confirm_gpu(job, framework, rank)
     device = "the CPU" if gpu is None else f"GPU {rank.slot.gpu}"
-    rank.log(f"trains on {device}, with {rank.resources.cores} core(s)")
+    rank.log(f"trains on {device}, with {rank.threads} core(s)")
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
         with framework.join(rank, gpu) as make_trainer:

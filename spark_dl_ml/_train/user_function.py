@@ -49,7 +49,8 @@ def _call(program: Program, job: DataJob | None, read: ShardReader | None, rank:
         listener = socket.create_server((network.LOOPBACK, 0))
         rank = replace(rank, listener=listener, addresses=(listener.getsockname(),))
     os.environ.update(rank.network_settings())
-    os.environ.setdefault("OMP_NUM_THREADS", str(rank.resources.cores))
+    if rank.threads != rank.resources.cores or "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(rank.threads)
     {"torch": _as_torchrun, "tensorflow": _with_tf_config}[program.framework](rank)
     function, args, kwargs = Unpickler.loads(program.call)
     batches = [Batches(job, read, rank, program.framework)] if job and read else []

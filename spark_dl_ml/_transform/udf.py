@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark import __version__
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession, functions, types
-from pyspark.util import VersionUtils
 
-from spark_dl_ml._cluster import context, versions
-from spark_dl_ml._cluster.launch import resources_of
+from spark_dl_ml._cluster import context, shipping, versions
+from spark_dl_ml._cluster.rank_task import resources_of
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
@@ -25,18 +23,19 @@ from spark_dl_ml._worker import memory
 from spark_dl_ml._worker.rank import Resources
 
 HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
-_RETURNS_VECTORS = VersionUtils.majorMinorVersion(__version__) >= (4, 3)
 
 
 def score(dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
     """Add the output columns to `dataset`."""
-    vectors = HAS_ARROW_UDF and _RETURNS_VECTORS
+    release = context.release(dataset.sparkSession)
+    in_arrow = HAS_ARROW_UDF and release >= (4, 1)
+    vectors = in_arrow and release >= (4, 3)
     fields = [types.StructField("valid", types.BooleanType())]
     for index, output in enumerate(scoring.outputs):
         fields.append(types.StructField(f"o{index}", udf_type(output, vectors)))
     name = f"scores_{uuid.uuid4().hex}"
     scores = functions.col(name)
-    scored = _call(dataset, scoring, types.StructType(fields), name)
+    scored = _call(dataset, scoring, types.StructType(fields), name, in_arrow)
     if scoring.handle_invalid == "skip":
         scored = scored.where(scores["valid"])
     valid = scores["valid"] if scoring.handle_invalid == "keep" else None
@@ -47,7 +46,7 @@ def score(dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
 
 
 def _call(
-    dataset: DataFrame, scoring: ScoringPlan, result: types.StructType, name: str
+    dataset: DataFrame, scoring: ScoringPlan, result: types.StructType, name: str, in_arrow: bool
 ) -> DataFrame:
     arguments = expressions(dataset, scoring.columns)
     helper = f"{name}_helper"
@@ -60,7 +59,7 @@ def _call(
         dataset = dataset.select("*", digest.alias(helper))
         arguments["unused"] = functions.greatest(helper, helper)
     start = opener(dataset.sparkSession, scoring)
-    if HAS_ARROW_UDF:
+    if in_arrow:
         udf = _arrow_udf(start, list(arguments), result)
     else:
         arguments = pandas_arguments.guarded(arguments, scoring.columns)
@@ -73,6 +72,7 @@ def _call(
 
 def opener(spark: SparkSession, scoring: ScoringPlan) -> Callable[[], Any]:
     """Return the function with which a task opens its predictor."""
+    shipping.ship(spark)
     return partial(_start, versions.SameRelease(), scoring, resources_of(spark))
 
 

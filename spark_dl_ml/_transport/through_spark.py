@@ -11,6 +11,7 @@ from functools import partial
 
 import pyarrow as pa
 from pyspark import StorageLevel
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, functions
 
 from spark_dl_ml._cluster import broadcast, context, jobs
@@ -20,7 +21,7 @@ from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._errors import DataError
+from spark_dl_ml._errors import ConfigError, DataError, summarize
 from spark_dl_ml._loader.shard import ShardReader, read_shard
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._storage import delivery
@@ -39,7 +40,14 @@ class ThroughSpark(Transport):
         # Both passes must see the same partitions, which a sort, for one, draws anew each time.
         # Spark caches by query plan, so a column of its own keeps these rows from another fit's.
         own = selected.withColumn(f"fit_{uuid.uuid4().hex}", functions.lit(uuid.uuid4().hex[:12]))
-        cached = own.persist(StorageLevel.DISK_ONLY)
+        try:
+            cached = own.persist(StorageLevel.DISK_ONLY)
+        except PySparkException as error:
+            raise ConfigError(
+                "Without storePath a fit keeps its rows in Spark's cache, which this session "
+                "refuses, as serverless ones do. Set storePath to a folder that all machines "
+                f"reach, such as one under /Volumes. {summarize(error)}"
+            ) from None
         try:
             parts = jobs.run(cached, partial(_survey_task, selection), merge=selection.merge)
             manifest = Manifest.merged(selection.columns, parts)

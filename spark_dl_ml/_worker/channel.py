@@ -1,7 +1,7 @@
-"""A one-way line from tasks to the driver, for progress, signs of life and word of a failure.
+"""A line from tasks to the driver, for progress, signs of life and word of a failure.
 
-Results never depend on it: where the driver is out of reach, messages are dropped. A connection
-must open with the job's secret, and all that follows is JSON.
+Where the driver is out of reach, messages are dropped. Only ranks without a barrier stage depend on
+it, to meet. A connection must open with the job's secret, and all that follows is JSON.
 """
 
 import hmac
@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
-Receiver = Callable[[Message], None]
+Receiver = Callable[[Message], Any]
+"""Gets each message. What it returns for a question is the answer."""
 
 _LONGEST_LINE = 1 << 16
 _PATIENCE_SECONDS = 2
@@ -39,11 +40,22 @@ class Sender:
         self._socket: socket.socket | None = None
         self._next_try, self._pause = 0.0, math.inf  # A driver that never answered is given up.
 
+    @property
+    def has_given_up(self) -> bool:
+        return self._address is None or self._next_try == math.inf
+
     def send(self, message: Message) -> bool:
         """Send a message, and return whether it went out."""
+        return self._exchange(message) is not None
+
+    def ask(self, question: Message) -> Any:
+        """Return the driver's answer, or None if none came."""
+        return json.loads(self._exchange({"question": question}) or "null")
+
+    def _exchange(self, message: Message) -> bytes | None:
         with self._lock:
             if self._address is None or time.monotonic() < self._next_try:
-                return False
+                return None
             try:
                 if self._socket is None:
                     target = (self._address.host, self._address.port)
@@ -51,10 +63,10 @@ class Sender:
                     self._socket.sendall(f"{self._address.secret}\n".encode())
                     self._pause = _PATIENCE_SECONDS
                 self._socket.sendall(f"{json.dumps(message)}\n".encode())
-                return True
+                return _read_line(self._socket) if "question" in message else b""
             except OSError:
                 self._hang_up(self._pause)
-                return False
+                return None
 
     def close(self) -> None:
         with self._lock:
@@ -64,6 +76,13 @@ class Sender:
         if self._socket is not None:
             self._socket.close()
         self._socket, self._next_try = None, time.monotonic() + seconds
+
+
+def _read_line(connection: socket.socket) -> bytes:
+    with connection.makefile("rb") as stream:
+        if not (line := stream.readline()).endswith(b"\n"):
+            raise ConnectionResetError
+    return line
 
 
 @contextmanager
@@ -131,9 +150,20 @@ def _read(connection: socket.socket, peer: _Peer, secret: bytes, receive: Receiv
     *lines, peer.unread = (peer.unread + data).split(b"\n")
     for line in lines:
         if peer.trusted:
-            receive(json.loads(line))
+            answer = receive(message := json.loads(line))
+            if "question" in message and not _reply(connection, answer):
+                return False
         elif hmac.compare_digest(line, secret):
             peer.trusted = True
         else:
             return False
     return bool(data) and len(peer.unread) <= _LONGEST_LINE
+
+
+def _reply(connection: socket.socket, answer: Any) -> bool:
+    try:
+        connection.settimeout(_PATIENCE_SECONDS)
+        connection.sendall(f"{json.dumps(answer)}\n".encode())
+    except OSError:
+        return False
+    return True

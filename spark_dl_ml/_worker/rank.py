@@ -23,6 +23,12 @@ def nothing(*_: object) -> None:
     pass
 
 
+def physical_cores() -> int:
+    """Count the cores that this process may use. A core's second thread adds no arithmetic."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(psutil.cpu_count(logical=False) or allowed or 1, allowed or 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Resources:
     """What Spark gave to one task."""
@@ -36,6 +42,10 @@ class Resources:
     """How long a warm process waits for the next task."""
     adopt_files: Callable[[], None] = nothing
     """Makes the files of `addFile` available in another process that works for the task."""
+    executor_cores: int = 0
+    """0 where that is unknown."""
+    python_memory: int | None = None
+    """The bytes that Spark allows all Python workers of the executor."""
 
     def usable_gpus(self, device: str) -> list[str]:
         """List the GPUs that this task may choose from. With none it runs on the CPU."""
@@ -53,10 +63,12 @@ class Resources:
     def default_memory_limit(self) -> int:
         """Return a quarter of this task's part of the memory: Spark and the model need the rest."""
         memory = psutil.virtual_memory().total * self.cores // max(self.cores, os.cpu_count() or 1)
+        of_executor = [self.python_memory] if self.python_memory else []
         for path in _CONTAINER_LIMITS:
             with suppress(OSError, ValueError):
-                memory = min(memory, int(Path(path).read_text()) // 2)
-        return memory // 4
+                of_executor.append(int(Path(path).read_text()) // 2)
+        cores = max(self.cores, self.executor_cores)
+        return min([memory, *(each * self.cores // cores for each in of_executor)]) // 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +78,7 @@ class Rank:
     index: int
     world: int
     resources: Resources
+    threads: int = 1
     slot: gpus.Slot = field(default_factory=gpus.Slot)
     own_gpus: bool = False
     """Whether every rank has a GPU that no other has, as NCCL requires."""

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import torch
 from torch import distributed
 
 from spark_dl_ml._worker.rank import Rank
@@ -18,4 +19,5 @@ def open_store(rank: Rank) -> distributed.Store:
         wait_for_workers=False,
         # Left to open a socket by itself, the store would listen on every interface.
         master_listen_fd=rank.listener.detach() if rank.index == 0 else None,
+        use_libuv=torch.__version__ >= "2.8",  # Before that, libuv takes no socket of ours.
     )

@@ -9,7 +9,9 @@ from typing import Any
 
 import pyarrow.parquet as pq
 from pyarrow import fs
+from pyspark.sql import SparkSession
 
+from spark_dl_ml._cluster import paths
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._params.secrets import Secrets
 from spark_dl_ml._storage.locations import Location, check_no_credentials
@@ -93,7 +95,7 @@ class Store:
 
     def get_filesystem(self) -> fs.FileSystem:
         """Return pyarrow's file system, which takes the paths of `get_localized_path`."""
-        return Location.of(self.prefix_path, self.storage_options).filesystem
+        return self._locate(self.prefix_path).filesystem
 
     def get_full_path(self, path: str) -> str:
         return self._locate(path).url
@@ -155,7 +157,8 @@ class Store:
         own, path = Location.of(self.prefix_path, self.storage_options), fspath(path)
         if ":/" not in path and not own.url.startswith("file:"):
             path = own.url.removesuffix(own.path) + path
-        return Location.of(path, self.storage_options)
+        location, spark = Location.of(path, self.storage_options), SparkSession.getActiveSession()
+        return paths.with_settings(spark, location) if spark else location
 
     def _data_path(self, kind: str, idx: int | None) -> str:
         return self._data[kind] if idx is None else f"{self._data[kind]}.{idx}"

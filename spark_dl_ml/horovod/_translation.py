@@ -20,7 +20,6 @@ from spark_dl_ml._sources.dataframe import FrameSource
 from spark_dl_ml._sources.parquet import ParquetSource
 from spark_dl_ml._sources.source import Source
 from spark_dl_ml._storage import store
-from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._backend import SparkBackend
@@ -57,7 +56,7 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
             raise ConfigError("fit_on_parquet needs a store. Set one, from Store.create(prefix).")
         train = place.get_train_data_path(dataset_idx)
         if not own.getValidation():
-            source = ParquetSource(spark, Location.of(train, place.storage_options))
+            source = ParquetSource(spark, place._locate(train))
             return own._fit_source(source, None)
         mark, paths = f"held_out_{uuid.uuid4().hex}", (train, place.get_val_data_path(dataset_idx))
         first, second = (
@@ -173,9 +172,11 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
             return {}, 0
         path, options, latest = place.get_checkpoint_path(run_id), place.storage_options, None
         if path:
-            folder = store.FileStore(Location.of(path, options), "store")
+            folder = store.FileStore(place._locate(path), "store")
             latest = CheckpointFolder(store=folder).latest()
-        where = {"storePath": place.prefix_path, "storageOptions": options, "checkpointPath": path}
+        # As URLs, since a store's plain path is local, whatever Spark's default file system is.
+        where = {"storePath": place.get_full_path(place.prefix_path), "storageOptions": options}
+        where["checkpointPath"] = path and place.get_full_path(path)
         return where, latest.epoch if latest else 0
 
     def _warn_of_ignored(self, backend: SparkBackend) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from spark_dl_ml._errors import ConfigError, DataError, require
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._network.targets import MADE_LABELS
 from spark_dl_ml.preprocess import _words
 from spark_dl_ml.preprocess._cells import Cells

@@ -9,7 +9,7 @@ from pyspark import TaskContext
 import spark_dl_ml
 from spark_dl_ml import ConfigError, run
 from spark_dl_ml._cluster import jobs, versions
-from spark_dl_ml._cluster.launch import task_resources
+from spark_dl_ml._cluster.rank_task import task_resources
 from tests.deployed.sessions import session
 from tests.frames import assert_same_weights, blobs, values
 

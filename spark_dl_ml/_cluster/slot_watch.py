@@ -1,0 +1,48 @@
+"""Says when to give up on a stage whose slots are gone or never come. Spark would wait for ever."""
+
+import time
+from dataclasses import dataclass, field
+
+from pyspark.sql import SparkSession
+
+from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster.meeting import Host
+from spark_dl_ml._cluster.placement import Placement
+from spark_dl_ml._errors import PeerLost, SlotsLost
+
+_LOST = "An executor was lost."
+
+
+@dataclass
+class SlotWatch:
+    spark: SparkSession
+    placement: Placement
+    host: Host | None
+    """Where the tasks meet, if that is no barrier."""
+    _short_since: float = field(default_factory=time.monotonic)
+
+    def reason_to_stop(self, has_started: bool) -> Exception | None:
+        workers = self.placement.workers
+        if workers == 1 or (slots := self.placement.slots(self.spark)) is None:
+            return None
+        if self.host and self.host.has_lost_a_rank:
+            return PeerLost(_LOST)
+        if self.host and not self.host.have_all_come:
+            # With slots, but no task yet, Spark is still at the stages before this one.
+            return self._while_gathering(slots, slots < workers and (has_started or not slots))
+        if slots < workers:
+            return PeerLost(_LOST) if has_started else SlotsLost(_LOST)
+        return None
+
+    def _while_gathering(self, slots: int, is_short: bool) -> Exception | None:
+        if not is_short:
+            self._short_since = time.monotonic()
+        if time.monotonic() - self._short_since <= (timeout := self.placement.timeout):
+            return None
+        problem = f"after {timeout:g} seconds (timeout) Spark could run only {slots} tasks at once"
+        if self.placement.makes_do and slots:
+            return SlotsLost(f"Too few executors came: {problem}.")
+        ratio = "spark.dynamicAllocation.executorAllocationRatio"
+        if 0 < context.number(self.spark, ratio) < 1:
+            problem += f" ({ratio} keeps it from asking for more)"
+        return self.placement.too_many(problem)
