@@ -24,8 +24,8 @@ in_halves = scripts/with-java scripts/beside \
 halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@,$@))
 
 MAKEFLAGS += --no-print-directory
-.PHONY: $(LOCAL_LANES) $(SPARK_LANES) check test-all test-gpu chaos
-.PHONY: demo example lane installed spark35 lint bench bench-petastorm docs api
+.PHONY: $(LOCAL_LANES) $(SPARK_LANES) check test-all test-gpu test-oldest test-stores chaos
+.PHONY: demo example core lane installed spark35 lint bench bench-petastorm docs api
 
 demo:
 	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo
@@ -85,6 +85,28 @@ test-cluster: $(VENV)/.installed
 	$(RUN) $(call lane,spark) tests/deployed/test_connect.py
 	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_hosts.py
 	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_chaos.py
+
+# It installs the servers, and each one's tests start it.
+STORES = $(VENV)-stores
+test-stores: $(VENV)/.installed
+	scripts/with-java scripts/install-stores $(VENV)/bin/python $(STORES)
+	for store in hdfs minio azurite; do \
+		$(RUN) STORES=$(STORES) STORE=$$store $(call lane,spark) tests/deployed/test_stores.py || exit; \
+	done
+
+# The contract's core on the oldest versions. Each stack is a download of several GB.
+OLDEST_PYTHON ?= python3.10
+NEWER_PYTHON ?= python3.12
+oldest = VENV=$(VENV)-oldest$(1) CONSTRAINTS=constraints-oldest-spark$(1).txt PYTHON=$(2) EXTRAS=torch,keras,images,mlflow,test,$(3)
+test-oldest:
+	$(MAKE) core $(call oldest,35,$(OLDEST_PYTHON),onnx)
+	$(MAKE) core $(call oldest,40,$(NEWER_PYTHON),connect)
+	$(MAKE) lane $(call oldest,40,$(NEWER_PYTHON),connect) MARKERS=spark TESTS=tests/deployed/test_connect.py
+
+CORE = tests/train tests/fit tests/predict tests/ml/test_saving.py tests/mlflow tests/tabular
+core: $(VENV)/.installed
+	$(RUN) $(call lane,$(USUAL) and not keras) $(CORE)
+	$(RUN) $(call lane,$(USUAL) and keras) $(CORE)
 
 chaos: $(VENV)/.installed
 	$(RUN) CHAOS_FAULTS=20 $(ON_HOSTS) pytest -v -rP --show-capture=stdout tests/deployed/test_chaos.py

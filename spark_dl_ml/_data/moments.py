@@ -9,7 +9,7 @@ from operator import add
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._data.arrays import leaf_values, to_arrays
 from spark_dl_ml._data.columns import Column, Shapes
 
 _DENSE_VALUES = 1 << 22
@@ -17,7 +17,8 @@ _DENSE_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Moments:
-    rows: int
+    rows: float
+    """Their number, or their total weight."""
     mean: np.ndarray
     squares: np.ndarray
     """The sum of the squared distances from `mean`."""
@@ -25,9 +26,12 @@ class Moments:
     most: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
+    def of(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Moments":
         flat = values.reshape(len(values), -1).astype(np.float64)
-        return cls(len(flat), flat.mean(0), flat.var(0) * len(flat), flat.min(0), flat.max(0))
+        rows = len(flat) if weights is None else float(weights.sum())
+        mean = np.average(flat, 0, weights)
+        variance = np.average(np.square(flat - mean), 0, weights)
+        return cls(rows, mean, variance * rows, flat.min(0), flat.max(0))
 
     @property
     def std(self) -> np.ndarray:
@@ -45,14 +49,19 @@ class Moments:
 
 
 def measure(
-    table: pa.Table, columns: Iterable[Column], shapes: Shapes
+    table: pa.Table, columns: Iterable[Column], shapes: Shapes, weight: Column | None = None
 ) -> Iterator[tuple[str, Moments]]:
     """Measure the columns of numbers, a few rows at a time, since a sparse Vector becomes dense."""
-    for column in (each for each in columns if _is_measured(each)):
+
+    def of(rows: pa.Table, column: Column) -> Moments:
+        weights = leaf_values(rows[weight.key]).astype(np.float64) if weight else None
+        return Moments.of(to_arrays(rows, [column], shapes)[column.key], weights)
+
+    table = table.filter(leaf_values(table[weight.key]) > 0) if weight else table
+    for column in (each for each in columns if _is_measured(each) and len(table)):
         step = max(1, _DENSE_VALUES // prod(shapes[column.key]))
         slices = (table.slice(start, step) for start in range(0, len(table), step))
-        parts = (Moments.of(to_arrays(rows, [column], shapes)[column.key]) for rows in slices)
-        yield column.key, reduce(add, parts)
+        yield column.key, reduce(add, (of(rows, column) for rows in slices))
 
 
 def _is_measured(column: Column) -> bool:

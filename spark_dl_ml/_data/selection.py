@@ -104,9 +104,10 @@ class Selection:
                     manifest.profile.note_classes(table, column)
             for held_out, side in self._sides(table, random):
                 if self.wants_moments and not held_out:
-                    manifest.note_moments(
-                        measure(side, self.features + self.labels, cleaned.shapes)
-                    )
+                    # A raw table's label is scaled by these, so a row counts as its weight does.
+                    weight = self.weight if self.wants_profile else None
+                    columns = self.features + self.labels
+                    manifest.note_moments(measure(side, columns, cleaned.shapes, weight))
                 if self.wants_class_counts and not held_out:
                     (label,) = to_arrays(side, self.labels, cleaned.shapes).values()
                     manifest.class_counts += count_by_class(label)

@@ -40,7 +40,7 @@ def _converter(data_type: pa.DataType) -> Any:
 def _expect(cell: Any, kind: Any, advice: str = "") -> Any:
     is_flag = isinstance(cell, bool | np.bool_)
     if not isinstance(cell, kind) or is_flag != isinstance(np.True_, kind):
-        raise ValueError(f"It now holds {cell!r:.40}, a {type(cell).__name__}.{advice}")
+        raise ValueError(f"It now holds the {type(cell).__name__} {cell!r:.40}.{advice}")
     return cell
 
 

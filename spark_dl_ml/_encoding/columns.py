@@ -1,7 +1,7 @@
 """How one column of a raw table becomes numbers or a category. All fields are JSON values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._encoding import text
-from spark_dl_ml._errors import InvalidRows
+from spark_dl_ml._errors import DataError, InvalidRows
 
 # Beyond about this many spreads from the centre, a value grows only as its logarithm.
 _SOFT_LIMIT = 5
+_MANY_STRAYS = 32
 _MICROS_PER_DAY = 86_400e6
 
 
@@ -26,6 +27,8 @@ class AsCategories:
     """None among them stands for null."""
     counts: list[int]
     """The training rows of each index."""
+    indexed_as: str = ""
+    """A digest of the labels that the values stand for, if they come from a `StringIndexer`."""
 
     def __call__(self, cells: Any) -> np.ndarray:
         if isinstance(cells, np.ndarray):
@@ -54,11 +57,25 @@ class AsNumbers:
     """The places whose nulls get a flag."""
     quantiles: list[list[float]]
     """For each result, increasing values that cut the training rows into bins. Empty if wide."""
+    unreadable: list[str] = field(default_factory=list)
+    """A few of the training rows' strings that were taken for nulls."""
 
     def __call__(self, cells: Any) -> np.ndarray:
         values = read(cells, self.name, self.type, self.holds, self.width)
+        if self.type == "string":
+            self._check_format(cells, values)
         scaled = standardize(values[:, self.places], self.center, self.spread)
         return np.hstack([scaled, np.isnan(values[:, self.flagged])], dtype=np.float32)
+
+    def _check_format(self, cells: Any, values: np.ndarray) -> None:
+        """Refuse a batch whose strings are mostly unreadable, beyond what a few strays explain."""
+        lost = text.unreadable(cells, values)
+        is_most = len(lost) > max(int(np.sum(~np.isnan(values[:, 0]))), len(values) // 10)
+        if is_most and len(set(lost)) >= (_MANY_STRAYS if self.unreadable else 1):
+            raise DataError(
+                f"Column {self.name!r} held {self.holds} in fit, but now holds strings such as "
+                f"{lost[0]!r:.40}. Write them as in fit, or make them null."
+            )
 
 
 def standardize(values: np.ndarray, center: Any, spread: Any) -> np.ndarray:

@@ -34,6 +34,8 @@ class EncodingLearner:
     """The columns that the user has called categories."""
     hides_categories: bool
     """Whether the network trains index 0 by itself, by hiding categories from some rows."""
+    keeps_ids: bool
+    """Whether the user has chosen the columns, so that numbers stay even if they look like ids."""
     left_out: dict[str, str] = field(default_factory=dict)
     """By column, the reason."""
     strings: dict[str, str] = field(default_factory=dict)
@@ -89,9 +91,10 @@ class EncodingLearner:
 
     def _as_numbers(self, column: Column, kind: str, holds: str) -> AsNumbers:
         extent, width = self.manifest.profile.extents[column.key], self._width(column, kind)
-        values = read(self._cells(column, width), column.name, kind, holds, width)
+        values = read(cells := self._cells(column, width), column.name, kind, holds, width)
+        unreadable = text.unreadable(cells, values) if kind == "string" else []
         is_whole = (column.is_integer or kind == "string") and holds == "numbers"
-        if is_whole and kind != "array" and self._are_ids(column):
+        if is_whole and kind != "array" and not self.keeps_ids and self._are_ids(column):
             raise _Useless("id-like")
         has_nulls = np.isnan(values).any(0) | bool(extent.nulls)
         if kind not in ("array", "string"):
@@ -122,6 +125,7 @@ class EncodingLearner:
             spread=spread,
             flagged=flagged,
             quantiles=quantiles + [[0, 1]] * len(flagged),
+            unreadable=[each[:40] for each in sorted(set(unreadable))[:3]],
         )
 
     def _width(self, column: Column, kind: str) -> int:

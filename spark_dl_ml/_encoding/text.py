@@ -1,10 +1,11 @@
 """Reads the numbers and times that a column of strings may hold, as that of an untyped CSV does."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import timezone
 from functools import lru_cache
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -24,14 +25,22 @@ _FORMATTED = re.compile(
 
 def content(cells: Sequence[str | None]) -> Literal["numbers", "times", "formatted"] | None:
     """Say what the strings hold. What is "formatted" looks like either, but cannot be read."""
-    texts = [text for cell in cells if cell and (text := cell.strip()).lower() not in _BLANKS]
-    if not texts:
+    if not (texts := without_blanks(cells)):
         return None
     if np.mean(~np.isnan(to_numbers(texts))) >= _NEARLY_ALL:
         return "numbers"
     if np.mean(~np.isnat(to_times(texts))) >= _NEARLY_ALL:
         return "times"
     return "formatted" if np.mean(list(map(_looks_formatted, texts))) > 0.5 else None
+
+
+def without_blanks(cells: Iterable[str | None]) -> list[str]:
+    return [text for cell in cells if cell and (text := cell.strip()).lower() not in _BLANKS]
+
+
+def unreadable(cells: Iterable[str | None], values: np.ndarray) -> list[str]:
+    """List the strings that have become nulls among the rows of `values`, and were none."""
+    return without_blanks(compress(cells, np.isnan(values[:, 0])))
 
 
 def to_numbers(cells: Sequence[str | None]) -> np.ndarray:

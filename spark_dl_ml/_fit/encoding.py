@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from pyspark.ml.param import Params
 
 from spark_dl_ml._data.manifest import Manifest
+from spark_dl_ml._data.moments import Moments
 from spark_dl_ml._encoding import encode_table
 from spark_dl_ml._encoding.classes import indexed
+from spark_dl_ml._encoding.columns import AsCategories
 from spark_dl_ml._encoding.encode_table import EncodeTable
 from spark_dl_ml._encoding.learning import EncodingLearner, sample_of
 from spark_dl_ml._errors import ConfigError, DataError
@@ -16,8 +19,9 @@ from spark_dl_ml._network.dry_run import DryRun
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._schema.lookup import Schema
-from spark_dl_ml._schema.raw_table import kind_of
+from spark_dl_ml._schema.raw_table import indexed_as, kind_of
 
+_LEAST_RELATIVE_SPREAD = 1e-5
 _OF_STRINGS = {
     "numbers": "hold numbers, and are read as such. Name those that are codes in categoricalCols",
     "times": "hold times, and are read as such, in UTC where they name no zone",
@@ -70,15 +74,18 @@ def learn(
             manifest=manifest,
             categorical={schema.field(name, "").name for name in encoder.categoricalCols},
             hides_categories=params._hides_categories,
+            keeps_ids=params.isSet("featuresCol") or params.isSet("featuresCols"),
             left_out=dict(unusable),
         )
         encoder, features = _learn_features(learner, encoder, features, schema)
-        warnings = _warnings(learner)
+        warnings = _warnings(learner, encoder)
     labels = dict(dry_run.targets.labels)
     for name, label in labels.items():
         if label and label.encoded_as:
             labels[name], manifest, doubts = indexed(label, manifest)
             warnings += doubts
+        elif label and (moments := manifest.moments.get(label.key)):
+            warnings += _of_precision(name, moments)
     selection = replace(
         dry_run.selection, features=features.columns, labels=tuple(filter(None, labels.values()))
     )
@@ -97,8 +104,10 @@ def _learn_features(
 ) -> tuple[EncodeTable, Features]:
     learned = {}
     for column in features.columns:
-        kind = str(kind_of(schema.field(column.name, "").dataType))
-        if encoding := learner.learn(column, kind):
+        field = schema.field(column.name, "")
+        if encoding := learner.learn(column, str(kind_of(field.dataType))):
+            if isinstance(encoding, AsCategories):
+                encoding = replace(encoding, indexed_as=indexed_as(field))
             learned[column] = encoding
     if not learned:
         raise _no_features(learner.left_out)
@@ -113,10 +122,10 @@ def _summarize(encoder: EncodeTable, features: Features, manifest: Manifest) -> 
     return encode_table.summarize(encoder, dict(zip(names, sample, strict=True)))
 
 
-def _warnings(learner: EncodingLearner) -> list[str]:
+def _warnings(learner: EncodingLearner, encoder: EncodeTable) -> list[str]:
     found = []
     if learner.left_out:
-        remedy = " To use whole numbers that look like ids, cast them to double."
+        remedy = " To use whole numbers that look like ids, name them in featuresCols."
         found.append(
             f"These columns are left out: {_listed(learner.left_out)}."
             + remedy * ("id-like" in learner.left_out.values())
@@ -124,7 +133,23 @@ def _warnings(learner: EncodingLearner) -> list[str]:
     for holds, text in _OF_STRINGS.items():
         if names := [name for name, each in learner.strings.items() if each == holds]:
             found.append(f"The string columns {names} {text}.")
+    if lost := {
+        each["name"]: each["unreadable"] for each in encoder.columns if each.get("unreadable")
+    }:
+        found.append(
+            f"Strings that cannot be read are taken for nulls, such as {lost}. Convert them, if "
+            "they stand for values."
+        )
     return found
+
+
+def _of_precision(label: str, moments: Moments) -> list[str]:
+    if (moments.std >= np.abs(moments.mean) * _LEAST_RELATIVE_SPREAD).all():
+        return []
+    return [
+        f"Label column {label!r} varies too little around {moments.mean[0]:.9g} for a network's "
+        "32-bit numbers. Subtract that, and add it to the predictions."
+    ]
 
 
 def _no_features(left_out: dict[str, str]) -> DataError:

@@ -120,7 +120,7 @@ def _visit(store: FileStore | None, rank: Rank) -> _Visit:
         + _describe(platform.python_version(), found),
         f"  Cores: {rank.resources.cores} from Spark, {physical_cores()} on the machine. Default "
         f"memoryLimit: {rank.resources.default_memory_limit() >> 20:,} MiB. GPUs: "
-        f"{len(gpus.visible())} visible, {'none' if rank.slot.gpu is None else 'one'} for this task.",
+        f"{len(gpus.visible())} visible, {int(rank.slot.gpu is not None)} for this task.",
         "  Reaches " + "; ".join(f"{name}: {answer}" for name, answer in reaches.items()) + ".",
     ]
     if gpus.visible() and rank.slot.gpu is None:
@@ -148,7 +148,7 @@ def _memory_problems(spark: SparkSession) -> list[str]:
         return []
     return [
         f"Spark allows an executor's Python {allowed >> 20} MiB, which a framework alone may "
-        "exceed. Raise spark.executor.memoryOverhead, or spark.executor.pyspark.memory if it is set."
+        "exceed. Raise spark.executor.memoryOverhead, or spark.executor.pyspark.memory if set."
     ]
 
 

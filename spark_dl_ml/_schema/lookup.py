@@ -119,6 +119,11 @@ class Schema:
                     f"featuresCols lacks {missing}, which the encoding was learned for. "
                     "Give the columns their names of that fit."
                 )
+            if absent := [name for name in names if not self.has(name)]:
+                raise DataError(
+                    f"The model needs the columns {absent}, which do not exist. Add them, if only "
+                    "as nulls of the type that they had in fit."
+                )
             fields = [self.field(name, "featuresCols") for name in names]
             columns = raw_table.as_learned(fields, encoder, prefix)
         else:

@@ -1,5 +1,7 @@
 """Looks up the columns that an `EncodeTable` reads."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -23,6 +25,7 @@ _KINDS: dict[type[types.DataType], str] = {
     types.TimestampNTZType: "timestamp_ntz",
     VectorUDT: "array",
 }
+_SQL = {"number": "double", "array": "array<double>"}
 _UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
 
 
@@ -31,6 +34,12 @@ def kind_of(data_type: types.DataType) -> str | None:
     if isinstance(data_type, types.ArrayType):
         return "array" if kind_of(data_type.elementType) in ("number", "boolean") else None
     return next((kind for cls, kind in _KINDS.items() if isinstance(data_type, cls)), None)
+
+
+def indexed_as(field: types.StructField) -> str:
+    """Digest the labels that a `StringIndexer` has noted on a column. Empty if there are none."""
+    labels = field.metadata.get("ml_attr", {}).get("vals")
+    return hashlib.sha256(json.dumps(labels).encode()).hexdigest()[:16] if labels else ""
 
 
 def to_learn(fields: Sequence[types.StructField], categorical: Iterable[str]) -> list[Column]:
@@ -64,10 +73,15 @@ def as_learned(
     """Describe the columns that an encoding has learned, unless their types have changed."""
     columns = []
     for index, (field, learned) in enumerate(zip(fields, encoder.columns, strict=True)):
-        if kind_of(field.dataType) != learned["type"]:
+        if kind_of(field.dataType) != (kind := learned["type"]):
             raise DataError(
-                f"Column {field.name!r} was of type {learned['type']} in fit, but is "
-                f"{field.dataType.simpleString()} now. Cast it back."
+                f"Column {field.name!r} was of type {kind} in fit, but is "
+                f"{field.dataType.simpleString()} now. Cast it to {_SQL.get(kind, kind)}."
+            )
+        if len({indexed_as(field), learned.get("indexed_as", "")} - {""}) > 1:
+            raise DataError(
+                f"Column {field.name!r} comes from a StringIndexer with other labels than in fit. "
+                "Use the StringIndexerModel of that fit, or fit on the strings themselves."
             )
         column = _column(field, f"{prefix}x{index}", "numbers")
         columns.append(

@@ -47,7 +47,7 @@ def check_counts(manifest: Manifest, selection: Selection) -> None:
     if selection.validates and not held_out:
         param = "validationIndicatorCol" if selection.indicator else "validationFraction"
         raise DataError(
-            f"{param} holds out no rows: there are {counts}. Hold out more, or unset it."
+            f"{param} holds out no rows: there are {counts}. Hold out more, or use more rows."
         )
     if manifest.dropped:
         warn(

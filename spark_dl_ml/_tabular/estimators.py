@@ -2,10 +2,11 @@
 
 from typing import ClassVar, Generic, TypeVar
 
+from pyspark.sql import types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._encoding.encode_table import EncodeTable
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._params.tabular import (
@@ -95,3 +96,12 @@ class TabularRegressor(TabularEstimator[TabularRegressorModel]):
     def setParams(self, **params: Unpack[TabularKeywords]) -> Self:
         """Set several Params by name."""
         return self._set(**params)
+
+    def _fit_params(self, source: Source) -> TableTrainer:
+        label = self.getLabelCol()
+        if label and source.schema.type_of(label, "labelCol") == types.StringType():
+            raise DataError(
+                f"labelCol names column {label!r}, which holds strings. Cast it to double, or for "
+                "classes use TabularClassifier."
+            )
+        return super()._fit_params(source)

@@ -2,16 +2,22 @@
 
 import json
 import os
+import signal
+from contextlib import contextmanager
 
+import numpy as np
+import psutil
 import pytest
 from pyspark import TaskContext
 
 import spark_dl_ml
 from spark_dl_ml import ConfigError, run
-from spark_dl_ml._cluster import jobs, versions
+from spark_dl_ml._cluster import executors, jobs, versions
 from spark_dl_ml._cluster.rank_task import task_resources
 from tests.deployed.sessions import session
-from tests.frames import assert_same_weights, blobs, values
+from tests.faults import Diary
+from tests.frames import assert_same_weights, blobs, values, wait_for
+from tests.pages import ROOT
 
 SMALL = {"spark.executor.memory": "600m"}
 
@@ -36,6 +42,24 @@ def with_gpus(folder, settings):
     )
 
 
+WITHOUT_THE_CHECKOUT = f"""
+import sys
+sys.path[:] = [each for each in sys.path if each != {str(ROOT)!r}]
+sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in repr(each).lower()]
+"""
+
+
+@contextmanager
+def starting_python_with(spark, folder, code):
+    """Tasks get new Python workers, which run this first."""
+    (folder / "sitecustomize.py").write_text(code)
+    spark.sparkContext.environment["PYTHONPATH"] = str(folder)
+    try:
+        yield
+    finally:
+        del spark.sparkContext.environment["PYTHONPATH"]
+
+
 def visible():
     return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"]
 
@@ -52,6 +76,24 @@ class TestTwoExecutors:
         with pytest.warns(UserWarning, match="spark.io.encryption.enabled.*without encryption"):
             check_fit()
 
+    @pytest.mark.one_framework
+    @pytest.mark.filterwarnings("ignore:spark.io.encryption.enabled")
+    def test_executors_that_lack_the_package_are_sent_it(self, spark, df, kit, estimator, tmp_path):
+        def check_origin(columns):
+            assert (".zip/" in spark_dl_ml.__file__) == bool(TaskContext.get())
+            return np.asarray(columns["features"])
+
+        with starting_python_with(spark, tmp_path, WITHOUT_THE_CHECKOUT):
+            model = estimator(preprocess=check_origin).fit(df)
+            assert len(values(model.transform(df), "prediction")) == 60
+
+    def test_the_doctor_visits_both(self, spark, capsys):
+        spark_dl_ml.doctor(numWorkers=2)
+        report = capsys.readouterr().out
+        assert "Executors: 2. Slots: 2." in report
+        assert report.count("the others: yes; the driver: yes") == 2
+        assert "- spark.io.encryption.enabled is set" in report
+
 
 class TestWholeGpusOnlyForTraining:
     @pytest.fixture(scope="class")
@@ -66,6 +108,17 @@ class TestWholeGpusOnlyForTraining:
         assert on_cpus == [("", "1")] * 3
         with pytest.raises(ConfigError, match="numWorkers is 3.*only 2"):
             run(visible, numWorkers=3)
+
+    @pytest.mark.one_framework
+    def test_spark_reserves_the_cores_that_a_fit_takes(self, df, kit, estimator):
+        def reserved(**_):
+            assert (TaskContext.get().cpus(), TaskContext.get().resources()) == (2, {})
+
+        net = estimator(callbacks=[kit.after_epoch(reserved)], numWorkers=2)
+        assert net.fit(df, {net.model: kit.mlp(4, 1024, 1024, 3)}).history
+        assert net.fit(df, {net.coresPerWorker: 2}).history
+        with pytest.raises(ConfigError, match="with 3 cores each.*only 1 tasks"):
+            net.fit(df, {net.coresPerWorker: 3})
 
     @pytest.mark.one_framework
     def test_staging_holds_no_gpu_and_training_does_and_warns_of_a_cpu_build(
@@ -116,19 +169,75 @@ class TestFractionsOfGpus:
         ]
 
 
-class TestDynamicAllocation:
+def dynamically(settings):
+    """No executor at first, and at most two of one core each."""
+    own = {"enabled": "true", "shuffleTracking.enabled": "true", "maxExecutors": "3"}
+    own = {f"spark.dynamicAllocation.{name}": value for name, value in own.items()}
+    small = SMALL | {"spark.master": "local-cluster[2,1,1024]", "spark.executor.cores": "1"}
+    return session(small | own | settings)
+
+
+def kill_the_executor():
+    next(p for p in psutil.Process().parents() if p.name() == "java").send_signal(signal.SIGKILL)
+
+
+@pytest.mark.slow
+class TestSpeculation:
     @pytest.fixture(scope="class")
     def spark(self):
-        dynamic = {"spark.dynamicAllocation.enabled": "true"}
-        with session(SMALL | dynamic | {"spark.master": "local-cluster[1,1,1024]"}) as spark:
+        eager = {"spark.speculation": "true", "spark.speculation.quantile": "0.1"}
+        with dynamically(eager | {"spark.speculation.task.duration.threshold": "1s"}) as spark:
             yield spark
 
     @pytest.mark.one_framework
-    def test_one_worker_trains_and_several_are_refused_early(self, df, estimator, monkeypatch):
-        assert estimator().fit(df).history[0]["rows"] == 60
+    @pytest.mark.parametrize("workers", [1, 2])
+    def test_a_rank_that_dies_is_restarted_and_not_retried(
+        self, df, kit, estimator, tmp_path, workers
+    ):
+        diary = Diary(tmp_path, at=2)
+        net = estimator(numWorkers=workers, epochs=3, storePath=tmp_path / "store")
+        with pytest.warns(UserWarning, match=f"Training restarts on {workers}"):
+            net.fit(df, {net.callbacks: [kit.after_epoch(diary)]})
+        assert diary.read() == [1, 2, 3]
+
+
+class TestDynamicAllocation:
+    @pytest.fixture(scope="class")
+    def spark(self):
+        with dynamically({}) as spark:
+            yield spark
+
+    @pytest.mark.slow_on_keras
+    def test_two_workers_train_from_zero_executors(self, spark, kit, check_fit):
+        assert kit.NAME != "torch" or executors.count(spark) == 0
+        check_fit()
+
+    @pytest.mark.one_framework
+    def test_fits_side_by_side_do_not_each_hold_half_of_the_slots(self, df, estimator):
+        models = estimator(numWorkers=2).fit(df, [{}, {}, {}])
+        assert [model.history[0]["rows"] for model in models] == [60] * 3
+
+    @pytest.mark.one_framework
+    def test_executors_that_cannot_come_are_named(self, df, estimator, monkeypatch):
+        with pytest.raises(ConfigError, match="numWorkers is 3.*after 3 seconds.*only 2 tasks"):
+            estimator(numWorkers=3, timeout=3).fit(df)
         monkeypatch.setattr(jobs, "run", lambda *_, **__: pytest.fail("A job ran."))
-        with pytest.raises(ConfigError, match="numWorkers is 2.*spark.dynamicAllocation.enabled"):
-            estimator(numWorkers=2).fit(df)
+        with pytest.raises(ConfigError, match="numWorkers is 4.*maxExecutors allows only 3"):
+            estimator(numWorkers=4).fit(df)
+
+    @pytest.mark.one_framework
+    def test_a_killed_executor_is_replaced(self, kit, check_fit, tmp_path):
+        def kill_once(rank, epoch, **_):
+            if (rank, epoch) == (1, 2) and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                kill_the_executor()
+                wait_for(lambda: False)
+
+        diary = Diary(tmp_path)
+        callbacks = [kit.after_epoch(kill_once), kit.after_epoch(diary)]
+        with pytest.warns(UserWarning, match="Training restarts on 2 worker"):
+            check_fit(storePath=tmp_path / "store", callbacks=callbacks)
+        assert diary.read() in ([1, 2, 3], [1, 2, 2, 3])
 
     @pytest.mark.one_framework
     def test_another_version_on_the_executors_is_named(self, df, kit, estimator, monkeypatch):
@@ -145,11 +254,8 @@ class TestDynamicAllocation:
     @pytest.mark.one_framework
     @pytest.mark.parametrize("package", ["torch", "spark_dl_ml"])
     def test_a_package_that_executors_lack_is_named(self, spark, df, estimator, tmp_path, package):
-        (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules[{package!r}] = None\n")
-        environment = spark.sparkContext.environment
-        environment["PYTHONPATH"] = str(tmp_path)
-        try:
-            with pytest.raises(ConfigError, match=f"cannot import {package}. Install"):
-                estimator().fit(df)
-        finally:
-            del environment["PYTHONPATH"]
+        with (
+            starting_python_with(spark, tmp_path, f"import sys\nsys.modules[{package!r}] = None"),
+            pytest.raises(ConfigError, match=f"cannot import {package}. Install"),
+        ):
+            estimator().fit(df)

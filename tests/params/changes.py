@@ -164,6 +164,7 @@ def of_estimators(kit, folder):
         "threshold": [Change(0.01, binary), Warned(0.9), Warned(0.9, regression)],
         "task": [Change("raw")],
         "numWorkers": [Change(2)],
+        "coresPerWorker": [Refused(3)],
         "networkInterface": [Warned("eth0")],
         "storePath": [Change(folder / "place", watching)],
         "storageOptions": [Warned({"key": "k"}), Warned({"key": "k"}, {"storePath": folder})],

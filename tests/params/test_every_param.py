@@ -30,6 +30,7 @@ COLUMNS |= {"odd": ODD, "contrary": (Y + ODD) % 3, "skewed": Y * ODD}
 
 # For these, Keras has code of its own.
 QUICK_ON_KERAS = {"optimizerParams", "learningRate", "maxGradNorm", "lossWeights"}
+OF_SPARK = ["coresPerWorker", "dataBackend"]
 
 
 def names(*stages):
@@ -87,8 +88,9 @@ def test_the_result_is_the_same_without_a_change(fit_and_score):
 
 @pytest.mark.one_framework
 @pytest.mark.skipif(find_spec("petastorm") is not None, reason="test_petastorm.py has its effect")
-def test_the_data_backend(kit, fit_and_score, wide, tmp_path):
-    check("dataBackend", changes.of_estimators(kit, tmp_path), partial(fit_and_score, rows=wide))
+@pytest.mark.parametrize("name", OF_SPARK)
+def test_what_depends_on_spark(kit, name, fit_and_score, wide, tmp_path):
+    check(name, changes.of_estimators(kit, tmp_path), partial(fit_and_score, rows=wide))
 
 
 SHARED = sorted(set(names(dl.TorchEstimator)) & set(names(dl.KerasEstimator)))
@@ -100,7 +102,7 @@ SHARED = sorted(set(names(dl.TorchEstimator)) & set(names(dl.KerasEstimator)))
     [
         pytest.param(n, marks=[pytest.mark.slow_on_keras] * (n not in QUICK_ON_KERAS))
         for n in SHARED
-        if n != "dataBackend"
+        if n not in OF_SPARK
     ],
 )
 def test_estimators(kit, name, fit_and_score, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from pyarrow import fs
 
 from spark_dl_ml import ConfigError, TorchEstimator
+from spark_dl_ml._storage import hadoop_settings
 from spark_dl_ml._storage.locations import Location
 
 
@@ -22,23 +23,62 @@ def test_a_relative_path_is_fixed_on_the_driver():
     ("url", "name", "arguments", "path"),
     [
         ("gs://bucket/a b", "GcsFileSystem", [], "bucket/a b"),
-        ("hdfs://name:8020/user/me@realm", "HadoopFileSystem", ["name", 8020], "/user/me@realm"),
-        ("hdfs:///rows", "HadoopFileSystem", ["default", 0], "/rows"),
-        ("hdfs:/rows", "HadoopFileSystem", ["default", 0], "/rows"),
-        ("abfss://box@account.dfs.example/rows", "AzureFileSystem", ["account"], "box/rows"),
+        ("hdfs://name:8020/me@realm", "HadoopFileSystem", ["name", 8020, 0], "/me@realm"),
+        ("hdfs:///rows", "HadoopFileSystem", ["default", 0, 0], "/rows"),
+        ("hdfs:/rows", "HadoopFileSystem", ["default", 0, 0], "/rows"),
+        ("viewfs://all/rows", "HadoopFileSystem", ["viewfs://all", 0, 0], "/rows"),
+        ("abfss://box@account/rows", "AzureFileSystem", ["account"], "box/rows"),
+        (
+            "abfss://box@lake.dfs.fabric.example/rows",
+            "AzureFileSystem",
+            ["lake", ".blob.fabric.example", ".dfs.fabric.example"],
+            "box/rows",
+        ),
     ],
 )
 def test_a_scheme_gets_pyarrows_file_system_with_the_options(
     monkeypatch, url, name, arguments, path
 ):
     monkeypatch.setattr(fs, name, lambda *given, **named: [*given, *named.values()], raising=False)
-    location = Location.of(url, {"option": 1})
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    location = Location.of(url, {"option": 1, "secret_key": "for S3"})
     assert (location.filesystem, location.path) == ([*arguments, 1], path)
 
 
 def test_dbfs_is_its_mount_where_there_is_one(monkeypatch):
     monkeypatch.setattr(os.path, "isdir", lambda path: path == "/dbfs")
     assert Location.of("dbfs:/tmp/rows", {}).path == "/dbfs/tmp/rows"
+
+
+def test_a_volume_is_not_under_the_dbfs_mount(monkeypatch):
+    monkeypatch.setattr(os.path, "isdir", lambda path: path in ("/dbfs", "/Volumes"))
+    assert Location.of("dbfs:/Volumes/main/rows", {}).path == "/Volumes/main/rows"
+
+
+S3A = {"fs.s3a.endpoint": "in-house", "fs.s3a.access.key": "a", "fs.s3a.secret.key": "b"}
+IN_HOUSE = {"endpoint_override": "in-house", "access_key": "a", "secret_key": "b"}
+
+
+@pytest.mark.parametrize(
+    ("url", "settings", "own", "expected"),
+    [
+        ("s3a://x/y", S3A, {}, IN_HOUSE),
+        (
+            "s3a://x/y",
+            S3A | {"fs.s3a.bucket.x.access.key": "c"},
+            {},
+            IN_HOUSE | {"access_key": "c"},
+        ),
+        ("s3a://x/y", S3A | {"fs.s3a.bucket.z.access.key": "c"}, {}, IN_HOUSE),
+        ("s3a://x/y", S3A, {"access_key": "own"}, {"endpoint_override": "in-house"}),
+        ("s3a://x/y", S3A, {"endpoint_override": "elsewhere"}, {}),
+        ("s3://x/y", S3A | {"fs.s3.impl": "EmrFileSystem"}, {}, {}),
+        ("abfs://x@a.dfs.b/y", {"fs.azure.account.key.a.dfs.b": "k"}, {}, {"account_key": "k"}),
+        ("abfs://x@c.dfs.b/y", {"fs.azure.account.key.a.dfs.b": "k"}, {}, {}),
+    ],
+)
+def test_sparks_keys_go_only_to_the_place_that_spark_means(url, settings, own, expected):
+    assert hadoop_settings.inherited(url, settings, own) == expected
 
 
 def test_an_unknown_scheme_is_explained():

@@ -261,3 +261,37 @@ def test_every_param_has_an_effect():
     # The others go to the TorchEstimator as they are.
     others = set(names(TabularClassifier, TabularRegressor)) - set(changes)
     assert others <= set(names(lambda: TabularClassifier()._fit_params(None)))
+
+
+def test_strings_that_cannot_be_read_are_quoted_in_fit_and_a_new_format_is_refused():
+    amount = [">2" if x > 2 else f"{x:.3f}" for x in X]
+    rows = table(amount=amount, clean=[f"{x:.3f}" for x in X], label=X)
+    with pytest.warns(UserWarning, match="hold numbers|taken for nulls") as caught:
+        fitted = TabularRegressor(**QUICK).fit(rows)
+    assert "{'amount': ['>2']}" in str(caught[-1].message)
+    assert len(fitted.predict(pd.DataFrame({"amount": [">2"], "clean": ["NA"]}))) == 1
+    with pytest.raises(DataError, match="'clean' held numbers in fit.*'1,5'"):
+        fitted.predict(pd.DataFrame({"amount": ["1"], "clean": ["1,5"]}))
+    with pytest.raises(DataError, match="'amount' held numbers in fit"):
+        fitted.transform(table(amount=[f"${each}" for each in amount], clean=["1"] * 400))
+
+
+def test_rows_of_weight_zero_do_not_scale_the_label():
+    weight = (np.arange(400) % 10 > 0) * 1.0
+    rows = table(x=X, weight=weight, label=np.where(weight, X, 999_999))
+    fitted = TabularRegressor(**ENOUGH, weightCol="weight").fit(rows)
+    found = fitted.predict(pd.DataFrame({"x": [-1.0, 1.0]})).prediction
+    assert found.tolist() == pytest.approx([-1, 1], abs=0.2)
+
+
+def test_a_label_that_float32_cannot_resolve_and_one_of_strings_are_named():
+    with pytest.warns(UserWarning, match="'label' varies too little around 1.7e"):
+        TabularRegressor(**QUICK).fit(table(x=X, label=1.7e9 + X))
+    with pytest.raises(DataError, match="holds strings. Cast it.*TabularClassifier"):
+        TabularRegressor(**QUICK).fit(table(**COLUMNS))
+
+
+def test_a_counter_stays_if_it_is_chosen():
+    rows = table(step=np.arange(400), x=X, label=X)
+    fitted = TabularRegressor(**QUICK, featuresCols=["step", "x"]).fit(rows)
+    assert list(learned(fitted)) == ["step", "x"]

@@ -145,3 +145,14 @@ def test_existing_parquet(raw, tmp_path):
     raw.write.partitionBy("joined").parquet(str(tmp_path / "rows"))
     fitted = TabularClassifier(**ENOUGH).fitOnParquet(tmp_path / "rows")
     assert fitted.transform(raw).where("label = predictedLabel").count() > 385
+
+
+def test_indices_of_another_indexer_are_refused(raw):
+    def indexed(order):
+        indexer = StringIndexer(inputCol="label", outputCol="index", stringOrderType=order)
+        return indexer.fit(raw).transform(raw).select("index", "label")
+
+    fitted = TabularClassifier(**QUICK).fit(indexed("alphabetAsc"))
+    assert "prediction" in fitted.transform(indexed("alphabetAsc")).columns
+    with pytest.raises(DataError, match="'index' comes from a StringIndexer with other labels"):
+        fitted.transform(indexed("alphabetDesc"))

@@ -1,0 +1,34 @@
+"""The report of `doctor`."""
+
+import pyarrow as pa
+import pytest
+
+from spark_dl_ml import doctor
+
+pytestmark = pytest.mark.usefixtures("spark")
+
+
+@pytest.mark.any_spark
+def test_a_healthy_cluster(capsys, tmp_path):
+    doctor(storePath=tmp_path)
+    report = capsys.readouterr().out
+    assert report.count(f"pyarrow {pa.__version__}") == 3
+    assert "Slots: 2. Cores of an executor: 2." in report
+    assert report.count("Reaches the others: yes; the driver: yes; the store: yes.") == 2
+    assert report.endswith("No problems found.\n")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"numWorkers": 3}, "Lower numWorkers"),
+        ({"networkInterface": "nosuch0"}, "networkInterface is 'nosuch0'"),
+        ({"storePath": "memory://x", "storageOptions": {"key": "SECRET"}}, "from a worker"),
+    ],
+)
+def test_a_problem_comes_with_its_setting(capsys, arguments, advice):
+    doctor(**arguments)
+    report = capsys.readouterr().out
+    assert advice in report.partition("Problems:")[2]
+    assert "SECRET" not in report
