@@ -133,6 +133,9 @@ def hdfs(folder):
         (folder / name).mkdir(parents=True)
     _write_settings(folder / "conf/core-site.xml", client)
     _write_settings(folder / "server/hdfs-site.xml", client | own)
+    logging = ["rootLogger=INFO,out", "appender.out=org.apache.log4j.ConsoleAppender"]
+    logging.append("appender.out.layout=org.apache.log4j.SimpleLayout")
+    (folder / "server/log4j.properties").write_text("".join(f"log4j.{n}\n" for n in logging))
     jars = next(home.glob("spark/**/hadoop-hdfs-*.jar")).parent
     java = [home / "java/bin/java", "-Xmx256m", "-cp", f"{folder}/conf:{folder}/server:{jars}/*"]
     name_node = [*java, "org.apache.hadoop.hdfs.server.namenode.NameNode"]

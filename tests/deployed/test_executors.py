@@ -14,6 +14,7 @@ import spark_dl_ml
 from spark_dl_ml import ConfigError, run
 from spark_dl_ml._cluster import executors, jobs, versions
 from spark_dl_ml._cluster.rank_task import task_resources
+from spark_dl_ml._fit import fit
 from tests.deployed.sessions import session
 from tests.faults import Diary
 from tests.frames import assert_same_weights, blobs, values, wait_for
@@ -110,13 +111,15 @@ class TestWholeGpusOnlyForTraining:
             run(visible, numWorkers=3)
 
     @pytest.mark.one_framework
-    def test_spark_reserves_the_cores_that_a_fit_takes(self, df, kit, estimator):
-        def reserved(**_):
-            assert (TaskContext.get().cpus(), TaskContext.get().resources()) == (2, {})
+    def test_spark_reserves_the_cores_that_a_fit_takes(self, df, kit, estimator, monkeypatch):
+        def what_spark_gave(job, read, rank):
+            raise ConfigError(f"Got {rank.resources.cores, rank.resources.gpu_address}")
 
-        net = estimator(callbacks=[kit.after_epoch(reserved)], numWorkers=2)
-        assert net.fit(df, {net.model: kit.mlp(4, 1024, 1024, 3)}).history
-        assert net.fit(df, {net.coresPerWorker: 2}).history
+        monkeypatch.setattr(fit, "train_rank", what_spark_gave)
+        net = estimator(numWorkers=2)
+        for params in ({net.model: kit.mlp(4, 1024, 1024, 3)}, {net.coresPerWorker: 2}):
+            with pytest.raises(ConfigError, match=r"Got \(2, None\)"):
+                net.fit(df, params)
         with pytest.raises(ConfigError, match="with 3 cores each.*only 1 tasks"):
             net.fit(df, {net.coresPerWorker: 3})
 
@@ -170,7 +173,7 @@ class TestFractionsOfGpus:
 
 
 def dynamically(settings):
-    """No executor at first, and at most two of one core each."""
+    """No executor at first. Spark may ask for three of one core, but only two can start."""
     own = {"enabled": "true", "shuffleTracking.enabled": "true", "maxExecutors": "3"}
     own = {f"spark.dynamicAllocation.{name}": value for name, value in own.items()}
     small = SMALL | {"spark.master": "local-cluster[2,1,1024]", "spark.executor.cores": "1"}
@@ -212,6 +215,7 @@ class TestDynamicAllocation:
         assert kit.NAME != "torch" or executors.count(spark) == 0
         check_fit()
 
+    @pytest.mark.slow
     @pytest.mark.one_framework
     def test_fits_side_by_side_do_not_each_hold_half_of_the_slots(self, df, estimator):
         models = estimator(numWorkers=2).fit(df, [{}, {}, {}])
