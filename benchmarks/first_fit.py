@@ -1,10 +1,10 @@
 """The first fit of W in a new Spark application, beside the hand-built way."""
 
-import multiprocessing
 import tempfile
+from functools import partial
 
 from benchmarks import hand_built, workload
-from benchmarks.harness import report, session, timed
+from benchmarks.harness import alternate, in_a_new_process, report, session, timed
 from benchmarks.torch_speed import estimator, network
 
 
@@ -18,8 +18,9 @@ def first_fit(ours: bool) -> float:
 
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-        ours, theirs = fresh.map(first_fit, [True, False], chunksize=1)
+    ours, theirs = alternate(
+        *(partial(in_a_new_process, first_fit, each) for each in (True, False))
+    )
     report("First fit", ours, "s")
     report("First fit, hand-built", theirs, "s")
-    report("Hand-built / ours", theirs / ours, "x", "at least 1.5")
+    report("Hand-built / ours", theirs / ours, "x", "at least 2")

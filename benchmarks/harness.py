@@ -1,5 +1,6 @@
 """A session, a stopwatch, a memory gauge and a line of output."""
 
+import multiprocessing
 import os
 import statistics
 import time
@@ -39,6 +40,18 @@ def peak_megabytes(pid: str = "self") -> float:
 
 def reset_peak(pid: str = "self") -> None:
     Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def alternate(*runs: Callable[[], float], rounds: int = 5) -> list[float]:
+    """The median of the seconds that each function returns, as they take turns."""
+    return list(
+        map(statistics.median, zip(*([run() for run in runs] for _ in range(rounds)), strict=True))
+    )
+
+
+def in_a_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    with multiprocessing.get_context("spawn").Pool(1) as fresh:
+        return fresh.apply(function, arguments)
 
 
 def race(frames: dict[str, DataFrame], rounds: int = 9, warm_up: int = 3) -> dict[str, float]:

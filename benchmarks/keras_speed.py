@@ -1,6 +1,5 @@
 """KerasEstimator on workload W, beside plain `model.fit` and `predict_batch_udf`."""
 
-import multiprocessing
 import statistics
 import tempfile
 import time
@@ -12,7 +11,7 @@ import numpy as np
 from keras import layers
 
 from benchmarks import workload
-from benchmarks.harness import report, session
+from benchmarks.harness import alternate, in_a_new_process, report, session
 from benchmarks.scoring import against_predict_batch_udf
 from spark_dl_ml import KerasEstimator
 
@@ -49,25 +48,28 @@ def main(folder: str) -> None:
         model=network,
         epochs=workload.EPOCHS,
         batchSize=workload.BATCH_SIZE,
+        coresPerWorker=1,
         device="cpu",
         verbose=0,
     )
-    # The first epoch includes tracing the step.
-    pair = net.setNumWorkers(2).fit(rows).history[1:]
-    for part in ("seconds", "data_seconds", "compute_seconds", "communication_seconds"):
-        report(f"An epoch on two workers: {part}", statistics.mean(e[part] for e in pair), "s")
-    ours, theirs = [], []
-    for _ in range(3):
-        model = net.setNumWorkers(1).fit(rows)
-        ours.append(statistics.mean(each["seconds"] for each in model.history[1:]))
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            theirs.append(fresh.apply(plain_fit))
-    seconds = {1: statistics.median(ours), 2: statistics.mean(each["seconds"] for each in pair)}
-    plain = statistics.median(theirs)
-    report("An epoch on one worker", seconds[1], "s")
+    models = []
+
+    def epoch(workers: int) -> float:
+        """The first epoch includes tracing the step."""
+        models.append(net.setNumWorkers(workers).fit(rows))
+        return statistics.mean(each["seconds"] for each in models[-1].history[1:])
+
+    one, plain, two = alternate(
+        lambda: epoch(1), lambda: in_a_new_process(plain_fit), lambda: epoch(2)
+    )
+    model = models[-1]
+    report("An epoch on one worker", one, "s")
     report("An epoch of plain model.fit", plain, "s")
-    report("One worker / plain model.fit", seconds[1] / plain, "x", "at most 1.1")
-    report("One worker / two workers", seconds[1] / seconds[2], "x", "above 1")
+    report("One worker / plain model.fit", one / plain, "x", "at most 1.1")
+    report("An epoch on two workers", two, "s")
+    for part in ("data_seconds", "compute_seconds", "communication_seconds"):
+        report(f"  {part}", statistics.mean(each[part] for each in model.history[1:]), "s")
+    report("Two workers / one worker", two / one, "x", "at most 1.1")
     report("Accuracy", workload.accuracy(model.transform(rows)))
 
     model.getModel().save(path := f"{folder}/trained.keras")

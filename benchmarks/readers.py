@@ -19,7 +19,7 @@ from benchmarks.harness import report, session, timed
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard, read_shard
+from spark_dl_ml._loader.shard import Shard
 from spark_dl_ml._schema.lookup import narrow
 from spark_dl_ml._sources.dataframe import FrameSource
 from spark_dl_ml._storage.store import temporary_store
@@ -36,9 +36,8 @@ def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:
         shapes=rows.manifest.shapes,
     )
     settings = {"rank": 0, "world": 1, "shuffle": True, "seed": 0, "memory_limit": 1 << 30}
-    with closing(
-        Shard(rows.manifest.train, partial(read_shard, rows.read), collator, **settings)
-    ) as shard:
+    extent, tables = rows.manifest.extents[False], rows.read(rows.manifest.train)
+    with closing(Shard(extent, tables, collator, **settings)) as shard:
         for epoch in range(epochs):
             for batch in shard.batches(epoch + 1, workload.BATCH_SIZE):
                 torch.from_numpy(batch.labels[0])

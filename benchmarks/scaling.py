@@ -23,6 +23,7 @@ def main() -> None:
     spark = session({"spark.master": f"local[{counts[-1]}]"})
     pixels = functions.transform(functions.array_repeat("id", 784), lambda _: functions.rand(0))
     net = TorchEstimator(model=network, loss="cross_entropy", inputShapes=[[1, 28, 28]])
+    net.setCoresPerWorker(1)
     epochs: dict[int, list[dict]] = {workers: [] for workers in counts}
     for workers in counts * 2:
         rows = spark.range(ROWS_PER_WORKER * workers).select(

@@ -35,7 +35,7 @@ def against_predict_batch_udf(rows: DataFrame, model: Model, load: Load) -> None
     ours, theirs = race({"ours": model.transform(rows), "theirs": frames[size]}).values()
     report("Scoring cached rows: transform", ours, "s")
     report(f"Scoring cached rows: predict_batch_udf, {size} rows a call", theirs, "s")
-    report("predict_batch_udf / transform", theirs / ours, "x", "at least 1.4")
+    report("predict_batch_udf / transform", theirs / ours, "x", "at least 1.6")
     rows.unpersist(blocking=True)
 
 

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 from torch import distributed, multiprocessing, nn
 
 from benchmarks import workload
-from benchmarks.harness import race, report, session, timed
+from benchmarks.harness import alternate, race, report, session, timed
 from benchmarks.scoring import against_predict_batch_udf, against_the_floor
 from spark_dl_ml import TorchEstimator, TorchModel
 
@@ -85,23 +85,24 @@ def main(folder: str) -> None:
     rows = workload.dataframe(spark, f"{folder}/w")
     net = estimator()
     report("First fit", timed(lambda: net.fit(rows))[0], "s")
-    ours, model = timed(lambda: net.fit(rows))
+    results, models, accuracies = multiprocessing.get_context("spawn").SimpleQueue(), [], []
+
+    def plain() -> float:
+        multiprocessing.spawn(plain_ddp, (tempfile.mkdtemp(dir=folder), results), nprocs=2)
+        seconds, accuracy = results.get()
+        accuracies.append(accuracy)
+        return seconds
+
+    ours, theirs = alternate(lambda: timed(lambda: models.append(net.fit(rows)))[0], plain)
+    model, accuracy = models[-1], accuracies[-1]
     report("Second fit, staging included", ours, "s")
-    report("  of which epochs", sum(each["seconds"] for each in model.history), "s")
-    for part in ("data", "compute", "communication"):
-        report(f"    {part}", sum(each[f"{part}_seconds"] for each in model.history), "s")
-    results = multiprocessing.get_context("spawn").SimpleQueue()
-    multiprocessing.spawn(plain_ddp, (folder, results), nprocs=2)
-    theirs, accuracy = results.get()
+    for part in ("seconds", "data_seconds", "compute_seconds", "communication_seconds"):
+        totals = (sum(each[part] for each in fitted.history) for fitted in models)
+        report(f"  of which the epochs' {part}", statistics.median(totals), "s")
     report("Plain DDP, the loop alone", theirs, "s")
-    report("Second fit / plain DDP", ours / theirs, "x", "at most 1")
+    report("Second fit / plain DDP", ours / theirs, "x", "at most 0.75")
     report("Accuracy", workload.accuracy(model.transform(rows)))
     report("Accuracy of plain DDP", accuracy)
-
-    few = workload.dataframe(spark, f"{folder}/few", rows=100)
-    net.setEpochs(None).setBatchSize(None).fit(few)
-    seconds = statistics.median(timed(lambda: net.fit(few))[0] for _ in range(3))
-    report("Second fit of 100 rows on two workers", seconds, "s", "at most 3")
     scoring(rows, model.setDevice("cpu"))
 
 

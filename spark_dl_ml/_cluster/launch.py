@@ -31,7 +31,9 @@ def launch(
     `inbox` has a partition for each rank.
     """
     workers = placement.workers
-    host = meeting.Host(workers) if placement.gathers(spark) else None
+    gathers = placement.gathers(spark)
+    # Spark's barrier answers only after a second. Tasks on this machine surely reach the driver.
+    host = meeting.Host(workers) if gathers or context.shares_machine(spark) else None
     task = RankTask(
         main=main,
         placement=placement,
@@ -58,14 +60,17 @@ def launch(
         return None
 
     try:
-        with placement.holding_cores(spark), host.taking_turn() if host else nullcontext():
-            watch = SlotWatch(spark, placement, host)
+        with (
+            placement.holding_cores(spark),
+            host.taking_turn() if host and gathers else nullcontext(),
+        ):
+            watch = SlotWatch(spark, placement, host if gathers else None)
             results = jobs.run(
                 # `range` has a task for every partition, even on Spark 3.5.
                 spark.range(0, workers, 1, workers) if inbox is None else inbox,
                 task.run,
                 final=(Exception,),
-                barrier=workers > 1 and not host,
+                barrier=workers > 1 and not gathers,
                 profile=placement.profile(spark),
                 watch=jobs.Watchdog(timeout=placement.timeout, reason_to_stop=watch.reason_to_stop),
                 receive=handle,

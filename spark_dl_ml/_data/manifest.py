@@ -1,8 +1,9 @@
 """What is known about a fit's rows: where they are, their shapes, and their labels' range."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,16 +19,25 @@ from spark_dl_ml._data.profile import Profile
 _MOST_DISTINCT = 1024
 
 
-@dataclass(frozen=True)
-class RowGroup:
+class RowGroup(NamedTuple):
     """The valid rows of one Parquet row group that are held out, or those that are not."""
 
     path: str
-    index: int
+    index: int  # type: ignore[assignment]
     rows: int
     bytes: int
     """Their size in memory."""
     held_out: bool = False
+
+
+@dataclass(frozen=True)
+class Extent:
+    rows: int
+    bytes: int
+
+    @classmethod
+    def of(cls, groups: Sequence[RowGroup]) -> "Extent":
+        return cls(count_rows(groups), sum(group.bytes for group in groups))
 
 
 @dataclass(frozen=True)
@@ -109,9 +119,9 @@ class Manifest:
         return whole
 
     @property
-    def for_ranks(self) -> "Manifest":
-        """The same without the samples, which only the driver needs."""
-        return replace(self, profile=Profile(), first_rows=None)
+    def extents(self) -> dict[bool, Extent]:
+        """How much is held out, and how much is not. Ranks need no more of the whole."""
+        return {False: Extent.of(self.train), True: Extent.of(self.validation)}
 
     def add(self, groups: Iterable[RowGroup]) -> None:
         for group in groups:

@@ -38,6 +38,12 @@ class Preprocess:
         """Whether it is an `EncodeTable`, whose result for a row depends on no other row."""
         return bool(self.columns[0].encoded_as)
 
+    @property
+    def padded_keys(self) -> list[str]:
+        """The results that a helper of ours pads at the end to the batch's longest, mask last."""
+        function = self.load()
+        return list(map(_key, getattr(function, "_padded", ()) if is_helper(function) else ()))
+
     def with_labels(self, columns: Mapping[str, Column]) -> "Preprocess":
         return replace(
             self, columns=(*self.columns, *columns.values()), names=(*self.names, *columns)

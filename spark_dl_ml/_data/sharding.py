@@ -1,11 +1,9 @@
-"""Which rows a rank owns, and how many of them it brings to each step.
+"""Which rows a rank owns, and how many of them it brings to each step."""
 
-Every rank computes the same answer from the manifest alone, so they agree without talking.
-"""
-
+import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +14,7 @@ from spark_dl_ml._errors import DataError
 _PIECES_PER_RANK = 64
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """Some rows of one row group."""
 
     group: int
@@ -55,11 +52,11 @@ def count_steps(rows: int, batch_size: int, fewest: int = 1) -> int:
     return max(min(1, rows), (rows - fewest) // batch_size + 1)
 
 
-def assign(group_rows: Sequence[int], rank: int, world: int, seed: int | None) -> list[Piece]:
-    """List the pieces that make up a rank's shard. Without a seed, the rows are not shuffled."""
+def assign(group_rows: Sequence[int], world: int, seed: int | None) -> list[list[Piece]]:
+    """List the pieces that make up each rank's shard. Without a seed, the rows are not shuffled."""
     if seed is None:
-        return assign_in_order(group_rows, rank, world)
-    return assign_evenly(group_rows, rank, world, seed)
+        return [assign_in_order(group_rows, rank, world) for rank in range(world)]
+    return assign_evenly(group_rows, world, seed)
 
 
 def assign_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Piece]:
@@ -72,7 +69,7 @@ def assign_in_order(group_rows: Sequence[int], rank: int, world: int) -> list[Pi
     return pieces
 
 
-def assign_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -> list[Piece]:
+def assign_evenly(group_rows: Sequence[int], world: int, seed: int) -> list[list[Piece]]:
     """Take a fair sample of the rows. Groups are cut only if few, as each reader pays in full."""
     cuts = min(world, -(-_PIECES_PER_RANK * world // max(1, len(group_rows))))
     parts = [
@@ -84,15 +81,16 @@ def assign_evenly(group_rows: Sequence[int], rank: int, world: int, seed: int) -
     random = np.random.default_rng(seed)
     order = np.lexsort((random.random(len(parts)), np.arange(len(parts)) // world))
 
-    room = np.array([share(sum(group_rows), each, world) for each in range(world)])
-    pieces = []
-    for group, positions in (parts[index] for index in order):
+    # The rank with the most room takes the next part, and among equals the first.
+    rows = sum(group_rows)
+    lacks = [(-share(rows, rank, world), rank) for rank in range(world)]
+    pieces: list[list[Piece]] = [[] for _ in range(world)]
+    for group, positions in map(parts.__getitem__, order.tolist()):
         while positions:
-            taker = int(room.argmax())
-            taken, positions = positions[: room[taker]], positions[room[taker] :]
-            room[taker] -= len(taken)
-            if taker == rank:
-                pieces.append(Piece(group, taken, scramble=seed))
+            lack, rank = lacks[0]
+            taken, positions = positions[:-lack], positions[-lack:]
+            heapq.heapreplace(lacks, (lack + len(taken), rank))
+            pieces[rank].append(Piece(group, taken, seed))
     return pieces
 
 

@@ -1,10 +1,30 @@
 """Logs what a fit has decided for the user, each with the Param that would decide it otherwise."""
 
+from collections.abc import Sequence
+
+from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._data.columns import describe
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._log import log
 from spark_dl_ml._network.planner import TrainPlan
 from spark_dl_ml._transport.transport import Transport
+
+# Below this, the wait for the first step would outweigh all others.
+_LEAST_SECONDS = 2
+
+
+def advice_on_workers(history: Sequence[EpochRecord], workers: int) -> str | None:
+    """Say so if the workers lose about as much by talking as they gain by sharing the rows."""
+    later = history[1:] or history
+    talk, whole = (
+        sum(e.get(key, 0) for e in later) for key in ("communication_seconds", "seconds")
+    )
+    if workers == 1 or talk < max(_LEAST_SECONDS, 0.8 * (1 - 1 / workers) * whole):
+        return None
+    return (
+        f"The {workers} workers spent {talk / whole:.0%} of their time on each other, so fewer "
+        "would probably be faster. Lower numWorkers, or raise batchSize."
+    )
 
 
 def log_plan(plan: TrainPlan, manifest: Manifest, transport: Transport) -> None:

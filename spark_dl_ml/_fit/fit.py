@@ -148,6 +148,8 @@ class Fit:
             except BaseException as error:
                 self.logger.end("FAILED" if isinstance(error, Exception) else "KILLED")
                 raise
+            if advice := decisions.advice_on_workers(self.history, self.workers):
+                bar.receive({"hint": advice})
             bar.finish(self.history)
         self.logger.catch_up(self.history)
         if self.has_ended:
@@ -238,7 +240,7 @@ class Fit:
             setup=framework.pickler.dumps(plan.setup, "A Param"),
             shuffle_seed=config.seed if config.shuffle else None,
             collator=plan.collator,
-            manifest=manifest.for_ranks,
+            extents=manifest.extents,
             store=store,
             network=store.put("initial", framework.pack(plan.network, {})),
             checkpoints=self._recovery.checkpoints(store, plan, manifest),

@@ -1,7 +1,7 @@
 """How the backend runs training steps: one for each call or many, and with XLA or without."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
 import keras
@@ -61,14 +61,19 @@ def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, exampl
 
 
 def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-    """Yield full groups of batches that have one shape, and the rest singly.
+    """Yield the batches in groups, which end at the same steps on all ranks.
 
-    So is the first, since a step may make variables, which cannot happen inside a loop.
+    The first is alone, since a step may make variables, which cannot happen inside a loop.
     """
     yield list(islice(batches, 1))
-    for _, alike in groupby(batches, lambda batch: [array.shape for array in batch.arrays]):
-        while group := list(islice(alike, STEPS_PER_SYNC)):
-            yield from [group] if len(group) == STEPS_PER_SYNC else ([each] for each in group)
+    while group := list(islice(batches, STEPS_PER_SYNC)):
+        yield group
+
+
+def is_stackable(group: list[Batch]) -> bool:
+    """Whether it is a full group of batches that have rows, and one shape."""
+    shapes = {tuple(array.shape for array in batch.arrays) for batch in group}
+    return len(group) == STEPS_PER_SYNC and len(shapes) == 1 and group[0].rows > 0
 
 
 def stacked(group: list[Batch]) -> list[np.ndarray]:

@@ -1,16 +1,15 @@
 """A rank's rows as the batches of an epoch."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data import sharding
-from spark_dl_ml._data.manifest import RowGroup, count_rows
-from spark_dl_ml._errors import DataError
+from spark_dl_ml._data.manifest import Extent
 from spark_dl_ml._loader import shuffle_buffer
 from spark_dl_ml._loader.collator import Batch, Collator
 from spark_dl_ml._loader.take import taker
@@ -19,12 +18,6 @@ from spark_dl_ml._loader.take import taker
 # enough to stay in the CPU's cache. For an accelerator only the first matters.
 _SPAN_BYTES = 1 << 20
 _ACCELERATOR_SPAN_BYTES = 1 << 24
-
-RowReader = Callable[[Iterable[RowGroup]], Iterator[pa.Table]]
-"""Yields the cleaned rows of these groups in order, in one table or more for each."""
-
-ShardReader = Callable[[Sequence[RowGroup], int, int, int | None], Iterator[pa.Table]]
-"""Yields a rank's rows, given the groups, the rank, the number of ranks and the shuffle's seed."""
 
 
 class Accelerator(Protocol):
@@ -41,8 +34,8 @@ class Shard:
 
     def __init__(
         self,
-        groups: Sequence[RowGroup],
-        read: ShardReader,
+        extent: Extent,
+        tables: Iterator[pa.Table],
         collator: Collator,
         *,
         rank: int,
@@ -53,16 +46,18 @@ class Shard:
         accelerator: Accelerator | None = None,
         feeds_all: bool = False,
     ) -> None:
-        """With `feeds_all` every step has a row for every rank, as another's loop needs."""
+        """`extent` is that of all ranks' rows, and `tables` are this rank's.
+
+        With `feeds_all` every step has a row for every rank, as another's loop needs.
+        """
         self._fewest = world if feeds_all else 1
-        self.total_rows = count_rows(groups)
+        self.total_rows = extent.rows
         self._collator, self._rank, self._world = collator, rank, world
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
         self._span_bytes = min(span_bytes, memory_limit // 32)
         self._largest_batch = max(_ACCELERATOR_SPAN_BYTES, memory_limit // 4)
-        tables = read(groups, rank, world, seed if shuffle else None)
-        size = sum(group.bytes for group in groups) // world
+        size = extent.bytes // world
         self._buffer = shuffle_buffer.make_buffer(tables, size, memory_limit, self._random(epoch=0))
         self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
 
@@ -136,28 +131,6 @@ class Shard:
     def _random(self, epoch: int) -> np.random.Generator | None:
         # An epoch's order does not depend on the epochs before it, so training can resume at any.
         return np.random.default_rng([self._seed, self._rank, epoch]) if self._shuffle else None
-
-
-def read_shard(
-    read: RowReader, groups: Sequence[RowGroup], rank: int, world: int, seed: int | None
-) -> Iterator[pa.Table]:
-    """Read the row groups in which this rank has rows, and yield just those rows."""
-    pieces = sharding.assign([group.rows for group in groups], rank, world, seed)
-    in_order = sorted(pieces, key=lambda piece: piece.group)
-    by_group = {group: list(same) for group, same in groupby(in_order, lambda piece: piece.group)}
-    tables = read([groups[group] for group in by_group])
-    for group, same_group in by_group.items():
-        rows, start = groups[group].rows, 0
-        mine = np.zeros(rows, dtype=bool)
-        for piece in same_group:
-            mine[piece.row_numbers(rows)] = True
-        while start < rows:
-            table = next(tables, None)
-            if table is None or start + len(table) > rows:
-                raise DataError("The Parquet files changed during the fit. Run it again.")
-            chosen, start = mine[start : start + len(table)], start + len(table)
-            if chosen.any():
-                yield table if chosen.all() else table.filter(chosen)
 
 
 def _order(rows: int, random: np.random.Generator | None) -> np.ndarray:

@@ -124,7 +124,9 @@ def _on_rows(main: Any, source: FrameSource, params: Params, placement: Placemen
         rows = workspace.rows(source, selection, transport)
         check_all_get_rows(count_rows(rows.manifest.train), placement.workers)
         job = DataJob(
-            manifest=rows.manifest,
+            extents=rows.manifest.extents,
+            columns=columns,
+            shapes=rows.manifest.shapes,
             shuffle_seed=params.getSeed() if params.getShuffle() else None,
             store=transport.store,
             batch_size=params.getBatchSize(),

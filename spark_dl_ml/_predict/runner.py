@@ -10,17 +10,21 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from spark_dl_ml._core.framework import Files, load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.arrays import to_arrays
+from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, assemble_inputs
+from spark_dl_ml._data.lengths import lengths_in, like_lengths
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._loader.shuffle_buffer import prefetch
 from spark_dl_ml._network.inputs import sample_batch
 from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Signature
 from spark_dl_ml._worker import gpus, server
+from spark_dl_ml._worker.memory import reusing_memory
 from spark_dl_ml._worker.rank import Resources, nothing
 from spark_dl_ml._worker.warm import in_warm_process
 
@@ -31,6 +35,11 @@ _GPU_BATCH_FACTOR = 4
 _MOST_INPUT_VALUES = 1 << 24
 _OUTPUT_VALUES = 1 << 21
 _BATCHES_TO_SORT = 16
+_ROWS_TO_REGROUP = 256
+_BATCH_TOKENS = 1024
+_GPU_BATCH_TOKENS = 8192
+# Calling the network costs about as much as this share of a full batch.
+_CALL_SHARE = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
     """Load a network on the right device. Outside Spark `resources` is None; `turn` picks a GPU."""
     if resources is None:
         gpu = _gpu_of_this_process(spec, turn)
-        yield Runner(spec, LoadedNetwork(spec, gpu, None), gpu is not None and spec.gpu_fast_paths)
+        yield Runner(spec, LoadedNetwork(spec, gpu, None), on_gpu=gpu is not None)
         return
     with ExitStack() as stack:
         if usable := resources.usable_gpus(spec.device):
@@ -68,9 +77,10 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
                 if spec.variant and spec.features.preprocess:
                     # It runs here, where a Keras op must find its backend and take no GPU.
                     load_framework(spec.framework, spec.variant).claim(None, resources.cores)
-                yield Runner(spec, network, overlaps=spec.gpu_fast_paths)
+                yield Runner(spec, network, on_gpu=True)
                 return
-    yield Runner(spec, LoadedNetwork(spec, None, resources), overlaps=False)
+    with reusing_memory():
+        yield Runner(spec, LoadedNetwork(spec, None, resources), on_gpu=False)
 
 
 def _gpu_of_this_process(spec: NetworkSpec, turn: int) -> int | None:
@@ -85,8 +95,9 @@ def _fetch_from_task() -> Files:
 
 
 class Runner:
-    def __init__(self, spec: NetworkSpec, network: Callable[..., Any], overlaps: bool) -> None:
-        self._spec, self._network, self._overlaps = spec, network, overlaps
+    def __init__(self, spec: NetworkSpec, network: Callable[..., Any], on_gpu: bool) -> None:
+        self._spec, self._network, self._on_gpu = spec, network, on_gpu
+        self._overlaps = on_gpu and spec.gpu_fast_paths
         self._signature, self._drops = Signature((), spec.heads), spec.drops_invalid
         self._batch_size = 1
 
@@ -117,7 +128,7 @@ class Runner:
                 "The network returns NaN, or infinity for several classes, so a row has no class. "
                 "Scale the features, use 'fp32', or set handleInvalid to 'skip' or 'keep'."
             )
-        if undecided.any() or self._signature.per_token:
+        if undecided.any() or (np.diff(rows) < 0).any():
             order = np.argsort(rows)
             order = order[~undecided[order]]
             rows, outputs = rows[order], {head: each[order] for head, each in outputs.items()}
@@ -139,7 +150,11 @@ class Runner:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
         if not self._signature.inputs:
             return
-        cut = self._unpadded_batches if self._signature.per_token else self._batches
+        cut = self._batches
+        if self._signature.per_token:
+            cut = self._unpadded_batches
+        elif (preprocess := self._spec.features.preprocess) and not preprocess.encodes_table:
+            cut = self._batches_by_length
         batches: Iterator[tuple[np.ndarray, Inputs]] = (
             (rows, assemble_inputs(self._signature.inputs, arrays))
             for rows, arrays in cut(cleaned, self._batch_size)
@@ -153,6 +168,40 @@ class Runner:
             rows, arrays = self._convert(cleaned.table.slice(start, size), cleaned.shapes)
             if len(rows):
                 yield start + rows, arrays
+
+    def _batches_by_length(
+        self, cleaned: CleanedRows, size: int
+    ) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Batch texts and sequences of like length, as `preprocess` pads them to the longest."""
+        sizes = _sizes(cleaned.table)
+        if not sizes.size or not np.ptp(sizes):
+            yield from self._batches(cleaned, size)
+            return
+        order, preprocess = np.argsort(-sizes, kind="stable"), self._spec.features.preprocess
+        by_size = replace(cleaned, table=cleaned.table.take(order))
+        # Batches by tokens have not run on a GPU, so there they are among the fast paths.
+        own_choice = (
+            not (self._spec.batch_size or self._spec.step) and self._on_gpu == self._overlaps
+        )
+        if not (padded := preprocess.padded_keys if preprocess and own_choice else []):
+            yield from ((order[rows], arrays) for rows, arrays in self._batches(by_size, size))
+            return
+        # A text's size only hints at its tokens, so several batches are regrouped by their mask.
+        most = _GPU_BATCH_TOKENS if self._overlaps else _BATCH_TOKENS
+        for rows, arrays in self._batches(by_size, max(size, _ROWS_TO_REGROUP)):
+            lengths = lengths_in(arrays[padded[-1]])
+            longest = np.argsort(-lengths, kind="stable")
+            for group in like_lengths(lengths[longest], most * _CALL_SHARE, most):
+                chosen = longest[group]
+                yield (
+                    order[rows[chosen]],
+                    {
+                        key: values[chosen, : lengths[chosen[0]]]
+                        if key in padded
+                        else values[chosen]
+                        for key, values in arrays.items()
+                    },
+                )
 
     def _unpadded_batches(
         self, cleaned: CleanedRows, size: int
@@ -177,6 +226,17 @@ class Runner:
             return preprocess.without_invalid(table, shapes)
         arrays = to_arrays(table, columns, shapes)
         return np.arange(len(table)), preprocess(arrays) if preprocess else arrays
+
+
+def _sizes(table: pa.Table) -> np.ndarray:
+    """Count the bytes of each row's texts, and the items of its lists."""
+    sizes = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        if is_list(column.type):
+            sizes += pc.list_value_length(column).fill_null(0).to_numpy()
+        elif column.type in (pa.string(), pa.large_string()):
+            sizes += pc.binary_length(column).fill_null(0).to_numpy()
+    return sizes
 
 
 def _batch_size(signature: Signature) -> int:

@@ -38,7 +38,7 @@ class ParquetSource(Source):
             partial(_survey_task, scan, tasks),
             merge=selection.merge,
         )
-        yield Rows(Manifest.merged(selection.columns, parts), scan.read)
+        yield Rows(Manifest.merged(selection.columns, parts), scan.without_listing.read)
 
 
 def _survey_task(scan: Scan, tasks: int, task: jobs.Task) -> Manifest:

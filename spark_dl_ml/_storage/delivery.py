@@ -5,6 +5,7 @@ a Parquet file for each rank, and sends the files as rows of a DataFrame. So a r
 very rows, in the very order, that it would have read from a store.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -65,8 +66,8 @@ class ShardAssignment:
         groups = defaultdict(list)
         for side in (manifest.train, manifest.validation):
             sizes, pieces = [group.rows for group in side], defaultdict(list)
-            for rank in range(len(keys)):
-                for piece in sharding.assign(sizes, rank, len(keys), seed):
+            for rank, shard in enumerate(sharding.assign(sizes, len(keys), seed)):
+                for piece in shard:
                     pieces[piece.group].append((rank, piece))
             for index, group in enumerate(side):
                 groups[group.path].append((group.rows, pieces[index]))
@@ -129,10 +130,12 @@ def receive(chunks: Iterable[pa.RecordBatch], store: FileStore) -> None:
                     file.write(content)
 
 
-def read_received(store: FileStore, groups: Iterable[RowGroup], *_: object) -> Iterator[pa.Table]:
+def read_received(store: FileStore, held_out: bool, rank: int) -> Iterator[pa.Table]:
     """Read the received files, as a `ShardReader`. They hold this rank's rows and no others."""
-    here = set(store.names())
-    for name in dict.fromkeys(group.path for group in groups if group.path in here):
+    names = (
+        name for name in store.names() if re.fullmatch(rf"{FOLDERS[held_out]}-\d+\.parquet", name)
+    )
+    for name in sorted(names, key=lambda name: (len(name), name)):
         with store.open(name) as stream:
             file = pq.ParquetFile(stream)
             for index in range(file.num_row_groups):

@@ -26,6 +26,11 @@ class Scan:
     dataset: Dataset
     selection: Selection
 
+    @property
+    def without_listing(self) -> "Scan":
+        """The same for a rank, which is told its own files and needs no others."""
+        return replace(self, dataset=replace(self.dataset, files=()))
+
     def survey(self, files: Iterable[str]) -> Manifest:
         manifest = Manifest(self.selection.columns)
         for name in files:

@@ -19,6 +19,7 @@ from spark_dl_ml._predict.onnx import Int8Predictor
 from spark_dl_ml._torch import (
     arithmetic,
     captured,
+    channels_last,
     device_errors,
     dry_run,
     exporting,
@@ -94,7 +95,7 @@ class Torch(Framework):
     def predictor(self, network: nn.Module, precision: str) -> Predict:
         if precision == "int8":
             return Int8Predictor(partial(self.export_onnx, network), torch.get_num_threads())
-        return forward.predictor(network, precision)
+        return channels_last.where_it_works(network, forward.predictor(network, precision))
 
     def export_onnx(self, network: nn.Module, inputs: Inputs, path: str) -> None:
         exporting.export_onnx(network, inputs, path)

@@ -9,12 +9,12 @@ from torch import Tensor
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch.criterion import Criterion, LabelLosses, StepOutput
+from spark_dl_ml._torch.criterion import LabelLosses, StepOutput
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.means import Means
 from spark_dl_ml._torch.metrics import GatheredMetric
-from spark_dl_ml._torch.user_step import UserStep
+from spark_dl_ml._torch.user_step import criterion_of
 
 # Metrics are updated with several batches at once, since an update may wait for the device.
 _MOST_PENDING_VALUES = 1 << 22
@@ -25,8 +25,7 @@ class TorchLossTracker:
 
     def __init__(self, setup: TrainSetup, forward: Forward, group: Group) -> None:
         self._setup, self._forward, self._group = setup, forward, group
-        kind = LabelLosses if setup.config.step is None else UserStep
-        self.criterion: Criterion = kind(setup, forward)
+        self.criterion = criterion_of(setup, forward)
         self._metrics = self._make_metrics()
         self._pending: list[tuple[Tensor, Tensor]] = []
         self._unmeasured: list[list[Tensor]] = []  # For each batch: its outputs, then its labels.

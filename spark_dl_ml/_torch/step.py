@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch import gathering
+from spark_dl_ml._torch import gathering, like_lengths
 from spark_dl_ml._torch.autograd_graph import nodes
 from spark_dl_ml._torch.buffers import allowing_single_row, discarding_statistics
 from spark_dl_ml._torch.criterion import StepOutput
@@ -29,8 +29,18 @@ class Step:
         self._group = model_state.strategy.replicas
         self._parameters = list(model_state.network.parameters())
         self._gradients = model_state.strategy.gradients(model_state.optimizer)
+        # On a GPU, or compiled, more calls of other shapes cost more than the padding does.
+        is_plain = not self._group.on_gpu and setup.config.compile != "inductor"
+        splits = (
+            is_plain
+            and not self._strategy.needs_lockstep
+            and setup.traits
+            and setup.traits.splits_by_length
+        )
+        self._call_tokens = like_lengths.call_tokens(self._network) if splits else None
 
     def __call__(self, batch: Batch) -> None:
+        batch = self._ordered(batch)
         masses = self._criterion.masses(batch)
         results = self._backward(batch, self._tracker.overall(masses))
         self._gradients()
@@ -43,6 +53,7 @@ class Step:
         self._forget_gradients()
 
     def validate(self, batch: Batch) -> None:
+        batch = self._ordered(batch)
         (parts, dummies), results = self._split(batch), []
         for index, part in enumerate(parts + dummies):
             with gathering.running(self._group, counts=index < len(parts)):
@@ -52,9 +63,14 @@ class Step:
             batch, results, self._tracker.told_mass(results) if masses is None else masses
         )
 
+    def _ordered(self, batch: Batch) -> Batch:
+        return like_lengths.longest_first(batch) if self._call_tokens and batch.rows else batch
+
     def _split(self, batch: Batch) -> tuple[list[Batch], list[Batch]]:
         """Return micro-batches, and dummy ones that only keep this rank in step with the others."""
         parts, calls = batch.split(self._config.accumulation_steps), 0
+        if tokens := self._call_tokens:
+            parts = [each for part in parts for each in like_lengths.split(part, tokens)]
         if self._strategy.needs_lockstep:
             calls = min(self._config.accumulation_steps, -(-batch.total_rows // self._group.world))
         elif self._criterion.needs_lockstep:

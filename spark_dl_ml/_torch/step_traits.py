@@ -10,18 +10,24 @@ from torch import Tensor, nn
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._errors import WrongResult
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch import gathering, process
+from spark_dl_ml._torch import gathering, like_lengths, process
 from spark_dl_ml._torch.autograd_graph import leaves
-from spark_dl_ml._torch.criterion import LabelLosses
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.rollback import rolled_back
-from spark_dl_ml._torch.user_step import StepTraits, UserStep
+from spark_dl_ml._torch.user_step import StepTraits, UserStep, criterion_of
 
 
 def find(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTraits:
+    setup = replace(setup, traits=(traits := _of_the_loss(network, setup, batch)))
+    criterion = criterion_of(setup, Forward(network))
+    splits = not traits.gathers and like_lengths.changes_nothing(network, criterion, setup, batch)
+    return replace(traits, splits_by_length=splits)
+
+
+def _of_the_loss(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTraits:
     config, forward, traits = setup.config, Forward(network), StepTraits()
-    criterion = (LabelLosses if config.step is None else UserStep)(setup, forward)
+    criterion = criterion_of(setup, forward)
     if criterion.is_builtin:
         return traits
     with rolled_back(network.eval()), gathering.running(Group(forward.device)) as step:

@@ -15,7 +15,7 @@ from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, WrongResult, outline
 from spark_dl_ml._loader.collator import Batch, as_given_to_a_step
 from spark_dl_ml._torch import loose_tensors, model_loss
-from spark_dl_ml._torch.criterion import Criterion, StepOutput, output_for
+from spark_dl_ml._torch.criterion import Criterion, LabelLosses, StepOutput, output_for
 from spark_dl_ml._torch.cross_entropies import CrossEntropies, CrossEntropy
 from spark_dl_ml._torch.forward import Forward, by_key
 from spark_dl_ml._torch.means import as_number, total_of
@@ -40,6 +40,8 @@ class StepTraits:
     """Whether it returns a loss for each row, which it may squeeze where there is one row."""
     is_cross_entropy: bool = False
     """Whether its mean is over the targets of one cross-entropy."""
+    splits_by_length: bool = False
+    """Whether its rows are padded texts that do not interact."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,10 @@ class UserStep(Criterion):
         if self._step == "model" and type(output) is tuple:  # With labels, the loss comes first.
             output = output[1:]
         return [output_for(head, by_key(output), rows) for head in self._setup.heads]
+
+
+def criterion_of(setup: TrainSetup, forward: Forward) -> Criterion:
+    return (LabelLosses if setup.config.step is None else UserStep)(setup, forward)
 
 
 def _is_number(value: Any) -> bool:

@@ -5,10 +5,10 @@ from functools import partial
 
 from spark_dl_ml._core.framework import Framework, Trainer, TrainSetup, load_framework
 from spark_dl_ml._core.parallelism import SPLIT_NEEDS_OWN_GPUS
-from spark_dl_ml._data.manifest import RowGroup, count_rows
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
-from spark_dl_ml._loader.shard import Shard, ShardReader
+from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._train.checkpoint_manager import CheckpointManager
 from spark_dl_ml._train.epochs import EpochLoop
 from spark_dl_ml._train.job import TrainJob, TrainResult
@@ -99,19 +99,20 @@ def _train(
 
     with ExitStack() as stack:
 
-        def open_shard(groups: list[RowGroup]) -> Shard:
+        def open_shard(held_out: bool) -> Shard:
+            extent = job.extents[held_out]
             if job.owns_loop:
-                check_all_get_rows(count_rows(groups), rank.world)
-            all_rows = count_rows(job.manifest.train + job.manifest.validation)
+                check_all_get_rows(extent.rows, rank.world)
+            all_rows = sum(each.rows for each in job.extents.values())
             shard = Shard(
-                groups,
-                read,
+                extent,
+                read(held_out, trainer.replica),
                 job.collator,
                 rank=trainer.replica,
                 world=config.parallelism.replicas(rank.world),
                 shuffle=config.shuffle,
                 seed=config.seed,
-                memory_limit=progress.memory_limit * count_rows(groups) // all_rows,
+                memory_limit=progress.memory_limit * extent.rows // all_rows,
                 accelerator=trainer.accelerator,
                 feeds_all=job.owns_loop,
             )
@@ -120,8 +121,8 @@ def _train(
         epochs = EpochLoop(
             trainer=trainer,
             config=config,
-            train=open_shard(job.manifest.train),
-            validation=open_shard(job.manifest.validation) if job.manifest.validation else None,
+            train=open_shard(held_out=False),
+            validation=open_shard(held_out=True) if job.extents[True].rows else None,
             progress=progress,
             last=pause,
             report=rank.send if rank.index == 0 else nothing,

@@ -10,17 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data.arrays import to_arrays
-from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.columns import Column, Shapes
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch, Collator
-from spark_dl_ml._loader.shard import Shard, ShardReader
+from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._train.job import Job
 from spark_dl_ml._worker.rank import Rank
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataJob(Job):
+    columns: tuple[Column, ...]
+    shapes: Shapes
     batch_size: int
     seed: int
     preprocess: Preprocess | None
@@ -49,18 +52,17 @@ class Batches:
     """This rank's rows. Each pass over it is an epoch, with as many batches on every rank."""
 
     def __init__(self, job: DataJob, read: ShardReader, rank: Rank, framework: str) -> None:
-        manifest = job.manifest
         collator = _ByColumn(
             inputs=(),
             labels=(),
             weight=None,
-            shapes=manifest.shapes,
+            shapes=job.shapes,
             preprocess=job.preprocess,
-            columns=manifest.columns,
+            columns=job.columns,
         )
         self._shard = Shard(
-            manifest.train,
-            read,
+            job.extents[False],
+            read(False, rank.index),
             collator,
             rank=rank.index,
             world=rank.world,

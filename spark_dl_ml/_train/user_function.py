@@ -12,7 +12,7 @@ import cloudpickle
 
 from spark_dl_ml._core.pickling import Unpickler
 from spark_dl_ml._errors import ConfigError, summarize
-from spark_dl_ml._loader.shard import ShardReader
+from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._train.user_batches import Batches, DataJob
 from spark_dl_ml._worker import network
 from spark_dl_ml._worker.isolation import run_in_a_fresh_process

@@ -22,7 +22,8 @@ from spark_dl_ml._core.framework import Files
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError, summarize
-from spark_dl_ml._loader.shard import ShardReader, read_shard
+from spark_dl_ml._loader import shard_plan
+from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._storage import delivery
 from spark_dl_ml._storage.store import temporary_store
@@ -62,7 +63,11 @@ class ThroughSpark(Transport):
     ) -> list[T]:
         # The rows of `fitOnParquet` are read where they are.
         inbox = rows.shuffled(job, placement.workers) if isinstance(rows, _CachedRows) else None
-        read = partial(read_shard, rows.read) if inbox is None else None
+        read = None
+        if inbox is None:
+            world = job.parallelism.replicas(placement.workers)
+            plan = shard_plan.write(rows.manifest, world, job.shuffle_seed)
+            read = shard_plan.PlannedReader(partial(pa.BufferReader, plan), world, rows.read)
         with closing(
             broadcast.share(self.spark, job.store.get({n: n for n in job.files}))
         ) as shared:

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._loader.shard import RowReader, ShardReader
+from spark_dl_ml._loader.shard_plan import RowReader, ShardReader
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train.job import Job
 from spark_dl_ml._worker.channel import Receiver

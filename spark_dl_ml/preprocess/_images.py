@@ -12,6 +12,8 @@ from spark_dl_ml.preprocess._cells import Cells, only_column
 
 # By the number of channels: Pillow's mode, and the order in which Spark stores them.
 _SPARK_MODES = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}
+# A large JPEG is decoded at a half, a quarter or an eighth, while that leaves so many times `size`.
+_DRAFT_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,13 @@ class DecodeImages:
         return height, width
 
     def _decode(self, cell: Any) -> np.ndarray:
+        box = None
         if isinstance(cell, Mapping) and "nChannels" in cell:
             image = _from_spark(cell)
         elif isinstance(cell, bytes | bytearray):
             image = images.open_image(bytes(cell))
+            least = tuple(_DRAFT_MARGIN * side for side in self._shape[::-1])
+            _, box = image.draft(None, least) or (None, None)
         else:
             raise DataError(
                 f"DecodeImages takes bytes or Spark's image struct, not {type(cell).__name__}. "
@@ -98,8 +103,9 @@ class DecodeImages:
             image = images.pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode == "P":
             image = image.convert("RGBA")
-        image = image.convert("RGB" if self.channels == 3 else "L")
-        return np.asarray(image.resize(self._shape[::-1], images.pillow().Resampling.BILINEAR))
+        if image.mode != (mode := "RGB" if self.channels == 3 else "L"):
+            image = image.convert(mode)
+        return np.asarray(image.resize(self._shape[::-1], images.pillow().Resampling.BILINEAR, box))
 
 
 def _from_spark(cell: Mapping[str, Any]) -> Any:

@@ -37,6 +37,10 @@ class PadSequences:
                 raise ConfigError(f"length must be a positive whole number, not {self.length!r}.")
             limits.check_values("PadSequences", (self.length,))
 
+    @property
+    def _padded(self) -> list[int]:
+        return [] if self.length else [0, 1]
+
     def __call__(self, columns: Cells) -> tuple[np.ndarray, np.ndarray]:
         kept = (
             slice(-self.length, None) if self.length and self.keep == "last" else slice(self.length)

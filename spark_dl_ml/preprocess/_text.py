@@ -17,6 +17,7 @@ from spark_dl_ml.preprocess._cells import Cells
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _LONGEST = 1 << 20  # Beyond this, a tokenizer's own limit only says that it has none.
 _WORD_STARTS = "word_starts"
+_MASK = "attention_mask"
 
 
 class Tokenize:
@@ -89,6 +90,13 @@ class Tokenize:
     @property
     def _step_keys(self) -> list[str]:
         return [_WORD_STARTS] if self.labelCols else []
+
+    @property
+    def _padded(self) -> list[str]:
+        padding = _load(self.definition).padding
+        if padding["length"] or padding["direction"] != "right" or _MASK not in self.names:
+            return []
+        return sorted(self.names, key=_MASK.__eq__)
 
     def __call__(self, columns: Cells) -> dict[str, np.ndarray]:
         given = dict(columns) if isinstance(columns, Mapping) else {"": columns}

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from spark_dl_ml._fit import decisions
+
 pytestmark = pytest.mark.one_framework
 
 
@@ -28,3 +30,14 @@ def test_a_fit_logs_its_phases_and_decisions(df, estimator, caplog, tmp_path):
         "'prediction': 'classification'",
     ):
         assert words in said
+
+
+@pytest.mark.parametrize(
+    ("workers", "talk", "advises"), [(2, 5, True), (2, 3, False), (8, 5, False)]
+)
+def test_fewer_workers_are_advised_where_they_mostly_talk(workers, talk, advises):
+    history = [
+        {"seconds": 99, "communication_seconds": 0},
+        {"seconds": 10, "communication_seconds": talk},
+    ]
+    assert ("Lower numWorkers" in str(decisions.advice_on_workers(history, workers))) == advises

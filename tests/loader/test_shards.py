@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_dl_ml._data.columns import Column, TensorSpec
-from spark_dl_ml._data.manifest import RowGroup
+from spark_dl_ml._data.manifest import Extent, Manifest, RowGroup
+from spark_dl_ml._loader import shard_plan
 from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard, read_shard
+from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._loader.shard_plan import PlannedReader
 
 X = Column(name="x", key="x", kind="array", dtype="int64")
 Y = Column(name="y", key="y", kind="scalar", dtype="int64")
@@ -38,11 +40,12 @@ def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None, 
             table = tables[group.index]
             yield from (table.slice(start, 700) for start in range(0, len(table), 700))
 
+    plan = shard_plan.write(Manifest((), groups), world, 0 if shuffle else None)
     place = {"rank": rank, "world": world, "accelerator": device}
     return closing(
         Shard(
-            groups,
-            partial(read_shard, read),
+            Extent.of(groups),
+            PlannedReader(partial(pa.BufferReader, plan), world, read)(False, rank),
             FEED,
             shuffle=shuffle,
             seed=0,
@@ -149,3 +152,12 @@ def test_a_shard_that_fits_goes_to_the_device_once_and_keeps_its_order(free, lim
             for left, right in pairs:
                 np.testing.assert_equal(left.arrays, right.arrays)
     assert device.received == 250 * (24 + 3 * 8 if stays else 3 * 24)
+
+
+def test_a_ranks_entry_has_only_its_own_files():
+    def entry(world):
+        groups = [RowGroup(f"{index}", 0, 1000, 1) for index in range(100 * world)]
+        plan = shard_plan.write(Manifest((), groups), world, seed=0)
+        return PlannedReader(partial(pa.BufferReader, plan), world, None).entry(False, world - 1)
+
+    assert [len(entry(world)[0]) for world in (2, 50)] == [100, 100]

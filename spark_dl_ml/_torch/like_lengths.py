@@ -1,0 +1,85 @@
+"""Splits a step on padded texts into micro-batches of like length, where that changes nothing."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._data.lengths import lengths_in, like_lengths
+from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._torch.criterion import Criterion
+from spark_dl_ml._torch.rollback import rolled_back
+
+_MASK = "attention_mask"
+_BY_TOKEN = {"input_ids", _MASK, "token_type_ids"}
+_IGNORED = -100
+_LIBRARIES = ("torch.", "transformers.", "peft.", "spark_dl_ml.")
+# A further call of a network costs as much as so many tokens, and so many multiply-adds.
+_CALL_TOKENS, _CALL_ARITHMETIC = 48, 5e8
+
+
+def call_tokens(network: nn.Module) -> float:
+    layers = (each for each in network.modules() if not isinstance(each, nn.Embedding))
+    weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False))
+    return _CALL_TOKENS + _CALL_ARITHMETIC / max(1, weights)
+
+
+def longest_first(batch: Batch) -> Batch:
+    order = np.argsort(-_lengths(batch := batch.ready()), kind="stable")
+    return batch.map(lambda array: array[order])
+
+
+def split(batch: Batch, tokens: float) -> list[Batch]:
+    """Cut a batch whose longest rows are first, and take from each part the padding of all."""
+    groups = like_lengths(_lengths(batch), tokens)
+    return [_unpadded(batch.slice(each.start, each.stop, batch.total_rows)) for each in groups]
+
+
+def changes_nothing(
+    network: nn.Module, criterion: Criterion, setup: TrainSetup, batch: Batch
+) -> bool:
+    """Whether the rows of this trial batch have the same loss each alone, without padding."""
+    config, inputs = setup.config, batch.inputs
+    has_texts = isinstance(inputs, dict) and _MASK in inputs and inputs.keys() <= _BY_TOKEN
+    by_token = any(np.ndim(label) > 1 for label in batch.labels)
+    if not has_texts or config.augment or callable(config.step) or (config.metrics and by_token):
+        return False
+    if any(map(_differs_in_training, network.modules())):
+        return False
+    with suppress(Exception), rolled_back(network.eval()), torch.no_grad():
+        batch = longest_first(batch)
+        rows = [_unpadded(batch.slice(row, row + 1, batch.total_rows)) for row in range(batch.rows)]
+        whole, *alone = (torch.stack(criterion.evaluate(each).totals) for each in [batch, *rows])
+        has_padding = bool(np.ptp(_lengths(batch)))
+        return has_padding and torch.allclose(whole, torch.stack(alone).sum(0), rtol=2e-5)
+    return False
+
+
+def _differs_in_training(layer: nn.Module) -> bool:
+    """Whether it may mix rows in training alone, which a trial without dropout cannot show."""
+    names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ["training"])
+    is_own = not type(layer).__module__.startswith(_LIBRARIES)
+    return bool(hasattr(layer, "track_running_stats") or (is_own and "training" in names))
+
+
+def _lengths(batch: Batch) -> np.ndarray:
+    assert isinstance(batch.inputs, dict)
+    return lengths_in(np.asarray(batch.inputs[_MASK]))
+
+
+def _unpadded(batch: Batch) -> Batch:
+    assert isinstance(batch.inputs, dict)
+    shape, length = batch.inputs[_MASK].shape, _lengths(batch).max()
+
+    def cut(array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array[:, :length])
+
+    # A label of that shape whose end is not ignored is something else, such as a target text.
+    labels = [
+        cut(each) if each.shape == shape and (each[:, length:] == _IGNORED).all() else each
+        for each in batch.labels
+    ]
+    return replace(batch, inputs={k: cut(each) for k, each in batch.inputs.items()}, labels=labels)
