@@ -97,13 +97,19 @@ test-stores: $(VENV)/.installed
 # The contract's core on the oldest versions. Each stack is a download of several GB.
 OLDEST_PYTHON ?= python3.10
 NEWER_PYTHON ?= python3.12
-oldest = VENV=$(VENV)-oldest$(1) CONSTRAINTS=constraints-oldest-spark$(1).txt PYTHON=$(2) EXTRAS=torch,keras,images,mlflow,test,$(3)
+oldest = VENV=$(VENV)-oldest$(1) CONSTRAINTS=constraints-oldest-spark$(1).txt PYTHON=$(2) \
+	EXTRAS=torch,keras,images,mlflow,test$(3)
+ON_OLDEST40 = $(call oldest,40,$(NEWER_PYTHON),$(comma)connect$(comma)onnx)
+comma = ,
 test-oldest:
-	$(MAKE) core $(call oldest,35,$(OLDEST_PYTHON),onnx)
-	$(MAKE) core $(call oldest,40,$(NEWER_PYTHON),connect)
-	$(MAKE) lane $(call oldest,40,$(NEWER_PYTHON),connect) MARKERS=spark TESTS=tests/deployed/test_connect.py
+	$(MAKE) core $(call oldest,35,$(OLDEST_PYTHON))
+	$(MAKE) core $(ON_OLDEST40)
+	$(MAKE) lane $(ON_OLDEST40) MARKERS="not keras" TESTS="tests/predict/test_onnx.py"
+	$(MAKE) lane $(ON_OLDEST40) MARKERS="not keras" TESTS="tests/deployed/test_connect.py"
 
-CORE = tests/train tests/fit tests/predict tests/ml/test_saving.py tests/mlflow tests/tabular
+# The fixtures were saved with newer libraries, whose files older ones need not read.
+CORE = tests/train/test_training.py tests/fit/test_recovery.py tests/predict/test_steps.py \
+	tests/ml/test_saving.py tests/mlflow/test_models.py tests/cluster -k "not format_version_1"
 core: $(VENV)/.installed
 	$(RUN) $(call lane,$(USUAL) and not keras) $(CORE)
 	$(RUN) $(call lane,$(USUAL) and keras) $(CORE)

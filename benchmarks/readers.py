@@ -36,8 +36,8 @@ def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:
         shapes=rows.manifest.shapes,
     )
     settings = {"rank": 0, "world": 1, "shuffle": True, "seed": 0, "memory_limit": 1 << 30}
-    extent, tables = rows.manifest.extents[False], rows.read(rows.manifest.train)
-    with closing(Shard(extent, tables, collator, **settings)) as shard:
+    total, tables = rows.manifest.totals[False], rows.read(rows.manifest.train)
+    with closing(Shard(total, tables, collator, **settings)) as shard:
         for epoch in range(epochs):
             for batch in shard.batches(epoch + 1, workload.BATCH_SIZE):
                 torch.from_numpy(batch.labels[0])

@@ -54,7 +54,9 @@ def hadoop_settings(spark: SparkSession, pattern: str) -> dict[str, str]:
     if is_classic(spark):
         return dict(internals.hadoop(spark)[1].getValByRegex(pattern))
     with suppress(PySparkException):
-        everything = sorted(spark.conf.getAll.items(), reverse=True)  # A bare name comes last.
+        everything = sorted(
+            getattr(spark.conf, "getAll", {}).items(), reverse=True
+        )  # Bare names last.
         named = {name.removeprefix("spark.hadoop."): value for name, value in everything}
         return {name: value for name, value in named.items() if re.search(pattern, name)}
     return {}

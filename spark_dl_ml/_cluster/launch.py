@@ -59,11 +59,9 @@ def launch(
             warned.add(message["warning"])
         return None
 
+    turn = host.taking_turn() if host and gathers else nullcontext()
     try:
-        with (
-            placement.holding_cores(spark),
-            host.taking_turn() if host and gathers else nullcontext(),
-        ):
+        with turn, placement.holding_cores(spark):
             watch = SlotWatch(spark, placement, host if gathers else None)
             results = jobs.run(
                 # `range` has a task for every partition, even on Spark 3.5.

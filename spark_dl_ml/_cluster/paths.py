@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from glob import glob
 from typing import Any
 
 import psutil
@@ -11,11 +12,12 @@ from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context, internals
 from spark_dl_ml._errors import warn
+from spark_dl_ml._log import log
 from spark_dl_ml._storage import filesystems, hadoop_settings
 from spark_dl_ml._storage.hdfs import NoClient
 from spark_dl_ml._storage.locations import Location
 
-_SHARED_MOUNTS = re.compile("nfs|fuse|lustre|cifs|smb|gpfs|ceph|beegfs")
+_SHARED_MOUNTS = re.compile("nfs|autofs|fuse|lustre|cifs|smb|gpfs|ceph|beegfs|weka|panfs|virtiofs")
 
 
 def locate(spark: SparkSession, given: str, options: Mapping[str, Any]) -> Location:
@@ -24,16 +26,17 @@ def locate(spark: SparkSession, given: str, options: Mapping[str, Any]) -> Locat
     if re.match(r"[a-z][a-z0-9+.-]+:/|~", given, re.IGNORECASE):
         return location
     default = context.hadoop_settings(spark, r"^fs\.defaultFS$").get("fs.defaultFS", "file:")
-    if default.startswith("file:") or _is_on_a_shared_mount(location.path):
+    if default.startswith("file:") or (given.startswith("/") and _is_on_a_shared_mount(given)):
         return location
     problem = "it exists on this machine"
-    if not os.path.exists(location.path):
+    if not (os.path.exists(location.path) or glob(location.path)):
         folder = "" if given.startswith("/") else _working_folder(spark, default) + "/"
         root = default.removesuffix("/")
         there = with_settings(spark, Location.of(f"{root}{folder}{given}", options))
         try:
             with there.explain_errors("reach", "It is on Spark's default file system."):
                 assert there.filesystem
+            log.info("%r is %s, on Spark's default file system", given, there.url)
             return there
         except NoClient as error:
             problem = str(error).rstrip(".")
@@ -65,4 +68,4 @@ def _working_folder(spark: SparkSession, default: str) -> str:
 
 def _is_on_a_shared_mount(path: str) -> bool:
     mounts = (each for each in psutil.disk_partitions(True) if _SHARED_MOUNTS.match(each.fstype))
-    return any(f"{path}/".startswith(f"{each.mountpoint}/") for each in mounts)
+    return any(f"{os.path.realpath(path)}/".startswith(f"{each.mountpoint}/") for each in mounts)

@@ -85,7 +85,7 @@ class Placement:
             versions.compare([_inspect(self.interface, packages, None)])
             return
         visitor = replace(self, workers=1) if self.gathers(spark) else self
-        found = visitor._visit(spark, packages, self.timeout if self.slots(spark) is None else None)
+        found = visitor._visit(spark, packages, None if self.slots(spark) else self.timeout)
         if found is None:
             raise self.too_many(f"Spark did not start that many in {self.timeout:g} seconds")
         versions.compare(found)
@@ -168,7 +168,8 @@ class Placement:
         deadline = None if patience is None else time.monotonic() + patience
 
         def too_late(has_started: bool) -> Exception | None:
-            return SlotsLost("No slots.") if deadline and time.monotonic() > deadline else None
+            is_late = deadline and time.monotonic() > deadline and not self.slots(spark)
+            return SlotsLost("No slots.") if is_late else None
 
         try:
             return jobs.run(

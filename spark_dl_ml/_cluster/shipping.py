@@ -7,8 +7,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
+import pyspark
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
@@ -30,21 +31,17 @@ importlib.import_module(__name__)
 """
 
 _lock = threading.Lock()
-# Spark serves the file from where it is, to executors that start later too.
-_folders: WeakKeyDictionary[Any, tempfile.TemporaryDirectory[str] | None] = WeakKeyDictionary()
+_served: WeakSet[Any] = WeakSet()
 
 
 def ship(spark: SparkSession) -> None:
     """Do so once for each application, unless tasks run here and the package is installed."""
     application = internals.spark_context(spark) or spark
     with _lock:
-        if application in _folders:
-            return
-        folder = None
-        if not (context.shares_machine(spark) and version_of(own_source.PACKAGE)):
-            folder = tempfile.TemporaryDirectory(prefix="spark_dl_ml.")
-            _add(spark, write_archive(Path(folder.name)))
-        _folders[application] = folder
+        if application not in _served:
+            if not (context.shares_machine(spark) and version_of(own_source.PACKAGE)):
+                _send(spark)
+            _served.add(application)
 
 
 def write_archive(folder: Path) -> str:
@@ -55,9 +52,12 @@ def write_archive(folder: Path) -> str:
         return shutil.make_archive(str(name), "zip", content)
 
 
-def _add(spark: SparkSession, archive: str) -> None:
+def _send(spark: SparkSession) -> None:
     if context.is_classic(spark):
-        internals.spark_context(spark).addPyFile(archive)
+        # Later executors fetch the file from where it is, so it goes where the JVM cleans up.
+        folder = tempfile.mkdtemp(dir=pyspark.SparkFiles.getRootDirectory())
+        internals.spark_context(spark).addPyFile(write_archive(Path(folder)))
         return
-    with suppress(PySparkException):  # A server may take no files. A task names what it lacks.
-        spark.addArtifacts(archive, pyfile=True)
+    # A server may take no files. Then a task names what it lacks.
+    with tempfile.TemporaryDirectory() as folder, suppress(PySparkException):
+        spark.addArtifacts(write_archive(Path(folder)), pyfile=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context
+from spark_dl_ml._cluster import context, spare_cores
 from spark_dl_ml._cluster.meeting import Host
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._errors import PeerLost, SlotsLost
@@ -28,8 +28,10 @@ class SlotWatch:
         if self.host and self.host.has_lost_a_rank:
             return PeerLost(_LOST)
         if self.host and not self.host.have_all_come:
-            # With slots, but no task yet, Spark is still at the stages before this one.
-            return self._while_gathering(slots, slots < workers and (has_started or not slots))
+            # Another fit will give its slots back. With slots, but no task yet, Spark is still at
+            # the stages before this one.
+            is_queued = slots >= workers and spare_cores.count_running() > 1
+            return self._while_gathering(slots, not is_queued and (has_started or not slots))
         if slots < workers:
             return PeerLost(_LOST) if has_started else SlotsLost(_LOST)
         return None
@@ -40,6 +42,11 @@ class SlotWatch:
         if time.monotonic() - self._short_since <= (timeout := self.placement.timeout):
             return None
         problem = f"after {timeout:g} seconds (timeout) Spark could run only {slots} tasks at once"
+        if slots >= self.placement.workers:
+            return self.placement.too_many(
+                f"after {timeout:g} seconds (timeout) some had not come: other jobs hold their "
+                "slots, or their executors cannot reach the driver's Python"
+            )
         if self.placement.makes_do and slots:
             return SlotsLost(f"Too few executors came: {problem}.")
         ratio = "spark.dynamicAllocation.executorAllocationRatio"

@@ -29,6 +29,11 @@ def has_spark_to_itself(spark: SparkSession) -> bool:
     return context.is_classic(spark) and is_main and not _claims and not spark.streams.active
 
 
+def count_running() -> int:
+    """Count the stages of ranks that this process has started."""
+    return len(_claims)
+
+
 def can_reserve(spark: SparkSession) -> bool:
     """Whether a profile gets cores as they are. Under dynamic allocation it gets new executors."""
     return context.takes_profiles(spark) and not context.is_elastic(spark)

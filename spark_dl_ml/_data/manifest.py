@@ -31,12 +31,12 @@ class RowGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Extent:
+class Totals:
     rows: int
     bytes: int
 
     @classmethod
-    def of(cls, groups: Sequence[RowGroup]) -> "Extent":
+    def of(cls, groups: Sequence[RowGroup]) -> "Totals":
         return cls(count_rows(groups), sum(group.bytes for group in groups))
 
 
@@ -119,9 +119,9 @@ class Manifest:
         return whole
 
     @property
-    def extents(self) -> dict[bool, Extent]:
+    def totals(self) -> dict[bool, Totals]:
         """How much is held out, and how much is not. Ranks need no more of the whole."""
-        return {False: Extent.of(self.train), True: Extent.of(self.validation)}
+        return {False: Totals.of(self.train), True: Totals.of(self.validation)}
 
     def add(self, groups: Iterable[RowGroup]) -> None:
         for group in groups:

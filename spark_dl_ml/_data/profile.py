@@ -101,7 +101,7 @@ def _extremes(values: Any) -> pa.Array:
 
 def _count(values: pa.ChunkedArray) -> pa.Table:
     present = values.filter(pc.invert(pc.is_null(values, nan_is_null=True)))
-    return pa.Table.from_struct_array(pc.value_counts(present))
+    return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pc.value_counts(present))])
 
 
 def _add_counts(parts: list[pa.Table]) -> pa.Table:

@@ -240,7 +240,7 @@ class Fit:
             setup=framework.pickler.dumps(plan.setup, "A Param"),
             shuffle_seed=config.seed if config.shuffle else None,
             collator=plan.collator,
-            extents=manifest.extents,
+            totals=manifest.totals,
             store=store,
             network=store.put("initial", framework.pack(plan.network, {})),
             checkpoints=self._recovery.checkpoints(store, plan, manifest),

@@ -180,7 +180,8 @@ def copy_of(network: keras.Model, config: Any) -> keras.Model:
     weights, assets = _variable_store(), _saving("DiskIOStore")("assets", mode="w")
     with closing(assets):
         _saving("_save_state")(network, weights, assets, "", set())
-        _saving("_load_state")(copy, weights, assets, "", visited_saveables=set())
+        for error in _load_state(copy, weights, assets):
+            raise error
     return copy
 
 
@@ -211,11 +212,15 @@ def load_state(network: keras.Model, archive: zipfile.ZipFile) -> list[str]:
     """Load weights and vocabularies from an archive, and return what went wrong."""
     weights = _saving("H5IOStore")("model.weights.h5", archive, mode="r")
     assets = _saving("DiskIOStore")("assets", archive=archive, mode="r")
-    errors: dict[int, tuple[Any, Exception]] = {}
     with closing(weights), closing(assets):
-        found = {"visited_saveables": set[int](), "failed_saveables": set[int]()}
-        _saving("_load_state")(network, weights, assets, "", error_msgs=errors, **found)
-    return [str(error) for _, error in errors.values()]
+        return list(map(str, _load_state(network, weights, assets)))
+
+
+def _load_state(network: keras.Model, weights: Any, assets: Any) -> list[Exception]:
+    errors: dict[int, tuple[Any, Exception]] = {}
+    found = {"visited_saveables": set[int](), "failed_saveables": set[int]()}
+    _saving("_load_state")(network, weights, assets, "", error_msgs=errors, **found)
+    return [error for _, error in errors.values()]
 
 
 def global_seed_generator() -> keras.random.SeedGenerator:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data import sharding
-from spark_dl_ml._data.manifest import Extent
+from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._loader import shuffle_buffer
 from spark_dl_ml._loader.collator import Batch, Collator
 from spark_dl_ml._loader.take import taker
@@ -34,7 +34,7 @@ class Shard:
 
     def __init__(
         self,
-        extent: Extent,
+        total: Totals,
         tables: Iterator[pa.Table],
         collator: Collator,
         *,
@@ -46,18 +46,18 @@ class Shard:
         accelerator: Accelerator | None = None,
         feeds_all: bool = False,
     ) -> None:
-        """`extent` is that of all ranks' rows, and `tables` are this rank's.
+        """`total` is that of all ranks' rows, and `tables` are this rank's.
 
         With `feeds_all` every step has a row for every rank, as another's loop needs.
         """
         self._fewest = world if feeds_all else 1
-        self.total_rows = extent.rows
+        self.total_rows = total.rows
         self._collator, self._rank, self._world = collator, rank, world
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
         self._span_bytes = min(span_bytes, memory_limit // 32)
         self._largest_batch = max(_ACCELERATOR_SPAN_BYTES, memory_limit // 4)
-        size = extent.bytes // world
+        size = total.bytes // world
         self._buffer = shuffle_buffer.make_buffer(tables, size, memory_limit, self._random(epoch=0))
         self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
 

@@ -124,7 +124,7 @@ def _on_rows(main: Any, source: FrameSource, params: Params, placement: Placemen
         rows = workspace.rows(source, selection, transport)
         check_all_get_rows(count_rows(rows.manifest.train), placement.workers)
         job = DataJob(
-            extents=rows.manifest.extents,
+            totals=rows.manifest.totals,
             columns=columns,
             shapes=rows.manifest.shapes,
             shuffle_seed=params.getSeed() if params.getShuffle() else None,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
@@ -153,7 +153,7 @@ class Runner:
         cut = self._batches
         if self._signature.per_token:
             cut = self._unpadded_batches
-        elif (preprocess := self._spec.features.preprocess) and not preprocess.encodes_table:
+        elif self._padding_is_only_waste(cleaned):
             cut = self._batches_by_length
         batches: Iterator[tuple[np.ndarray, Inputs]] = (
             (rows, assemble_inputs(self._signature.inputs, arrays))
@@ -162,6 +162,32 @@ class Runner:
         for rows, inputs in prefetch(batches) if self._overlaps else batches:
             for part, predicted in self._network("predict", inputs, len(rows)):
                 yield rows[part], predicted
+
+    def _padding_is_only_waste(self, cleaned: CleanedRows) -> bool:
+        """Whether rows differ in size, and the smallest scores the same beside a larger one."""
+        preprocess = self._spec.features.preprocess
+        if not preprocess or preprocess.encodes_table or self._spec.step:
+            return False
+        distinct, rows = np.unique(_sizes(cleaned.table), return_index=True)
+        if len(distinct) < 2:
+            return False
+
+        def first_outputs(chosen: np.ndarray) -> np.ndarray:
+            arrays = preprocess(
+                to_arrays(cleaned.table.take(chosen), preprocess.columns, cleaned.shapes)
+            )
+            inputs = assemble_inputs(self._signature.inputs, arrays)
+            (_, predicted), *_ = self._network("predict", inputs, len(chosen))
+            return np.concatenate([np.ravel(each[0]) for each in predicted.values()])
+
+        with suppress(Exception):  # It may be too short to be alone. Real errors come again.
+            alone, padded = (
+                first_outputs(rows[:1]),
+                first_outputs(rows[[0, max(1, len(rows) // 4)]]),
+            )
+            tolerance = 1e-4 if self._spec.precision == "fp32" else 0.03
+            return bool(np.abs(alone - padded).max() <= tolerance * np.abs(alone).max())
+        return False
 
     def _batches(self, cleaned: CleanedRows, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
         for start in range(0, len(cleaned.table), size):
@@ -173,16 +199,13 @@ class Runner:
         self, cleaned: CleanedRows, size: int
     ) -> Iterator[tuple[np.ndarray, Arrays]]:
         """Batch texts and sequences of like length, as `preprocess` pads them to the longest."""
-        sizes = _sizes(cleaned.table)
-        if not sizes.size or not np.ptp(sizes):
-            yield from self._batches(cleaned, size)
-            return
-        order, preprocess = np.argsort(-sizes, kind="stable"), self._spec.features.preprocess
+        order, preprocess = (
+            np.argsort(-_sizes(cleaned.table), kind="stable"),
+            self._spec.features.preprocess,
+        )
         by_size = replace(cleaned, table=cleaned.table.take(order))
         # Batches by tokens have not run on a GPU, so there they are among the fast paths.
-        own_choice = (
-            not (self._spec.batch_size or self._spec.step) and self._on_gpu == self._overlaps
-        )
+        own_choice = not self._spec.batch_size and self._on_gpu == self._overlaps
         if not (padded := preprocess.padded_keys if preprocess and own_choice else []):
             yield from ((order[rows], arrays) for rows, arrays in self._batches(by_size, size))
             return

@@ -47,6 +47,7 @@ def options_for(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if (store := split(url)[0]) not in _OPTIONS:
         return dict(options)
     others = set().union(*_OPTIONS.values()) - _OPTIONS[store]
+    others -= {"token", "anon"} if store == "gs" else set()  # They may be meant as for gcsfs.
     own = {name: value for name, value in options.items() if name not in others}
     if store != "s3":
         return own

@@ -1,5 +1,6 @@
 """Turns Hadoop's settings into pyarrow's options, so that a URL is the place that Spark means."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ PATTERNS = {
 }
 """By kind of store, the names of the settings that matter."""
 
+_IDENTITIES = {"access_key", "anonymous", "role_arn"}
 _S3_KEYS = {
     "access.key": "access_key",
     "secret.key": "secret_key",
@@ -29,9 +31,13 @@ def inherited(url: str, settings: Mapping[str, str], own: Mapping[str, Any]) -> 
         key = settings.get(f"fs.azure.account.key.{authority.partition('@')[2]}")
         has_credentials = own.keys() & {"account_name", "account_key", "sas_token", "client_id"}
         return {"account_key": key} if key and not has_credentials else {}
-    is_s3a = url.startswith("s3a:") or "S3A" in settings.get("fs.s3.impl", "S3A")
+    stands_for_s3a = "S3A" in settings.get("fs.s3.impl", "S3A") and not own.keys() & _IDENTITIES
     # Spark's keys are for Spark's endpoint alone.
-    return _for_s3(authority, settings, own) if is_s3a and "endpoint_override" not in own else {}
+    has_endpoint = "endpoint_override" in own or any(
+        n.startswith("AWS_ENDPOINT") for n in os.environ
+    )
+    is_sparks = (url.startswith("s3a:") or stands_for_s3a) and not has_endpoint
+    return _for_s3(authority, settings, own) if is_sparks else {}
 
 
 def _for_s3(bucket: str, settings: Mapping[str, str], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +45,7 @@ def _for_s3(bucket: str, settings: Mapping[str, str], own: Mapping[str, Any]) ->
         return settings.get(f"fs.s3a.bucket.{bucket}.{name}", settings.get(f"fs.s3a.{name}", ""))
 
     options = {}
-    if not own.keys() & {"access_key", "anonymous", "role_arn"}:
+    if not own.keys() & _IDENTITIES:
         options = {option: setting(name) for name, option in _S3_KEYS.items()}
     if setting("endpoint") not in ("", "s3.amazonaws.com"):
         options["endpoint_override"] = setting("endpoint")

@@ -19,7 +19,7 @@ _NAME_BEFORE_HOST = (
     *("abfs", "abfss", "wasb", "wasbs", "hdfs", "webhdfs"),
     *("ftp", "sftp", "ssh", "smb"),
 )
-_NOT_SECRET = ("endpoint", "region", "scheme", "extra_conf")
+_NOT_SECRET = ("endpoint", "region", "scheme")
 _FULL = re.compile(r"no space|quota|insufficient ?storage|storage ?full", re.IGNORECASE)
 
 
@@ -79,7 +79,10 @@ class Location:
     @cached_property
     def _connection(self) -> tuple[fs.FileSystem, str]:
         try:
-            return filesystems.connect(self.url, {**self.inherited, **self.options})
+            options = {**self.inherited, **self.options}
+            if "extra_conf" in self.inherited:
+                options["extra_conf"] = self.inherited["extra_conf"] | options["extra_conf"]
+            return filesystems.connect(self.url, options)
         except ConfigError:
             raise
         except (ImportError, TypeError, ValueError) as error:
@@ -90,7 +93,7 @@ class Location:
 
     def _quote(self, error: Exception) -> str:
         text = f"{error}"
-        secrets = [*_secrets_in(self.options), *_secrets_in(self.inherited)]
+        secrets = [*_secrets_in(self.options), *_secrets_in({**self.inherited, "extra_conf": {}})]
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "<redacted>")
         return f"{type(error).__name__}: {text[:600]}"

@@ -124,18 +124,18 @@ def input_counts(network: nn.Module) -> range:
 
 def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
     modes = {module: module.training for module in network.modules()}
-    with rolled_back(network.eval()), torch.no_grad(), activations.recording() as recorded:
-        try:
+    try:
+        with rolled_back(network.eval()), torch.no_grad(), activations.recording() as recorded:
             outputs = Forward(network)(inputs)
-        except NotImplementedError as error:
-            if 'required "forward" function' not in str(error):
-                raise
-            raise ConfigError(
-                f"{error}. Add one that takes the features and returns the output."
-            ) from None
-        finally:
-            for module, mode in modes.items():  # Lightning trains each layer in its mode.
-                module.training = mode
+    except NotImplementedError as error:
+        if 'required "forward" function' not in str(error):
+            raise
+        raise ConfigError(
+            f"{error}. Add one that takes the features and returns the output."
+        ) from None
+    finally:
+        for module, mode in modes.items():  # Lightning trains each layer in the mode that it finds.
+            module.training = mode
     return {
         key: (tuple(each.shape), link_of(to_numpy(each), recorded, to_numpy))
         for key, each in outputs.items()

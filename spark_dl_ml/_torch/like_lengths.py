@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from inspect import isfunction
 
 import numpy as np
 import torch
 from torch import nn
 
 from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._data.columns import map_inputs
 from spark_dl_ml._data.lengths import lengths_in, like_lengths
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch.criterion import Criterion
@@ -52,17 +54,21 @@ def changes_nothing(
     with suppress(Exception), rolled_back(network.eval()), torch.no_grad():
         batch = longest_first(batch)
         rows = [_unpadded(batch.slice(row, row + 1, batch.total_rows)) for row in range(batch.rows)]
-        whole, *alone = (torch.stack(criterion.evaluate(each).totals) for each in [batch, *rows])
-        has_padding = bool(np.ptp(_lengths(batch)))
-        return has_padding and torch.allclose(whole, torch.stack(alone).sum(0), rtol=2e-5)
+        # A head that starts at zero gives any input the same loss, which would prove nothing.
+        blank = rows[-1].with_inputs(lambda own: map_inputs(lambda a: a.clip(max=1), own))
+        other, whole, *alone = (
+            torch.stack(criterion.evaluate(each).totals) for each in [blank, batch, *rows]
+        )
+        is_telling = bool(np.ptp(_lengths(batch))) and not torch.equal(other, alone[-1])
+        return is_telling and torch.allclose(whole, torch.stack(alone).sum(0), rtol=2e-5)
     return False
 
 
 def _differs_in_training(layer: nn.Module) -> bool:
     """Whether it may mix rows in training alone, which a trial without dropout cannot show."""
-    names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ["training"])
-    is_own = not type(layer).__module__.startswith(_LIBRARIES)
-    return bool(hasattr(layer, "track_running_stats") or (is_own and "training" in names))
+    own = (each for each in type(layer).__mro__ if not each.__module__.startswith(_LIBRARIES))
+    code = (value.__code__ for each in own for value in vars(each).values() if isfunction(value))
+    return hasattr(layer, "track_running_stats") or any("training" in c.co_names for c in code)
 
 
 def _lengths(batch: Batch) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing_extensions import Self
 
 from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._core.parallelism import Parallelism
-from spark_dl_ml._data.manifest import Extent
+from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._loader.collator import Collator
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train.checkpoints import Checkpoint, CheckpointFolder
@@ -26,7 +26,7 @@ class TrainResult:
 class Job:
     """What a transport needs to know of the work that ranks do on staged rows."""
 
-    extents: dict[bool, Extent]
+    totals: dict[bool, Totals]
     """The size of the held-out rows, and of the others."""
     shuffle_seed: int | None
     store: FileStore

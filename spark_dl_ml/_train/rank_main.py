@@ -100,19 +100,19 @@ def _train(
     with ExitStack() as stack:
 
         def open_shard(held_out: bool) -> Shard:
-            extent = job.extents[held_out]
+            total = job.totals[held_out]
             if job.owns_loop:
-                check_all_get_rows(extent.rows, rank.world)
-            all_rows = sum(each.rows for each in job.extents.values())
+                check_all_get_rows(total.rows, rank.world)
+            all_rows = sum(each.rows for each in job.totals.values())
             shard = Shard(
-                extent,
+                total,
                 read(held_out, trainer.replica),
                 job.collator,
                 rank=trainer.replica,
                 world=config.parallelism.replicas(rank.world),
                 shuffle=config.shuffle,
                 seed=config.seed,
-                memory_limit=progress.memory_limit * extent.rows // all_rows,
+                memory_limit=progress.memory_limit * total.rows // all_rows,
                 accelerator=trainer.accelerator,
                 feeds_all=job.owns_loop,
             )
@@ -122,7 +122,7 @@ def _train(
             trainer=trainer,
             config=config,
             train=open_shard(held_out=False),
-            validation=open_shard(held_out=True) if job.extents[True].rows else None,
+            validation=open_shard(held_out=True) if job.totals[True].rows else None,
             progress=progress,
             last=pause,
             report=rank.send if rank.index == 0 else nothing,

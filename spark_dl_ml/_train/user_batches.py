@@ -61,7 +61,7 @@ class Batches:
             columns=job.columns,
         )
         self._shard = Shard(
-            job.extents[False],
+            job.totals[False],
             read(False, rank.index),
             collator,
             rank=rank.index,

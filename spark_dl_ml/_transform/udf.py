@@ -126,6 +126,8 @@ def _pandas_udf(
 
 def _to_pandas(values: pa.Array) -> Any:
     leaves = values.values if is_list(values.type) else values
+    if is_list(values.type) and pd.__version__.startswith("1."):  # It would make a matrix of them.
+        return pd.Series(list(values.to_numpy(zero_copy_only=False)), dtype=object)
     if values.null_count or not pa.types.is_primitive(leaves.type):  # Spark cannot convert these.
         return pd.Series(values.to_pylist(), dtype=object)
     return pd.arrays.ArrowExtensionArray(values)

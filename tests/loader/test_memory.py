@@ -14,7 +14,7 @@ from pyspark.sql import functions
 
 from spark_dl_ml._data.columns import Column, TensorSpec
 from spark_dl_ml._data.digest import Digest
-from spark_dl_ml._data.manifest import Extent
+from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._loader import shuffle_buffer
 from spark_dl_ml._loader.collator import Collator
 from spark_dl_ml._loader.shard import Shard
@@ -68,8 +68,8 @@ def test_sparse_rows_are_dense_for_one_micro_batch():
     )
     numbers = range(rows)
     sparse = pa.table({"x": [[1.0]] * rows, "x_indices": [[n] for n in numbers], "y": numbers})
-    extent, place = Extent(rows, sparse.nbytes), {"rank": 0, "world": 1, "seed": 0}
-    shard = Shard(extent, iter([sparse]), collator, shuffle=True, memory_limit=1 << 26, **place)
+    total, place = Totals(rows, sparse.nbytes), {"rank": 0, "world": 1, "seed": 0}
+    shard = Shard(total, iter([sparse]), collator, shuffle=True, memory_limit=1 << 26, **place)
     with closing(shard), at_most(40):
         (batch,) = shard.batches(1, rows)
         for part in batch.split(32):

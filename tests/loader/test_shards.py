@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_dl_ml._data.columns import Column, TensorSpec
-from spark_dl_ml._data.manifest import Extent, Manifest, RowGroup
+from spark_dl_ml._data.manifest import Manifest, RowGroup, Totals
 from spark_dl_ml._loader import shard_plan
 from spark_dl_ml._loader.collator import Collator
 from spark_dl_ml._loader.shard import Shard
@@ -44,7 +44,7 @@ def shard(group_rows, rank=0, world=1, shuffle=True, limit=1 << 30, reads=None, 
     place = {"rank": rank, "world": world, "accelerator": device}
     return closing(
         Shard(
-            Extent.of(groups),
+            Totals.of(groups),
             PlannedReader(partial(pa.BufferReader, plan), world, read)(False, rank),
             FEED,
             shuffle=shuffle,

@@ -72,6 +72,8 @@ IN_HOUSE = {"endpoint_override": "in-house", "access_key": "a", "secret_key": "b
         ("s3a://x/y", S3A | {"fs.s3a.bucket.z.access.key": "c"}, {}, IN_HOUSE),
         ("s3a://x/y", S3A, {"access_key": "own"}, {"endpoint_override": "in-house"}),
         ("s3a://x/y", S3A, {"endpoint_override": "elsewhere"}, {}),
+        ("s3://x/y", S3A, {}, IN_HOUSE),
+        ("s3://x/y", S3A, {"access_key": "own"}, {}),
         ("s3://x/y", S3A | {"fs.s3.impl": "EmrFileSystem"}, {}, {}),
         ("abfs://x@a.dfs.b/y", {"fs.azure.account.key.a.dfs.b": "k"}, {}, {"account_key": "k"}),
         ("abfs://x@c.dfs.b/y", {"fs.azure.account.key.a.dfs.b": "k"}, {}, {}),

@@ -1,5 +1,8 @@
 """Texts are grouped by length, in training and in scoring, and no result shows it."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,7 +83,7 @@ class Mixing(Pooling):
 
 
 @pytest.mark.usefixtures("rows")
-@pytest.mark.parametrize("flaw", [None, "norm", "counts padding", "compares rows", "mixes"])
+@pytest.mark.parametrize("flaw", [None, "norm", "counts padding", "compares rows", "mixes", "zero"])
 def test_rows_that_interact_or_see_padding_stay_together(monkeypatch, flaw):
     def note(*arguments):
         found.append(check(*arguments))
@@ -90,6 +93,7 @@ def test_rows_that_interact_or_see_padding_stay_together(monkeypatch, flaw):
     monkeypatch.setattr(like_lengths, "changes_nothing", note)
     torch.manual_seed(0)
     network = (Mixing if flaw == "mixes" else Pooling)(flaw)
+    network.words.weight.data *= flaw != "zero"
     net = TorchEstimator(model=network, loss="cross_entropy", preprocess=Tokenize(lm.BERT))
     net.setParams(epochs=1, verbose=0, device="cpu").fit(table(features=TEXTS, label=LABELS))
     assert set(found) == {flaw is None}
@@ -106,13 +110,21 @@ def test_embeddings_come_back_in_the_rows_order(size):
     np.testing.assert_allclose(found.tolist(), expected, atol=1e-5)
 
 
-def test_sequences_are_scored_with_little_padding():
-    class SumAndPadding(nn.Module):
+@pytest.mark.parametrize("sees_padding", [False, True])
+def test_sequences_lose_their_padding_unless_the_network_sees_it(sees_padding):
+    class Sum(nn.Module):
         def forward(self, values, mask):
-            return torch.stack([values.sum(1), (~mask.bool()).sum(1)], 1)
+            os.environ["VALUES_SEEN"] = str(int(os.environ["VALUES_SEEN"]) + values.numel())
+            return (values + sees_padding).sum(1, keepdim=True)
 
     sequences = [[1.0] * (n * 37 % 200 + 1) for n in range(300)]
-    model = TorchModel(model=SumAndPadding(), preprocess=PadSequences(), device="cpu")
-    sums, padding = np.stack(model.predict(pd.DataFrame({"features": sequences})).prediction).T
-    assert sums.tolist() == list(map(len, sequences))
-    assert padding.sum() < 0.05 * sums.sum()
+    model = TorchModel(model=Sum(), preprocess=PadSequences(), device="cpu", task="raw")
+    with mock.patch.dict(os.environ, VALUES_SEEN="0"):
+        sums = np.ravel(model.predict(pd.DataFrame({"features": sequences})).prediction.tolist())
+        seen = int(os.environ["VALUES_SEEN"])
+    lengths = np.array(list(map(len, sequences)))
+    if sees_padding:
+        assert (sums - lengths).min() > 150
+    else:
+        assert sums.tolist() == lengths.tolist()
+        assert seen < 1.15 * lengths.sum()

@@ -232,7 +232,7 @@ def test_a_loss_of_output_and_label_may_gather_too():
 
 def test_rows_that_weigh_nothing_still_get_the_gradients_of_other_workers_rows():
     def step(model, batch):
-        codes, weight = model(batch[0]), batch[1]
+        codes, weight = model(batch[0]) / 4, batch[1]  # Larger ones make the steps diverge.
         scores, own = codes @ gather(2 * codes + 1).T, torch.arange(len(codes))
         return (
             functional.cross_entropy(scores, own, reduction="none") * weight
