@@ -109,7 +109,8 @@ test-oldest:
 
 # The fixtures were saved with newer libraries, whose files older ones need not read.
 CORE = tests/train/test_training.py tests/fit/test_recovery.py tests/predict/test_steps.py \
-	tests/ml/test_saving.py tests/mlflow/test_models.py tests/cluster -k "not format_version_1"
+	tests/ml/test_saving.py tests/mlflow/test_models.py tests/tabular/test_fitting.py tests/cluster \
+	-k "not format_version_1"
 core: $(VENV)/.installed
 	$(RUN) $(call lane,$(USUAL) and not keras) $(CORE)
 	$(RUN) $(call lane,$(USUAL) and keras) $(CORE)

@@ -65,7 +65,7 @@ class AsNumbers:
         if self.type == "string":
             self._check_format(cells, values)
         scaled = standardize(values[:, self.places], self.center, self.spread)
-        return np.hstack([scaled, np.isnan(values[:, self.flagged])], dtype=np.float32)
+        return np.concatenate([scaled, np.isnan(values[:, self.flagged])], 1, dtype=np.float32)
 
     def _check_format(self, cells: Any, values: np.ndarray) -> None:
         """Refuse a batch whose strings are mostly unreadable, beyond what a few strays explain."""

@@ -42,8 +42,8 @@ class EncodeTable:
         # Frameworks take no input of width 0.
         nothing = [np.zeros((len((numbers or categories)[0]), 1), np.int8)]
         return (
-            np.hstack(numbers or nothing, dtype=np.float32),
-            np.hstack(categories or nothing, dtype=np.int64),
+            np.concatenate(numbers or nothing, 1, dtype=np.float32),
+            np.concatenate(categories or nothing, 1, dtype=np.int64),
         )
 
     def __repr__(self) -> str:

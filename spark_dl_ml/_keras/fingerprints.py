@@ -9,6 +9,7 @@ import keras
 
 from spark_dl_ml._keras import custom_objects, internals, packing, subclasses
 from spark_dl_ml._keras.forward import to_numpy
+from spark_dl_ml._keras.nests import flatten_with_path
 from spark_dl_ml._keras.optimizers import KerasOptimizerSpec
 from spark_dl_ml._train.fingerprints import attributes
 
@@ -52,7 +53,7 @@ def _layer(layer: keras.Layer) -> list[Any]:
 
 def _without_names(config: Any) -> Any:
     """Renumber a config's names as they appear, since Keras numbers them through the process."""
-    paths = keras.tree.flatten_with_path(config)
+    paths = flatten_with_path(config)
     leaves = [
         (path, leaf)
         for path, leaf in paths

@@ -15,6 +15,7 @@ from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import backend, on_device_of
+from spark_dl_ml._keras.nests import flatten_with_path
 from spark_dl_ml._keras.precision import narrow
 from spark_dl_ml._loader.collator import as_one_value
 from spark_dl_ml._network.links import link_of
@@ -58,7 +59,7 @@ def _inputs(network: keras.Model) -> list[DeclaredInput]:
         )
         if isinstance(tensor, keras.KerasTensor)
         else DeclaredInput(name=key if isinstance(key, str) else None)
-        for (*_, key), tensor in keras.tree.flatten_with_path([structure])
+        for (*_, key), tensor in flatten_with_path([structure])
     ]
 
 
@@ -91,7 +92,7 @@ def as_given(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> An
 
 def output_keys(network: keras.Model, outputs: Any) -> list[str]:
     """Name each flattened output: by its key, the name that its layer was given, or its index."""
-    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+    paths = [path for path, _ in flatten_with_path(outputs)]
     keys = ["_".join(map(str, path)) or "0" for path in paths]
     if isinstance(outputs, Mapping) or internals.input_structure(network) is None:
         return keys
