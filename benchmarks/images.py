@@ -15,7 +15,7 @@ from benchmarks.harness import alternate, race, report, session, timed
 from spark_dl_ml import TorchEstimator, TorchModel
 from spark_dl_ml.preprocess import DecodeImages
 
-PICTURES, SIZE, ROWS, BATCH_SIZE = 128, 224, 2048, 128
+PICTURES, SIZE, ROWS, BATCH_SIZE = 256, 224, 2048, 128
 
 
 def jpeg(seed: int) -> bytes:

@@ -28,6 +28,7 @@ _MEANINGS: list[tuple[tuple[Any, ...], dict[str, Any]]] = [
     ),
 ]
 _NAMES = ("mse", "mae", *(name for name in dir(losses) if "_" in name.strip("_")), "huber", "hinge")
+_MEAN = "sum_over_batch_size"
 
 
 def resolve(given: Any) -> Any:
@@ -98,7 +99,7 @@ class RecordingLoss(keras.Loss):
 
     def __init__(self, loss: Any, head: Head) -> None:
         self.objective = objective_of(loss, head.link)
-        super().__init__(name=f"loss_{head.key}", reduction=getattr(loss, "reduction", "mean"))
+        super().__init__(name=f"loss_{head.key}", reduction=getattr(loss, "reduction", _MEAN))
         self._loss, self._head = loss, head
         self.value: Any = None
         self.mass: Any = None

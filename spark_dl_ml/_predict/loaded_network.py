@@ -1,8 +1,9 @@
 """A network that scores, in the process that has its device. It stays loaded for the next task."""
 
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -41,6 +42,8 @@ class NetworkSpec:
     gpu_fast_paths: bool
     step: PredictStep | None = None
     layer: str | None = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
+    """The same for all tasks of one transform."""
 
     @property
     def engine(self) -> str:
@@ -62,6 +65,8 @@ class _CacheEntry:
     network: Any
     predict: Predict
     bytes: int
+    signatures: dict[object, Signature] = field(default_factory=dict)
+    """The latest that a trial has found, for the tasks that follow."""
 
 
 _cache: OrderedDict[object, _CacheEntry] = OrderedDict()
@@ -106,8 +111,20 @@ class LoadedNetwork:
         if len(known) == len(features.entries) and not unprobed and not features.preprocess:
             return Signature(tuple(known), spec.heads)
         features, sample = features.preprocessed(sample)
-        match = match_inputs(framework, network, features, sample, spec.batch_size)
-        heads = (_only_head(match.heads, spec.heads[0]),) if unprobed else spec.heads
+        first_fixed = 2 if all(map(features.varies, range(len(features.entries)))) else 1
+        arrays = (np.asarray(sample[column.key]) for column in features.columns)
+        key = spec.id, *((each.dtype, each.ndim, each.shape[first_fixed:]) for each in arrays)
+        if (signature := self._loaded.signatures.get(key)) is None:
+            signature = self._try(features, sample)
+            self._loaded.signatures.clear()
+            self._loaded.signatures[key] = signature
+        return signature
+
+    def _try(self, features: Features, sample: Arrays) -> Signature:
+        spec, network = self._spec, self._loaded.network
+        match = match_inputs(self._framework, network, features, sample, spec.batch_size)
+        is_unprobed = spec.heads[0].shape is None
+        heads = (_only_head(match.heads, spec.heads[0]),) if is_unprobed else spec.heads
         is_raw = any(head.task == "raw" for head in heads)
         return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
 
