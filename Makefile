@@ -28,7 +28,7 @@ MAKEFLAGS += --no-print-directory
 .PHONY: demo example core lane installed spark35 lint bench bench-petastorm docs api
 
 demo:
-	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo
+	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo CONSTRAINTS=constraints-demo.txt
 
 example: $(VENV)/.installed
 	$(RUN) python examples/digits.py $(DEVICE)

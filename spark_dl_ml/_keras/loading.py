@@ -4,7 +4,7 @@ import os
 import sys
 
 from spark_dl_ml._core.framework import Framework
-from spark_dl_ml._dependencies import check_installed
+from spark_dl_ml._dependencies import check_installed, release, version_of
 from spark_dl_ml._errors import ConfigError
 
 _BACKENDS = ("tensorflow", "torch")
@@ -14,6 +14,15 @@ def load(wanted: str | None) -> Framework:
     """Import Keras on the driver's backend, if that is `wanted`, or else on its usual one."""
     if wanted and "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = wanted
+    on_tensorflow = os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow"
+    if (
+        on_tensorflow
+        and release(version_of("numpy")) < (2,)
+        and release(version_of("tensorflow")) >= (2, 22)
+    ):
+        raise ConfigError(
+            "TensorFlow 2.22 crashes beside NumPy 1. Run: pip install 'tensorflow<2.22'"
+        )
     try:
         import keras
     except ModuleNotFoundError as error:
