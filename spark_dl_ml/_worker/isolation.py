@@ -27,7 +27,7 @@ def run_reusing_a_process(main: Callable[[Rank], T], rank: Rank, framework: obje
         return main(rank)
     process = in_warm_process(
         _portable(main, rank),
-        purpose=("training", framework, rank.slot.number, rank.threads),
+        purpose=("training", framework, rank.slot.number, rank.resources.cores),
         gpu=rank.slot.gpu,
         resources=rank.resources,
         callback=rank.send,
