@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -17,9 +16,11 @@ from spark_dl_ml._data.lengths import like_lengths as groups_of
 from spark_dl_ml._torch import like_lengths
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import PadSequences, Tokenize
-from tests import language_models as lm
 from tests.frames import assert_same_weights
 from tests.tables import table
+
+transformers = pytest.importorskip("transformers")
+lm = pytest.importorskip("tests.language_models")
 
 pytestmark = pytest.mark.imports("transformers.models.bert.modeling_bert")
 
