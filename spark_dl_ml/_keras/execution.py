@@ -1,7 +1,7 @@
 """How the backend runs training steps: one for each call or many, and with XLA or without."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import keras
@@ -61,19 +61,14 @@ def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, exampl
 
 
 def in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-    """Yield the batches in groups, which end at the same steps on all ranks.
+    """Yield full groups of batches that have one shape, and the rest singly.
 
-    The first is alone, since a step may make variables, which cannot happen inside a loop.
+    So is the first, since a step may make variables, which cannot happen inside a loop.
     """
     yield list(islice(batches, 1))
-    while group := list(islice(batches, STEPS_PER_SYNC)):
-        yield group
-
-
-def is_stackable(group: list[Batch]) -> bool:
-    """Whether it is a full group of batches that have rows, and one shape."""
-    shapes = {tuple(array.shape for array in batch.arrays) for batch in group}
-    return len(group) == STEPS_PER_SYNC and len(shapes) == 1 and group[0].rows > 0
+    for _, alike in groupby(batches, lambda batch: [array.shape for array in batch.arrays]):
+        while group := list(islice(alike, STEPS_PER_SYNC)):
+            yield from [group] if len(group) == STEPS_PER_SYNC else ([each] for each in group)
 
 
 def stacked(group: list[Batch]) -> list[np.ndarray]:

@@ -54,8 +54,9 @@ class KerasTrainer(SteppingTrainer):
             self.hint = _XLA_HINT
         self._train_step = execution.Execution(self._train_on, eager=eager, xla=xla)
         self._train_steps = execution.Execution(self._train_on_group, eager=eager, xla=xla)
+        # Not with peers: a collective inside TensorFlow's loop never meets one outside it.
         self._groups_steps = (
-            self._config.accumulation_steps == 1
+            whole
             and not eager
             and execution.may_group_steps(network, self._config, setup.rows, setup.example)
         )
@@ -114,11 +115,10 @@ class KerasTrainer(SteppingTrainer):
         for group in execution.in_groups(batches) if grouped else ([each] for each in batches):
             if callbacks.watch_batches:
                 callbacks.all.on_train_batch_begin(self._steps)
-            if execution.is_stackable(group):
-                self._learn_group(group)
+            if len(group) == 1:
+                self.learn(group[0])
             else:
-                for batch in group:
-                    self.learn(batch)
+                self._learn_group(group)
             if callbacks.watch_batches:
                 callbacks.all.on_train_batch_end(self._steps, self.tracker.latest())
             self._rows += sum(batch.rows for batch in group)
@@ -174,7 +174,7 @@ class KerasTrainer(SteppingTrainer):
         def step(arrays: list[Any]) -> Any:
             parts = iter(arrays)
             data = self.compiled.data(self._setup.example.map(lambda _: next(parts)))
-            return self._train_on(data, ops.cast(ops.shape(arrays[0])[0], "float32"), [], True)[0]
+            return self.tracker.summarize(self._network.train_step(data))
 
         return backend().for_each(step, stacks)
 

@@ -280,6 +280,19 @@ def test_many_small_steps_equal_plain_fit(jit):
     assert model.history[-1]["compile"] == ("xla" if jit else "off")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="only TensorFlow runs many steps in a call")
+def test_many_small_steps_on_two_workers_equal_plain_fit():
+    x, y = blobs(256 * 4 + 3)  # Only rank 0's last 32 steps have one shape.
+    network, weight = mlp(4, 8, 3), np.linspace(1, 2, len(x))
+    network.compile("sgd", LOSSES["classes"], metrics=["accuracy"])
+    params = {"batchSize": 4, "epochs": 2, "shuffle": False, "weightCol": "w", "numWorkers": 2}
+    model = fit(table(features=x, label=y, w=weight), network, **params)
+    plain = network.fit(x, y, 4, 2, 0, shuffle=False, sample_weight=weight).history
+    assert_same_weights(weights(model.getModel()), weights(network))
+    assert_same_history(model, plain, ["loss", "accuracy"])
+
+
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="XLA is TensorFlow's")
 def test_what_xla_cannot_run_is_run_without_it(rows):
     network = with_memory_for(rows=100)
