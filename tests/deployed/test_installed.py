@@ -33,7 +33,7 @@ def test_the_demo_learns_with_its_own_extra(tmp_path):
     [pytest.param("torch", "keras", marks=pytest.mark.slow), ("keras", "torch")],
 )
 def test_the_readmes_example_runs_with_one_extra(tmp_path, extra, absent):
-    first, keras = code_blocks(ROOT / "README.md")
+    first, keras, *_ = code_blocks(ROOT / "README.md")
     rows = re.sub(r"from (torch|spark_dl_ml) .*", "", first.partition("network =")[0])
     code = first if extra == "torch" else rows + keras
     checks = f"""
