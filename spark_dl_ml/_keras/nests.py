@@ -8,6 +8,11 @@ import keras
 
 
 def flatten_with_path(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Use Keras's own where there is one, since saved models have its paths as their keys."""
+    return getattr(keras.tree, "flatten_with_path", walk)(nest)
+
+
+def walk(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
     """List the leaves in the order of `keras.tree.flatten`, each after the keys that lead to it."""
     if not keras.tree.is_nested(nest):
         return [((), nest)]
@@ -15,5 +20,5 @@ def flatten_with_path(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
         keys = list(nest) if isinstance(nest, OrderedDict) else sorted(nest)
         parts = [(key, nest[key]) for key in keys]
     else:
-        parts = list(zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True))
-    return [((key, *path), leaf) for key, part in parts for path, leaf in flatten_with_path(part)]
+        parts = list(enumerate(nest))
+    return [((key, *path), leaf) for key, part in parts for path, leaf in walk(part)]

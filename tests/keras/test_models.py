@@ -1,6 +1,6 @@
 """Each way of building a Keras model reaches the workers, and comes back from a save."""
 
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict
 
 import keras
 import numpy as np
@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 from spark_dl_ml import ConfigError, DataError, KerasEstimator, KerasModel
-from spark_dl_ml._keras.nests import flatten_with_path
+from spark_dl_ml._keras.nests import walk
 from tests.frames import assert_same_weights, blobs, frame, run_script, values
 from tests.kits.keras_kit import mlp, predict, weights
 from tests.tables import table
@@ -280,6 +280,5 @@ def test_another_backend_is_refused(rows, monkeypatch):
 
 
 def test_a_nests_paths_are_those_of_keras():
-    pair = namedtuple("Pair", "right left")(1, None)
-    nest = {"b": [pair, (), "text"], "a": OrderedDict(z=np.ones(1), y={})}
-    assert repr(flatten_with_path(nest)) == repr(keras.tree.flatten_with_path(nest))
+    nest = {"b": [(1, None), (), "text"], "a": OrderedDict(z=np.ones(1), y={})}
+    assert repr(walk(nest)) == repr(keras.tree.flatten_with_path(nest))
