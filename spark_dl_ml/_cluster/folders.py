@@ -10,6 +10,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ from typing import Any
 import pandas as pd
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
-from pyspark.sql import SparkSession, functions
+from pyspark.sql import DataFrame, SparkSession, functions
 
 from spark_dl_ml._cluster import context, internals
-from spark_dl_ml._storage import chunks
+from spark_dl_ml._storage import chunks, lazy_files
+from spark_dl_ml._storage.lazy_files import Content
 
 _CHUNKS_PER_UPLOAD = 32
 _CHUNKS = "position long, content binary"
@@ -43,20 +45,18 @@ class Folder(ABC):
 
     @abstractmethod
     def replace_with(
-        self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
+        self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
     ) -> None:
         """Replace the folder's content. `complete` is given a path, where it may add more."""
 
     @abstractmethod
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str) -> Content: ...
 
     @abstractmethod
     def read_metadata(self) -> str: ...
 
-    def read_chunks(self, name: str) -> bytes:
-        return chunks.join(
-            self._spark.read.schema(_CHUNKS).parquet(self._literal(name)).toLocalIterator()
-        )
+    def read_chunks(self, name: str) -> Content:
+        return _joined(self._spark.read.schema(_CHUNKS).parquet(self._literal(name)), name)
 
     def _literal(self, name: str) -> str:
         """Return the path with special characters escaped, as Spark's readers take patterns."""
@@ -81,7 +81,7 @@ class _ThroughHadoop(Folder):
         return self._filesystem.exists(self._new_path(f"{self._path}/{name}"))
 
     def replace_with(
-        self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
+        self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
     ) -> None:
         """Upload beside the old content, and delete that only once the new one is in place.
 
@@ -111,13 +111,13 @@ class _ThroughHadoop(Folder):
             if self._filesystem.isDirectory(aside) and not self._names(aside):
                 self._filesystem.delete(aside, True)
 
-    def _upload(self, metadata: str, files: Mapping[str, bytes], target: Any) -> None:
+    def _upload(self, metadata: str, files: Mapping[str, Content], target: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             local = Path(folder, "stage")
             (local / "metadata").mkdir(parents=True)
             (local / "metadata" / "part-00000").write_text(f"{metadata}\n")
             for name, content in files.items():
-                (local / name).write_bytes(content)
+                lazy_files.save(content, local / name)
             self._filesystem.copyFromLocalFile(False, self._new_path(f"file:{local}"), target)
 
     def _names(self, folder: Any) -> list[str]:
@@ -141,15 +141,17 @@ class _ThroughHadoop(Folder):
                 undo.callback(self._filesystem.rename, target, source)
             undo.pop_all()
 
-    def read(self, name: str) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            local, source = Path(folder, "file"), self._new_path(f"{self._path}/{name}")
+    def read(self, name: str) -> Content:
+        def download(local: Path) -> None:
+            source = self._new_path(f"{self._path}/{name}")
             self._filesystem.copyToLocalFile(False, source, self._new_path(f"file:{local}"), True)
-            return local.read_bytes()
+
+        return lazy_files.written_by(download, name)
 
     def read_metadata(self) -> str:
         names = self._names(self._new_path(f"{self._path}/metadata"))
-        return "".join(self.read(f"metadata/{n}").decode() for n in names if n.startswith("part-"))
+        parts = (self.read(f"metadata/{name}") for name in names if name.startswith("part-"))
+        return b"".join(map(bytes, parts)).decode()
 
 
 class _ThroughFrames(Folder):
@@ -164,7 +166,7 @@ class _ThroughFrames(Folder):
             raise
 
     def replace_with(
-        self, metadata: str, files: Mapping[str, bytes], complete: Callable[[str], None]
+        self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
     ) -> None:
         """Delete the old content first, as nothing can be renamed. The metadata comes last."""
         if self.exists():  # A partitioned table with no rows leaves no data file.
@@ -180,14 +182,18 @@ class _ThroughFrames(Folder):
         line = self._spark.createDataFrame([(metadata,)], "value string")
         line.coalesce(1).write.text(f"{self._path}/metadata", compression="none")
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str) -> Content:
         whole = self._spark.read.format("binaryFile").load(self._literal(name))
         starts = functions.sequence(functions.lit(0), "length", functions.lit(chunks.CHUNK_BYTES))
         cut = whole.select(functions.explode(starts).alias("position"), "content")
         content = f"substr(content, position + 1, {chunks.CHUNK_BYTES})"
-        return chunks.join(cut.selectExpr("position", content).toLocalIterator())
+        return _joined(cut.selectExpr("position", content), name)
 
     def read_metadata(self) -> str:
         return "".join(
             line for (line,) in self._spark.read.text(self._literal("metadata")).collect()
         )
+
+
+def _joined(rows: DataFrame, name: str) -> Content:
+    return lazy_files.written_by(partial(chunks.join, rows.toLocalIterator()), name)

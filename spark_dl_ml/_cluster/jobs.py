@@ -201,7 +201,8 @@ def _merge_task(
 
 
 def _from_rows(rows: Iterable[Sequence[Any]]) -> Iterator[Any]:
-    return (pickle.loads(chunks.join(same)) for _, same in groupby(rows, lambda row: row[0]))
+    for _, same in groupby(rows, lambda row: row[0]):
+        yield pickle.loads(b"".join(row[2] for row in sorted(same, key=lambda row: row[1])))
 
 
 def _to_rows(partition: int, result: Any, size: int) -> Iterator[pa.RecordBatch]:

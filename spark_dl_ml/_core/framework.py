@@ -3,7 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
@@ -21,9 +21,10 @@ from spark_dl_ml._dependencies import ALWAYS, check_installed
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._loader.shard import Accelerator
+from spark_dl_ml._storage.lazy_files import Content
 from spark_dl_ml._worker.rank import Rank
 
-Files = dict[str, bytes]
+Files = dict[str, Content]
 """A network and the user's code, by file name: the same form travels and is saved."""
 
 EpochRecord = dict[str, Any]
@@ -179,7 +180,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def pack(self) -> Files:
-        """Serialize the trained network. This is called last, and only rank 0 returns files."""
+        """Serialize the trained network. This is called last. Each file comes from one rank."""
 
 
 class SteppingTrainer(Trainer):
@@ -243,6 +244,10 @@ class Framework(ABC):
     @abstractmethod
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Seed the framework's random numbers for a block, and put them back afterwards."""
+
+    def spilling(self) -> AbstractContextManager[None]:
+        """Keep the weights that a block makes on disk, if the framework can."""
+        return nullcontext()
 
     @abstractmethod
     def copy(self, network: Any) -> Any:

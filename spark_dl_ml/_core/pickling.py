@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._storage.lazy_files import Content
 
 CODE_FILE = "code.pkl"
 """The one file of a packed network that is a pickle."""
@@ -47,8 +48,8 @@ class Pickler(cloudpickle.Pickler):
 
 class Unpickler(pickle.Unpickler):
     @classmethod
-    def loads(cls, content: bytes, *args: Any) -> Any:
-        return cls(io.BytesIO(content), *args).load()
+    def loads(cls, content: Content, *args: Any) -> Any:
+        return cls(io.BytesIO(bytes(content)), *args).load()
 
     def find_class(self, module: str, name: str) -> Any:
         found = self._find(module, name)

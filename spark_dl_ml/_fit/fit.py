@@ -29,6 +29,7 @@ from spark_dl_ml._network.threads import useful_threads
 from spark_dl_ml._params import unused
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._sources.source import Source
+from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._train.job import TrainJob, TrainResult
 from spark_dl_ml._train.rank_main import train_rank
 from spark_dl_ml._transform.outputs import output_columns
@@ -76,6 +77,7 @@ class Fit:
         model = framework.adopt(params.getModel())
         builder = NetworkBuilder(framework, model, params.getModelParams(), params.getSeed())
         config = framework.prepare(from_params.config_of(params, spark), model)
+        builder = replace(builder, spills=config.parallelism.splits_weights)
         targets, features = label_columns.look_up(
             params,
             schema,
@@ -162,7 +164,8 @@ class Fit:
             "The weights are those of epoch %d of %d", self.result.kept_epoch, len(self.history)
         )
         store = self._job.store
-        files = store.get(self.result.network or {})
+        stored = store.get(self.result.network or {})
+        files = {name: lazy_files.keep(name, content) for name, content in stored.items()}
         store.discard(store.names())
         return PackedNetwork(self.framework.name, files, self.plan.float_type)
 
@@ -267,9 +270,9 @@ class Fit:
             self._job = next_attempt(self._job, self.workers, self._epochs, until)
             placement = self._with_spare_cores()
             try:
-                return self._transport.launch(
-                    train_rank, self._job, self._rows, placement, receive
-                )[0]
+                return TrainResult.merged(
+                    self._transport.launch(train_rank, self._job, self._rows, placement, receive)
+                )
             except WorkerLost as lost:
                 restarts += not isinstance(lost, SlotsLost)
                 if restarts > most:

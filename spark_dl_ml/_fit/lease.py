@@ -59,6 +59,6 @@ def _outwait(store: FileStore, earlier: list[str]) -> None:
 
 def _read(store: FileStore, name: str) -> bytes | None:
     try:
-        return store.get({name: name})[name]
+        return bytes(store.get({name: name})[name])
     except ConfigError:  # Its fit has just ended.
         return None

@@ -45,16 +45,16 @@ def pack(network: keras.Model | None, extras: dict[str, Any]) -> Files:
 
 def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
     metadata, extras = KerasUnpickler.loads(files[pickling.CODE_FILE])
-    return metadata and _load(files[MODEL_FILE], metadata), extras
+    return metadata and _load(bytes(files[MODEL_FILE]), metadata), extras
 
 
 def unpack_with_metadata(files: Files) -> tuple[keras.Model, ModelMetadata]:
     metadata, _ = KerasUnpickler.loads(files[pickling.CODE_FILE])
-    return _load(files[MODEL_FILE], metadata), metadata
+    return _load(bytes(files[MODEL_FILE]), metadata), metadata
 
 
 def restore(network: keras.Model, files: Files) -> None:
-    with zipfile.ZipFile(io.BytesIO(files[MODEL_FILE])) as archive:
+    with zipfile.ZipFile(io.BytesIO(bytes(files[MODEL_FILE]))) as archive:
         shapes = json.loads(archive.read("config.json")).get("build_config")
         if shapes and not network.built:
             network.build_from_config(shapes)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrow_types import large
 from spark_dl_ml._loader.take import taker
-from spark_dl_ml._storage.store import scratch_folder
+from spark_dl_ml._storage.lazy_files import scratch_folder
 
 T = TypeVar("T")
 

@@ -352,7 +352,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
         files = dict(contents.files)
         if (encoding := files.pop(ENCODING_FILE, None)) and functions.get("preprocess") is None:
-            functions["preprocess"] = encode_table.from_json(encoding)
+            functions["preprocess"] = encode_table.from_json(bytes(encoding))
         for name, (file, _, unpickler) in self._functions().items():
             function, saved = functions.get(name), files.pop(file, None)
             if function is None and saved:

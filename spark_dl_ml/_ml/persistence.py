@@ -19,6 +19,7 @@ from spark_dl_ml._core.pickling import CODE_FILE, holds_code
 from spark_dl_ml._errors import ConfigError, DataError, check_format
 from spark_dl_ml._params.auto_param import HasParams
 from spark_dl_ml._params.converters import is_json
+from spark_dl_ml._storage import lazy_files
 
 FORMAT_VERSION = 2
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -37,7 +38,7 @@ class SavedStage:
     python: str = _PYTHON
 
     def check_python(self, file: str, remedy: str) -> None:
-        if self.python != _PYTHON and holds_code(self.files[file]):
+        if self.python != _PYTHON and holds_code(bytes(self.files[file])):
             raise ConfigError(
                 f"This was saved under Python {self.python} with code from a script or notebook, "
                 f"which Python {_PYTHON} cannot run. {remedy}"
@@ -195,5 +196,6 @@ def _public_name(cls: type) -> str:
     return f"{'spark_dl_ml' if ours else cls.__module__}.{cls.__name__}"
 
 
-def _fingerprint(content: bytes) -> dict[str, Any]:
-    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+def _fingerprint(content: lazy_files.Content) -> dict[str, Any]:
+    lazy_files.stream(content, (digest := hashlib.sha256()).update)
+    return {"bytes": len(content), "sha256": digest.hexdigest()}

@@ -59,7 +59,7 @@ def _input(column: Column, handle_invalid: str) -> ColSpec:
 def _requirements(spec: NetworkSpec) -> list[str]:
     modules = {*ALWAYS, *_BY_FRAMEWORK[spec.framework], spec.variant or spec.framework}
     # Whatever the user's code imports is named in its pickles.
-    code = [content for name, content in spec.fetch().items() if name.endswith(".pkl")]
+    code = [bytes(content) for name, content in spec.fetch().items() if name.endswith(".pkl")]
     if (preprocess := spec.features.preprocess) and not preprocess.encodes_table:
         code.append(vars(preprocess.load)["content"])
     code += [spec.step.content] if spec.step else []

@@ -19,6 +19,7 @@ from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 from spark_dl_ml._predict.steps import PredictStep
+from spark_dl_ml._storage import lazy_files
 
 FORMAT_VERSION = 2
 
@@ -31,7 +32,7 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
     (spec,), features = scoring.networks, scoring.networks[0].features
     (folder / _NETWORK).mkdir(parents=True)
     for name, content in spec.fetch().items():
-        (folder / _NETWORK / name).write_bytes(content)
+        lazy_files.save(content, folder / _NETWORK / name)
     if features.preprocess and features.preprocess.encodes_table:
         (folder / ENCODING_FILE).write_bytes(encode_table.to_json(features.preprocess.load()))
     elif features.preprocess:
@@ -82,7 +83,7 @@ def read(folder: Path) -> ScoringPlan:
         framework=saved["framework"],
         variant=saved["backend"],
         network_id=uuid.uuid4().hex,
-        fetch={file.name: file.read_bytes() for file in (folder / _NETWORK).iterdir()}.copy,
+        fetch={file.name: lazy_files.take(file) for file in (folder / _NETWORK).iterdir()}.copy,
         features=Features.of(entries, saved["inputShapes"], saved["inputTypes"], preprocess),
         heads=tuple(heads.values()),
         batch_size=saved["inferenceBatchSize"],

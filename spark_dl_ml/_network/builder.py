@@ -4,7 +4,7 @@ import inspect
 import random
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class NetworkBuilder:
     model: Any
     params: dict[str, Any]
     seed: int
+    spills: bool = False
+    """Whether the weights may be too large for this process, and so stay on disk."""
 
     def __post_init__(self) -> None:
         if self.framework.is_network(self.model):
@@ -50,6 +52,10 @@ class NetworkBuilder:
         return set(FILLED_IN) & set(_parameters(self.model)) - set(self.params)
 
     def build(self, facts: dict[str, Any]) -> Any:
+        with self.framework.spilling() if self.spills else nullcontext():
+            return self._build(facts)
+
+    def _build(self, facts: dict[str, Any]) -> Any:
         if self.framework.is_network(self.model):
             return self.framework.copy(self.model)
         arguments = {name: facts[name] for name in self.needs} | self.params

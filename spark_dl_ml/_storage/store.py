@@ -8,11 +8,14 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 from pyarrow import fs
 
 from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._storage import lazy_files
+from spark_dl_ml._storage.lazy_files import Content, LazyFile, scratch_folder
 from spark_dl_ml._storage.locations import Location
 
 UNFINISHED = ".unfinished"
@@ -82,23 +85,20 @@ class FileStore:
             selector = fs.FileSelector(self.location.path, allow_not_found=True)
             return [each.base_name for each in self.location.filesystem.get_file_info(selector)]
 
-    def write(self, files: Mapping[str, bytes]) -> None:
+    def write(self, files: Mapping[str, Content]) -> None:
         for name, content in files.items():
             with self.create(name) as stream:
-                stream.write(content)
+                lazy_files.stream(content, stream.write)
 
-    def put(self, prefix: str, files: Mapping[str, bytes]) -> dict[str, str]:
+    def put(self, prefix: str, files: Mapping[str, Content]) -> dict[str, str]:
         """Write files under a prefix, and return the names with which `get` reads them anywhere."""
         stored_names = {name: f"{prefix}-{name}" for name in files}
         self.write({stored_names[name]: content for name, content in files.items()})
         return stored_names
 
-    def get(self, stored_names: Mapping[str, str]) -> dict[str, bytes]:
-        files = {}
-        for name, stored_name in stored_names.items():
-            with self.open(stored_name) as stream:
-                files[name] = stream.read()
-        return files
+    def get(self, stored_names: Mapping[str, str]) -> dict[str, Content]:
+        """Return files that are read when they are needed, and so only while the store has them."""
+        return {name: _StoredFile(self, stored_name) for name, stored_name in stored_names.items()}
 
     def discard(self, names: Iterable[str]) -> None:
         """Delete files to make room, ignoring failures. Whatever stays goes with the folder."""
@@ -108,6 +108,24 @@ class FileStore:
 
     def _path(self, name: str) -> str:
         return f"{self.location.path}/{name}"
+
+
+@dataclass(frozen=True)
+class _StoredFile(LazyFile):
+    store: FileStore
+    name: str
+
+    @cached_property
+    def _size(self) -> int:
+        with self.store.open(self.name) as stream:
+            return stream.size()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, start: int, size: int) -> bytes:
+        with self.store.open(self.name) as stream:
+            return stream.read_at(size, start)
 
 
 @contextmanager
@@ -124,12 +142,6 @@ def temporary_store(parent: Location | None) -> Iterator[FileStore]:
             yield store.claim()
         finally:
             _remove(store.location)
-
-
-def scratch_folder() -> str | None:
-    """In a task, return the folder that the cluster has set aside for temporary files."""
-    first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
-    return first if os.path.isdir(first) else None
 
 
 @contextmanager

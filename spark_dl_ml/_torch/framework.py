@@ -29,6 +29,7 @@ from spark_dl_ml._torch import (
     loose_tensors,
     packing,
     process,
+    spilling,
     state,
 )
 from spark_dl_ml._torch.callback import Callback
@@ -47,6 +48,7 @@ class Torch(Framework):
     pickler = packing.TorchPickler
 
     copy = staticmethod(packing.duplicate)
+    spilling = staticmethod(spilling.spilling)
     pack = staticmethod(packing.pack)
     unpack = staticmethod(packing.unpack)
     restore = staticmethod(packing.restore)

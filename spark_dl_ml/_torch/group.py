@@ -18,6 +18,7 @@ from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._torch import internals, process
 from spark_dl_ml._torch.stopwatch import Stopwatch
 from spark_dl_ml._worker import network
+from spark_dl_ml._worker.environment import environment
 from spark_dl_ml._worker.rank import Rank, batch_scheduling
 from spark_dl_ml._worker.rendezvous import open_store
 
@@ -110,7 +111,7 @@ def _connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
         yield Group(device)
         return
     # Groups that a strategy makes later read the same settings.
-    with _environment(rank.network_settings()):
+    with environment(rank.network_settings()):
         group = _join(rank, device)
         try:
             yield group
@@ -148,18 +149,6 @@ def connect_to_itself(device: torch.device) -> None:
     os.environ.update(network.interface_settings(network.own_addresses()[network.LOOPBACK]))
     backend = _WITH_NCCL if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-
-
-@contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _is_lost_peer(error: BaseException) -> bool:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from spark_dl_ml._core.framework import Files, SavedState, TrainSetup
-from spark_dl_ml._core.pickling import CODE_FILE
-from spark_dl_ml._torch import loose_tensors, packing, state, strategies
+from spark_dl_ml._torch import loose_tensors, state, strategies
 from spark_dl_ml._torch.frozen_weights import FrozenWeights
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.optimizers import factors_by_name
@@ -17,14 +16,24 @@ from spark_dl_ml._torch.strategies import activation_checkpointing
 
 class ModelState:
     def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
-        network, self._code = packing.unpack(files)[0], files[CODE_FILE]
-        assert network is not None
-        loose_tensors.move(network, group.device)
-        files.clear()  # The caller's reference would keep a second copy of the weights.
-        self._group, self._config = group, setup.config
-        config, parallelism = setup.config, setup.config.parallelism
-        self.network = network
-        factors = factors_by_name(config.rate_factors, network)
+        self._group, self._config, self._initial = group, setup.config, files
+        config, strategy = setup.config, strategies.choose(setup.config.parallelism)
+        with strategy.unpacking(files) as network:
+            self.network = network
+            self._prepare()
+            self.strategy = strategy(network, group, config)
+        self.optimizer = self.strategy.make_optimizer()
+        self.schedule = Schedule(config, self.optimizer, config.steps(setup.rows))
+        self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
+        # This starts the scaler, also on a rank that will have no loss to scale.
+        self.scaler.scale(torch.zeros((), device=group.device))
+        self._best: dict[str, Any] | None = None
+
+    def _prepare(self) -> None:
+        """Make the changes to the network that must come before a strategy splits it."""
+        network, parallelism = self.network, self._config.parallelism
+        loose_tensors.move(network, self._group.device)
+        factors = factors_by_name(self._config.rate_factors, network)
         named = network.named_parameters()
         self._held = [name for name, each in named if each.requires_grad and not factors[name]]
         for name in self._held:
@@ -35,13 +44,6 @@ class ModelState:
             if parallelism.activation_checkpointing
             else None
         )
-        self.strategy = strategies.choose(parallelism)(network, group, config)
-        self.optimizer = self.strategy.make_optimizer()
-        self.schedule = Schedule(config, self.optimizer, config.steps(setup.rows))
-        self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
-        # This starts the scaler, also on a rank that will have no loss to scale.
-        self.scaler.scale(torch.zeros((), device=group.device))
-        self._best: dict[str, Any] | None = None
 
     @property
     def is_sharded(self) -> bool:
@@ -84,15 +86,10 @@ class ModelState:
         FrozenWeights.check(first, self.network)
         if first["best"]:
             self.keep_weights()
+        if saved.own and saved.own is not first:
+            _take_pieces(saved.own)  # They come again among the others.
         for part in chain([first], saved.others):
-            if "weights" in part:
-                state.restore_weights(self.network, part["weights"], device)
-            if self._best and part.get("best"):
-                self._best |= {key: part["best"][key] for key in ("buffers", "extra")}
-                for name, piece in part["best"]["parameters"].items():
-                    state.fill(self._best["parameters"][name], piece)
-            stateful = self.strategy.stateful(self.optimizer)
-            state.restore_moments(self.network, stateful, part.get("moments", {}))
+            self._restore_pieces(*_take_pieces(part))
             memory = part.get("compression", {}).get((self._group.rank, self._group.world))
             if compression and memory:
                 compression.restore(memory)
@@ -100,6 +97,15 @@ class ModelState:
         state.restore_settings(self.network, first["settings"])
         self.scaler.load_state_dict(first["scaler"])
         self.schedule.restore(first, steps)
+
+    def _restore_pieces(self, weights: Any, best: Any, moments: Any) -> None:
+        if weights:
+            state.restore_weights(self.network, weights, self._group.device)
+        if self._best and best:
+            self._best |= {key: best[key] for key in ("buffers", "extra")}
+            for name, piece in best["parameters"].items():
+                state.fill(self._best["parameters"][name], piece)
+        state.restore_moments(self.network, self.strategy.stateful(self.optimizer), moments or {})
 
     def pack(self) -> Files:
         """Serialize the network as an ordinary one. Its training state goes first, to make room."""
@@ -110,4 +116,9 @@ class ModelState:
         for name in self._held:
             self.network.get_parameter(name).requires_grad_(True)
         self.network.eval()
-        return self.strategy.pack(self._code)
+        return self.strategy.pack(self._initial)
+
+
+def _take_pieces(part: dict[str, Any]) -> list[Any]:
+    """Take what is large out of a checkpoint's part, so that a rank holds one part at a time."""
+    return [part.pop(key, None) for key in ("weights", "best", "moments")]

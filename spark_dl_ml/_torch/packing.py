@@ -1,11 +1,10 @@
-"""A module as two files: its tensors in safetensors, and all the rest in a pickle."""
+"""A module as files: its tensors in safetensors, and all the rest in a pickle."""
 
 import copy
 import json
 import pickle
 from typing import IO, Any, TypeVar, cast
 
-import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -15,30 +14,29 @@ from torch.overrides import TorchFunctionMode
 from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError, summarize
-from spark_dl_ml._storage.store import temporary_store
-from spark_dl_ml._torch import captured
+from spark_dl_ml._storage.lazy_files import Content
+from spark_dl_ml._torch import captured, weight_files
 
 T = TypeVar("T")
 
-WEIGHTS_FILE = "weights.safetensors"
-_LARGE_BYTES = 1 << 26
-
 
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
-    tensors = {} if network is None else _named_tensors(network)
+    weights = {} if network is None else weight_files.write(named_tensors(network))
+    return pack_code(network, extras) | weights
+
+
+def pack_code(network: nn.Module | None, extras: dict[str, Any]) -> Files:
+    """Serialize all but the tensors, to which it refers by name."""
+    tensors = {} if network is None else named_tensors(network)
     names = {id(tensor): name for name, tensor in tensors.items()}
-    files = {pickling.CODE_FILE: TorchPickler.dumps((network, extras), "model", names)}
-    if network is not None:
-        files[WEIGHTS_FILE] = _serialize(_unshared(tensors))
-    return files
+    return {pickling.CODE_FILE: TorchPickler.dumps((network, extras), "model", names)}
 
 
 def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
-    weights = safetensors.torch.load(files[WEIGHTS_FILE]) if WEIGHTS_FILE in files else {}
-    return assemble(files[pickling.CODE_FILE], weights)
+    return assemble(files[pickling.CODE_FILE], weight_files.read(files))
 
 
-def assemble(code: bytes, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
+def assemble(code: Content, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
     return _TorchUnpickler.loads(code, weights)
 
 
@@ -47,7 +45,7 @@ def copy_on_cpu(value: T, what: str) -> T:
 
 
 def restore(network: nn.Module, files: Files) -> None:
-    weights = safetensors.torch.load(files[WEIGHTS_FILE])
+    weights = weight_files.read(files)
     # A tied tensor is saved under its first name, and some buffers are not part of the state.
     first_names = {
         id(t): name for name, t in [*network.named_buffers(), *network.named_parameters()]
@@ -92,30 +90,9 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _serialize(tensors: dict[str, torch.Tensor]) -> bytes:
-    if sum(each.nbytes for each in tensors.values()) < _LARGE_BYTES:
-        return safetensors.torch.save(tensors)
-    with temporary_store(None) as store:  # In memory, safetensors would make a second copy.
-        safetensors.torch.save_file(tensors, f"{store.location.path}/{WEIGHTS_FILE}")
-        return store.get({WEIGHTS_FILE: WEIGHTS_FILE})[WEIGHTS_FILE]
-
-
-def _named_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
+def named_tensors(network: nn.Module) -> dict[str, torch.Tensor]:
     named = [*network.named_parameters(), *network.named_buffers()]
     return {name: t for name, t in named if not is_lazy(t) and t.layout == torch.strided}
-
-
-def _unshared(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copy the tensors that safetensors refuses: those that share memory or are not contiguous."""
-    result, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes:
-            tensor = tensor.clone()
-        seen.add(storage.data_ptr())
-        result[name] = tensor
-    return result
 
 
 def reduce_on_cpu(value: object) -> Any:

@@ -21,6 +21,12 @@ class TrainResult:
     network: dict[str, str] | None = None
     """The trained network's files in the store, once training has ended."""
 
+    @staticmethod
+    def merged(by_rank: "list[TrainResult]") -> "TrainResult":
+        """Add to rank 0's result the files that the others wrote."""
+        files = {name: stored for each in by_rank for name, stored in (each.network or {}).items()}
+        return replace(by_rank[0], network=files or None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:

@@ -18,7 +18,7 @@ from spark_dl_ml._worker.rank import Rank, nothing
 
 
 def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
-    """Train as one rank, in the process that suits it. Only rank 0's result has content."""
+    """Train as one rank, in the process that suits it. Only rank 0's result has a history."""
     main = partial(_join_and_train, job, read)
     on_gpu = rank.slot.gpu is not None
     has_peers = rank.world > 1
@@ -137,12 +137,10 @@ def _train(
         if progress.best_epoch:
             trainer.restore_weights()
         trainer.end(progress.history)
-        files = trainer.pack()
+        files = job.store.put(f"trained-{job.attempt}", trainer.pack())
     if rank.index > 0:
-        return TrainResult()
+        return TrainResult(network=files)
     # A checkpoint of an earlier driver's may be from beyond the pause.
     history = tuple(progress.history[:pause])
     kept = min(trainer.kept_epoch() or progress.best_epoch or len(history), len(history))
-    return TrainResult(
-        history, kept, job.store.put(f"trained-{job.attempt}", files) if files else None
-    )
+    return TrainResult(history, kept, files)

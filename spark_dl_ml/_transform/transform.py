@@ -63,5 +63,5 @@ def plan_for_tasks(
 
 def _share(spark: SparkSession, network: PackedNetwork) -> broadcast.SharedFiles:
     if network not in _shared or not _shared[network].is_valid_in(spark):
-        _shared[network] = broadcast.share(spark, network.files)
+        _shared[network] = broadcast.share(spark, network.files, to_map=True)
     return _shared[network]

@@ -124,4 +124,5 @@ def _from_local_disk(
             read = partial(delivery.read_received, store)
         given = set(store.names())
         result = main(job.moved_to(store, rank.world), read, rank)
-        return result, store.get({name: name for name in store.names() if name not in given})
+        added = store.get({name: name for name in store.names() if name not in given})
+        return result, {name: bytes(content) for name, content in added.items()}

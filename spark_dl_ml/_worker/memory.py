@@ -2,14 +2,17 @@
 
 import ctypes
 import gc
+import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import psutil
 
 # From glibc's malloc.h. Its own tuning of the two thresholds stops at 32 and 64 MiB.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_MADV_PAGEOUT = 21
 
 _WORTH_A_COLLECTION = 1 << 26
 _MANY_MODULES = 200
@@ -62,6 +65,27 @@ def releasing_memory() -> Iterator[None]:
             libc.malloc_trim(0)
 
 
+def can_drop_pages() -> bool:
+    return _glibc() is not None
+
+
+def drop_pages(address: int, size: int) -> None:
+    """Take a shared mapping's pages out of this process. The file keeps their content."""
+    _advise(address, size, mmap.MADV_DONTNEED)
+
+
+def evict_pages(address: int, size: int) -> None:
+    """Ask the kernel to reclaim pages of any kind, where it can without losing their content."""
+    _advise(address, size, _MADV_PAGEOUT)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    if libc := _glibc():
+        before = address % mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(size + before), advice)
+
+
+@cache
 def _glibc() -> ctypes.CDLL | None:
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     return libc if hasattr(libc, "malloc_trim") else None

@@ -10,18 +10,16 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import internals, packing, state
+from spark_dl_ml._torch import internals, state
 from spark_dl_ml._torch.gradients import GradientSum, scale_down, sparse_parameters
 from spark_dl_ml._torch.group import Group, connect_to_itself
-from spark_dl_ml._torch.strategies.replicated import Replicated
+from spark_dl_ml._torch.strategies.split import Split
 
 _NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "SparseAdam")
 
 
-class DTensorStrategy(Replicated):
-    is_sharded = needs_lockstep = True
+class DTensorStrategy(Split):
     param: str
 
     @classmethod
@@ -41,20 +39,10 @@ class DTensorStrategy(Replicated):
         self._group.share_timeout(mesh.get_all_groups())
         return mesh
 
-    @torch.no_grad()
-    def pack(self, code: bytes) -> Files:
-        settings, whole = state.save_settings(self._network), {}
-        for name, tensor in [*self._network.named_parameters(), *self._network.named_buffers()]:
-            if isinstance(tensor, DTensor):
-                tensor = cast(DTensor, tensor.to(self._group.device)).full_tensor()
-            if self._group.rank == 0:
-                whole[name] = tensor.detach().cpu()
-        if self._group.rank > 0:
-            return {}
-        network = packing.assemble(code, whole)[0]
-        assert network is not None
-        state.restore_settings(network, settings)
-        return packing.pack(network, {})
+    def _whole(self, name: str, parameter: Tensor) -> Tensor:
+        if not isinstance(parameter, DTensor):
+            return parameter
+        return cast(DTensor, parameter.to(self._group.device)).full_tensor()
 
 
 def own_output(module: nn.Module, inputs: object, output: object) -> object:

@@ -1,5 +1,8 @@
 """Every rank has the whole network and its optimizer. The other strategies extend this one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import nn, optim
 
 from spark_dl_ml._core.config import TrainConfig
@@ -30,6 +33,14 @@ class Replicated:
     def check(cls, network: nn.Module, config: TrainConfig) -> None:
         """Refuse, on the driver, a network that this strategy cannot train."""
 
+    @staticmethod
+    @contextmanager
+    def unpacking(files: Files) -> Iterator[nn.Module]:
+        """Give the network for which to make the strategy. It has its weights after the block."""
+        network = packing.unpack(files)[0]
+        assert network is not None
+        yield network
+
     def _place(self) -> None:
         self._network.to(self._group.device)
 
@@ -46,6 +57,6 @@ class Replicated:
         sparse = sparse_parameters(self._network) if keeps_sparse else ()
         return GradientSum(self._network.parameters(), self._group, sparse, self.compression)
 
-    def pack(self, code: bytes) -> Files:
-        """Serialize the network. All ranks call this, with the `code` that it came with."""
+    def pack(self, initial: Files) -> Files:
+        """Serialize the network. All ranks call this, with the files that it came from."""
         return packing.pack(self._network, {}) if self._group.rank == 0 else {}

@@ -1,0 +1,102 @@
+"""Files that are read only as far as they are needed, so that large weights pass as a stream."""
+
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from spark_dl_ml._storage import chunks
+
+LARGE_BYTES = 1 << 26
+_STREAM_BYTES = 1 << 24
+
+
+class LazyFile(ABC):
+    """As for bytes, `len` gives its size, a slice some of its content, and `bytes` all of it."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, start: int, size: int) -> bytes: ...
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(len(self))
+        return self.read(start, stop - start)
+
+    def __bytes__(self) -> bytes:
+        return self.read(0, len(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (bytes(self),)
+
+
+Content = bytes | LazyFile
+
+
+@dataclass(frozen=True)
+class LocalFile(LazyFile):
+    """An open file. It stays readable when it is deleted."""
+
+    file: pa.OSFile
+
+    @classmethod
+    def open(cls, path: Path) -> "LocalFile":
+        return cls(pa.OSFile(str(path)))
+
+    @property
+    def path(self) -> str:
+        """A name under which this process can open the file."""
+        return f"/dev/fd/{self.file.fileno()}"
+
+    def __len__(self) -> int:
+        return self.file.size()
+
+    def read(self, start: int, size: int) -> bytes:
+        return self.file.read_at(size, start)
+
+
+def stays_on_disk(name: str, size: int) -> bool:
+    """Whether a file is large weights, which can be mapped from where they are."""
+    return name.endswith(".safetensors") and size >= LARGE_BYTES and os.name == "posix"
+
+
+def take(path: Path) -> Content:
+    """Return a local file's content, which outlasts the file."""
+    is_large = stays_on_disk(path.name, path.stat().st_size)
+    return LocalFile.open(path) if is_large else path.read_bytes()
+
+
+def written_by(write: Callable[[Path], object], name: str) -> Content:
+    """Have a temporary file written, and take it. Its name is gone at once."""
+    with tempfile.TemporaryDirectory(prefix="spark-dl-ml-", dir=scratch_folder()) as folder:
+        write(path := Path(folder, Path(name).name))
+        return take(path)
+
+
+def keep(name: str, content: Content) -> Content:
+    """Copy a file to this machine, so that it outlasts the place where it is."""
+    if not stays_on_disk(name, len(content)):
+        return bytes(content)
+    return written_by(lambda path: save(content, path), name)
+
+
+def save(content: Content, path: Path) -> None:
+    with path.open("wb") as file:
+        stream(content, file.write)
+
+
+def stream(content: Content, write: Callable[[bytes], object]) -> None:
+    for _, chunk in chunks.split(content, _STREAM_BYTES):
+        write(chunk)
+
+
+def scratch_folder() -> str | None:
+    """In a task, return the folder that the cluster has set aside for temporary files."""
+    first = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+    return first if os.path.isdir(first) else None

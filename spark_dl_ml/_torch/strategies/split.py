@@ -1,0 +1,66 @@
+"""What the strategies share under which no rank has all weights, not even to load or save them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from spark_dl_ml._core.framework import Files
+from spark_dl_ml._core.pickling import CODE_FILE
+from spark_dl_ml._torch import packing, state, weight_files
+from spark_dl_ml._torch.strategies.replicated import Replicated
+
+
+class Split(Replicated, ABC):
+    is_sharded = needs_lockstep = True
+
+    @staticmethod
+    @contextmanager
+    def unpacking(files: Files) -> Iterator[nn.Module]:
+        """Give a network whose parameters are untouched memory, and read them once it is split."""
+        stored = weight_files.index(files)
+        empty = {name: each.empty() for name, each in stored.items()}
+        network = packing.assemble(files[CODE_FILE], empty)[0]
+        assert network is not None
+        for name in empty.keys() - dict(network.named_parameters()):
+            stored[name].fill(empty.pop(name))
+        unsplit = WeakValueDictionary(empty)
+        empty.clear()
+        yield network
+        for name, parameter in network.named_parameters():
+            if name in stored:
+                stored[name].fill(parameter)
+            # A closure or a list may still have the one that splitting has replaced.
+            if (replaced := unsplit.get(name, parameter)) is not parameter:
+                stored[name].fill(replaced)
+
+    @torch.no_grad()
+    def pack(self, initial: Files) -> Files:
+        """The ranks take turns to gather a file's parameters and write it."""
+        group, own = self._group, packing.named_tensors(self._network)
+        stored, parameters = weight_files.index(initial), dict(self._network.named_parameters())
+        # Buffers come first, which leaves them to rank 0.
+        sizes = {name: 0 for name in stored if name not in parameters}
+        sizes |= {name: stored[name].nbytes for name in parameters if name in stored}
+        files = Files()
+        for number, (file, names) in enumerate(weight_files.parts(sizes).items()):
+            is_writer, tensors = number % group.world == group.rank, {}
+            for name in names:
+                whole = self._whole(name, own[name]) if name in parameters else own[name]
+                if is_writer:
+                    tensors[name] = whole.detach().cpu()
+            if is_writer:
+                files[file] = weight_files.write_part(tensors)
+        if group.rank > 0:
+            return files
+        skeleton = packing.assemble(initial[CODE_FILE], {n: stored[n].empty() for n in stored})[0]
+        assert skeleton is not None
+        state.restore_settings(skeleton, state.save_settings(self._network))
+        return packing.pack_code(skeleton, {}) | files
+
+    @abstractmethod
+    def _whole(self, name: str, parameter: Tensor) -> Tensor:
+        """Gather a parameter on all ranks."""
