@@ -124,7 +124,7 @@ class Trainer(ABC):
     """Trains one rank's copy of the network. All ranks make the same calls, in the same order."""
 
     replica: int
-    """The data-parallel index. Ranks of one tensor-parallel group share it, and their rows."""
+    """The data-parallel index. Ranks that split one replica share it, and their rows."""
     is_sharded = False
     """Whether every rank has state of its own to save, even between epochs."""
     learning_rate: float | None = None

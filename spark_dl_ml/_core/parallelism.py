@@ -6,8 +6,9 @@ from math import gcd
 from spark_dl_ml._errors import ConfigError
 
 SPLIT_NEEDS_OWN_GPUS = (
-    "strategy 'fsdp' and tensorParallel need a GPU for each worker, but some would share one, and "
-    "NCCL refuses that. Lower numWorkers to the number of GPUs, or set device to 'cpu'."
+    "strategy 'fsdp', 'pipeline' and tensorParallel need a GPU for each worker, but some would "
+    "share one, and NCCL refuses that. Lower numWorkers to the number of GPUs, or set device to "
+    "'cpu'."
 )
 
 
@@ -22,23 +23,25 @@ class Parallelism:
 
     @property
     def splits_weights(self) -> bool:
-        return self.strategy == "fsdp" or bool(self.tensor_plan)
+        return self.strategy in ("fsdp", "pipeline") or bool(self.tensor_plan)
 
     @property
     def needs_fresh_process(self) -> bool:
         """DTensor's caches outlive a process group, and PowerSGD fails on CPUs if it sees a GPU."""
         return self.splits_weights or self.compression == "powersgd"
 
-    def tensor_ranks(self, workers: int) -> int:
+    def ranks_per_replica(self, workers: int) -> int:
         """Count the ranks that share a replica. A restart may leave too few for `tensor_size`."""
+        if self.strategy == "pipeline":
+            return workers
         return gcd(self.tensor_size or workers, workers) if self.tensor_plan else 1
 
     def replicas(self, workers: int) -> int:
         """Count the data-parallel replicas. Each has rows of its own, and consecutive ranks."""
-        return workers // self.tensor_ranks(workers)
+        return workers // self.ranks_per_replica(workers)
 
     def check(self, workers: int, precision: str, compile: str) -> None:
-        split = "tensorParallel" if self.tensor_plan else "strategy 'fsdp'"
+        split = "tensorParallel" if self.tensor_plan else f"strategy {self.strategy!r}"
         rules = {
             "cpuOffload needs strategy='fsdp'. Set that too.": (
                 self.cpu_offload and self.strategy != "fsdp"
@@ -48,8 +51,11 @@ class Parallelism:
             ),
             f"tensorParallelSize is {self.tensor_size}, which does not divide numWorkers, "
             f"{workers}. Change one of them.": workers % (self.tensor_size or 1),
-            f"tensorParallel cannot be combined with strategy {self.strategy!r}. Use 'ddp'.": (
-                self.tensor_plan and self.strategy != "ddp"
+            f"tensorParallel cannot be combined with strategy {self.strategy!r}. Use 'ddp' "
+            "or 'fsdp'.": self.tensor_plan and self.strategy not in ("ddp", "fsdp"),
+            "activationCheckpointing cannot be combined with strategy 'pipeline'. Unset it, and "
+            "raise accumulationSteps to save memory.": (
+                self.activation_checkpointing and self.strategy == "pipeline"
             ),
             f"gradientCompression cannot be combined with {split}. Unset it.": (
                 self.compression and self.splits_weights

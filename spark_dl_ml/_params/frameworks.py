@@ -36,8 +36,8 @@ class TorchParams(HasParams):
 
     strategy = AutoParam(
         "'ddp' keeps all the state on every worker. 'zero1' shards the optimizer's, and 'fsdp' "
-        "the weights and gradients too.",
-        to.one_of("ddp", "zero1", "fsdp"),
+        "the weights and gradients too. 'pipeline' gives each worker a run of the blocks.",
+        to.one_of("ddp", "zero1", "fsdp", "pipeline"),
         "ddp",
     )
     getStrategy, setStrategy = accessors(strategy)

@@ -85,7 +85,7 @@ class StepKeywords(EstimatorKeywords, total=False):
 class TorchKeywords(StepKeywords, total=False):
     trainStep: Callable[[Any, Any], Any] | None
     learningRateFactors: Mapping[str, float]
-    strategy: Literal["ddp", "zero1", "fsdp"]
+    strategy: Literal["ddp", "zero1", "fsdp", "pipeline"]
     cpuOffload: bool
     activationCheckpointing: bool
     tensorParallel: Mapping[str, Literal["colwise", "rowwise"]]

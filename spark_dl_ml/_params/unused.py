@@ -13,12 +13,21 @@ from spark_dl_ml._storage.locations import Location
 def warn_of_training_params(
     params: EstimatorParams, config: TrainConfig, *places: Location | None
 ) -> None:
+    spread = config.parallelism
     if config.patience is None:
         _warn(params, ("earlyStoppingMetric", "greaterIsBetter"), "without earlyStoppingPatience")
     if config.workers == 1:
         between_workers = ["networkInterface", "gradientCompression", "tensorParallel"]
-        between_workers += [] if config.parallelism.cpu_offload else ["strategy"]
+        between_workers += [] if spread.cpu_offload else ["strategy"]
         _warn(params, between_workers, "while numWorkers is 1")
+    elif spread.strategy == "pipeline" and config.accumulation_steps == 1:
+        warn(
+            "With accumulationSteps 1, the workers of a pipeline only take turns. Raise it to "
+            "numWorkers or more, so that they work at the same time.",
+            stacklevel=2,
+        )
+    elif spread.tensor_plan and spread.replicas(config.workers) == 1 and not spread.cpu_offload:
+        _warn(params, ["strategy"], "unless tensorParallelSize is below numWorkers")
     if not any(place and place.options for place in places):
         _warn(
             params,

@@ -1,5 +1,6 @@
 """Runs a sample batch through the loss, metrics and optimizer, and finds what will not train."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,8 +15,8 @@ from spark_dl_ml._core.framework import DryRunReport, TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored
-from spark_dl_ml._torch import packing, step_traits, strategies
-from spark_dl_ml._torch.autograd_graph import leaves
+from spark_dl_ml._torch import gathering, packing, step_traits, strategies
+from spark_dl_ml._torch.autograd_graph import leaves, only_the_graph
 from spark_dl_ml._torch.buffers import allowing_single_row
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.criterion import Criterion, LabelLosses
@@ -23,6 +24,7 @@ from spark_dl_ml._torch.forward import Forward, augment, by_key
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.optimizers import shadowed_params
+from spark_dl_ml._torch.pipeline import trial
 from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._torch.strategies import activation_checkpointing
 from spark_dl_ml._train.augmenting import try_augment
@@ -51,6 +53,9 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
         tracker.finish()
     found = shadowed_params(config, network, config.steps(setup.rows))
     strategies.choose(config.parallelism).check(network, config)
+    if config.parallelism.strategy == "pipeline":
+        cuts = trial.cut(network, partial(_results, tracker.criterion, batch), config.workers)
+        setup = replace(setup, traits=replace(setup.traits, cuts=cuts))
     if config.parallelism.activation_checkpointing:
         activation_checkpointing.plan(network)
     if not callable(config.step):  # A step may call them.
@@ -69,12 +74,17 @@ def unused_methods(network: nn.Module, trains: bool) -> list[str]:
     return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
 
 
+def _results(criterion: Criterion, batch: Batch) -> list[Tensor]:
+    with gathering.running(Group(torch.device("cpu"))):
+        result = criterion.evaluate(batch.map(copy.deepcopy))
+    return [*result.totals, *result.outputs, *(mean for mean, _ in result.figures.values())]
+
+
 def _untrained(network: nn.Module, losses: LabelLosses, batch: Batch) -> list[str]:
     """Warn of what gets no gradient, by the autograd graph of a call in training mode."""
-    forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     returned = None
     # In training a network may need the other ranks, or a callback's help.
-    with rolled_back(network), torch.enable_grad(), forgetting:
+    with rolled_back(network), only_the_graph():
         with suppress(Exception):
             returned = Forward(network.train()).unnamed(batch.inputs)
         if returned is None:

@@ -37,7 +37,8 @@ class FrozenWeights:
         for name, checksum in saved.get("unchanged", {}).items():
             parameter = network.get_parameter(name)
             piece = state.piece_of(parameter)["values"]
-            if piece.shape == parameter.shape and _checksum(piece) != checksum:
+            is_whole = piece.numel() and piece.shape == parameter.shape
+            if is_whole and _checksum(piece) != checksum:
                 raise ConfigError(
                     f"The checkpoint leaves out the frozen weight {name!r}, which has other values "
                     "in this model. Pass the network that it began with, or choose another "

@@ -68,11 +68,21 @@ class Group:
 
         return wait
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Overwrite a tensor with rank 0's."""
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Overwrite a tensor with one rank's."""
         if self.world > 1:
             with self.waiting():
-                distributed.broadcast(tensor, group=self.handle, group_src=0)
+                distributed.broadcast(tensor, group=self.handle, group_src=source)
+
+    def send(self, tensor: torch.Tensor, to: int) -> None:
+        with self.waiting():
+            distributed.send(tensor, group=self.handle, group_dst=to)
+
+    def receive(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        """Overwrite a tensor with what a rank sends."""
+        with self.waiting():
+            distributed.recv(tensor, group=self.handle, group_src=source)
+        return tensor
 
     def gather(self, value: T) -> list[T]:
         """Collect tensors or plain values. Unlike `all_gather_object`, this runs no peer's code."""

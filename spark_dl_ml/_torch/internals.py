@@ -56,6 +56,26 @@ def tree_leaves(nest: Any) -> list[Any]:
     return _private("torch.utils._pytree", "tree_leaves")(nest)
 
 
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    return _private("torch.utils._pytree", "tree_map_only")(Tensor, function, nest)
+
+
+def wrapper_tensor(cls: type, shape: tuple[int, ...], like: Tensor) -> Any:
+    """Make an instance of a subclass that has a shape and a type, and no values of its own."""
+    make = _private(Tensor, "_make_wrapper_subclass")
+    return make(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def no_torch_function() -> Any:
+    """Return the `__torch_function__` of a subclass that only has `__torch_dispatch__`."""
+    return _private(torch, "_C._disabled_torch_function_impl")
+
+
+def no_dispatch() -> Any:
+    """Return a context in which operators ignore `__torch_dispatch__`."""
+    return _private("torch.utils._mode_utils", "no_dispatch")()
+
+
 def as_returned(exported: nn.Module, outputs: list[Any]) -> Any:
     """Put an exported program's flat outputs back into the structure that it returns."""
     return _private("torch.utils._pytree", "tree_unflatten")(

@@ -21,7 +21,7 @@ class ModelState:
         with strategy.unpacking(files) as network:
             self.network = network
             self._prepare()
-            self.strategy = strategy(network, group, config)
+            self.strategy = strategy(network, group, setup)
         self.optimizer = self.strategy.make_optimizer()
         self.schedule = Schedule(config, self.optimizer, config.steps(setup.rows))
         self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
@@ -60,6 +60,7 @@ class ModelState:
 
     def save(self) -> dict[str, Any]:
         """Return this rank's part of a checkpoint. What all ranks have alike is left to rank 0."""
+        self.strategy.before_checkpoint()
         saved: dict[str, Any] = {"buffers": dict(self.network.named_buffers())}
         is_first, compression = self._group.rank == 0, self.strategy.compression
         if compression and compression.has_memory:

@@ -39,10 +39,12 @@ def piece_of(tensor: Any, copy: bool = False) -> Piece:
     offset, values = [0] * tensor.ndim, tensor.detach()
     if hasattr(tensor, "placements"):
         mesh, values = tensor.device_mesh, values.to_local()
-        for axis, placement in enumerate(tensor.placements):
-            if placement.is_shard():  # As torch.chunk cuts.
-                length = -(-tensor.shape[placement.dim] // mesh.size(axis))
-                offset[placement.dim] = length * mesh.get_local_rank(axis)
+        lengths = list(tensor.shape)
+        # Layers are split first, along the mesh's last axis, and FSDP cuts up the parts.
+        for axis, placement in reversed(list(enumerate(tensor.placements))):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                lengths[dim] = -(-lengths[dim] // mesh.size(axis))  # As torch.chunk cuts.
+                offset[dim] += lengths[dim] * mesh.get_local_rank(axis)
     return {"offset": offset, "values": values.to("cpu", copy=True) if copy else values}
 
 
@@ -123,7 +125,7 @@ def save_moments(network: nn.Module, optimizer: optim.Optimizer) -> dict[str, di
             for key, value in optimizer.state[parameter].items()
         }
         for name, parameter in network.named_parameters()
-        if parameter in optimizer.state
+        if parameter in optimizer.state and parameter.numel()
     }
 
 
@@ -137,7 +139,11 @@ def restore_moments(
     """Load the optimizer's state that one part has, for the parameters that this optimizer has."""
     groups = {id(each): group for group in optimizer.param_groups for each in group["params"]}
     for name, parameter in network.named_parameters():
-        if (group := groups.get(id(parameter))) is None or name not in saved:
+        if (
+            (group := groups.get(id(parameter))) is None
+            or name not in saved
+            or not parameter.numel()
+        ):
             continue
         own = optimizer.state[parameter]
         for key, entry in saved[name].items():

@@ -41,7 +41,7 @@ class Step:
 
     def __call__(self, batch: Batch) -> None:
         batch = self._ordered(batch)
-        masses = self._criterion.masses(batch)
+        masses = self._masses(batch)
         results = self._backward(batch, self._tracker.overall(masses))
         self._gradients()
         if masses is None:  # The loss was divided by the rows, for want of anything better.
@@ -54,14 +54,20 @@ class Step:
 
     def validate(self, batch: Batch) -> None:
         batch = self._ordered(batch)
+        results, masses = self._evaluate(batch), self._masses(batch)
+        self._tracker.record(
+            batch, results, self._tracker.told_mass(results) if masses is None else masses
+        )
+
+    def _masses(self, batch: Batch) -> Tensor | None:
+        return self._criterion.masses(batch)
+
+    def _evaluate(self, batch: Batch) -> list[StepOutput]:
         (parts, dummies), results = self._split(batch), []
         for index, part in enumerate(parts + dummies):
             with gathering.running(self._group, counts=index < len(parts)):
                 results.append(self._criterion.evaluate(part))
-        results, masses = results[: len(parts)], self._criterion.masses(batch)
-        self._tracker.record(
-            batch, results, self._tracker.told_mass(results) if masses is None else masses
-        )
+        return results[: len(parts)]
 
     def _ordered(self, batch: Batch) -> Batch:
         return like_lengths.longest_first(batch) if self._call_tokens and batch.rows else batch
@@ -115,7 +121,8 @@ class Step:
 
     def _update(self) -> None:
         groups = self._optimizer.param_groups
-        if all(parameter.grad is None for group in groups for parameter in group["params"]):
+        has_none = all(parameter.grad is None for group in groups for parameter in group["params"])
+        if has_none and not self._strategy.needs_lockstep:  # Else the others may wait in `clip`.
             return
         if self._config.max_grad_norm is not None:
             self._scaler.unscale_(self._optimizer)

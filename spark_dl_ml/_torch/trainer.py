@@ -12,7 +12,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import graphs, loose_tensors, state, transfer
-from spark_dl_ml._torch.buffers import hold_frozen_statistics, unify_buffers
+from spark_dl_ml._torch.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.builtin_modules import is_builtin
 from spark_dl_ml._torch.callback import Callback, TrainingState
 from spark_dl_ml._torch.forward import Forward, augment
@@ -35,13 +35,14 @@ class TorchTrainer(SteppingTrainer):
         config = setup.config
         config.check_device(group.on_gpu)
         self._model_state = model_state = ModelState(group, files, setup)
-        self._network, self._replicas = model_state.network, model_state.strategy.replicas
-        self.replica, self.is_sharded = self._replicas.rank, model_state.is_sharded
+        self._network, self._strategy = model_state.network, model_state.strategy
+        self.replica = group.rank // config.parallelism.ranks_per_replica(group.world)
+        self.is_sharded = model_state.is_sharded
         inductor = config.compile == "inductor"
         self._forward = forward = Forward(
             model_state.network, config.precision, inductor, group.device
         )
-        self._tracker = TorchLossTracker(setup, forward, self._replicas)
+        self._tracker = TorchLossTracker(setup, forward, self._strategy.replicas)
         self._state = TrainingState(model_state.network, model_state.optimizer, group.rank, [])
         self._step: Step | None = None
         self._epoch = self._steps = self._rows = self._total_rows = 0
@@ -114,7 +115,7 @@ class TorchTrainer(SteppingTrainer):
                 break
             after_step(step)
         self._sync_loss()
-        unify_buffers(self._network, self._replicas, self._rows / self._total_rows)
+        self._strategy.end_epoch(self._rows / self._total_rows)
         if self._config.compile == "inductor":
             self.compiled_as = "inductor"
         elif isinstance(self._step, ReplayedStep) and self._step.replayed:
@@ -147,6 +148,10 @@ class TorchTrainer(SteppingTrainer):
             state.restore_random(left["random"], self._group.device)
 
     def _make_step(self) -> Step:
+        if self._config.parallelism.strategy == "pipeline":  # Its import takes seconds.
+            from spark_dl_ml._torch.pipelined_step import PipelinedStep
+
+            return PipelinedStep(self._model_state, self._tracker, self._setup)
         replays = self._config.compile == "cuda_graph" or (
             self._picks_graphs and is_builtin(self._network) and self._tracker.criterion.is_builtin
         )

@@ -19,6 +19,7 @@ from spark_dl_ml._torch.criterion import Criterion, LabelLosses, StepOutput, out
 from spark_dl_ml._torch.cross_entropies import CrossEntropies, CrossEntropy
 from spark_dl_ml._torch.forward import Forward, by_key
 from spark_dl_ml._torch.means import as_number, total_of
+from spark_dl_ml._torch.pipeline.cuts import Cuts
 from spark_dl_ml._train.epoch_timer import BOOKKEEPING
 
 _EXPECTED = (
@@ -42,6 +43,8 @@ class StepTraits:
     """Whether its mean is over the targets of one cross-entropy."""
     splits_by_length: bool = False
     """Whether its rows are padded texts that do not interact."""
+    cuts: Cuts | None = None
+    """Where a pipeline's stages may begin."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What each rank does, from reading its shard to handing back the weights."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 
 from spark_dl_ml._core.framework import Framework, Trainer, TrainSetup, load_framework
@@ -12,8 +12,7 @@ from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._train.checkpoint_manager import CheckpointManager
 from spark_dl_ml._train.epochs import EpochLoop
 from spark_dl_ml._train.job import TrainJob, TrainResult
-from spark_dl_ml._worker import gpus, isolation
-from spark_dl_ml._worker.memory import reusing_memory
+from spark_dl_ml._worker import gpus, isolation, memory
 from spark_dl_ml._worker.rank import Rank, nothing
 
 
@@ -36,6 +35,8 @@ def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult
     gpu = _confirm_gpu(job, framework, rank)
     device = "the CPU" if gpu is None else f"GPU {rank.slot.gpu}"
     rank.log(f"trains on {device}, with {rank.threads} core(s)")
+    if job.parallelism.splits_weights:  # The process is this fit's own.
+        memory.return_large_blocks()
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
         with framework.join(rank, gpu) as make_trainer:
@@ -80,7 +81,8 @@ def _train(
     config = setup.config
     manager = CheckpointManager(job, rank, trainer)
     limit = config.memory_limit or rank.resources.default_memory_limit()
-    if config.parallelism.tensor_plan:  # A replica's ranks must take their rows in one order.
+    # A replica's ranks must take their rows in one order.
+    if config.parallelism.ranks_per_replica(rank.world) > 1:
         limit = int(trainer.broadcast(float(limit)))
     progress = manager.begin(limit, whole_passes=not config.epoch_steps)
     rank.log(f"holds up to {progress.memory_limit:,} bytes of rows in memory (memoryLimit)")
@@ -129,7 +131,8 @@ def _train(
             checkpoint=checkpoint,
             checkpoint_seconds=job.checkpoint_seconds if regular else None,
         )
-        with closing(epochs), reusing_memory():
+        is_split = config.parallelism.splits_weights
+        with closing(epochs), nullcontext() if is_split else memory.reusing_memory():
             trainer.fit(epochs)
 
     files = None

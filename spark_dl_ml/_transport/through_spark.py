@@ -91,7 +91,7 @@ class _CachedRows(Rows):
         keys = {
             r[0]: r[1] for r in numbers.selectExpr(f"pmod(hash(id), {workers})", "id").collect()
         }
-        size = job.parallelism.tensor_ranks(workers)
+        size = job.parallelism.ranks_per_replica(workers)
         by_replica = [[keys[first + i] for i in range(size)] for first in range(0, workers, size)]
         shards = delivery.ShardAssignment.of(
             self.selection, self.manifest, by_replica, job.shuffle_seed

@@ -53,6 +53,15 @@ def reusing_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def return_large_blocks() -> None:
+    """Have glibc map each large block on its own from now on, and give it back when it is freed.
+
+    Gathering one layer after another else leaves a heap of holes, several times the weights' size.
+    """
+    if libc := _glibc():
+        libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
+
+
 @contextmanager
 def releasing_memory() -> Iterator[None]:
     """Frees the networks that a block has dropped. Each is a cycle, and glibc keeps its pages."""

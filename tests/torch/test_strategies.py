@@ -5,79 +5,26 @@ import pytest
 import torch
 from torch import nn
 
-from spark_dl_ml import Callback, ConfigError, TorchEstimator
+from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._torch import state
 from spark_dl_ml._torch.strategies import activation_checkpointing
 from tests.faults import Diary, assert_same_fit
 from tests.frames import assert_same_weights, blobs, softmax, values
 from tests.kits import torch_kit as kit
 from tests.tables import table
+from tests.torch.spreading import SPLIT, TWO_AXES, Holds, assert_as_ddp, awkward_rows, demanding
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training restarts")
-
-SPLIT = {"words": "rowwise", "blocks.*.0": "colwise", "blocks.*.2": "rowwise"}
-
-
-class Net(nn.Module):
-    """With blocks, an embedding, a frozen layer and one that is never used."""
-
-    def __init__(self):
-        super().__init__()
-        self.words, self.first, self.unused = nn.Embedding(4, 6), nn.Linear(4, 6), nn.Linear(1, 1)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(6, 10), nn.ELU(inplace=True), nn.Linear(10, 6))
-            for _ in range(2)
-        )
-        self.blocks[0][2].requires_grad_(False)
-        self.last = nn.Linear(6, 3)
-
-    def forward(self, x):
-        x = self.first(x) + self.words((x[:, 0] > 1).long() + 2 * (x[:, 1] > 1))
-        for block in self.blocks:
-            x = x + block(x)
-        return self.last(x)
-
-
-class Holds(Callback):
-    """Notes how many values this rank has, of the weights and of Adam's first moment."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def onEpochEnd(self, state):
-        def count(tensors):
-            return sum(getattr(each, "_local_tensor", each).numel() for each in tensors)
-
-        moments = getattr(state.optimizer, "optim", state.optimizer).state.values()
-        held = count(state.model.parameters()), count(each["exp_avg"] for each in moments)
-        np.save(self.folder / f"{state.rank}.npy", held)
 
 
 @pytest.fixture(scope="module")
 def rows():
-    """41 to train on, so that the last batch leaves a rank without rows; and 3 held out."""
-    x, y = blobs(44)
-    return table([43, 1], features=x, label=y, w=1.0 + y, held=np.arange(44) > 40)
-
-
-def demanding(**params):
-    usual = {"batchSize": 20, "accumulationSteps": 3, "shuffle": False, "epochs": 4}
-    usual |= {"optimizer": "adamw", "learningRate": 0.03, "lrScheduler": "one_cycle"}
-    usual |= {"weightCol": "w", "maxGradNorm": 0.5, "validationIndicatorCol": "held"}
-    usual |= {"metrics": ["accuracy"], "numWorkers": 2, "device": "cpu", "verbose": 0}
-    return TorchEstimator(model=Net, loss="cross_entropy", **usual | params)
+    return awkward_rows()
 
 
 @pytest.fixture(scope="module")
 def ddp(rows):
     return demanding().fit(rows)
-
-
-def assert_as_ddp(model, ddp):
-    assert_same_weights(kit.weights(model.getModel()), kit.weights(ddp.getModel()), 1e-4)
-    for name in ("loss", "accuracy", "val_loss"):
-        expected = [each[name] for each in ddp.history]
-        assert [each[name] for each in model.history] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +33,11 @@ def assert_as_ddp(model, ddp):
         ({"strategy": "zero1"}, (1, 0.5)),
         ({"strategy": "fsdp", "activationCheckpointing": True}, (0.5, 0.5)),
         ({"tensorParallel": SPLIT}, (0.6, 0.6)),
+        ({"tensorParallel": SPLIT, "activationCheckpointing": True}, (0.6, 0.6)),
+        (TWO_AXES, (0.3, 0.3)),
         ({"activationCheckpointing": True}, (1, 1)),
     ],
-    ids=["zero1", "fsdp", "tensor", "recomputed"],
+    ids=["zero1", "fsdp", "tensor", "tensor-recomputed", "two-axes", "recomputed"],
 )
 def test_it_gives_ddps_weights_even_across_a_restart(rows, ddp, tmp_path, params, shares):
     diary = Diary(tmp_path, at=3)
@@ -120,12 +69,16 @@ def test_a_sharded_checkpoint_resumes_on_another_worker_count_and_strategy(rows,
     assert len(list(tmp_path.glob("epoch-1-*-of-2.checkpoint"))) == 2
     with pytest.raises(RuntimeError, match="Gave up"):
         fit(3, strategy="fsdp", cpuOffload=True, numWorkers=1)
+    with pytest.raises(RuntimeError, match="Gave up"):
+        fit(4, strategy="pipeline")
     assert_as_ddp(fit(None, strategy="zero1"), ddp)
     assert Diary(tmp_path).read() == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
-    "params", [{"strategy": "zero1"}, {"strategy": "fsdp"}, {"tensorParallel": SPLIT}], ids=str
+    "params",
+    [*({"strategy": each} for each in ("zero1", "fsdp", "pipeline")), {"tensorParallel": SPLIT}],
+    ids=str,
 )
 def test_the_best_epochs_weights_outlast_a_restart(rows, tmp_path, params):
     # No epoch improves on the first, so its weights come back after the third.
@@ -190,7 +143,12 @@ def test_a_frozen_normalization_stays_as_it_is(rows):
         ({"cpuOffload": True}, "needs strategy='fsdp'"),
         ({"tensorParallelSize": 2}, "tensorParallel is not"),
         ({"tensorParallel": SPLIT, "tensorParallelSize": 3}, "does not divide numWorkers, 2"),
-        ({"tensorParallel": SPLIT, "strategy": "fsdp"}, "cannot be combined with strategy"),
+        ({"tensorParallel": SPLIT, "strategy": "zero1"}, "cannot be combined with strategy"),
+        ({"tensorParallel": SPLIT, "strategy": "pipeline"}, "with strategy 'pipeline'"),
+        ({"strategy": "pipeline", "activationCheckpointing": True}, "with strategy 'pipeline'"),
+        ({"strategy": "pipeline", "gradientCompression": "bf16"}, "with strategy 'pipeline'"),
+        ({"strategy": "pipeline", "precision": "fp16"}, "with strategy 'pipeline'"),
+        ({"strategy": "pipeline", "cpuOffload": True}, "needs strategy='fsdp'"),
         ({"tensorParallel": {"lsat": "colwise"}}, "Did you mean 'last'"),
         ({"tensorParallel": {"last": "colwise"}}, r"\[3, 6\], which 2 parts do not divide"),
         ({"tensorParallel": {"blocks.0": "colwise"}}, "is a Sequential"),
@@ -209,6 +167,17 @@ def test_what_cannot_work_is_refused_before_staging(rows, stagings, params, word
 
 
 @pytest.mark.gpu(real=True)
-@pytest.mark.parametrize("params", [{"cpuOffload": False}, {"cpuOffload": True}])
-def test_fsdp_on_a_gpu_gives_ddps_weights(rows, ddp, params):
-    assert_as_ddp(demanding(strategy="fsdp", device="cuda", numWorkers=1, **params).fit(rows), ddp)
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"strategy": "fsdp"},
+        {"strategy": "fsdp", "cpuOffload": True},
+        {"strategy": "fsdp", "tensorParallel": SPLIT},
+        {"strategy": "pipeline"},
+        {"tensorParallel": SPLIT},
+    ],
+    ids=str,
+)
+def test_a_split_network_on_all_gpus_gives_ddps_weights(rows, ddp, params):
+    workers = min(torch.cuda.device_count(), 2)
+    assert_as_ddp(demanding(device="cuda", numWorkers=workers, **params).fit(rows), ddp)

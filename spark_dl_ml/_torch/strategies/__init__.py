@@ -8,5 +8,7 @@ from spark_dl_ml._torch.strategies.replicated import Replicated
 
 def choose(parallelism: Parallelism) -> type[Replicated]:
     """Import the chosen strategy alone, since that takes seconds."""
-    name = "tensor" if parallelism.tensor_plan else parallelism.strategy
+    name = parallelism.strategy
+    if parallelism.tensor_plan:
+        name = "tensor_fsdp" if name == "fsdp" else "tensor"
     return Replicated if name == "ddp" else import_module(f"{__name__}.{name}").STRATEGY

@@ -1,7 +1,7 @@
 """Activation checkpointing. The modules stay where they are, under the names that they have."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import pairwise
 from math import isqrt
@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch.blocks import blocks, has_weights, replace_forward, stacks
 from spark_dl_ml._torch.buffers import discarding_statistics
-from spark_dl_ml._torch.strategies.blocks import blocks, has_weights, stacks
 
 
 def plan(network: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
@@ -34,24 +34,16 @@ def plan(network: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 def recompute(network: nn.Module) -> Callable[[], None]:
     """Turn activation checkpointing on, and return the function that undoes it."""
-    forwards = plan(network)
-    before = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+    undo = ExitStack()
+    for module, forward in plan(network).items():
+        undo.callback(replace_forward(module, forward))
     # A Hugging Face decoder would add each token to its cache twice.
-    configs = (getattr(module, "config", None) for module in network.modules())
-    caching: list[Any] = [each for each in configs if getattr(each, "use_cache", False)]
-    for config in caching:
-        config.use_cache = False
-
-    def undo() -> None:
-        for config in caching:
-            config.use_cache = True
-        for module, own in before.items():
-            del vars(module)["forward"]
-            vars(module).update({"forward": own} if own else {})
-
-    return undo
+    for module in network.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "use_cache", False):
+            config.use_cache = False
+            undo.callback(setattr, config, "use_cache", True)
+    return undo.close
 
 
 def _segments(layers: list[nn.Module]) -> list[nn.Sequential]:

@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn, optim
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch.blocks import blocks, stacks
 from spark_dl_ml._torch.gradients import Gradients
-from spark_dl_ml._torch.group import Group
-from spark_dl_ml._torch.strategies.blocks import blocks, stacks
-from spark_dl_ml._torch.strategies.dtensor import DTensorGradients, DTensorStrategy, own_output
+from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
+from spark_dl_ml._torch.strategies.split import keep_unflattened, refuse_layerdrop
 
 _LARGE_LAYER = 1 << 22
 
@@ -25,28 +26,28 @@ class Fsdp(DTensorStrategy):
         for name, parameter in network.named_parameters():
             if not parameter.ndim:
                 raise ConfigError(f"{cls.param} cannot split {name!r}. Give it the shape (1,).")
-        if getattr(getattr(network, "config", None), "layerdrop", 0):
-            raise ConfigError(f"{cls.param} needs all ranks to run all layers. Set layerdrop to 0.")
+        refuse_layerdrop(network, cls.param)
         if len(types := {str(p.dtype) for p in network.parameters() if p.requires_grad}) > 1:
             raise ConfigError(f"{cls.param} needs weights of one type, not {sorted(types)}.")
 
     def _place(self) -> None:
-        mesh, self.loss_factor = self._mesh(self._group.world), self._group.world  # It averages.
+        self._shard(self._mesh(self._group.world))
+
+    def _shard(self, mesh: DeviceMesh) -> None:
+        self.loss_factor = mesh.size()  # It averages.
         offloads = self._config.parallelism.cpu_offload
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
         for parameter in self._network.parameters():
-            parameter.data = parameter.data.contiguous()
-        for module in self._network.modules():
-            if isinstance(module, nn.RNNBase):  # cuDNN would keep a copy that is never updated.
-                vars(module)["flatten_parameters"] = lambda: None
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        keep_unflattened(self._network)
         # Each call takes only its own block to the device, so the whole never has to fit there.
         for unit in [*_units(self._network), self._network]:
             unit.register_forward_hook(own_output)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
-        # The backward pass has summed them already.
-        return DTensorGradients(self._network.parameters(), self._group, Group(self._group.device))
+        return self._gradients(lambda: None)  # The backward pass has summed them already.
 
 
 def _units(network: nn.Module) -> Iterator[nn.Module]:

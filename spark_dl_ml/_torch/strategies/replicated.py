@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from torch import nn, optim
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files
+from spark_dl_ml._core.framework import Files, TrainSetup
 from spark_dl_ml._torch import packing
+from spark_dl_ml._torch.buffers import unify_buffers
 from spark_dl_ml._torch.gradients import Gradients, GradientSum, sparse_parameters
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.optimizers import takes_sparse_gradients
@@ -20,12 +21,13 @@ class Replicated:
     """Whether the network itself talks to other ranks, so that all must call it equally often."""
     loss_factor = 1
 
-    def __init__(self, network: nn.Module, group: Group, config: TrainConfig) -> None:
+    def __init__(self, network: nn.Module, group: Group, setup: TrainSetup) -> None:
         """Takes the network to its device, in place."""
-        self._network, self._group, self._config = network, group, config
+        self._network, self._group, self._config = network, group, setup.config
+        self._traits = setup.traits
         self.replicas = group
-        """The group of this rank and one from each other replica."""
-        kind = config.parallelism.compression
+        """The ranks whose losses add up to a batch's: as a rule, one from each replica."""
+        kind = setup.config.parallelism.compression
         self.compression = CompressedSum(kind, group) if kind and group.world > 1 else None
         self._place()
 
@@ -56,6 +58,13 @@ class Replicated:
         keeps_sparse = takes_sparse_gradients(self.stateful(optimizer))
         sparse = sparse_parameters(self._network) if keeps_sparse else ()
         return GradientSum(self._network.parameters(), self._group, sparse, self.compression)
+
+    def end_epoch(self, share: float) -> None:
+        """Give all ranks the same buffers. This one has had a `share` of the rows."""
+        unify_buffers(self._network, self.replicas, share)
+
+    def before_checkpoint(self) -> None:
+        """Tell rank 0 what it needs in order to save the modules' attributes."""
 
     def pack(self, initial: Files) -> Files:
         """Serialize the network. All ranks call this, with the files that it came from."""

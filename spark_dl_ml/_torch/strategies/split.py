@@ -8,14 +8,26 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._core.pickling import CODE_FILE
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import packing, state, weight_files
+from spark_dl_ml._torch.gradients import sparse_parameters
 from spark_dl_ml._torch.strategies.replicated import Replicated
 
 
 class Split(Replicated, ABC):
     is_sharded = needs_lockstep = True
+    param: str
+    """The Param that chooses this strategy, for errors."""
+
+    @classmethod
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
+        if any(isinstance(each, torch.jit.ScriptModule) for each in network.modules()):
+            raise ConfigError(f"{cls.param} cannot split TorchScript. Use strategy 'zero1'.")
+        if sparse_parameters(network):
+            raise ConfigError(f"{cls.param} cannot train sparse embeddings. Pass sparse=False.")
 
     @staticmethod
     @contextmanager
@@ -64,3 +76,15 @@ class Split(Replicated, ABC):
     @abstractmethod
     def _whole(self, name: str, parameter: Tensor) -> Tensor:
         """Gather a parameter on all ranks."""
+
+
+def refuse_layerdrop(network: nn.Module, param: str) -> None:
+    if getattr(getattr(network, "config", None), "layerdrop", 0):
+        raise ConfigError(f"{param} needs all layers to run in each step. Set layerdrop to 0.")
+
+
+def keep_unflattened(network: nn.Module) -> None:
+    """Keep cuDNN from copying a recurrent layer's weights, as the copy would never be updated."""
+    for module in network.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = lambda: None

@@ -1,20 +1,24 @@
 """Tensor parallelism: named layers are split among the ranks of a replica.
 
-Every split layer takes and gives whole tensors. That costs a message more for a colwise and rowwise
-pair, and is right whatever lies between the two.
+A split layer takes and gives tensors of the whole shape, so any code may lie between two of them.
 """
 
 import re
 from collections import Counter
+from functools import partial
+from typing import Any
 
 from torch import nn, optim
-from torch.distributed.tensor import Replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._torch.gradients import Gradients
-from spark_dl_ml._torch.strategies.dtensor import DTensorGradients, DTensorStrategy, own_output
+from spark_dl_ml._torch import state
+from spark_dl_ml._torch.gradients import Gradients, GradientSum
+from spark_dl_ml._torch.strategies import columns
+from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
@@ -26,7 +30,7 @@ class TensorParallel(DTensorStrategy):
     def check(cls, network: nn.Module, config: TrainConfig) -> None:
         super().check(network, config)
         uses = Counter(id(each) for _, each in network.named_parameters(remove_duplicate=False))
-        size = config.parallelism.tensor_ranks(config.workers)
+        size = config.parallelism.ranks_per_replica(config.workers)
         for name, style in _layers(network, config).items():
             layer = network.get_submodule(name)
             parent = network.get_submodule(name.rpartition(".")[0])
@@ -45,26 +49,51 @@ class TensorParallel(DTensorStrategy):
             raise ConfigError(f"tensorParallel names {name!r}, which {problem}. Leave it out.")
 
     def _place(self) -> None:
-        size = self._config.parallelism.tensor_ranks(self._group.world)
+        self._split_layers()
+        self._network.to(self._group.device)
+
+    def _split_layers(self) -> DeviceMesh:
+        size = self._config.parallelism.ranks_per_replica(self._group.world)
         mesh = self._mesh(self._group.world // size, size)
         self.replicas = self._group.part(mesh.get_group("replicas"))
-        self._parts = self._group.part(mesh.get_group("parts"))
-        for name, style in _layers(self._network, self._config).items():
-            whole = _STYLES[style](input_layouts=Replicate(), output_layouts=Replicate())
-            layer = self._network.get_submodule(name)
+        named = _layers(self._network, self._config).items()
+        styles = {self._network.get_submodule(name): style for name, style in named}
+        linear: dict[Any, str] = {
+            each: style for each, style in styles.items() if isinstance(each, nn.Linear)
+        }
+        taken = {each.in_features for each, style in linear.items() if style == "rowwise"}
+        for layer, style in styles.items():
+            stays_split = linear.get(layer) == "colwise" and layer.out_features in taken
+            output = Shard(-1) if stays_split else Replicate()
+            layouts = _STYLES[style](input_layouts=Replicate(), output_layouts=output)
             frozen = [key for key, each in layer.named_parameters() if not each.requires_grad]
-            parallelize_module(layer, mesh["parts"], whole)
-            layer.register_forward_hook(own_output)
+            parallelize_module(layer, mesh["parts"], layouts)
+            layer.register_forward_hook(
+                partial(columns.give, mesh["parts"]) if stays_split else own_output
+            )
+            takes_split = linear.get(layer) == "rowwise"
+            layer.register_forward_pre_hook(partial(columns.take, takes_split), prepend=True)
             for key in frozen:
                 layer.get_parameter(key).requires_grad_(False)
-        super()._place()
+        return mesh
 
     def make_optimizer(self) -> optim.Optimizer:
         # One kernel cannot take distributed tensors beside plain ones.
         return self._config.optimizer.build(self._network, fuse=False)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
-        return DTensorGradients(self._network.parameters(), self._parts, self.replicas)
+        parameters = list(self._network.parameters())
+        whole = GradientSum((p for p in parameters if not isinstance(p, DTensor)), self.replicas)
+
+        def add_up() -> None:
+            whole()
+            for each in parameters:
+                if isinstance(each, DTensor) and isinstance(each.grad, DTensor):
+                    if each.grad.placements != each.placements:
+                        each.grad = each.grad.redistribute(placements=each.placements)
+                    self.replicas.sum(state.piece_of(each.grad)["values"])
+
+        return self._gradients(add_up)
 
 
 def _layers(network: nn.Module, config: TrainConfig) -> dict[str, str]:

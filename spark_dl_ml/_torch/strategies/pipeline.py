@@ -1,0 +1,65 @@
+"""Each rank has a run of the network's blocks. The weights before and between them are on all."""
+
+from torch import Tensor, nn, optim
+
+from spark_dl_ml._core.config import TrainConfig
+from spark_dl_ml._torch import state
+from spark_dl_ml._torch.gradients import Gradients, GradientSum
+from spark_dl_ml._torch.group import connect_to_itself
+from spark_dl_ml._torch.pipeline.cuts import Cuts
+from spark_dl_ml._torch.pipeline.stage import Stage, emptied
+from spark_dl_ml._torch.strategies.split import Split, keep_unflattened, refuse_layerdrop
+from spark_dl_ml._torch.strategies.split_gradients import SplitGradients
+
+
+class Pipelined(Split):
+    param = "strategy 'pipeline'"
+
+    @classmethod
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
+        super().check(network, config)
+        refuse_layerdrop(network, cls.param)
+
+    def _place(self) -> None:
+        if self._group.world == 1:
+            connect_to_itself(self._group.device)
+        self._cuts: Cuts = self._traits.cuts.merged(self._group.world)
+        self._shapes = {name: each.shape for name, each in self._network.named_parameters()}
+        self.stage = Stage(self._network, self._cuts, self._group.rank)
+        for parameter in self.stage.foreign:
+            parameter.data = emptied(parameter)
+        keep_unflattened(self._network)
+        super()._place()
+
+    def gradients(self, optimizer: optim.Optimizer) -> Gradients:
+        named, group = dict(self._network.named_parameters()), self._group
+        shared = [each for name, each in named.items() if self._cuts.owner(name) is None]
+        copies = dict.fromkeys(named.values(), 1) | dict.fromkeys(shared, group.world)
+        return SplitGradients(copies, group, GradientSum(shared, group))
+
+    def end_epoch(self, share: float) -> None:
+        self.before_checkpoint()
+
+    def before_checkpoint(self) -> None:
+        """Give all ranks each module's buffers and attributes, from the stage that runs it."""
+
+        def is_own(module: str) -> bool:
+            return self._cuts.stage_at(self._cuts.modules.get(module, 0)) == self._group.rank
+
+        network, settings = self._network, state.save_settings(self._network)
+        buffers = {n: b.cpu() for n, b in network.named_buffers() if is_own(n.rpartition(".")[0])}
+        attributes = {name: each for name, each in settings["attributes"].items() if is_own(name)}
+        for theirs in self._group.gather((buffers, attributes)):
+            state.restore_buffers(network, theirs[0], self._group.device)
+            state.restore_settings(network, settings | {"attributes": theirs[1]})
+
+    def _whole(self, name: str, parameter: Tensor) -> Tensor:
+        if (owner := self._cuts.owner(name)) is None:
+            return parameter
+        is_own = owner == self._group.rank
+        whole = parameter.contiguous() if is_own else parameter.new_empty(self._shapes[name])
+        self._group.broadcast(whole, owner)
+        return whole
+
+
+STRATEGY = Pipelined
