@@ -21,7 +21,7 @@ from spark_dl_ml._worker import memory
 from spark_dl_ml._worker.environment import environment
 
 _LARGE_BYTES = 1 << 18
-_SWEEP_SECONDS = 0.02
+_SWEEP_SECONDS = 0.01
 
 
 @contextmanager
@@ -64,6 +64,8 @@ class _Spill:
         if has_values:
             storage.copy_(tensor.untyped_storage())
         tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        if has_values:
+            memory.trim()
 
     def _sweep(self) -> None:
         """Unmap the pages that were used, as YARN counts them against the driver's limit."""

@@ -70,8 +70,13 @@ def releasing_memory() -> Iterator[None]:
     yield
     if process.memory_info().rss > before + _WORTH_A_COLLECTION:
         gc.collect()
-        if libc := _glibc():
-            libc.malloc_trim(0)
+        trim()
+
+
+def trim() -> None:
+    """Give back the pages that are free, also those in the middle of the heap."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
 
 
 def can_drop_pages() -> bool:
@@ -96,5 +101,6 @@ def _advise(address: int, size: int, advice: int) -> None:
 
 @cache
 def _glibc() -> ctypes.CDLL | None:
-    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    # Its calls keep the GIL, for which a thread beside a busy one would wait after each.
+    libc = ctypes.PyDLL(None) if sys.platform == "linux" else None
     return libc if hasattr(libc, "malloc_trim") else None

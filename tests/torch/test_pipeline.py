@@ -54,7 +54,7 @@ def test_dropout_restarts_exactly_within_an_epoch(conf, tmp_path):
     network = kit.mlp(4, 8, 8, 3, batch_norm=True, dropout=0.3)
     net = demanding(model=network, strategy="pipeline", epochs=2, shuffle=True)
     whole = net.fit(ROWS)
-    assert_same_fit(kit, net.setCallbacks([kit.after_step(Diary(tmp_path, 5))]).fit(ROWS), whole)
+    assert_same_fit(kit, net.setCallbacks([kit.before_step(Diary(tmp_path, 5))]).fit(ROWS), whole)
     assert (tmp_path / "victim").exists()
 
 

@@ -42,11 +42,12 @@ BY_VALUE = [
     lambda pair, x: pair.up(x).relu_(),
     lambda pair, x: functional.gelu(pair.up(x)),
     lambda pair, x: functional.dropout(functional.leaky_relu(pair.up(x)), 0.3, pair.training),
-    lambda pair, x: Cube.apply(pair.up(x).sigmoid()) * torch.arange(6) * x[:, :1],
+    lambda pair, x: Cube.apply(pair.up(x).sigmoid()) * torch.arange(6),
 ]
 GATHERING = [
     lambda pair, x: functional.silu(pair.gate(x)) * pair.up(x),
     lambda pair, x: pair.up(x).softmax(1),
+    lambda pair, x: pair.up(x) * x[:, :1],
     lambda pair, x: pair.norm(pair.up(x)),
     lambda pair, x: pair.up(x) * pair.norm.weight,
     lambda pair, x: pair.up(x).view(-1, 2, 3).flip(1).flatten(1),

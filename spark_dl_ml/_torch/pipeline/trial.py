@@ -36,35 +36,40 @@ def cut(network: nn.Module, step: Results, stages: int) -> Cuts:
 
 
 def _compare(network: nn.Module, step: Results, cuts: Cuts, trains: bool) -> None:
-    expected = _in_stages(network, step, cuts.merged(1), trains)
-    found = _in_stages(network, step, cuts, trains)
+    expected, all_trained = _in_stages(network, step, cuts.merged(1), trains)
+    found, trained = _in_stages(network, step, cuts, trains)
     close = partial(torch.allclose, rtol=1e-5, atol=1e-7, equal_nan=True)
-    are_close = all(
-        a.shape == b.shape and close(a, b) for a, b in zip(found, expected, strict=True)
-    )
-    if not are_close or leaves(found) != leaves(expected):
+    pairs = zip(found, expected, strict=True)
+    if trained != all_trained or not all(a.shape == b.shape and close(a, b) for a, b in pairs):
         raise CannotCut(
             f"more than the first argument of {_first_blocks(cuts)} comes from earlier blocks, as "
             "with a skip connection around several blocks, or a loss that adds up theirs"
         )
 
 
-def _in_stages(network: nn.Module, step: Results, cuts: Cuts, trains: bool) -> list[Tensor]:
+def _in_stages(
+    network: nn.Module, step: Results, cuts: Cuts, trains: bool
+) -> tuple[list[Tensor], set[Tensor]]:
+    """Return the step's results, and the parameters that a backward pass would reach."""
     passed: Any = None
+    trained, parameters = set[Tensor](), set(network.parameters())
     for index in range(len(cuts.starts)):
-        stage, earlier = Stage(network, cuts, index), leaves(passed)
+        stage = Stage(network, cuts, index)
+        received = passed.detach().requires_grad_() if index else None
         try:
             with _trying(network, trains), _without(stage.foreign):
-                passed = stage.run(step, passed, seed=0)
+                passed = stage.run(step, received, seed=0)
         except Exception as error:
             raise CannotCut(
                 f"with cuts before {_first_blocks(cuts)}, stage {index} does not run without the "
                 f"others' weights and results ({summarize(error)})"
             ) from error
-        if used := (leaves(passed) - earlier) & set(stage.foreign):
+        reached = leaves(passed)
+        if used := reached & set(stage.foreign):
             name = next(name for name, each in network.named_parameters() if each in used)
             raise CannotCut(f"a step uses {name!r} outside of the block that it belongs to")
-    return passed
+        trained = (reached & parameters) | (trained if received in reached else set())
+    return passed, trained
 
 
 def _first_blocks(cuts: Cuts) -> str:
