@@ -17,7 +17,7 @@ import torch
 from pyspark.sql import SparkSession, functions
 from torch import nn
 
-from benchmarks import fashion, hand_built, networks, sharding, torch_speed, workload
+from benchmarks import fashion, hand_built, networks, torch_speed, workload
 from benchmarks.harness import report, session, timed
 from spark_dl_ml import Callback, TorchEstimator, TrainingError
 
@@ -108,6 +108,11 @@ def time_to_accuracy(spark: SparkSession, folder: str) -> None:
     report("  hand-built / ours", theirs / ours, "x", f"at least 3, with both at {goal}")
 
 
+def wide_network(layers: int, width: int) -> nn.Module:
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.ReLU()) for _ in range(layers)]
+    return nn.Sequential(nn.Linear(1, width), *blocks, nn.Linear(width, 2))
+
+
 class Cap(Callback):
     def onTrainBegin(self, state: Any) -> None:
         torch.cuda.set_per_process_memory_fraction(GPU_BYTES / torch.cuda.mem_get_info()[1])
@@ -115,7 +120,7 @@ class Cap(Callback):
 
 def offloading(spark: SparkSession, folder: str) -> None:
     rows = spark.range(0, 32, 1, 1).selectExpr("id / 32 features", "id % 2 label")
-    net = estimator(model=sharding.network, epochs=2, batchSize=16, callbacks=[Cap()])
+    net = estimator(model=wide_network, epochs=2, batchSize=16, callbacks=[Cap()])
     depths, width = ((2,), 8) if TINY else ((2, 4, 6, 8, 16, 32), 4096)
 
     def most_layers() -> int:
