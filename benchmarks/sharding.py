@@ -82,10 +82,10 @@ def rises() -> Iterator[dict[int, float]]:
         watcher.join()
 
 
-def measure(mib: int, optimizer: str, strategy: str) -> dict[str, float]:
+def measure(mib: int, optimizer: str, strategy: str, steps: int) -> dict[str, float]:
     """Fit, save and load a network of this size."""
     spark = session({"spark.master": f"local[{WORKERS}]", "spark.driver.memory": "1g"})
-    rows = spark.range(0, 6 * 256, 1, 1).selectExpr("id / 1536 features", "id % 2 label")
+    rows = spark.range(0, steps * 256, 1, 1).selectExpr("rand(0) features", "id % 2 label")
     with tempfile.TemporaryDirectory() as folder, rises() as risen:
         net = TorchEstimator(model=Network, modelParams={"mib": mib}, loss="cross_entropy")
         net.setParams(epochs=1, batchSize=256, numWorkers=WORKERS, device="cpu", verbose=0)
@@ -93,22 +93,22 @@ def measure(mib: int, optimizer: str, strategy: str) -> dict[str, float]:
         net.setParams(**STRATEGIES[strategy]).fit(rows).save(f"{folder}/model")
         TorchModel.load(f"{folder}/model")
         ends = {int(f.name[5:]): f.read_text().split() for f in Path(folder).glob("rank-*")}
-    steps = [float(b) - float(a) for each in ends.values() for a, b in pairwise(each)]
+    seconds = [float(b) - float(a) for each in ends.values() for a, b in pairwise(each)]
     return {
         "driver": risen.pop(os.getpid()),
         "rank": max(risen.pop(pid) for pid in ends),
         "other": max(risen.values()),
-        "step": statistics.median(steps),
+        "step": statistics.median(seconds),
     }
 
 
 def main() -> None:
-    found = in_a_new_process(measure, 2048, "sgd", "fsdp")
+    found = in_a_new_process(measure, 2048, "sgd", "fsdp", 2)
     report("2,048 MiB with SGD under fsdp: a rank", found["rank"], "MiB", "under 2,048")
     report("The driver rises by", found["driver"], "MiB", "under 512")
     report("The JVM, or any other process, rises by", found["other"], "MiB", "under 2,048")
     for strategy in STRATEGIES:
-        found = in_a_new_process(measure, 512, "adam", strategy)
+        found = in_a_new_process(measure, 512, "adam", strategy, 4)
         report(f"512 MiB with Adam under {strategy}: a rank", found["rank"], "MiB")
         report("A step of 256 rows", found["step"], "s")
 

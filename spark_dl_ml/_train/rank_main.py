@@ -31,12 +31,12 @@ def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
 
 
 def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
+    if job.parallelism.splits_weights:  # The process is this fit's own.
+        memory.return_large_blocks()
     framework = load_framework(job.framework, job.variant)
     gpu = _confirm_gpu(job, framework, rank)
     device = "the CPU" if gpu is None else f"GPU {rank.slot.gpu}"
     rank.log(f"trains on {device}, with {rank.threads} core(s)")
-    if job.parallelism.splits_weights:  # The process is this fit's own.
-        memory.return_large_blocks()
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
         with framework.join(rank, gpu) as make_trainer:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,8 +58,10 @@ def return_large_blocks() -> None:
     """Have glibc map each large block on its own from now on, and give it back when it is freed.
 
     Gathering one layer after another else leaves a heap of holes, several times the weights' size.
+    Call this before torch is imported, which then asks for huge pages, and has fewer to fault in.
     """
     if libc := _glibc():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
 
 

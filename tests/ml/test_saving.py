@@ -164,6 +164,15 @@ def test_format_version_2_loads(kit):
     assert scored["total"].tolist() == [[-21], [-4]]
 
 
+@pytest.mark.one_framework
+@pytest.mark.usefixtures("spark")
+def test_format_version_2_loads_weights_in_parts(kit):
+    """One part has the weights 1 and 10, and the other the bias 100."""
+    model = kit.Model.load(FIXTURES / "torch_model_in_parts_v2")
+    scored = model.predict(pd.DataFrame({"features": [[1.0, 2.0]]}))
+    assert scored["prediction"].tolist() == [121]
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     """A mount point with 1 MiB."""
