@@ -217,7 +217,12 @@ def of_torch_estimators(kit):
             Change({"0.*": 0}, two | {"strategy": "zero1"}),
             Warned({"0.*": 0.1}, own_rates),
         ],
-        "strategy": [Change("zero1", two), Warned("zero1", one), Refused("zero1", split), Change("pipeline", two | {"accumulationSteps": 2})],
+        "strategy": [
+            Change("zero1", two),
+            Warned("zero1", one),
+            Refused("zero1", split),
+            Change("pipeline", two | {"accumulationSteps": 2}),
+        ],
         "cpuOffload": [Warned(True, two | {"strategy": "fsdp"}), Refused(True)],
         "activationCheckpointing": [Change(True, one), Change(True, two | {"strategy": "zero1"})],
         "tensorParallel": [Change(plan, two), Warned(plan, one)],
