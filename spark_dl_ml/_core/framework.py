@@ -68,6 +68,7 @@ class TrainSetup:
     """One of the training rows, or as many as the network must get."""
     equal_rows: bool
     """Whether all rows count the same: there are no weights, and no labels that a loss ignores."""
+    preprocesses: bool = False
     label_names: tuple[str, ...] = ()
     batch_keys: tuple[str, ...] | None = None
     """The keys of the inputs, labels and weight, if a user's step gets them as a dict."""

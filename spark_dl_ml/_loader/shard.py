@@ -45,13 +45,15 @@ class Shard:
         memory_limit: int,
         accelerator: Accelerator | None = None,
         feeds_all: bool = False,
+        prefetches: bool = True,
     ) -> None:
         """`total` is that of all ranks' rows, and `tables` are this rank's.
 
-        With `feeds_all` every step has a row for every rank, as another's loop needs.
+        With `feeds_all` every step has a row for every rank, as another's loop needs. One that
+        `prefetches` calls `preprocess` on a thread, whose random draws mix with the step's.
         """
         self._fewest = world if feeds_all else 1
-        self.total_rows = total.rows
+        self.total_rows, self._prefetches = total.rows, prefetches
         self._collator, self._rank, self._world = collator, rank, world
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
@@ -67,7 +69,8 @@ class Shard:
     def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
         """Yield the batches of one pass after the first `skip`. All ranks get equally many."""
         spans = self._spans(epoch, batch_size, skip)
-        if self._collator.preprocess or (self._accelerator and self._resident is None):
+        copies = self._accelerator and self._resident is None
+        if self._prefetches if self._collator.preprocess else copies:
             spans = shuffle_buffer.prefetch(spans)
         for span, sizes in spans:
             start = 0

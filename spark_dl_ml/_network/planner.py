@@ -189,6 +189,7 @@ class Planner:
             validates=self.validates,
             example=collator.assemble(resized(sample, fixed_rows or 1)),
             equal_rows=not (self.weight or self.class_weight or may_ignore),
+            preprocesses=self.preprocess is not None,
             label_names=tuple(label.name for label in self.labels),
             batch_keys=self._keys(match),
         )

@@ -117,7 +117,8 @@ def _untrained_by_step(network: nn.Module, criterion: Criterion, batch: Batch) -
         if not own:
             raise WrongResult(
                 "The step's loss has no gradient for any of the model's weights. Compute it from "
-                "the model that the step is given, and do not detach it."
+                "the model that the step is given, and do not detach it. If it recomputes "
+                "activations, pass use_reentrant=False."
             )
         try:  # A loss may object to a label's type only in its backward pass.
             torch.autograd.grad(total, own[-1])

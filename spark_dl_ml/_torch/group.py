@@ -74,6 +74,14 @@ class Group:
             with self.waiting():
                 distributed.broadcast(tensor, group=self.handle, group_src=source)
 
+    def share(self, values: Any) -> torch.Tensor:
+        """Return rank 0's array or tensor. The others' have its type and number of axes."""
+        tensor = torch.as_tensor(values).to(self.device)
+        self.broadcast(shape := torch.tensor(tensor.shape))
+        shared = tensor.new_empty(shape.tolist()) if self.rank else tensor.contiguous()
+        self.broadcast(shared.view(-1).view(torch.uint8))
+        return shared
+
     def send(self, tensor: torch.Tensor, to: int) -> None:
         with self.waiting():
             distributed.send(tensor, group=self.handle, group_dst=to)

@@ -1,5 +1,6 @@
 """All that we need of torch and that it offers no public name for."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial
@@ -38,6 +39,20 @@ def has_hooks(network: nn.Module) -> bool:
             return True
     kinds = ("_backward_hooks", "_post_accumulate_grad_hooks")
     return any(_private(each, kind) for each in network.parameters() for kind in kinds)
+
+
+def without_output_capture(module: nn.Module) -> dict[str, Any] | None:
+    """Return a module's state without Hugging Face's hooks for hidden states, if it has those.
+
+    They cannot be pickled, and a call that needs them adds them again.
+    """
+    state, flag = dict(vars(module)), "_output_capturing_hooks_installed"
+    hooks = state.get("_forward_hooks", {})
+    origins = {key: getattr(hook, "__module__", None) for key, hook in hooks.items()}
+    kept = [key for key in hooks if origins[key] != "transformers.utils.output_capturing"]
+    if not state.pop(flag, False) and len(kept) == len(hooks):
+        return None
+    return state | {"_forward_hooks": OrderedDict((key, hooks[key]) for key in kept)}
 
 
 def has_step_hooks(optimizer: optim.Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """A module as files: its tensors in safetensors, and all the rest in a pickle."""
 
 import copy
+import copyreg
 import json
 import pickle
 from typing import IO, Any, TypeVar, cast
@@ -15,7 +16,7 @@ from spark_dl_ml._core import pickling
 from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._storage.lazy_files import Content
-from spark_dl_ml._torch import captured, weight_files
+from spark_dl_ml._torch import captured, internals, weight_files
 
 T = TypeVar("T")
 
@@ -122,6 +123,8 @@ class TorchPickler(pickling.Pickler):
         if isinstance(value, nn.Module) and is_parametrized(value):
             # Torch refuses these as their class is made at run time, which cloudpickle handles.
             return object.__new__, (type(value),), vars(value)
+        if isinstance(value, nn.Module) and (clean := internals.without_output_capture(value)):
+            return copyreg.__newobj__, (type(value),), clean  # type: ignore[attr-defined]
         return reduce_on_cpu(value) or captured.reduce(value) or super().reducer_override(value)
 
 

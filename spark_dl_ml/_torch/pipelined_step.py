@@ -34,7 +34,8 @@ class PipelinedStep(Step):
         self, model_state: ModelState, tracker: TorchLossTracker, setup: TrainSetup
     ) -> None:
         super().__init__(model_state, tracker, setup)
-        self._stage = cast(Pipelined, self._strategy).stage
+        self._pipeline = cast(Pipelined, self._strategy)
+        self._stage = self._pipeline.stage
         self._dtype = torch.float64 if float_type(self._network) == "float64" else torch.float32
         self._slots = max(self._config.accumulation_steps, self._group.world)  # torch's minimum.
         self._sizes = torch.ones(self._group.world, dtype=torch.int64)  # What each rank sends.
@@ -53,6 +54,7 @@ class PipelinedStep(Step):
     def _backward(
         self, batch: Batch, overall: Tensor | None, overlap: bool = True
     ) -> list[StepOutput]:
+        self._pipeline.before_step()
         results, parts = list[StepOutput](), self._seeded_parts(batch)
         schedule = self._schedule_for(parts[-1][0])
 

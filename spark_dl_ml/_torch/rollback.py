@@ -10,6 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from spark_dl_ml._torch import internals
 
+Snapshot = dict[nn.Module, dict[str, tuple[Any, Any]]]
+"""For each buffer and plain attribute of each module: the object, and a copy of its content."""
+
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 # A larger buffer is a table, which no call changes.
 _LARGEST_STATE = 1 << 22
@@ -22,16 +25,30 @@ def rolled_back(network: nn.Module) -> Iterator[set[tuple[nn.Module, str]]]:
     A call that makes the network's parameters, as for lazy layers, is not undone.
     """
     parameters, changed = _parameters(network), set[tuple[nn.Module, str]]()
-    before = {
-        module: {name: (each, _copy(each)) for name, each in members(module).items()}
-        for module in network.modules()
-    }
+    before = snapshot(network)
     try:
         yield changed
     finally:
         if _parameters(network) == parameters:
             for module, saved in before.items():
                 changed |= {(module, name) for name in _restore(module, saved)}
+
+
+def snapshot(network: nn.Module) -> Snapshot:
+    return {
+        module: {name: (each, _copy(each)) for name, each in members(module).items()}
+        for module in network.modules()
+    }
+
+
+def changes(before: Snapshot) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Yield the members that have been set, or whose tensors have changed, with their values."""
+    for module, saved in before.items():
+        for name, value in members(module).items():
+            old, content = saved.get(name, (saved, None))
+            is_tensor = isinstance(content, torch.Tensor)
+            if value is not old or (is_tensor and not torch.equal(value, content)):
+                yield module, name, value
 
 
 def members(module: nn.Module) -> dict[str, Any]:

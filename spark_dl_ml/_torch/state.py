@@ -88,10 +88,14 @@ def save_settings(network: nn.Module) -> dict[str, Any]:
     return {
         "frozen": [name for name, each in network.named_parameters() if not each.requires_grad],
         "attributes": {
-            name: {k: v for k, v in vars(module).items() if type(v) in _PLAIN and k[0] != "_"}
+            name: {k: v for k, v in vars(module).items() if is_setting(k, v)}
             for name, module in network.named_modules()
         },
     }
+
+
+def is_setting(name: str, value: object) -> bool:
+    return type(value) in _PLAIN and name[0] != "_"
 
 
 def restore_settings(network: nn.Module, saved: dict[str, Any]) -> None:

@@ -100,7 +100,7 @@ class TorchTrainer(SteppingTrainer):
             self._step = self._make_step()
         watches = self._picks_graphs and type(self._step) is Step and not self.hint
         watch, schedule = graphs.IdleDetector() if watches else None, self._model_state.schedule
-        for step, batch in enumerate(batches, start=self._steps + 1):
+        for step, batch in enumerate(map(self._agreed, batches), start=self._steps + 1):
             self._step(batch)
             if watch and step % STEPS_PER_SYNC == 0:
                 watch.sample(STEPS_PER_SYNC)
@@ -129,6 +129,12 @@ class TorchTrainer(SteppingTrainer):
     def augment(self, inputs: Inputs, seed: int) -> Inputs:
         torch.manual_seed(seed)
         return augment(self._config.augment, self._forward, inputs)
+
+    def _agreed(self, batch: Batch) -> Batch:
+        """Give a replica's ranks one result of `preprocess`, which may be random."""
+        parts = self._strategy.parts
+        may_differ = self._setup.preprocesses and parts.world > 1 and batch.rows
+        return batch.map(parts.share) if may_differ else batch
 
     def _end_step(self) -> bool:
         """Call `onStepEnd`, and return whether it wants to stop on any rank."""
@@ -166,7 +172,7 @@ class TorchTrainer(SteppingTrainer):
         assert self._step is not None
         modes = [(module, module.training) for module in self._network.modules()]
         self._network.eval()
-        for step, batch in enumerate(batches, start=1):
+        for step, batch in enumerate(map(self._agreed, batches), start=1):
             self._step.validate(batch)
             if step % STEPS_PER_SYNC == 0:
                 self._tracker.flush()

@@ -81,8 +81,8 @@ def _train(
     config = setup.config
     manager = CheckpointManager(job, rank, trainer)
     limit = config.memory_limit or rank.resources.default_memory_limit()
-    # A replica's ranks must take their rows in one order.
-    if config.parallelism.ranks_per_replica(rank.world) > 1:
+    shares_rows = config.parallelism.ranks_per_replica(rank.world) > 1
+    if shares_rows:  # A replica's ranks must take them in one order.
         limit = int(trainer.broadcast(float(limit)))
     progress = manager.begin(limit, whole_passes=not config.epoch_steps)
     rank.log(f"holds up to {progress.memory_limit:,} bytes of rows in memory (memoryLimit)")
@@ -117,6 +117,7 @@ def _train(
                 memory_limit=progress.memory_limit * total.rows // all_rows,
                 accelerator=trainer.accelerator,
                 feeds_all=job.owns_loop,
+                prefetches=not shares_rows,
             )
             return stack.enter_context(closing(shard))
 

@@ -87,6 +87,7 @@ def test_a_train_step_gives_ddps_weights(step, spread):
 def llama():
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 11}
     config = transformers.LlamaConfig(num_hidden_layers=3, tie_word_embeddings=True, **sizes)
+    config.output_hidden_states = True  # Hugging Face then adds hooks that cannot be pickled.
     return transformers.LlamaForCausalLM(config)
 
 
@@ -147,6 +148,43 @@ class Borrows(Net):
         return super().forward(x) + 1e-12 * self.blocks[0][0].weight.sum()
 
 
+class Penalizes(Net):
+    """Its penalty counts for nothing at first, as in a warm-up."""
+
+    def forward(self, x):
+        early = self.blocks[0](self.first(x))
+        penalty = early.square().mean()
+        return self.last(self.blocks[1](early)) + 0 * penalty.nan_to_num()
+
+
+class Centres(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3))
+        self.calls = 0
+
+    def forward(self, x):
+        y = super().forward(x)
+        if self.training:
+            self.centre.lerp_(y.detach().mean(0), 0.1)
+            self.calls += 1
+        return y - self.centre
+
+
+class FeedsBack(Centres):
+    def forward(self, x):
+        return super().forward(x + self.centre[0])
+
+
+def test_state_that_changes_after_the_blocks_comes_from_the_last_stage(tmp_path):
+    net = demanding(model=Centres, callbacks=[kit.after_epoch(Diary(tmp_path, at=3))])
+    found = net.copy().setStrategy("pipeline").fit(ROWS)
+    expected = net.setParams(numWorkers=1, callbacks=[]).fit(ROWS)
+    assert_as_ddp(found, expected)
+    torch.testing.assert_close(found.getModel().centre, expected.getModel().centre)
+    assert found.getModel().calls == expected.getModel().calls == 4 * 7
+
+
 class Moody(Net):
     def forward(self, x):
         if len(x) == 7:
@@ -159,9 +197,11 @@ class Moody(Net):
     [
         ({"model": lambda: nn.Linear(4, 3)}, "has no blocks"),
         ({"numWorkers": 3}, "numWorkers is 3, but its blocks make at most 2"),
-        ({"model": Skips}, "more than the first argument of 'blocks.1' comes from earlier"),
+        ({"model": Skips}, "before 'blocks.1', stage 1 depends on 'blocks.0.0.weight'"),
+        ({"model": Penalizes}, "stage 1 depends on 'blocks.0.0.weight'"),
+        ({"model": Borrows}, "stage 1 depends on 'blocks.0.0.weight'"),
+        ({"model": FeedsBack}, "something passes from one stage to another"),
         ({"model": Twice}, "calls 'blocks.0' 2 times"),
-        ({"model": Borrows}, "uses 'blocks.0.0.weight' outside of the block"),
     ],
 )
 def test_a_network_that_cannot_be_cut_is_refused_before_staging(stagings, params, words):
@@ -196,7 +236,7 @@ def test_no_other_cut_has_a_smaller_largest_stage(seed):
 
 
 def test_fewer_workers_take_cuts_that_were_tried():
-    cuts = Cuts((), (), {}, {"early": (1, 2), "tied": (0, 7)}, starts=(0, 2, 4, 6))
+    cuts = Cuts((), (), {"early": (1, 2), "tied": (0, 7)}, starts=(0, 2, 4, 6))
     assert (cuts.owner("early"), cuts.merged(2).owner("early")) == (None, 0)
     assert (cuts.merged(3).starts, cuts.merged(2).owner("tied")) == ((0, 2, 4), None)
 

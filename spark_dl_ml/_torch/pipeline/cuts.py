@@ -15,8 +15,6 @@ class Cuts:
     """The entries of the network's stack of blocks, in the order in which a step calls them."""
     lengths: tuple[int | None, ...]
     """For each call, the length of the tuple that it returns, if it returns one."""
-    modules: dict[str, int]
-    """The position at which each module is first called."""
     parameters: dict[str, tuple[int, int]]
     """The first and the last position at which each parameter is needed."""
     starts: tuple[int, ...] = (0,)

@@ -59,10 +59,7 @@ class Stage:
         if position == self._stop:
             raise _Reached(given)
         if position == self._start and self._received is not None:
-            first = _overwritten(given, self._received)
-            args, kwargs = (
-                ((first, *args[1:]), kwargs) if args else ((), kwargs | {next(iter(kwargs)): first})
-            )
+            args, kwargs = with_first(args, kwargs, self._received)
         if position >= self._start:
             result = forward(*args, **kwargs)
         else:
@@ -87,6 +84,13 @@ class Stage:
 
 def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return next(iter([*args, *kwargs.values()]), None)
+
+
+def with_first(
+    args: tuple[Any, ...], kwargs: dict[str, Any], values: Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    first = _overwritten(first_argument(args, kwargs), values)
+    return ((first, *args[1:]), kwargs) if args else ((), kwargs | {next(iter(kwargs)): first})
 
 
 def emptied(parameter: Tensor) -> Tensor:

@@ -61,7 +61,6 @@ class CallTrace:
         return Cuts(
             calls=tuple(self._names[module] for module in self._calls),
             lengths=tuple(self._lengths),
-            modules={name: min(self._positions_of(name)) for name in self._names.values()},
             parameters={n: spans[p] for n, p in self._network.named_parameters() if p in spans},
             starts=balanced(sizes, allowed, stages),
         )

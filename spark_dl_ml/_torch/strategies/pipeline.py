@@ -3,12 +3,18 @@
 from torch import Tensor, nn, optim
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._torch import state
+from spark_dl_ml._torch import rollback
 from spark_dl_ml._torch.gradients import Gradients, GradientSum
 from spark_dl_ml._torch.group import connect_to_itself
+from spark_dl_ml._torch.pipeline import module_state
 from spark_dl_ml._torch.pipeline.cuts import Cuts
 from spark_dl_ml._torch.pipeline.stage import Stage, emptied
-from spark_dl_ml._torch.strategies.split import Split, keep_unflattened, refuse_layerdrop
+from spark_dl_ml._torch.strategies.split import (
+    Split,
+    keep_padding,
+    keep_unflattened,
+    refuse_layerdrop,
+)
 from spark_dl_ml._torch.strategies.split_gradients import SplitGradients
 
 
@@ -29,6 +35,9 @@ class Pipelined(Split):
         for parameter in self.stage.foreign:
             parameter.data = emptied(parameter)
         keep_unflattened(self._network)
+        keep_padding()
+        self.parts = self._group
+        self._before: rollback.Snapshot | None = None
         super()._place()
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
@@ -41,17 +50,13 @@ class Pipelined(Split):
         self.before_checkpoint()
 
     def before_checkpoint(self) -> None:
-        """Give all ranks each module's buffers and attributes, from the stage that runs it."""
+        """Give all ranks the buffers and attributes that any stage's steps have changed."""
+        before, self._before = self._before, None
+        by_stage = self._group.gather(module_state.changes(self._network, before or {}))
+        module_state.apply(self._network, module_state.merge(by_stage), self._group.device)
 
-        def is_own(module: str) -> bool:
-            return self._cuts.stage_at(self._cuts.modules.get(module, 0)) == self._group.rank
-
-        network, settings = self._network, state.save_settings(self._network)
-        buffers = {n: b.cpu() for n, b in network.named_buffers() if is_own(n.rpartition(".")[0])}
-        attributes = {name: each for name, each in settings["attributes"].items() if is_own(name)}
-        for theirs in self._group.gather((buffers, attributes)):
-            state.restore_buffers(network, theirs[0], self._group.device)
-            state.restore_settings(network, settings | {"attributes": theirs[1]})
+    def before_step(self) -> None:
+        self._before = self._before or rollback.snapshot(self._network)
 
     def _whole(self, name: str, parameter: Tensor) -> Tensor:
         if (owner := self._cuts.owner(name)) is None:

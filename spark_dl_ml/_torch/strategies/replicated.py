@@ -27,6 +27,8 @@ class Replicated:
         self._traits = setup.traits
         self.replicas = group
         """The ranks whose losses add up to a batch's: as a rule, one from each replica."""
+        self.parts = Group(group.device)
+        """The ranks that split this replica among them, and take the same rows."""
         kind = setup.config.parallelism.compression
         self.compression = CompressedSum(kind, group) if kind and group.world > 1 else None
         self._place()

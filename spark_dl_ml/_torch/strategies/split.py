@@ -52,26 +52,32 @@ class Split(Replicated, ABC):
     @torch.no_grad()
     def pack(self, initial: Files) -> Files:
         """The ranks take turns to gather a file's parameters and write it."""
-        group, own = self._group, packing.named_tensors(self._network)
-        stored, parameters = weight_files.index(initial), dict(self._network.named_parameters())
-        # Buffers come first, which leaves them to rank 0.
-        sizes = {name: 0 for name in stored if name not in parameters}
-        sizes |= {name: stored[name].nbytes for name in parameters if name in stored}
-        files = Files()
+        group, parameters = self._group, dict(self._network.named_parameters())
+        stored, files, buffers = weight_files.index(initial), Files(), {}
+        if group.rank == 0:
+            skeleton = self._skeleton(initial)
+            files, named = packing.pack_code(skeleton, {}), packing.named_tensors(skeleton)
+            buffers = {name: each for name, each in named.items() if name not in parameters}
+        sizes = {name: stored[name].nbytes for name in parameters if name in stored}
         for number, (file, names) in enumerate(weight_files.parts(sizes).items()):
-            is_writer, tensors = number % group.world == group.rank, {}
+            is_writer, tensors = number % group.world == group.rank, {} if number else dict(buffers)
             for name in names:
-                whole = self._whole(name, own[name]) if name in parameters else own[name]
+                whole = self._whole(name, parameters[name])
                 if is_writer:
                     tensors[name] = whole.detach().cpu()
             if is_writer:
                 files[file] = weight_files.write_part(tensors)
-        if group.rank > 0:
-            return files
-        skeleton = packing.assemble(initial[CODE_FILE], {n: stored[n].empty() for n in stored})[0]
+        return files
+
+    def _skeleton(self, initial: Files) -> nn.Module:
+        """Make the network as it was before it was split, with all its state but the parameters."""
+        empty = {name: each.empty() for name, each in weight_files.index(initial).items()}
+        skeleton, _ = packing.assemble(initial[CODE_FILE], empty)
         assert skeleton is not None
+        saved = state.save_weights(self._network) | {"parameters": {}}
+        state.restore_weights(skeleton, saved, torch.device("cpu"))
         state.restore_settings(skeleton, state.save_settings(self._network))
-        return packing.pack_code(skeleton, {}) | files
+        return skeleton
 
     @abstractmethod
     def _whole(self, name: str, parameter: Tensor) -> Tensor:
@@ -88,3 +94,8 @@ def keep_unflattened(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = lambda: None
+
+
+def keep_padding() -> None:
+    """Keep a `TransformerEncoder` from validating on nested tensors, which cannot be exchanged."""
+    torch.backends.mha.set_fastpath_enabled(False)

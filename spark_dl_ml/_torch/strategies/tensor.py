@@ -19,6 +19,7 @@ from spark_dl_ml._torch import state
 from spark_dl_ml._torch.gradients import Gradients, GradientSum
 from spark_dl_ml._torch.strategies import columns
 from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
+from spark_dl_ml._torch.strategies.split import keep_padding
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 
@@ -38,8 +39,8 @@ class TensorParallel(DTensorStrategy):
                 problem = f"is a {type(layer).__name__}, not a Linear or an Embedding"
             elif isinstance(parent, nn.MultiheadAttention):
                 problem = "is never called by its MultiheadAttention"
-            elif uses[id(layer.weight)] > 1:
-                problem = "shares its weight with another layer"
+            elif any(uses[id(each)] > 1 for each in layer.parameters()):
+                problem = "shares its weight or bias with another layer"
             elif style == "rowwise" and getattr(layer, "padding_idx", None) is not None:
                 problem = "has a padding_idx, and so can only be split colwise"
             elif layer.weight.shape[(style == "rowwise") == isinstance(layer, nn.Linear)] % size:
@@ -56,6 +57,8 @@ class TensorParallel(DTensorStrategy):
         size = self._config.parallelism.ranks_per_replica(self._group.world)
         mesh = self._mesh(self._group.world // size, size)
         self.replicas = self._group.part(mesh.get_group("replicas"))
+        self.parts = self._group.part(mesh.get_group("parts"))
+        keep_padding()
         named = _layers(self._network, self._config).items()
         styles = {self._network.get_submodule(name): style for name, style in named}
         linear: dict[Any, str] = {
