@@ -110,6 +110,7 @@ test-oldest:
 # The fixtures were saved with newer libraries, whose files older ones need not read.
 CORE = tests/train/test_training.py tests/fit/test_recovery.py tests/predict/test_steps.py \
 	tests/ml/test_saving.py tests/mlflow/test_models.py tests/tabular/test_fitting.py tests/cluster \
+	tests/torch/test_strategies.py tests/torch/test_tensor_parallel.py tests/torch/test_pipeline.py \
 	-k "not format_version_1"
 core: $(VENV)/.installed
 	$(RUN) $(call lane,$(USUAL) and not keras) $(CORE)

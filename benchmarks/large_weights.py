@@ -1,6 +1,7 @@
 """Weights over 2 GB through fit, save, load and transform, with Spark's default 1 GB of heap.
 
-It needs about 20 GB of memory, so it runs only when named: `make bench BENCH=large_weights`.
+They are one tensor, of which each process holds copies, so it runs only when named:
+`make bench BENCH=large_weights`.
 """
 
 import tempfile

@@ -6,7 +6,6 @@ import random
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -85,6 +84,8 @@ def test_a_train_step_gives_ddps_weights(step, spread):
 
 
 def llama():
+    import transformers
+
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 11}
     config = transformers.LlamaConfig(num_hidden_layers=3, tie_word_embeddings=True, **sizes)
     config.output_hidden_states = True  # Hugging Face then adds hooks that cannot be pickled.
@@ -113,6 +114,7 @@ def padded(batch):
     ids=["pipeline", "two_axes"],
 )
 def test_a_language_models_own_loss_on_texts_that_grow(spread):
+    pytest.importorskip("transformers")  # The oldest stacks go without it.
     rows = table([13], features=list(range(2, 15)))
     net = TorchEstimator(model=llama, loss="model", preprocess=padded, labelCol="", device="cpu")
     net.setParams(optimizer="sgd", learningRate=0.5, maxGradNorm=0.3, batchSize=4, epochs=2)
