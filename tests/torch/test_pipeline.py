@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from spark_dl_ml import ConfigError, TorchEstimator
+from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.pipeline import envelope
 from spark_dl_ml._torch.pipeline.cuts import Cuts, balanced
 from tests.faults import Diary, assert_same_fit
@@ -120,6 +121,14 @@ def test_a_language_models_own_loss_on_texts_that_grow(spread):
     net.setParams(optimizer="sgd", learningRate=0.5, maxGradNorm=0.3, batchSize=4, epochs=2)
     net.setParams(shuffle=False, accumulationSteps=2, verbose=0)
     assert_as_ddp(net.copy().setParams(**spread).fit(rows), net.fit(rows))
+
+
+def test_a_returned_language_model_still_gives_its_hidden_states():
+    pytest.importorskip("transformers")
+    network, tokens = llama(), torch.tensor([[1, 2, 3]])
+    expected = network(tokens).hidden_states
+    found = packing.unpack(packing.pack(network, {}))[0](tokens).hidden_states
+    torch.testing.assert_close(found, expected)
 
 
 def test_what_a_step_draws_is_the_same_in_its_first_stage_and_its_last():

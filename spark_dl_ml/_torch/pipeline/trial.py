@@ -55,7 +55,7 @@ def _check_graph(network: nn.Module, step: Results, cuts: Cuts, trains: bool) ->
         for block in (network.get_submodule(cuts.calls[start]) for start in cuts.starts[1:]):
             hooks.enter_context(block.register_forward_pre_hook(cut_here, with_kwargs=True))
         results = step()
-    names = {each: repr(name) for name, each in network.named_parameters()}
+    names: dict[Tensor, str] = {each: repr(name) for name, each in network.named_parameters()}
     for index, used in enumerate([*reached, leaves(results)]):
         foreign = [*Stage(network, cuts, index).foreign, *entries[: max(index - 1, 0)]]
         for each in filter(used.__contains__, foreign):

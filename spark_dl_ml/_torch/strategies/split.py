@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -74,7 +75,7 @@ class Split(Replicated, ABC):
         empty = {name: each.empty() for name, each in weight_files.index(initial).items()}
         skeleton, _ = packing.assemble(initial[CODE_FILE], empty)
         assert skeleton is not None
-        saved = state.save_weights(self._network) | {"parameters": {}}
+        saved: dict[str, Any] = state.save_weights(self._network) | {"parameters": {}}
         state.restore_weights(skeleton, saved, torch.device("cpu"))
         state.restore_settings(skeleton, state.save_settings(self._network))
         return skeleton
