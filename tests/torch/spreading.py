@@ -16,11 +16,11 @@ TWO_AXES = {"strategy": "fsdp", "tensorParallel": SPLIT, "tensorParallelSize": 2
 class Net(nn.Module):
     """With blocks, an embedding, a frozen layer and one that is never used."""
 
-    def __init__(self):
+    def __init__(self, width=12):
         super().__init__()
         self.words, self.first, self.unused = nn.Embedding(4, 6), nn.Linear(4, 6), nn.Linear(1, 1)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(6, 10), nn.ELU(inplace=True), nn.Linear(10, 6))
+            nn.Sequential(nn.Linear(6, width), nn.ELU(inplace=True), nn.Linear(width, 6))
             for _ in range(2)
         )
         self.blocks[0][2].requires_grad_(False)

@@ -34,8 +34,8 @@ def test_it_gives_ddps_weights_even_across_a_restart(tmp_path):
     model = net.fit(ROWS)
     assert (tmp_path / "victim").exists()
     assert_as_ddp(model, demanding().fit(ROWS))
-    # Both have the 56 values before the blocks, and a block of 136. The last also has the head.
-    assert held(tmp_path, 2) == [56 + 136, 56 + 136 + 21]
+    # Both have the 56 values before the blocks, and a block of 162. The last also has the head.
+    assert held(tmp_path, 2) == [56 + 162, 56 + 162 + 21]
     assert not any("forward" in vars(each) for each in model.getModel().modules())
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from spark_dl_ml import Callback
+from spark_dl_ml import Callback, ConfigError
 from tests.faults import Diary
 from tests.kits import torch_kit as kit
 from tests.torch.spreading import TWO_AXES, assert_as_ddp, awkward_rows, demanding
@@ -120,6 +120,16 @@ def test_a_checkpoint_of_two_axes_resumes_without_any(tmp_path):
     resumed = demanding(checkpointPath=tmp_path, callbacks=[diary]).fit(rows)
     assert Diary(tmp_path).read() == [1, 2, 3, 4]
     assert_as_ddp(resumed, demanding().fit(rows))
+
+
+def test_parts_that_the_replicas_do_not_divide():
+    net, rows = demanding(modelParams={"width": 10}, epochs=1), awkward_rows()
+    split = net.copy().setParams(**TWO_AXES)
+    if torch.__version__ >= "2.8":
+        assert_as_ddp(split.fit(rows), net.fit(rows))
+    else:
+        with pytest.raises(ConfigError, match=r"Before torch 2\.8"):
+            split.fit(rows)
 
 
 def test_fsdp_over_one_replica_is_warned_of():

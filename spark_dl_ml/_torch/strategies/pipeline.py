@@ -3,7 +3,7 @@
 from torch import Tensor, nn, optim
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._torch import rollback
+from spark_dl_ml._torch import internals, rollback
 from spark_dl_ml._torch.gradients import Gradients, GradientSum
 from spark_dl_ml._torch.group import connect_to_itself
 from spark_dl_ml._torch.pipeline import module_state
@@ -36,6 +36,7 @@ class Pipelined(Split):
             parameter.data = emptied(parameter)
         keep_unflattened(self._network)
         keep_padding()
+        internals.mend_pipeline_messages()
         self.parts = self._group
         self._before: rollback.Snapshot | None = None
         super()._place()

@@ -32,7 +32,7 @@ class TensorParallel(DTensorStrategy):
         super().check(network, config)
         uses = Counter(id(each) for _, each in network.named_parameters(remove_duplicate=False))
         size = config.parallelism.ranks_per_replica(config.workers)
-        for name, style in _layers(network, config).items():
+        for name, style in layer_styles(network, config).items():
             layer = network.get_submodule(name)
             parent = network.get_submodule(name.rpartition(".")[0])
             if not isinstance(layer, nn.Linear | nn.Embedding):
@@ -59,7 +59,7 @@ class TensorParallel(DTensorStrategy):
         self.replicas = self._group.part(mesh.get_group("replicas"))
         self.parts = self._group.part(mesh.get_group("parts"))
         keep_padding()
-        named = _layers(self._network, self._config).items()
+        named = layer_styles(self._network, self._config).items()
         styles = {self._network.get_submodule(name): style for name, style in named}
         linear: dict[Any, str] = {
             each: style for each, style in styles.items() if isinstance(each, nn.Linear)
@@ -99,7 +99,7 @@ class TensorParallel(DTensorStrategy):
         return self._gradients(add_up)
 
 
-def _layers(network: nn.Module, config: TrainConfig) -> dict[str, str]:
+def layer_styles(network: nn.Module, config: TrainConfig) -> dict[str, str]:
     names, styles = [name for name, _ in network.named_modules() if name], dict[str, str]()
     for pattern, style in config.parallelism.tensor_plan.items():
         matches = re.compile("[^.]*".join(map(re.escape, pattern.split("*")))).fullmatch
