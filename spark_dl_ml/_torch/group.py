@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from spark_dl_ml._worker.rendezvous import open_store
 T = TypeVar("T")
 
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
+_SETTLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -136,11 +138,18 @@ def _connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
         except BaseException as error:
             # On a GPU this would wait for collectives that never finish. That process ends anyway.
             if not group.on_gpu:
-                distributed.destroy_process_group()
+                _leave()
             if _is_lost_peer(error):
                 raise _blame(error) from error
             raise
-        distributed.destroy_process_group()
+        _leave()
+
+
+def _leave() -> None:
+    # Some versions of torch join gloo's threads with the GIL held, which one that has just ended a
+    # collective may need in order to free its tensors.
+    time.sleep(_SETTLE_SECONDS)
+    distributed.destroy_process_group()
 
 
 def _join(rank: Rank, device: torch.device) -> Group:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import torch
 from torch import nn, optim
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
@@ -34,6 +35,10 @@ class Fsdp(DTensorStrategy):
         self._shard(self._mesh(self._group.world))
 
     def _shard(self, mesh: DeviceMesh) -> None:
+        if torch.__version__ < "2.7" and not self._group.on_gpu:
+            raise ConfigError(
+                "On CPUs, strategy 'fsdp' needs torch 2.7. Use 'pipeline' or 'zero1'."
+            )
         self.loss_factor = mesh.size()  # It averages.
         offloads = self._config.parallelism.cpu_offload
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
