@@ -146,9 +146,10 @@ def _connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
 
 
 def _leave() -> None:
-    # Some versions of torch join gloo's threads with the GIL held, which one that has just ended a
+    # Older versions join gloo's threads with the GIL held, which one that has just ended a
     # collective may need in order to free its tensors.
-    time.sleep(_SETTLE_SECONDS)
+    if torch.__version__ < "2.13":
+        time.sleep(_SETTLE_SECONDS)
     distributed.destroy_process_group()
 
 
