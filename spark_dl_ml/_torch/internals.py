@@ -122,13 +122,6 @@ def mend_pipeline_messages() -> None:
     vars(import_module("torch.distributed.pipelining.schedules"))["_batch_p2p"] = start
 
 
-def mend_cpu_streams() -> None:
-    """Before 2.7, the CPU's stand-in for a stream lacks two methods that FSDP calls."""
-    for name in ("record_event", "wait_event"):
-        if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *_: None)
-
-
 def clear_cublas_workspaces() -> None:
     _private(torch, "_C._cuda_clearCublasWorkspaces")()
 

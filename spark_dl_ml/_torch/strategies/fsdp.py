@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import cast
 
+import torch
 from torch import nn, optim
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.blocks import blocks, stacks
 from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
@@ -36,7 +36,8 @@ class Fsdp(DTensorStrategy):
         self._shard(self._mesh(self._group.world))
 
     def _shard(self, mesh: DeviceMesh) -> None:
-        internals.mend_cpu_streams()
+        if torch.__version__ < "2.7" and not self._group.on_gpu:
+            raise ConfigError("On CPUs, strategy 'fsdp' needs torch 2.7. Use 'pipeline'.")
         self.loss_factor = mesh.size()  # It averages.
         offloads = self._config.parallelism.cpu_offload
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
@@ -48,11 +49,16 @@ class Fsdp(DTensorStrategy):
         for unit in [*_units(self._network), self._network]:
             unit.register_forward_hook(own_output)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
-        # Before 2.8, torch leaves the root gathered after validation, and we would save that.
-        self._network.register_forward_hook(lambda root, *_: cast(FSDPModule, root).reshard())
+        self._network.register_forward_hook(_reshard_unless_training)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
         return self._gradients(lambda: None)  # The backward pass has summed them already.
+
+
+def _reshard_unless_training(network: nn.Module, inputs: object, output: object) -> None:
+    """Before 2.8, torch leaves the root gathered after validation, and we would save that."""
+    if not torch.is_grad_enabled():
+        cast(FSDPModule, network).reshard()
 
 
 def _units(network: nn.Module) -> Iterator[nn.Module]:
