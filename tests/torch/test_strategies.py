@@ -57,6 +57,16 @@ def test_it_gives_ddps_weights_even_across_a_restart(rows, ddp, tmp_path, params
     np.testing.assert_allclose(values(model.transform(rows), "probability"), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [{"strategy": "fsdp"}, {"strategy": "pipeline"}, TWO_AXES],
+    ids=["fsdp", "pipeline", "axes"],
+)
+def test_gradients_have_ddps_scale_which_adam_and_clipping_would_hide(rows, params):
+    net = demanding(optimizer="sgd", maxGradNorm=None, epochs=1)
+    assert_as_ddp(net.copy().setParams(**params).fit(rows), net.fit(rows))
+
+
 def test_a_sharded_checkpoint_resumes_on_another_worker_count_and_strategy(rows, ddp, tmp_path):
     def fit(dies_in, **params):
         diary = Diary(tmp_path, at=dies_in)

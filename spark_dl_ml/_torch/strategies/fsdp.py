@@ -11,7 +11,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch import state
 from spark_dl_ml._torch.blocks import blocks, stacks
+from spark_dl_ml._torch.forward import float_type
 from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
 from spark_dl_ml._torch.strategies.split import keep_unflattened, refuse_layerdrop
@@ -38,7 +40,7 @@ class Fsdp(DTensorStrategy):
     def _shard(self, mesh: DeviceMesh) -> None:
         if torch.__version__ < "2.7" and not self._group.on_gpu:
             raise ConfigError("On CPUs, strategy 'fsdp' needs torch 2.7. Use 'pipeline'.")
-        self.loss_factor = mesh.size()  # It averages.
+        self.loss_factor = _divisor(mesh, getattr(torch, float_type(self._network)))
         offloads = self._config.parallelism.cpu_offload
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
         for parameter in self._network.parameters():
@@ -53,6 +55,15 @@ class Fsdp(DTensorStrategy):
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
         return self._gradients(lambda: None)  # The backward pass has summed them already.
+
+
+def _divisor(mesh: DeviceMesh, dtype: torch.dtype) -> int:
+    """See what FSDP divides the sum of gradients by: the ranks, but 1 with torch 2.7 on CPUs."""
+    layer = nn.Linear(1, mesh.size(), bias=False, device=mesh.device_type, dtype=dtype)
+    ones = layer.weight.new_ones(1, 1)
+    fully_shard(layer, mesh=mesh)
+    layer(ones).sum().backward()
+    return round(mesh.size() / state.piece_of(layer.weight.grad)["values"].item())
 
 
 def _reshard_unless_training(network: nn.Module, inputs: object, output: object) -> None:
