@@ -13,7 +13,6 @@ from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import state
 from spark_dl_ml._torch.blocks import blocks, stacks
-from spark_dl_ml._torch.forward import float_type
 from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
 from spark_dl_ml._torch.strategies.split import keep_unflattened, refuse_layerdrop
@@ -40,7 +39,8 @@ class Fsdp(DTensorStrategy):
     def _shard(self, mesh: DeviceMesh) -> None:
         if torch.__version__ < "2.7" and not self._group.on_gpu:
             raise ConfigError("On CPUs, strategy 'fsdp' needs torch 2.7. Use 'pipeline'.")
-        self.loss_factor = _divisor(mesh, getattr(torch, float_type(self._network)))
+        trained = (each.dtype for each in self._network.parameters() if each.requires_grad)
+        self.loss_factor = _divisor(mesh, next(trained, torch.float32))
         offloads = self._config.parallelism.cpu_offload
         policy = CPUOffloadPolicy(pin_memory=self._group.on_gpu) if offloads else OffloadPolicy()
         for parameter in self._network.parameters():
