@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from torch import nn
 
 from spark_dl_ml import Callback, TorchEstimator, TorchModel
@@ -105,6 +104,7 @@ def test_a_network_on_disk_has_the_weights_of_one_in_memory():
 
 
 def test_a_hugging_face_folder_is_read_without_being_held(tmp_path):
+    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=24, vocab_size=100, **sizes)  # 384 MiB
     with spilling():
