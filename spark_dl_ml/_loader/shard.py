@@ -69,8 +69,9 @@ class Shard:
     def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
         """Yield the batches of one pass after the first `skip`. All ranks get equally many."""
         spans = self._spans(epoch, batch_size, skip)
-        copies = self._accelerator and self._resident is None
-        if self._prefetches if self._collator.preprocess else copies:
+        copies = bool(self._accelerator) and self._resident is None
+        on_a_thread = self._prefetches if self._collator.preprocess else copies
+        if on_a_thread:
             spans = shuffle_buffer.prefetch(spans)
         for span, sizes in spans:
             start = 0

@@ -173,7 +173,7 @@ def _join(rank: Rank, device: torch.device) -> Group:
 
 
 def connect_to_itself(device: torch.device) -> None:
-    """Make a group of one, for a lone rank that uses distributed tensors."""
+    """Make a group of one, for a lone rank whose strategy needs one."""
     os.environ.update(network.interface_settings(network.own_addresses()[network.LOOPBACK]))
     backend = _WITH_NCCL if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)

@@ -27,7 +27,7 @@ class CallTrace:
 
     def watch(self, step: Callable[[], object]) -> None:
         self._calls, self._takes_floats = list[nn.Module](), list[bool]()
-        self._lengths, self._depth, self._outside = list[int | None](), 0, set[nn.Module]()
+        self._lengths, self._in_entry, self._outside = list[int | None](), False, set[nn.Module]()
         with ExitStack() as hooks:
             for module in self._names:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -74,17 +74,17 @@ class CallTrace:
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module in self._entries:
-            if self._depth:
+            if self._in_entry:
                 raise CannotCut(f"one of its blocks calls another, {self._names[module]!r}")
-            first, self._depth = first_argument(args, kwargs), 1
+            first, self._in_entry = first_argument(args, kwargs), True
             self._calls.append(module)
             self._takes_floats.append(isinstance(first, Tensor) and first.is_floating_point())
         self._positions[module].add(max(len(self._calls) - 1, 0))
-        if not self._depth:
+        if not self._in_entry:
             self._outside.add(module)
 
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
-        self._depth = 0
+        self._in_entry = False
         self._lengths.append(len(output) if isinstance(output, tuple | list) else None)
 
 

@@ -12,7 +12,6 @@ from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.gradients import Gradients
-from spark_dl_ml._torch.group import connect_to_itself
 from spark_dl_ml._torch.strategies.split import Split
 from spark_dl_ml._torch.strategies.split_gradients import SplitGradients
 
@@ -27,8 +26,6 @@ class DTensorStrategy(Split):
         super().check(network, config)
 
     def _mesh(self, *shape: int) -> DeviceMesh:
-        if self._group.world == 1:
-            connect_to_itself(self._group.device)
         names = ("replicas", "parts")[-len(shape) :]
         mesh = init_device_mesh(self._group.device.type, shape, mesh_dim_names=names)
         self._group.share_timeout(mesh.get_all_groups())

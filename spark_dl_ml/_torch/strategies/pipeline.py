@@ -5,7 +5,6 @@ from torch import Tensor, nn, optim
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._torch import internals, rollback
 from spark_dl_ml._torch.gradients import Gradients, GradientSum
-from spark_dl_ml._torch.group import connect_to_itself
 from spark_dl_ml._torch.pipeline import module_state
 from spark_dl_ml._torch.pipeline.cuts import Cuts
 from spark_dl_ml._torch.pipeline.stage import Stage, emptied
@@ -27,8 +26,6 @@ class Pipelined(Split):
         refuse_layerdrop(network, cls.param)
 
     def _place(self) -> None:
-        if self._group.world == 1:
-            connect_to_itself(self._group.device)
         self._cuts: Cuts = self._traits.cuts.merged(self._group.world)
         self._shapes = {name: each.shape for name, each in self._network.named_parameters()}
         self.stage = Stage(self._network, self._cuts, self._group.rank)

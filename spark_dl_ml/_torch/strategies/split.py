@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files
+from spark_dl_ml._core.framework import Files, TrainSetup
 from spark_dl_ml._core.pickling import CODE_FILE
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._storage.lazy_files import Content
 from spark_dl_ml._torch import packing, state, weight_files
 from spark_dl_ml._torch.gradients import sparse_parameters
+from spark_dl_ml._torch.group import Group, connect_to_itself
 from spark_dl_ml._torch.strategies.replicated import Replicated
 
 
@@ -22,6 +24,11 @@ class Split(Replicated, ABC):
     is_sharded = needs_lockstep = True
     param: str
     """The Param that chooses this strategy, for errors."""
+
+    def __init__(self, network: nn.Module, group: Group, setup: TrainSetup) -> None:
+        if group.world == 1:
+            connect_to_itself(group.device)
+        super().__init__(network, group, setup)
 
     @classmethod
     def check(cls, network: nn.Module, config: TrainConfig) -> None:
@@ -56,7 +63,7 @@ class Split(Replicated, ABC):
         group, parameters = self._group, dict(self._network.named_parameters())
         stored, files, buffers = weight_files.index(initial), Files(), {}
         if group.rank == 0:
-            skeleton = self._skeleton(initial)
+            skeleton = self._skeleton(initial[CODE_FILE], stored)
             files, named = packing.pack_code(skeleton, {}), packing.named_tensors(skeleton)
             buffers = {name: each for name, each in named.items() if name not in parameters}
         sizes = {name: stored[name].nbytes for name in parameters if name in stored}
@@ -70,10 +77,9 @@ class Split(Replicated, ABC):
                 files[file] = weight_files.write_part(tensors)
         return files
 
-    def _skeleton(self, initial: Files) -> nn.Module:
+    def _skeleton(self, code: Content, stored: dict[str, weight_files.StoredTensor]) -> nn.Module:
         """Make the network as it was before it was split, with all its state but the parameters."""
-        empty = {name: each.empty() for name, each in weight_files.index(initial).items()}
-        skeleton, _ = packing.assemble(initial[CODE_FILE], empty)
+        skeleton, _ = packing.assemble(code, {name: each.empty() for name, each in stored.items()})
         assert skeleton is not None
         saved: dict[str, Any] = state.save_weights(self._network) | {"parameters": {}}
         state.restore_weights(skeleton, saved, torch.device("cpu"))
