@@ -14,6 +14,7 @@ USUAL = [
     "small_fit",
     "texts",
     "images",
+    "feeding",
     "planning",
     "scaling",
     "tuning",

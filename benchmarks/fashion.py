@@ -13,8 +13,8 @@ FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist
 MISSING = "Install Debian's dataset-fashion-mnist, or set FASHION_MNIST to its folder."
 
 
-def dataframe(spark: SparkSession, folder: str, split: str, sort: bool = False) -> DataFrame:
-    """`split` is "train" or "t10k"."""
+def arrays(split: str) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels and the labels of "train" or "t10k"."""
     if not FOLDER.exists():
         raise SystemExit(MISSING)
 
@@ -22,7 +22,11 @@ def dataframe(spark: SparkSession, folder: str, split: str, sort: bool = False) 
         content = gzip.decompress((FOLDER / f"{split}-{name}-ubyte.gz").read_bytes())
         return np.frombuffer(content, np.uint8, offset=header)
 
-    pixels, labels = read("images-idx3", 16).reshape(-1, 784), read("labels-idx1", 8)
+    return read("images-idx3", 16).reshape(-1, 784), read("labels-idx1", 8)
+
+
+def dataframe(spark: SparkSession, folder: str, split: str, sort: bool = False) -> DataFrame:
+    pixels, labels = arrays(split)
     order = np.argsort(labels, kind="stable") if sort else np.arange(len(labels))
     target = Path(folder, f"{split}-{'sorted' if sort else 'mixed'}")
     target.mkdir()

@@ -1,4 +1,4 @@
-"""Training on one GPU: `python -m benchmarks.gpu [PART...] [--tiny]`.
+"""Training and scoring on one GPU: `python -m benchmarks.gpu [PART...] [--tiny]`.
 
 `--tiny` takes so few rows that it shows only that a part runs.
 """
@@ -17,7 +17,7 @@ import torch
 from pyspark.sql import SparkSession, functions
 from torch import nn
 
-from benchmarks import fashion, hand_built, networks, torch_speed, workload
+from benchmarks import fashion, gpu_networks, hand_built, networks, torch_speed, workload
 from benchmarks.harness import report, session, timed
 from spark_dl_ml import Callback, TorchEstimator, TrainingError
 
@@ -142,6 +142,8 @@ def offloading(spark: SparkSession, folder: str) -> None:
 
 PARTS = {
     "w": small_network,
+    "jpegs": partial(gpu_networks.images, tiny=TINY),
+    "texts": partial(gpu_networks.texts, tiny=TINY),
     "resnet": streamed_images,
     "fashion": time_to_accuracy,
     "offload": offloading,  # Last, since its cap stays on the warm process.
@@ -152,4 +154,6 @@ if __name__ == "__main__":
         sys.exit(print("Skipped: there is no GPU."))
     with tempfile.TemporaryDirectory() as temporary:
         for name in [each for each in sys.argv[1:] if each != "--tiny"] or PARTS:
-            PARTS[name](session({"spark.dlml.gpuFastPaths": True}), temporary)
+            PARTS[name](
+                session({"spark.master": "local[*]", "spark.driver.memory": "8g"}), temporary
+            )

@@ -1,7 +1,17 @@
-"""The image networks of the GPU benchmark."""
+"""The image networks of the benchmarks."""
 
 import torch
 from torch import nn
+
+
+class _Corner(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x[:, :, 0, 0]
+
+
+def idle() -> nn.Module:
+    """It looks at one pixel, and so costs nothing."""
+    return nn.Sequential(_Corner(), nn.Linear(3, 2))
 
 
 def two_convolutions() -> nn.Module:
@@ -48,3 +58,33 @@ class ResNet18(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.layers(x / 128)
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.path = nn.Sequential(
+            *(_convolution(inputs, width, 1, 1), nn.ReLU(inplace=True)),
+            *(_convolution(width, width, 3, stride), nn.ReLU(inplace=True)),
+            _convolution(width, 4 * width, 1, 1),
+        )
+        keeps_shape = inputs == 4 * width
+        self.shortcut = nn.Identity() if keeps_shape else _convolution(inputs, 4 * width, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.path(x) + self.shortcut(x)).relu_()
+
+
+class ResNet50(nn.Module):
+    def __init__(self, depths: tuple[int, ...] = (3, 4, 6, 3)) -> None:
+        super().__init__()
+        layers, inputs = [_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+        for stage, depth in enumerate(depths):
+            for block in range(depth):
+                layers.append(_Bottleneck(inputs, 64 << stage, 2 if stage and not block else 1))
+                inputs = 256 << stage
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 10)
+        self.layers = nn.Sequential(*layers, *head)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layers(x)

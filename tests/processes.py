@@ -36,6 +36,7 @@ def launch(placement, main, receive):
             index=0,
             world=world,
             resources=resources,
+            loader_threads=placement.cores or 1,
             own_gpus=len({slot.gpu for slot in slots if slot.gpu}) == world,
             timeout=placement.timeout,
             secret="test",

@@ -101,7 +101,7 @@ class _TableSource(Source):
 
 def _score(rows, scoring):
     with open_predictor(scoring, HERE, turn=0) as predict:
-        results = [each for b in rows.select(scoring.columns) if len(b) for each in predict(b)]
+        results = list(predict(filter(len, rows.select(scoring.columns))))
     valid, *outputs = map(pa.concat_arrays, zip(*results, strict=True))
     assert all(valid.to_pylist()), "Spark handles invalid rows, so test those on a DataFrame."
     scored = rows.rows

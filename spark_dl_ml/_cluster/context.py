@@ -107,7 +107,7 @@ def driver_host(spark: SparkSession) -> str | None:
 
 
 def gpu_fast_paths(spark: SparkSession) -> bool:
-    """Whether the user has opted in to the optimizations that have not yet run on a GPU."""
+    """Whether the user has opted in to XLA on GPUs, where it has not yet run."""
     return is_on(spark, "spark.dlml.gpuFastPaths")
 
 

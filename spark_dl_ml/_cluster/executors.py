@@ -28,6 +28,15 @@ def cores(spark: SparkSession) -> int:
     return (context.count_slots(spark) or 0) * task_cores(spark) // max(1, count(spark))
 
 
+def cores_for_a_gpu_task(spark: SparkSession) -> int:
+    """Return a task's share of the cores, where GPUs limit the tasks and the rest would idle."""
+    of_task, of_executor = (
+        context.number(spark, f"spark.{each}.resource.gpu.amount") for each in ("task", "executor")
+    )
+    given = context.number(spark, "spark.executor.cores")
+    return int(given * of_task / of_executor) if of_executor else 0
+
+
 def most_slots(spark: SparkSession, cores_per_task: int) -> int | None:
     """Count the tasks that dynamic allocation could ever run at once, if it has a known limit."""
     most = int(context.number(spark, "spark.dynamicAllocation.maxExecutors"))

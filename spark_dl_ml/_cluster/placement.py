@@ -35,7 +35,9 @@ class Placement:
     cores: int | None = None
     """`coresPerWorker`."""
     spare_cores: int | None = None
-    """The most threads for a rank, where `cores` is unset and Spark's own choice is not kept."""
+    """The most cores for a rank, where `cores` is unset and Spark's own choice is not kept."""
+    useful_threads: int | None = None
+    """The most of those that its network takes. `preprocess` takes them all."""
     makes_do: bool = False
     """Whether it goes on with fewer workers, if executors do not come."""
 
@@ -56,12 +58,16 @@ class Placement:
     def slots(self, spark: SparkSession) -> int | None:
         return context.count_slots(spark, self.profile(spark))
 
-    def with_spare_cores(self, spark: SparkSession, useful: int, fits: int) -> "Placement":
-        """Take up to `useful` cores for each rank, as one of so many fits that share Spark."""
+    def with_spare_cores(
+        self, spark: SparkSession, useful: int, fits: int, wants_all: bool
+    ) -> "Placement":
+        """Take `useful` cores for each rank, or all, as one of so many fits that share Spark."""
         if self.cores or self._gpus_of_an_executor(spark):
             return self
         spare = spare_cores.for_each_rank(spark, self.workers, fits) if fits else 0
-        wider = replace(self, spare_cores=min(useful, max(spare, executors.task_cores(spark))))
+        spare = max(spare, executors.task_cores(spark))
+        cores = spare if wants_all else min(useful, spare)
+        wider = replace(self, spare_cores=cores, useful_threads=useful)
         # Executors may differ in size.
         return self if wider.profile(spark) and (wider.slots(spark) or 0) < self.workers else wider
 

@@ -54,7 +54,7 @@ class ProgressBar:
     def __init__(self, verbose: int, epochs: int, rows: int) -> None:
         self._verbose, self._epochs, self._rows = verbose, epochs, rows
         self._lines = 0
-        self._hint: str | None = None
+        self._hints: dict[str, None] = {}  # Each is shown once, in order.
         self._bar = make_bar(
             _PLAIN_FORMAT,
             desc=f"epoch 1/{epochs}",
@@ -68,7 +68,7 @@ class ProgressBar:
     def receive(self, message: Message) -> None:
         """Takes an entry of `history`, or one for the part of an epoch that is done, or a hint."""
         if "hint" in message:
-            self._hint = message["hint"]
+            self._hints[message["hint"]] = None
             return
         if self._verbose == 0:
             return
@@ -99,5 +99,5 @@ class ProgressBar:
 
     def close(self) -> None:
         self._bar.close()
-        if self._hint and self._verbose:
-            self._bar.write(self._hint, file=sys.stderr)
+        for hint in self._hints if self._verbose else ():
+            self._bar.write(hint, file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context, heartbeat, internals, jobs, meeting
+from spark_dl_ml._cluster import context, executors, heartbeat, internals, jobs, meeting
 from spark_dl_ml._cluster.failures import CRASHED
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._errors import PeerLost
@@ -23,16 +23,20 @@ T = TypeVar("T")
 def resources_of(spark: SparkSession) -> Callable[[], Resources]:
     """On the driver, make the function with which a task finds out its `Resources`."""
     idle_seconds = context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS)
-    return partial(task_resources, context.is_local(spark), idle_seconds)
+    gpu_cores = executors.cores_for_a_gpu_task(spark)
+    return partial(task_resources, context.is_local(spark), idle_seconds, gpu_cores)
 
 
-def task_resources(local: bool, idle_seconds: float = IDLE_SECONDS) -> Resources:
+def task_resources(
+    local: bool, idle_seconds: float = IDLE_SECONDS, gpu_cores: int = 0
+) -> Resources:
     """Describe what Spark gave to the task that calls this."""
     task = context.task()
     assigned = task.resources().get("gpu")
     return Resources(
         cores=max(1, int(task.cpus())),
         gpu_address=assigned.addresses[0] if assigned and assigned.addresses else None,
+        gpu_cores=gpu_cores,
         local=local,
         owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
         idle_seconds=idle_seconds,
@@ -134,7 +138,11 @@ class RankTask(Generic[T]):
             )
         if not asked and self.placement.spare_cores:
             threads = max(1, min(threads, physical_cores() // on_machine))
-        return replace(rank, threads=threads)
+        return replace(
+            rank,
+            threads=min(threads, self.placement.useful_threads or threads),
+            loader_threads=threads if asked else max(threads, rank.resources.gpu_cores),
+        )
 
     def _own_address(self, executor: str) -> str:
         if self.placement.interface:

@@ -54,6 +54,8 @@ class TrainConfig:
     label_shapes: tuple[tuple[int, ...], ...] | None = None
     input_names: tuple[str, ...] | None = None
     """The inputs' keys, if a step is to get a dict whatever `preprocess` returns."""
+    preprocess_is_for_fit: bool = False
+    """Whether the Model is to take the columns as they are."""
 
     def __post_init__(self) -> None:
         self.parallelism.check(self.workers, self.precision, self.compile)

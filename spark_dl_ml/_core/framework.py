@@ -216,7 +216,7 @@ class Framework(ABC):
     takes_strings = False
     owns_loop = False
     """Whether its trainer runs a loop of another's, which needs a row and a process of its own."""
-    precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
+    precisions: tuple[str, ...] = ("fp32", "tf32", "bf16", "fp16")
     pickler: type[Pickler] = Pickler
     unpickler: type[Unpickler] = Unpickler
 
@@ -307,6 +307,18 @@ class Framework(ABC):
 
     @abstractmethod
     def gpu_count(self) -> int: ...
+
+    @abstractmethod
+    def has_bfloat16(self) -> bool:
+        """Whether the GPU that this process has claimed computes in it."""
+
+    @abstractmethod
+    def accelerator(self, gpu: int) -> Accelerator | None:
+        """Return what copies arrays to a GPU, unless the framework does all that by itself."""
+
+    @abstractmethod
+    def multiplying(self, precision: str) -> AbstractContextManager[None]:
+        """Let a GPU multiply in TensorFloat-32 for a block, if that is the precision."""
 
     def warn_of_hoarding(self) -> None:
         """Warn a driver that holds all memory of the GPUs which its tasks are to use."""

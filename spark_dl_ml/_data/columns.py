@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from spark_dl_ml._data.scaled import Scaled, expanded
 from spark_dl_ml._errors import DataError
 
 Shape = tuple[int, ...]
@@ -94,15 +95,20 @@ class TensorSpec:
     varies: bool = False
     """Whether each batch keeps the shape that `preprocess` gave it. `shape` is then an example."""
 
-    def assemble(self, arrays: Arrays) -> np.ndarray:
-        """Join the columns into a new array, which the network is free to overwrite."""
+    def assemble(self, arrays: Arrays) -> Any:
+        """Join the columns into a new array, which the network is free to overwrite.
+
+        A `Scaled` that is the whole input stays one.
+        """
         shapes = {column.key: arrays[column.key].shape[1:] for column in self.columns}
         shape = shapes[self.columns[0].key] if self.varies else self.shape
         check_size(self.columns, shapes, shape)
         dtype = numpy_type(self.dtype)
-        parts = []
+        first, parts = arrays[self.columns[0].key], []
+        if isinstance(first, Scaled) and (first.shape[1:], first.dtype) == (shape, dtype):
+            return first
         for column in self.columns:
-            values = arrays[column.key]
+            values = expanded(arrays[column.key])
             if dtype.kind not in "fO" and not np.can_cast(values.dtype, dtype):
                 values = _cast_exactly(values, dtype, column)
             parts.append(values.reshape(len(values), prod(values.shape[1:])))

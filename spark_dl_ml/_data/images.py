@@ -1,7 +1,6 @@
 """Opens an image file with Pillow, within the limit on pixels."""
 
 import io
-import warnings
 from typing import Any
 
 from spark_dl_ml._data import limits
@@ -25,12 +24,10 @@ def open_image(content: bytes) -> Any:
     """Read an image's header. Raises an OSError or ValueError if that is no good."""
     module = pillow()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", module.DecompressionBombWarning)
-            image = module.open(io.BytesIO(content), formats=_FORMATS)
+        image = module.open(io.BytesIO(content), formats=_FORMATS)
     except module.UnidentifiedImageError:
         raise ValueError(f"It is none of {', '.join(_FORMATS)}.") from None
-    except module.DecompressionBombError:
+    except (module.DecompressionBombError, module.DecompressionBombWarning):
         raise _too_large() from None
     check_pixels(*image.size)
     return image

@@ -1,7 +1,10 @@
 """Runs the `preprocess` Param. What it returns stands in for the features, and maybe the labels."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +12,14 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import Arrays, Column, Shapes, describe
+from spark_dl_ml._data.preprocessor import Preprocessor, promise
+from spark_dl_ml._data.scaled import Scaled, expanded
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows, summarize
 
 # A check keeps no results, but while it runs an image is many times its stored size.
 _CHECK_BYTES = 1 << 16
+
+_one_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -31,18 +38,25 @@ class Preprocess:
     """The results that it adds only in scoring, and only for `predictStep`."""
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        return {_key(place): values for place, values in self.by_place(arrays).items()}
+        """Return its results, of which some may be `Scaled`."""
+        return {_key(place): values for place, values in self._run(arrays).items()}
 
     @property
     def encodes_table(self) -> bool:
-        """Whether it is an `EncodeTable`, whose result for a row depends on no other row."""
+        """Whether it is an `EncodeTable`, which a fit learns."""
         return bool(self.columns[0].encoded_as)
 
     @property
     def padded_keys(self) -> list[str]:
-        """The results that a helper of ours pads at the end to the batch's longest, mask last."""
-        function = self.load()
-        return list(map(_key, getattr(function, "_padded", ()) if is_helper(function) else ()))
+        return list(map(_key, promise(self.load(), "paddedResults")))
+
+    @property
+    def is_thread_safe(self) -> bool:
+        return all(promise(each, "threadSafe") for each in _functions(self.load()))
+
+    @property
+    def is_row_wise(self) -> bool:
+        return all(promise(each, "rowWise") for each in _functions(self.load()))
 
     def with_labels(self, columns: Mapping[str, Column]) -> "Preprocess":
         return replace(
@@ -51,14 +65,13 @@ class Preprocess:
 
     def for_scoring(self, labels: Sequence[str], has_step: bool) -> "Preprocess":
         """Leave out the results that are `labels`, and without a step those that are for one."""
-        keys = tuple(step_keys(self.load()))
+        keys = tuple(_declared(self.load(), "stepResults"))
         return replace(self, dropped=(*labels, *keys * (not has_step)), step_keys=keys)
 
     def check(self, network: Any) -> None:
-        """Let a helper of ours object to the network that is to compute a loss from its labels."""
         for function in _functions(self.load()):
-            if is_helper(function) and label_columns(function):
-                function._check(network)
+            if isinstance(function, Preprocessor):
+                function.checkNetwork(network)
 
     def try_out(self, sample: Arrays) -> tuple[tuple[Column, ...], Arrays]:
         """Run it on a sample batch. Returns a column for each of its results, and their values."""
@@ -104,13 +117,17 @@ class Preprocess:
 
     def by_place(self, arrays: Arrays) -> dict[Any, np.ndarray]:
         """Return its results by their keys, or else by their places."""
+        return {place: expanded(values) for place, values in self._run(arrays).items()}
+
+    def _run(self, arrays: Arrays) -> dict[Any, Any]:
         given = [arrays[column.key] for column in self.columns]
         # Copies, which the function is free to overwrite.
         copies = {name: values.copy() for name, values in zip(self.names, given, strict=True)}
         try:
             function = self.load()
-            is_one = callable(function)
-            result = _by_place(function(copies)) if is_one else self._by_column(function, copies)
+            call = partial(_results if callable(function) else self._by_column, function)
+            with nullcontext() if self.is_thread_safe else _one_at_a_time:
+                result = call(copies)
         except InvalidRows as error:
             raise DataError(
                 f"preprocess met an invalid value in {describe(self.columns)}. {error} Filter "
@@ -127,10 +144,10 @@ class Preprocess:
         for entry in self.entries:
             if function := functions.get(name := entry[0]):
                 labels = {each: given[each] for each in label_columns(function) if each in given}
-                result = function({name: given[name]} | labels if labels else given[name])
+                result = _results(function, {name: given[name]} | labels if labels else given[name])
             else:
-                result = _as_usual([given[each] for each in entry])
-            named.append(("_".join(entry), _by_place(result)))
+                result = {0: _as_usual([given[each] for each in entry])}
+            named.append(("_".join(entry), result))
         labels = {
             name: f(given[name]) for name, f in functions.items() if name in given.keys() - features
         }
@@ -146,18 +163,9 @@ class Preprocess:
         return dict(zip(keywords, (value for *_, value in parts), strict=True)) | labels
 
 
-def is_helper(function: Any) -> bool:
-    """Whether it is one of ours, which would take a further column for a feature."""
-    return type(function).__module__ == "spark_dl_ml.preprocess"
-
-
 def label_columns(preprocess: Any) -> list[str]:
     """Name the columns that a function, or a dict of them, asks for in a fit alone."""
     return _declared(preprocess, "labelCols")
-
-
-def step_keys(preprocess: Any) -> list[str]:
-    return _declared(preprocess, "_step_keys")
 
 
 def _declared(preprocess: Any, attribute: str) -> list[str]:
@@ -168,8 +176,13 @@ def _functions(preprocess: Any) -> list[Any]:
     return list(preprocess.values()) if isinstance(preprocess, Mapping) else [preprocess]
 
 
-def _by_place(result: Any) -> Mapping[Any, Any]:
-    if isinstance(result, Mapping):
+def _results(function: Any, given: Any) -> Mapping[Any, Any]:
+    if (scaling := promise(function, "scaling")) is not None:
+        values = np.ascontiguousarray(function.unscaled(given))
+        if values.dtype != np.uint8:
+            raise ConfigError(f"unscaled must return an array of uint8, not of {values.dtype}.")
+        return {0: Scaled(values, *(np.array(each, np.float32, ndmin=1) for each in scaling))}
+    if isinstance(result := function(given), Mapping):
         return result
     return dict(enumerate(result if isinstance(result, tuple) else [result]))
 
@@ -185,16 +198,16 @@ def _key(place: int | str) -> str:
     return f"preprocess()[{place}]"
 
 
-def _as_array(value: Any, place: int | str, rows: int) -> np.ndarray:
+def _as_array(value: Any, place: int | str, rows: int) -> Any:
     try:
-        array = np.asarray(value)
+        array = np.asarray(value.values if isinstance(value, Scaled) else value)
     except ValueError:
         found = "rows of unequal length"
     else:
         first = next(iter(array.flat), "")
         usable = array.dtype.kind in "biuf" or isinstance(first, str | bytes)
         if usable and array.shape[:1] == (rows,):
-            return array
+            return value if isinstance(value, Scaled) else array
         found = f"{type(first).__name__} values in shape {list(array.shape)}"
     raise ConfigError(
         f"For a batch of {rows} rows, {_key(place)} has {found}. Return an array of numbers with a "

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._encoding.columns import AsCategories, AsNumbers
 from spark_dl_ml._errors import ConfigError
 
 ENCODING_FILE = "encoding.json"
 
 
-class EncodeTable:
+class EncodeTable(Preprocessor):
     """Turns a raw table into `(numbers, categories)`, in a way that it learns in `fit`.
 
     Numbers are standardized floats. Categories are indices, where 0 is for rare and unseen values.
@@ -25,6 +26,9 @@ class EncodeTable:
     """
 
     __module__ = "spark_dl_ml.preprocess"
+
+    # It is safe in threads too, but holds the GIL, for which they would make the steps wait.
+    rowWise = True
 
     def __init__(self, categoricalCols: Sequence[str] = ()) -> None:
         if isinstance(categoricalCols, str) or not all(isinstance(n, str) for n in categoricalCols):

@@ -33,3 +33,5 @@ def _check_params(config: TrainConfig, on_gpu: bool) -> None:
     config.check_device(on_gpu)
     if config.parallelism.cpu_offload and not on_gpu:
         warn("cpuOffload does nothing, since this fit runs on CPUs.")
+    if config.precision == "tf32" and not on_gpu:
+        warn("precision 'tf32' does nothing, since this fit runs on CPUs.")

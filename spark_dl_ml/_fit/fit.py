@@ -240,6 +240,7 @@ class Fit:
             owns_loop=framework.owns_loop,
             parallelism=config.parallelism,
             device=config.device,
+            would_gain_from_bfloat16=(config.precision, plan.float_type) == ("fp32", "float32"),
             setup=framework.pickler.dumps(plan.setup, "A Param"),
             shuffle_seed=config.seed if config.shuffle else None,
             collator=plan.collator,
@@ -262,7 +263,8 @@ class Fit:
         spark, useful = self.source.spark, self._useful_threads
         if self.framework.initializes_once:  # Fewer threads are not worth a new process.
             useful = max(useful, executors.task_cores(spark))
-        return self._placement.with_spare_cores(spark, useful, self.workspace.fits_that_share_spark)
+        fits, wants_all = self.workspace.fits_that_share_spark, self._job.preprocesses_in_threads
+        return self._placement.with_spare_cores(spark, useful, fits, wants_all)
 
     def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:
         restarts, most = 0, self.params.getMaxRestarts()

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.preprocessing import is_helper, label_columns
+from spark_dl_ml._data.preprocessing import label_columns
+from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._encoding.encode_table import EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._fit.from_params import label_names
@@ -22,8 +23,8 @@ def look_up(
     function, names = params.getPreprocess(), label_names(params)
     param = "labelCols" if params.isSet("labelCols") else "labelCol"
     are_optional = has_own_loss and not (names and params.isSet(param))
-    if are_optional and is_helper(function) and getattr(function, "labels", None):
-        names = []  # Tokenize makes them, whatever happens to be called "label".
+    if are_optional and isinstance(function, Preprocessor) and function.makesLabels:
+        names = []  # Whatever happens to be called "label" is none.
     handed, problems = label_columns(function), {}
     makes_labels = function and not isinstance(function, EncodeTable)
     if isinstance(function, Mapping) and features.preprocess:
@@ -40,7 +41,7 @@ def look_up(
             found = schema.column(name, param, key)
         except DataError as error:
             problems[name] = str(error)
-            takes_any = callable(function) and not is_helper(function)
+            takes_any = callable(function) and not isinstance(function, Preprocessor)
             if not schema.has(name) and (makes_labels or are_optional):
                 return None
             if not (schema.has(name) and takes_any):

@@ -15,7 +15,7 @@ def try_scoring(
     specs, count = plan.collator.inputs, len(features.columns)
     if preprocess := features.preprocess:
         has_labels = len(preprocess.columns) > count
-        if (step is None and not has_labels) or hasattr(preprocess.load(), "_fit_only"):
+        if (step is None and not has_labels) or plan.setup.config.preprocess_is_for_fit:
             return
         bare = replace(preprocess, columns=features.columns, names=preprocess.names[:count])
         features = replace(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -93,6 +93,12 @@ class Backend(ABC):
     def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
         """Calls `step` in order on the slices of `stacks`, and stacks its float32 results."""
         raise NotImplementedError("Only a backend that traces has this.")
+
+    @abstractmethod
+    def has_bfloat16(self) -> bool: ...
+
+    def multiplying(self, precision: str) -> AbstractContextManager[None]:
+        return nullcontext()  # TensorFlow takes TensorFloat-32 by itself.
 
     def accelerator(self, gpu: int) -> Accelerator | None:
         return None

@@ -54,6 +54,12 @@ class OnTensorFlow(Backend):
                 tf.config.threading.set_intra_op_parallelism_threads(cores)
                 tf.config.threading.set_inter_op_parallelism_threads(cores)
 
+    def has_bfloat16(self) -> bool:
+        details = map(
+            tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU")
+        )
+        return any(each.get("compute_capability", (0, 0)) >= (8, 0) for each in details)
+
     def warn_of_hoarding(self) -> None:
         grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
         if grows or not internals.tensorflow_has_started():

@@ -22,6 +22,8 @@ class OnTorch(Backend):
     gpu_count = staticmethod(torch.cuda.device_count)
     claim = staticmethod(process.claim)
     seeded = staticmethod(process.seeded)
+    has_bfloat16 = staticmethod(process.has_bfloat16)
+    multiplying = staticmethod(process.multiplying)
     accelerator = staticmethod(transfer.accelerator)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     explain = staticmethod(device_errors.explain)

@@ -13,7 +13,7 @@ _LINKS = ("softmax", "log_softmax", "sigmoid")
 
 def narrow(network: keras.Model, precision: str) -> Callable[[], None]:
     """Changes the layers that have the plain float32 policy. Returns what changes them back."""
-    if precision == "fp32":
+    if precision not in _POLICIES:
         return lambda: None
     layers = internals.all_layers(network)
     last = [layer for layer in layers if layer.weights][-1:]

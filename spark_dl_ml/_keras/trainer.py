@@ -66,7 +66,7 @@ class KerasTrainer(SteppingTrainer):
         self._epoch = self._steps = self._rows = self._total_rows = 0
         self._best: list[np.ndarray] = []
         self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
-        if peers.gpu is not None and self._config.gpu_fast_paths:
+        if peers.gpu is not None:
             self.accelerator = backend().accelerator(peers.gpu)
 
     def communication_seconds(self) -> float:

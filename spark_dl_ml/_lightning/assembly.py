@@ -25,7 +25,7 @@ OURS = {
 """The Trainer's arguments that `trainerParams` cannot have, with what to do instead."""
 
 _QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-_PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
@@ -56,7 +56,7 @@ def make_trainer(
         devices=1,
         num_nodes=group.world,
         strategy=_strategy(package, group, weigh),
-        precision=_PRECISIONS[config.precision],
+        precision=_PRECISIONS.get(config.precision, "32-true"),
         max_epochs=config.epochs,
         use_distributed_sampler=False,
         callbacks=callbacks,

@@ -1,6 +1,7 @@
 """The `Batch` that a step is given, and the `Collator` that makes it from cleaned rows."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -20,6 +21,10 @@ from spark_dl_ml._data.columns import (
     numpy_type,
 )
 from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._data.scaled import concatenated, expanded
+
+# A smaller piece of a batch is not worth a thread.
+_PIECE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class _Deferred(Batch):
         return self.ready().arrays
 
     def ready(self) -> Batch:
-        batch = self.collator.convert(self.table).with_inputs(self.change)
+        batch = self.collator.convert(self.table).map(expanded).with_inputs(self.change)
         return replace(batch, total_rows=self.total_rows)
 
     def with_inputs(self, change: Callable[[Inputs], Inputs]) -> Batch:
@@ -112,6 +117,8 @@ class Collator:
     preprocess: Preprocess | None = None
     class_weights: np.ndarray | None = None
     """By class, what multiplies a row's weight."""
+    pool: Executor | None = None
+    """Threads that convert the pieces of a large batch."""
 
     @property
     def specs(self) -> tuple[TensorSpec, ...]:
@@ -119,8 +126,8 @@ class Collator:
 
     @property
     def is_by_row(self) -> bool:
-        """Whether the rows of several batches can be converted at once."""
-        return self.preprocess is None or self.preprocess.encodes_table
+        """Whether rows can be converted in other groups than their batches."""
+        return self.preprocess is None or self.preprocess.is_row_wise
 
     @property
     def bytes_per_row(self) -> int:
@@ -136,19 +143,32 @@ class Collator:
         """Convert the labels now, and leave the inputs to `Batch.ready`."""
         targets = [column for spec in self.specs[len(self.inputs) :] for column in spec.columns]
         if not table.num_rows or any(column.kind == "made" for column in targets):
-            return replace(self.convert(table), total_rows=total_rows)
+            return self.convert(table).map(expanded, total_rows)
         arrays = to_arrays(table, targets, self.shapes)
         return _Deferred([], *self._targets(arrays), total_rows, self, table)
 
     def convert(self, table: pa.Table) -> Batch:
+        """Make a batch, whose arrays may still be `Scaled`."""
+        rows = max(1, _PIECE_BYTES // self.bytes_per_row)
+        if self.pool is None or len(table) <= rows:
+            return self._convert(table)
+        pieces = (table.slice(start, rows) for start in range(0, len(table), rows))
+        batches = list(self.pool.map(self._convert, pieces))
+        by_array = zip(*(each.arrays for each in batches), strict=True)
+        return batches[0].map(lambda _: concatenated(next(by_array)), len(table))
+
+    def _convert(self, table: pa.Table) -> Batch:
         if not table.num_rows:
             labels = [np.empty((0, *spec.shape), numpy_type(spec.dtype)) for spec in self.labels]
             return Batch([], labels, np.empty(0) if self.weight else None, 0)
         columns = [c for spec in self.specs for c in spec.columns if c.kind != "made"]
         columns += self.preprocess.columns if self.preprocess else ()
-        return self.assemble(to_arrays(table, columns, self.shapes))
+        return self._assemble(to_arrays(table, columns, self.shapes))
 
     def assemble(self, arrays: Arrays) -> Batch:
+        return self._assemble(arrays).map(expanded)
+
+    def _assemble(self, arrays: Arrays) -> Batch:
         rows = len(next(iter(arrays.values())))
         arrays = arrays | self.preprocess(arrays) if self.preprocess else arrays
         return Batch(assemble_inputs(self.inputs, arrays), *self._targets(arrays), rows)

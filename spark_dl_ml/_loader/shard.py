@@ -2,7 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,14 +14,19 @@ import pyarrow as pa
 
 from spark_dl_ml._data import sharding
 from spark_dl_ml._data.manifest import Totals
+from spark_dl_ml._data.scaled import expanded, moved
 from spark_dl_ml._loader import shuffle_buffer
 from spark_dl_ml._loader.collator import Batch, Collator
+from spark_dl_ml._loader.prefetching import in_threads, prefetch
 from spark_dl_ml._loader.take import taker
 
 # Rows are converted several batches at a time: enough to spread the cost of a call, and few
 # enough to stay in the CPU's cache. For an accelerator only the first matters.
 _SPAN_BYTES = 1 << 20
 _ACCELERATOR_SPAN_BYTES = 1 << 24
+
+Sizes = list[tuple[int, int]]
+"""For each step of a span, its rows on this rank and on all."""
 
 
 class Accelerator(Protocol):
@@ -46,14 +55,20 @@ class Shard:
         accelerator: Accelerator | None = None,
         feeds_all: bool = False,
         prefetches: bool = True,
+        threads: int = 1,
     ) -> None:
         """`total` is that of all ranks' rows, and `tables` are this rank's.
 
         With `feeds_all` every step has a row for every rank, as another's loop needs. One that
         `prefetches` calls `preprocess` on a thread, whose random draws mix with the step's.
+        `threads` are for a `preprocess` that is safe in them.
         """
+        is_safe = collator.preprocess is not None and collator.preprocess.is_thread_safe
+        self._threads, self._prefetches = threads if is_safe else 1, prefetches or is_safe
+        if self._threads > 1 and collator.is_by_row:
+            collator = replace(collator, pool=ThreadPoolExecutor(threads))
         self._fewest = world if feeds_all else 1
-        self.total_rows, self._prefetches = total.rows, prefetches
+        self.total_rows, self._stored_row_bytes = total.rows, total.bytes // max(1, total.rows)
         self._collator, self._rank, self._world = collator, rank, world
         self._shuffle, self._seed, self._accelerator = shuffle, seed, accelerator
         span_bytes = _ACCELERATOR_SPAN_BYTES if accelerator else _SPAN_BYTES
@@ -68,12 +83,12 @@ class Shard:
 
     def batches(self, epoch: int, batch_size: int, skip: int = 0) -> Iterator[Batch]:
         """Yield the batches of one pass after the first `skip`. All ranks get equally many."""
-        spans = self._spans(epoch, batch_size, skip)
-        copies = bool(self._accelerator) and self._resident is None
-        on_a_thread = self._prefetches if self._collator.preprocess else copies
-        if on_a_thread:
-            spans = shuffle_buffer.prefetch(spans)
-        for span, sizes in spans:
+        steps = sharding.step_sizes(
+            self.total_rows, batch_size, self._rank, self._world, self._fewest
+        )
+        skipped = sum(rows for rows, _ in islice(steps, skip))
+        spans = self._from_host if self._resident is None else self._from_device
+        for span, sizes in spans(steps, -(-batch_size // self._world), epoch, skipped):
             start = 0
             for rows, total_rows in sizes:
                 yield span.slice(start, start + rows, total_rows)
@@ -82,6 +97,8 @@ class Shard:
     def close(self) -> None:
         self._buffer.close()
         self._resident = None
+        if self._collator.pool:
+            self._collator.pool.shutdown()
 
     def _move_to(self, accelerator: Accelerator, memory_limit: int) -> Batch | None:
         """Put all the rows on the device, if they leave most of its memory to the network."""
@@ -91,50 +108,54 @@ class Shard:
         fits = size <= min(memory_limit // 2, accelerator.free_bytes() // 4)
         if not self._collator.is_by_row or not fits or self._buffer.whole is None:
             return None
-        resident = self._collator.convert(self._buffer.whole).map(accelerator.put)
+        resident = self._collator.convert(self._buffer.whole).map(partial(moved, accelerator.put))
         self._buffer.close()
         return resident
 
-    def _spans(
-        self, epoch: int, batch_size: int, skip: int
-    ) -> Iterator[tuple[Batch, list[tuple[int, int]]]]:
-        """Yield the rows of several steps at a time, with those steps' sizes."""
-        steps = sharding.step_sizes(
-            self.total_rows, batch_size, self._rank, self._world, self._fewest
-        )
-        batch_bytes = self._collator.bytes_per_row * -(-batch_size // self._world)
-        skipped = sum(rows for rows, _ in islice(steps, skip))
-        take = self._source(self._random(epoch), skipped, batch_bytes > self._largest_batch)
+    def _spans(self, steps: Iterator[tuple[int, int]], batch_rows: int) -> Iterator[Sizes]:
+        """Group the steps whose rows are converted at once."""
+        at_once = self._span_bytes // (self._collator.bytes_per_row * batch_rows)
         # `preprocess` is promised one batch at a time, as it may pad to the longest row.
-        at_once = max(1, self._span_bytes // batch_bytes) if self._collator.is_by_row else 1
-        while sizes := list(islice(steps, at_once)):
-            yield take(sum(rows for rows, _ in sizes)), sizes
+        while sizes := list(islice(steps, max(1, at_once) if self._collator.is_by_row else 1)):
+            yield sizes
 
-    def _source(
-        self, random: np.random.Generator | None, skip: int, defers: bool
-    ) -> Callable[[int], Batch]:
-        """Make what gives an epoch's next rows, in the same order wherever they are held."""
-        accelerator, resident = self._accelerator, self._resident
-        if accelerator and resident:
-            left = accelerator.put(_order(resident.rows, random)[skip:])
+    def _from_device(
+        self, steps: Iterator[tuple[int, int]], batch_rows: int, epoch: int, skip: int
+    ) -> Iterator[tuple[Batch, Sizes]]:
+        """Yield an epoch's spans after so many rows, in the order that `_from_host` would."""
+        assert self._accelerator is not None
+        assert self._resident is not None
+        left = self._accelerator.put(_order(self._resident.rows, self._random(epoch))[skip:])
+        for sizes in self._spans(steps, batch_rows):
+            chosen, left = left[: _count(sizes)], left[_count(sizes) :]
+            yield self._resident.map(itemgetter(chosen)).map(expanded), sizes
 
-            def take(rows: int) -> Batch:
-                nonlocal left
-                chosen, left = left[:rows], left[rows:]
-                return resident.map(lambda tensor: tensor[chosen])
-
-            return take
+    def _from_host(
+        self, steps: Iterator[tuple[int, int]], batch_rows: int, epoch: int, skip: int
+    ) -> Iterator[tuple[Batch, Sizes]]:
+        collator, random = self._collator, self._random(epoch)
         cursor = _Cursor(self._buffer.read(random), random)
         cursor.skip(skip)
-        if defers:
-            return lambda rows: self._collator.defer(cursor.take(rows))
-        if accelerator:
-            return lambda rows: self._collator.convert(cursor.take(rows)).map(accelerator.put)
-        return lambda rows: self._collator.convert(cursor.take(rows))
+        tables = ((cursor.take(_count(sizes)), sizes) for sizes in self._spans(steps, batch_rows))
+        if collator.bytes_per_row * batch_rows > self._largest_batch:
+            return ((collator.defer(table), sizes) for table, sizes in tables)
+        span_bytes = (collator.bytes_per_row + self._stored_row_bytes) * batch_rows
+        ahead = min(self._threads, self._largest_batch // max(span_bytes, self._span_bytes))
+        spans = in_threads(lambda each: (collator.convert(each[0]), each[1]), tables, ahead)
+        ready = partial(moved, self._accelerator.put) if self._accelerator else expanded
+        spans = ((span.map(ready), sizes) for span, sizes in spans)
+        if self._prefetches if collator.preprocess else self._accelerator:
+            spans = prefetch(spans)
+        # On the stream that computes, and only now, so that what waits on the device is small.
+        return ((span.map(expanded), sizes) for span, sizes in spans)
 
     def _random(self, epoch: int) -> np.random.Generator | None:
         # An epoch's order does not depend on the epochs before it, so training can resume at any.
         return np.random.default_rng([self._seed, self._rank, epoch]) if self._shuffle else None
+
+
+def _count(sizes: Sizes) -> int:
+    return sum(rows for rows, _ in sizes)
 
 
 def _order(rows: int, random: np.random.Generator | None) -> np.ndarray:

@@ -3,17 +3,15 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data.arrow_types import large
+from spark_dl_ml._loader.prefetching import prefetch
 from spark_dl_ml._loader.take import taker
 from spark_dl_ml._storage.lazy_files import scratch_folder
-
-T = TypeVar("T")
 
 # Each slice has a fixed cost, so only a large window is made of more than this many.
 _FEWEST_SLICES = 32
@@ -52,15 +50,6 @@ def _window_bytes(limit: int) -> int:
 
 def _most_slices(window: int) -> int:
     return max(_FEWEST_SLICES, window // _SLICE_BYTES)
-
-
-def prefetch(items: Iterator[T]) -> Iterator[T]:
-    """Yield the same items, preparing each in a thread while the one before is in use."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
 
 
 class _InMemory:

@@ -267,7 +267,6 @@ class NetworkModel(Model, ModelParams, Persistent):
             drops_invalid=handle_invalid in ("skip", "keep"),
             device=self._device(framework),
             precision=self.getPrecision(),
-            gpu_fast_paths=False,
             step=step,
             layer=self.getOutputLayer(),
         )

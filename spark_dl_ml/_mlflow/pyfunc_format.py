@@ -90,7 +90,6 @@ def read(folder: Path) -> ScoringPlan:
         drops_invalid=saved["handleInvalid"] in ("skip", "keep"),
         device=saved["device"],
         precision=saved["precision"],
-        gpu_fast_paths=False,
         step=step,
         layer=saved.get("outputLayer"),
     )

@@ -39,5 +39,5 @@ class GenerationParams(HasParams):
     device = AutoParam("As for a TorchModel.", to.one_of("auto", "cpu", "cuda"), "auto")
     getDevice, setDevice = accessors(device)
 
-    precision = AutoParam("As for a TorchModel.", to.one_of("fp32", "bf16", "fp16"), "fp32")
+    precision = AutoParam("As for a TorchModel.", to.one_of("fp32", "tf32", "bf16", "fp16"), "fp32")
     getPrecision, setPrecision = accessors(precision)

@@ -338,9 +338,10 @@ class RunParams(HasParams):
 
     precision = AutoParam(
         "'bf16' and 'fp16' compute in half precision where that is safe, and keep the weights as "
-        "they are. A fit in 'fp16' scales its loss. A fitted model starts with 'fp32', and a "
-        "TorchModel also takes 'int8', for CPUs.",
-        to.one_of("fp32", "bf16", "fp16", "int8"),
+        "they are. A fit in 'fp16' scales its loss. 'tf32' rounds only the factors of a GPU's "
+        "matrix products. A fitted model starts with 'fp32', and a TorchModel also takes 'int8', "
+        "for CPUs.",
+        to.one_of("fp32", "tf32", "bf16", "fp16", "int8"),
         "fp32",
     )
     getPrecision, setPrecision = accessors(precision)

@@ -24,7 +24,7 @@ class ScoringKeywords(OutputKeywords, total=False):
     task: Literal["auto", "classification", "multilabel", "regression", "raw"]
     inferenceBatchSize: int | None
     device: Literal["auto", "cpu", "cuda"]
-    precision: Literal["fp32", "bf16", "fp16", "int8"]
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "int8"]
 
 
 class ModelKeywords(ScoringKeywords, total=False):

@@ -1,7 +1,6 @@
 """Scores a pandas DataFrame in this process, for `predict` and for MLflow's pyfunc."""
 
 import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,12 @@ from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._encoding.cells import from_cells
 from spark_dl_ml._errors import DataError
-from spark_dl_ml._predict.predictor import ScoringPlan
+from spark_dl_ml._predict.predictor import Predictor, ScoringPlan
 
 _LOCK = threading.Lock()  # A server calls from several threads, and models share loaded networks.
 
 
-def score_frame(
-    scoring: ScoringPlan,
-    predict: Callable[[pa.RecordBatch], Iterator[list[pa.Array]]],
-    data: pd.DataFrame,
-) -> pd.DataFrame:
+def score_frame(scoring: ScoringPlan, predict: Predictor, data: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each row. Where `transform` would skip an invalid one, it has nulls."""
     if missing := sorted({column.name for column in scoring.columns} - set(data.columns)):
         raise DataError(f"The input lacks the columns {missing}. Send them, if only as nulls.")
@@ -32,7 +27,7 @@ def score_frame(
         arrays[column.indices_key] = pa.repeat(pa.scalar([], pa.list_(pa.int32())), len(data))
         arrays[column.size_key] = pa.nulls(len(data), pa.int32())
     with _LOCK:
-        parts = list(predict(pa.RecordBatch.from_pydict(arrays)))
+        parts = list(predict([pa.RecordBatch.from_pydict(arrays)]))
     valid, *outputs = map(pa.concat_arrays, zip(*parts, strict=True))
     places = pa.array(np.arange(len(data)), mask=~valid.to_numpy(zero_copy_only=False))
     cells = {

@@ -14,7 +14,9 @@ import numpy as np
 from spark_dl_ml._core.framework import Files, Framework, Predict, load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
+from spark_dl_ml._data.scaled import Scaled, expanded, moved
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._loader.shard import Accelerator
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
 from spark_dl_ml._predict.steps import PredictStep
@@ -39,7 +41,6 @@ class NetworkSpec:
     drops_invalid: bool
     device: str
     precision: str
-    gpu_fast_paths: bool
     step: PredictStep | None = None
     layer: str | None = None
     id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
@@ -65,6 +66,7 @@ class _CacheEntry:
     network: Any
     predict: Predict
     bytes: int
+    accelerator: Accelerator | None
     signatures: dict[object, Signature] = field(default_factory=dict)
     """The latest that a trial has found, for the tasks that follow."""
 
@@ -134,14 +136,21 @@ class LoadedNetwork:
         while start < rows:
             part = slice(start, min(rows, start + (self._most_rows or rows)))
             try:
-                some = map_inputs(itemgetter(part), inputs)
-                parts.append((part, self._predict(some, part.stop - start)))
+                some = map_inputs(self._expand, map_inputs(itemgetter(part), inputs))
+                with self._framework.multiplying(self._spec.precision):
+                    parts.append((part, self._predict(some, part.stop - start)))
                 start = part.stop
             except Exception as error:
                 if part.stop - start == 1 or not self._framework.is_out_of_memory(error):
                     raise
                 self._most_rows = (part.stop - start) // 2
         return parts
+
+    def _expand(self, array: Any) -> Any:
+        """Scale a `Scaled` on the device, if the framework can. The rest it moves by itself."""
+        if isinstance(array, Scaled) and (accelerator := self._loaded.accelerator):
+            array = moved(accelerator.put, array)
+        return expanded(array)
 
     def _predict(self, inputs: Inputs, rows: int) -> dict[str, np.ndarray]:
         """Score one part, which is padded for a network that takes one batch size only."""
@@ -205,7 +214,8 @@ def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEnt
         network = framework.load(files, gpu)
         network = framework.cut_at(network, spec.layer) if spec.layer else network
         make = partial(spec.step.predictor, framework) if spec.step else framework.predictor
-        loaded = _CacheEntry(network, make(network, spec.precision), size)
+        accelerator = None if gpu is None else framework.accelerator(gpu)
+        loaded = _CacheEntry(network, make(network, spec.precision), size, accelerator)
         _cache[key] = _alive[key] = loaded
     elif key in _cache:
         _cache.move_to_end(key)

@@ -16,9 +16,12 @@ from spark_dl_ml._core.heads import Head, Role
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._loader.prefetching import in_threads
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.runner import BatchOutput, Runner, open_runner
 from spark_dl_ml._worker.rank import Resources
+
+Predictor = Callable[[Iterable[pa.RecordBatch]], Iterator[list[pa.Array]]]
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,10 @@ class ScoringPlan:
 @contextmanager
 def open_predictor(
     scoring: ScoringPlan, resources: Resources | None, turn: int
-) -> Iterator[Callable[[pa.RecordBatch], Iterator[list[pa.Array]]]]:
-    """Yield a function from a batch to its mask of valid rows and an array for each output.
+) -> Iterator[Predictor]:
+    """Yield a function from batches to their mask of valid rows and an array for each output.
 
-    It does so for one slice of the batch after another, as the outputs of all may be too large.
+    It does so for one slice of a batch after another, as the outputs of all may be too large.
     The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
     """
     with ExitStack() as stack:
@@ -65,11 +68,15 @@ def open_predictor(
 
 
 def _predict_in_slices(
-    scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch
+    scoring: ScoringPlan, runners: list[Runner], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[list[pa.Array]]:
-    rows = max(1, min(runner.rows_at_once(batch) for runner in runners))
-    for start in range(0, max(1, len(batch)), rows):
-        yield _predict(scoring, runners, batch.slice(start, rows))
+    def slices() -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            rows = max(1, min(runner.rows_at_once(batch) for runner in runners))
+            yield from (batch.slice(start, rows) for start in range(0, max(1, len(batch)), rows))
+
+    at_once = min(runner.calls_at_once for runner in runners)
+    return in_threads(partial(_predict, scoring, runners), slices(), at_once)
 
 
 def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch) -> list[pa.Array]:

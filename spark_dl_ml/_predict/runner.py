@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from math import prod
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -19,27 +21,49 @@ from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, assemble_inputs
 from spark_dl_ml._data.lengths import lengths_in, like_lengths
+from spark_dl_ml._data.scaled import concatenated
 from spark_dl_ml._errors import ConfigError, DataError, warn
-from spark_dl_ml._loader.shuffle_buffer import prefetch
+from spark_dl_ml._loader.prefetching import in_threads, prefetch
 from spark_dl_ml._network.inputs import sample_batch
 from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Signature
 from spark_dl_ml._worker import gpus, server
 from spark_dl_ml._worker.memory import reusing_memory
-from spark_dl_ml._worker.rank import Resources, nothing
+from spark_dl_ml._worker.rank import Resources, nothing, physical_cores
 from spark_dl_ml._worker.warm import in_warm_process
 
-_BATCH_VALUES = 1 << 17
-# An integer is probably an id, which an embedding turns into many values.
-_VALUES_PER_INTEGER = 16
-_GPU_BATCH_FACTOR = 4
 _MOST_INPUT_VALUES = 1 << 24
 _OUTPUT_VALUES = 1 << 21
 _BATCHES_TO_SORT = 16
-_ROWS_TO_REGROUP = 256
-_BATCH_TOKENS = 1024
-_GPU_BATCH_TOKENS = 8192
 # Calling the network costs about as much as this share of a full batch.
 _CALL_SHARE = 1 / 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BatchSizes:
+    """How much a call of the network gets, on one kind of device."""
+
+    values: int
+    values_per_integer: int
+    """An integer is probably an id, which an embedding turns into many values."""
+    most_rows: int
+    tokens: int
+    regrouped_rows: int
+    """The rows among which those of like length are found."""
+
+    def rows_for(self, signature: Signature) -> int:
+        weights = dict.fromkeys(("int32", "int64"), self.values_per_integer)
+        taken = max(1, sum(prod(s.shape) * weights.get(s.dtype, 1) for s in signature.inputs))
+        returned = sum(head.size for head in signature.heads)
+        usual = min(self.most_rows, max(8, self.values // taken))
+        return max(1, min(usual, _OUTPUT_VALUES // returned, _MOST_INPUT_VALUES // taken))
+
+
+_ON_CPU = _BatchSizes(
+    values=1 << 17, values_per_integer=16, most_rows=1024, tokens=1024, regrouped_rows=256
+)
+_ON_GPU = _BatchSizes(
+    values=1 << 24, values_per_integer=512, most_rows=8192, tokens=16384, regrouped_rows=2048
+)
 
 
 @dataclass(frozen=True)
@@ -59,12 +83,13 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
     """Load a network on the right device. Outside Spark `resources` is None; `turn` picks a GPU."""
     if resources is None:
         gpu = _gpu_of_this_process(spec, turn)
-        yield Runner(spec, LoadedNetwork(spec, gpu, None), on_gpu=gpu is not None)
+        yield Runner(spec, [LoadedNetwork(spec, gpu, None)], physical_cores(), gpu is not None)
         return
     with ExitStack() as stack:
         if usable := resources.usable_gpus(spec.device):
             # One process for each GPU holds the one CUDA context, and one copy of the weights.
-            process = in_warm_process(
+            connect = partial(
+                in_warm_process,
                 LoadedNetwork(replace(spec, fetch=_fetch_from_task), 0, resources),
                 purpose=("scoring", spec.framework, spec.variant),
                 gpu=usable[turn % len(usable)],
@@ -72,15 +97,17 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
                 callback=lambda _: spec.fetch(),
                 repeatable=True,
             )
-            network = stack.enter_context(process)
+            network = stack.enter_context(connect())
             if gpus.confirm(network("finds_gpu"), spec.device, spec.engine, warn):
                 if spec.variant and spec.features.preprocess:
                     # It runs here, where a Keras op must find its backend and take no GPU.
                     load_framework(spec.framework, spec.variant).claim(None, resources.cores)
-                yield Runner(spec, network, on_gpu=True)
+                # One batch is prepared and handed over while the network works on another.
+                stubs = [network, stack.enter_context(connect())]
+                yield Runner(spec, stubs, max(resources.cores, resources.gpu_cores), on_gpu=True)
                 return
     with reusing_memory():
-        yield Runner(spec, LoadedNetwork(spec, None, resources), on_gpu=False)
+        yield Runner(spec, [LoadedNetwork(spec, None, resources)], resources.cores, on_gpu=False)
 
 
 def _gpu_of_this_process(spec: NetworkSpec, turn: int) -> int | None:
@@ -95,9 +122,16 @@ def _fetch_from_task() -> Files:
 
 
 class Runner:
-    def __init__(self, spec: NetworkSpec, network: Callable[..., Any], on_gpu: bool) -> None:
-        self._spec, self._network, self._on_gpu = spec, network, on_gpu
-        self._overlaps = on_gpu and spec.gpu_fast_paths
+    def __init__(
+        self, spec: NetworkSpec, stubs: list[Callable[..., Any]], cores: int, on_gpu: bool
+    ) -> None:
+        """Each of `stubs` calls the network, for one thread at a time."""
+        self._spec, self._on_gpu, self.calls_at_once = spec, on_gpu, len(stubs)
+        self._sizes, self._idle_stubs = _ON_GPU if on_gpu else _ON_CPU, SimpleQueue[Any]()
+        for stub in stubs:
+            self._idle_stubs.put(stub)
+        preprocess = spec.features.preprocess
+        self._threads = cores if preprocess and preprocess.is_thread_safe else 1
         self._signature, self._drops = Signature((), spec.heads), spec.drops_invalid
         self._batch_size = 1
 
@@ -135,6 +169,13 @@ class Runner:
         valid[np.flatnonzero(cleaned.valid)[rows]] = True
         return BatchOutput(valid, outputs)
 
+    def _network(self, method: str, *arguments: Any) -> Any:
+        stub = self._idle_stubs.get()
+        try:
+            return stub(method, *arguments)
+        finally:
+            self._idle_stubs.put(stub)
+
     def _describe(self, batch: pa.RecordBatch) -> None:
         features = self._spec.features
         cleaned = clean(batch, features.columns, drop_invalid=self._drops)
@@ -143,8 +184,7 @@ class Runner:
         row_filter = features.preprocess if self._drops else None
         if sample := sample_batch(cleaned.table, features.columns, cleaned.shapes, row_filter):
             self._signature = self._network("describe", sample)
-            factor = _GPU_BATCH_FACTOR if self._overlaps else 1
-            self._batch_size = self._spec.batch_size or factor * _batch_size(self._signature)
+            self._batch_size = self._spec.batch_size or self._sizes.rows_for(self._signature)
 
     def _predict(self, cleaned: CleanedRows) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
@@ -159,14 +199,14 @@ class Runner:
             (rows, assemble_inputs(self._signature.inputs, arrays))
             for rows, arrays in cut(cleaned, self._batch_size)
         )
-        for rows, inputs in prefetch(batches) if self._overlaps else batches:
+        for rows, inputs in prefetch(batches) if self._on_gpu else batches:
             for part, predicted in self._network("predict", inputs, len(rows)):
                 yield rows[part], predicted
 
     def _padding_is_only_waste(self, cleaned: CleanedRows) -> bool:
         """Whether rows differ in size, and the smallest scores the same beside a larger one."""
         preprocess = self._spec.features.preprocess
-        if not preprocess or preprocess.encodes_table or self._spec.step:
+        if not preprocess or preprocess.is_row_wise or self._spec.step:
             return False
         distinct, rows = np.unique(_sizes(cleaned.table), return_index=True)
         if len(distinct) < 2:
@@ -190,10 +230,13 @@ class Runner:
         return False
 
     def _batches(self, cleaned: CleanedRows, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
-        for start in range(0, len(cleaned.table), size):
+        def convert(start: int) -> tuple[np.ndarray, Arrays]:
             rows, arrays = self._convert(cleaned.table.slice(start, size), cleaned.shapes)
-            if len(rows):
-                yield start + rows, arrays
+            return start + rows, arrays
+
+        starts = range(0, len(cleaned.table), size)
+        converted = in_threads(convert, starts, min(self._threads, len(starts)))
+        return ((rows, arrays) for rows, arrays in converted if len(rows))
 
     def _batches_by_length(
         self, cleaned: CleanedRows, size: int
@@ -204,14 +247,12 @@ class Runner:
             self._spec.features.preprocess,
         )
         by_size = replace(cleaned, table=cleaned.table.take(order))
-        # Batches by tokens have not run on a GPU, so there they are among the fast paths.
-        own_choice = not self._spec.batch_size and self._on_gpu == self._overlaps
-        if not (padded := preprocess.padded_keys if preprocess and own_choice else []):
+        if not (padded := preprocess and not self._spec.batch_size and preprocess.padded_keys):
             yield from ((order[rows], arrays) for rows, arrays in self._batches(by_size, size))
             return
         # A text's size only hints at its tokens, so several batches are regrouped by their mask.
-        most = _GPU_BATCH_TOKENS if self._overlaps else _BATCH_TOKENS
-        for rows, arrays in self._batches(by_size, max(size, _ROWS_TO_REGROUP)):
+        most = self._sizes.tokens
+        for rows, arrays in self._batches(by_size, max(size, self._sizes.regrouped_rows)):
             lengths = lengths_in(arrays[padded[-1]])
             longest = np.argsort(-lengths, kind="stable")
             for group in like_lengths(lengths[longest], most * _CALL_SHARE, most):
@@ -238,9 +279,7 @@ class Runner:
             for alike in by_shape.values():
                 for start in range(0, len(alike), size):
                     rows, parts = zip(*alike[start : start + size], strict=True)
-                    joined = {
-                        key: np.concatenate([part[key] for part in parts]) for key in parts[0]
-                    }
+                    joined = {key: concatenated([part[key] for part in parts]) for key in parts[0]}
                     yield np.concatenate(rows), joined
 
     def _convert(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
@@ -260,16 +299,6 @@ def _sizes(table: pa.Table) -> np.ndarray:
         elif column.type in (pa.string(), pa.large_string()):
             sizes += pc.binary_length(column).fill_null(0).to_numpy()
     return sizes
-
-
-def _batch_size(signature: Signature) -> int:
-    taken = sum(
-        prod(spec.shape) * (_VALUES_PER_INTEGER if spec.dtype in ("int32", "int64") else 1)
-        for spec in signature.inputs
-    )
-    returned = sum(head.size for head in signature.heads)
-    usual = min(1024, max(8, _BATCH_VALUES // max(1, taken)))
-    return max(1, min(usual, _OUTPUT_VALUES // returned, _MOST_INPUT_VALUES // max(1, taken)))
 
 
 def _by_row(head: Head, output: Any, rows: int) -> Any:

@@ -133,7 +133,7 @@ def _measure_task(measurement: _Measurement, task: jobs.Task) -> _Totals:
     with measurement.open_predictor() as predict:
 
         def total(changed: dict[str, pa.Array]) -> float:
-            slices = predict(pa.RecordBatch.from_pydict(arrays | changed))
+            slices = predict([pa.RecordBatch.from_pydict(arrays | changed)])
             output = pa.concat_arrays([column for _, column in slices])
             if not measurement.classes:
                 return weight @ (output.to_numpy() - label) ** 2

@@ -31,6 +31,7 @@ from spark_dl_ml._torch import (
     process,
     spilling,
     state,
+    transfer,
 )
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.group import connect
@@ -61,6 +62,9 @@ class Torch(Framework):
     takes_by_name = staticmethod(forward.takes_by_name)
     seeded = staticmethod(process.seeded)
     claim = staticmethod(process.claim)
+    has_bfloat16 = staticmethod(process.has_bfloat16)
+    multiplying = staticmethod(process.multiplying)
+    accelerator = staticmethod(transfer.accelerator)
     explain = staticmethod(device_errors.explain)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
@@ -97,7 +101,7 @@ class Torch(Framework):
     def predictor(self, network: nn.Module, precision: str) -> Predict:
         if precision == "int8":
             return Int8Predictor(partial(self.export_onnx, network), torch.get_num_threads())
-        return channels_last.where_it_works(network, forward.predictor(network, precision))
+        return channels_last.scoring(network, forward.predictor(network, precision))
 
     def export_onnx(self, network: nn.Module, inputs: Inputs, path: str) -> None:
         exporting.export_onnx(network, inputs, path)

@@ -21,12 +21,18 @@ _IGNORED = -100
 _LIBRARIES = ("torch.", "transformers.", "peft.", "spark_dl_ml.")
 # A further call of a network costs as much as so many tokens, and so many multiply-adds.
 _CALL_TOKENS, _CALL_ARITHMETIC = 48, 5e8
+# A GPU does this much while Python makes a call, and several times more in a narrower type.
+_GPU_CALL_ARITHMETIC, _NARROW_SPEED = 4e10, 8
 
 
-def call_tokens(network: nn.Module) -> float:
+def call_tokens(network: nn.Module, gpu_precision: str | None) -> float:
+    """Say how much padding costs as much as a further call. On CPUs the precision is None."""
+    arithmetic = _CALL_ARITHMETIC
+    if gpu_precision:
+        arithmetic = _GPU_CALL_ARITHMETIC * (1 if gpu_precision == "fp32" else _NARROW_SPEED)
     layers = (each for each in network.modules() if not isinstance(each, nn.Embedding))
     weights = sum(each.numel() for layer in layers for each in layer.parameters(recurse=False))
-    return _CALL_TOKENS + _CALL_ARITHMETIC / max(1, weights)
+    return _CALL_TOKENS + arithmetic / max(1, weights)
 
 
 def longest_first(batch: Batch) -> Batch:

@@ -23,6 +23,22 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def has_bfloat16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@contextmanager
+def multiplying(precision: str) -> Iterator[None]:
+    if precision != "tf32":
+        yield
+        return
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch import gathering, like_lengths
+from spark_dl_ml._torch import channels_last, gathering, like_lengths
 from spark_dl_ml._torch.autograd_graph import nodes
 from spark_dl_ml._torch.buffers import allowing_single_row, discarding_statistics
 from spark_dl_ml._torch.criterion import StepOutput
@@ -29,20 +29,20 @@ class Step:
         self._group = model_state.strategy.replicas
         self._parameters = list(model_state.network.parameters())
         self._gradients = model_state.strategy.gradients(model_state.optimizer)
-        # On a GPU, or compiled, more calls of other shapes cost more than the padding does.
-        is_plain = not self._group.on_gpu and setup.config.compile != "inductor"
-        splits = (
-            is_plain
-            and not self._strategy.needs_lockstep
-            and setup.traits
-            and setup.traits.splits_by_length
-        )
-        self._call_tokens = like_lengths.call_tokens(self._network) if splits else None
+        self._call_tokens = None
+        if splits_by_length(setup) and not self._strategy.needs_lockstep:
+            precision = setup.config.precision if self._group.on_gpu else None
+            self._call_tokens = like_lengths.call_tokens(self._network, precision)
+        # Inductor chooses its own layouts, and a split network's dry run is of the whole one.
+        lays_out = self._group.on_gpu and self._config.compile != "inductor"
+        lays_out &= setup.traits.takes_channels_last and not self._strategy.needs_lockstep
+        self._convolutions = channels_last.convolutions(self._network) if lays_out else []
 
     def __call__(self, batch: Batch) -> None:
         batch = self._ordered(batch)
         masses = self._masses(batch)
-        results = self._backward(batch, self._tracker.overall(masses))
+        with channels_last.training(self._convolutions):
+            results = self._backward(batch, self._tracker.overall(masses))
         self._gradients()
         if masses is None:  # The loss was divided by the rows, for want of anything better.
             masses = self._tracker.told_mass(results)
@@ -54,7 +54,8 @@ class Step:
 
     def validate(self, batch: Batch) -> None:
         batch = self._ordered(batch)
-        results, masses = self._evaluate(batch), self._masses(batch)
+        with channels_last.training(self._convolutions):
+            results, masses = self._evaluate(batch), self._masses(batch)
         self._tracker.record(
             batch, results, self._tracker.told_mass(results) if masses is None else masses
         )
@@ -133,6 +134,11 @@ class Step:
     def _forget_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+
+def splits_by_length(setup: TrainSetup) -> bool:
+    """Whether a step's texts go in groups of like length. What is compiled wants few shapes."""
+    return setup.traits.splits_by_length and setup.config.compile in ("auto", "off")
 
 
 def _only_through(gathered: list[Tensor], loss: Tensor) -> Tensor:

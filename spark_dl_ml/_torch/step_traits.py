@@ -4,14 +4,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._errors import WrongResult
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._torch import gathering, like_lengths, process
+from spark_dl_ml._torch import channels_last, gathering, like_lengths, process
 from spark_dl_ml._torch.autograd_graph import leaves
+from spark_dl_ml._torch.criterion import Criterion
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.rollback import rolled_back
@@ -22,7 +24,23 @@ def find(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTraits:
     setup = replace(setup, traits=(traits := _of_the_loss(network, setup, batch)))
     criterion = criterion_of(setup, Forward(network))
     splits = not traits.gathers and like_lengths.changes_nothing(network, criterion, setup, batch)
-    return replace(traits, splits_by_length=splits)
+    may_get_a_gpu = setup.rows_are_known and setup.config.device != "cpu"
+    takes = may_get_a_gpu and _takes_channels_last(network, criterion, batch)
+    return replace(traits, splits_by_length=splits, takes_channels_last=takes)
+
+
+def _takes_channels_last(network: nn.Module, criterion: Criterion, batch: Batch) -> bool:
+    if not (layers := channels_last.convolutions(network)):
+        return False
+    trainable = [each for each in network.parameters() if each.requires_grad]
+    with suppress(Exception), rolled_back(network), channels_last.training(layers):
+        for is_training in (False, True):
+            network.train(is_training)
+            with gathering.running(Group(torch.device("cpu"))), torch.set_grad_enabled(is_training):
+                totals = criterion.evaluate(batch.map(np.copy)).totals
+        torch.autograd.grad(totals, trainable, allow_unused=True)
+        return True
+    return False
 
 
 def _of_the_loss(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTraits:

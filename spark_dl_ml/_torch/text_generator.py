@@ -25,7 +25,7 @@ class GenerationKeywords(TypedDict, total=False):
     handleInvalid: Literal["error", "skip", "keep"]
     inferenceBatchSize: int
     device: Literal["auto", "cpu", "cuda"]
-    precision: Literal["fp32", "bf16", "fp16"]
+    precision: Literal["fp32", "tf32", "bf16", "fp16"]
 
 
 class TextGenerator(Transformer, GenerationParams, Persistent):

@@ -20,7 +20,7 @@ from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.model_state import ModelState
 from spark_dl_ml._torch.replayed_step import ReplayedStep
-from spark_dl_ml._torch.step import Step
+from spark_dl_ml._torch.step import Step, splits_by_length
 from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite, plateau_loss
 
 _IDLE_HINT = (
@@ -47,12 +47,13 @@ class TorchTrainer(SteppingTrainer):
         self._step: Step | None = None
         self._epoch = self._steps = self._rows = self._total_rows = 0
         self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
-        fast, plain = group.on_gpu and config.gpu_fast_paths, config.parallelism == Parallelism()
+        is_plain = config.parallelism == Parallelism() and not splits_by_length(setup)
         hooks = (type(each).onStepEnd for each in config.callbacks)
         self._watches_steps = any(each is not Callback.onStepEnd for each in hooks)
-        self._picks_graphs = fast and plain and config.compile == "auto" and not self._watches_steps
+        may_replay = group.on_gpu and is_plain and not self._watches_steps
+        self._picks_graphs = may_replay and config.compile == "auto"
         loose_tensors.move(config.augment, group.device)
-        if fast:
+        if group.on_gpu and not splits_by_length(setup):  # Texts are grouped on the CPU.
             self.accelerator = transfer.accelerator(group.device.index)
 
     def communication_seconds(self) -> float:

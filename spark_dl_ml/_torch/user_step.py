@@ -43,6 +43,8 @@ class StepTraits:
     """Whether its mean is over the targets of one cross-entropy."""
     splits_by_length: bool = False
     """Whether its rows are padded texts that do not interact."""
+    takes_channels_last: bool = False
+    """Whether it has convolutions, and runs with their channels last in memory."""
     cuts: Cuts | None = None
     """Where a pipeline's stages may begin."""
 

@@ -57,6 +57,7 @@ class TrainJob(Job):
     initializes_once: bool
     owns_loop: bool
     device: str
+    would_gain_from_bfloat16: bool
     setup: bytes
     """The `TrainSetup`, still pickled so that a worker without the user's modules can say so."""
     collator: Collator
@@ -71,6 +72,10 @@ class TrainJob(Job):
     resume: Checkpoint | None = None
     pause_after: int | None = None
     """The epoch after which to pause, for successive halving."""
+
+    @property
+    def preprocesses_in_threads(self) -> bool:
+        return bool(self.collator.preprocess and self.collator.preprocess.is_thread_safe)
 
     @property
     def files(self) -> list[str]:

@@ -15,6 +15,11 @@ from spark_dl_ml._train.job import TrainJob, TrainResult
 from spark_dl_ml._worker import gpus, isolation, memory
 from spark_dl_ml._worker.rank import Rank, nothing
 
+_BFLOAT16_HINT = (
+    "This GPU has bfloat16. With precision='bf16', a ResNet trains about twice as fast and a "
+    "transformer several times, in less memory. A small network gains nothing."
+)
+
 
 def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
     """Train as one rank, in the process that suits it. Only rank 0's result has a history."""
@@ -37,14 +42,20 @@ def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult
     gpu = _confirm_gpu(job, framework, rank)
     device = "the CPU" if gpu is None else f"GPU {rank.slot.gpu}"
     rank.log(f"trains on {device}, with {rank.threads} core(s)")
+    if job.preprocesses_in_threads and rank.loader_threads > rank.threads:
+        rank.log(f"runs preprocess on {rank.loader_threads} cores")
     try:
         # Joining comes first, so that the others notice at once if this rank fails.
         with framework.join(rank, gpu) as make_trainer:
             job.store.check_reachable()
             job.checkpoints.store.check_reachable()
             setup: TrainSetup = framework.unpickler.loads(job.setup)
-            result = _train(job, read, rank, setup, make_trainer(job.store.get(job.network), setup))
-            del setup  # A callback may hold the network.
+            if gpu is not None and job.would_gain_from_bfloat16 and framework.has_bfloat16():
+                rank.send({"hint": _BFLOAT16_HINT})
+            with framework.multiplying(setup.config.precision):
+                trainer = make_trainer(job.store.get(job.network), setup)
+                result = _train(job, read, rank, setup, trainer)
+            del setup, trainer  # A callback may hold the network.
     except Exception as error:
         if framework.is_out_of_memory(error):
             raise TrainingError(
@@ -118,6 +129,7 @@ def _train(
                 accelerator=trainer.accelerator,
                 feeds_all=job.owns_loop,
                 prefetches=not shares_rows,
+                threads=rank.loader_threads,
             )
             return stack.enter_context(closing(shard))
 

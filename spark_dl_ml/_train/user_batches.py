@@ -39,6 +39,10 @@ class _ByColumn(Collator):
     def bytes_per_row(self) -> int:
         return sum(prod(self.shapes[each.key]) * each.item_bytes for each in self.columns)
 
+    @property
+    def is_by_row(self) -> bool:
+        return self.preprocess is None  # Here the size of its results is unknown.
+
     def defer(self, table: pa.Table, total_rows: int = 0) -> Batch:
         return self.convert(table)
 
@@ -70,6 +74,7 @@ class Batches:
             seed=job.seed,
             memory_limit=rank.resources.default_memory_limit(),
             feeds_all=True,
+            threads=rank.loader_threads,
         )
         self._batch_size, self._epoch = job.batch_size, 0
         self._tensor = import_module("torch").from_numpy if framework == "torch" else np.asarray

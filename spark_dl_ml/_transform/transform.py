@@ -49,7 +49,6 @@ def plan_for_tasks(
         replace(
             model._spec(schema, params.getHandleInvalid(), prefix=f"m{index}_"),
             fetch=_share(spark, model._network).fetch,
-            gpu_fast_paths=context.gpu_fast_paths(spark),
         )
         for index, model in enumerate(models)
     ]

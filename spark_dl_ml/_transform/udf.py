@@ -89,12 +89,11 @@ def _arrow_udf(start: Any, keys: list[str], result: types.StructType) -> Any:
 
     def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         with start() as predictor:
-            for arrays in batches:
-                batch = pa.RecordBatch.from_arrays(_as_list(arrays), names=keys)
-                for columns in predictor(batch):
-                    pairs = zip(columns, is_vector, strict=True)
-                    outputs = [_as_vectors(each) if vector else each for each, vector in pairs]
-                    yield pa.StructArray.from_arrays(outputs, names=names)
+            given = (pa.RecordBatch.from_arrays(_as_list(each), names=keys) for each in batches)
+            for columns in predictor(given):
+                pairs = zip(columns, is_vector, strict=True)
+                outputs = [_as_vectors(each) if vector else each for each, vector in pairs]
+                yield pa.StructArray.from_arrays(outputs, names=names)
 
     return functions.arrow_udf(predict, result)  # type: ignore[call-overload]
 
@@ -114,12 +113,10 @@ def _pandas_udf(
 
     def predict(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
         with start() as predictor:
-            for series in batches:
-                arguments = dict(zip(keys, _as_list(series), strict=True))
-                for outputs in predictor(pandas_arguments.to_arrow(arguments, inputs)):
-                    # Backed by Arrow, a list goes back to Spark with no Python object per row.
-                    columns = map(_to_pandas, outputs)
-                    yield pd.DataFrame(dict(zip(names, columns, strict=True)))
+            named = (dict(zip(keys, _as_list(series), strict=True)) for series in batches)
+            for outputs in predictor(pandas_arguments.to_arrow(each, inputs) for each in named):
+                # Backed by Arrow, a list goes back to Spark with no Python object per row.
+                yield pd.DataFrame(dict(zip(names, map(_to_pandas, outputs), strict=True)))
 
     return functions.pandas_udf(predict, result)  # type: ignore[call-overload]
 

@@ -35,6 +35,8 @@ class Resources:
 
     cores: int
     gpu_address: str | None
+    gpu_cores: int = 0
+    """The executor's cores that go with its part of a GPU, which no other task can use."""
     local: bool
     owner: int = field(default_factory=os.getpid)
     """The id of a process. Tasks with the same one share their warm processes."""
@@ -79,6 +81,8 @@ class Rank:
     world: int
     resources: Resources
     threads: int = 1
+    loader_threads: int = 1
+    """The threads for `preprocess`, which may be more than the network gains from."""
     slot: gpus.Slot = field(default_factory=gpus.Slot)
     own_gpus: bool = False
     """Whether every rank has a GPU that no other has, as NCCL requires."""

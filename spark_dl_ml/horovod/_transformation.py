@@ -20,7 +20,6 @@ class Transformation:
     """Those of them that are columns."""
     edited: dict[str, tuple[Any, Any]]
     """By field, its dtype and shape."""
-    _fit_only = True
 
     def __call__(self, columns: dict[str, Any]) -> dict[int | str, np.ndarray]:
         cells = {name: list(each) if np.ndim(each[0]) else each for name, each in columns.items()}

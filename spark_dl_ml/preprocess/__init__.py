@@ -1,12 +1,13 @@
-"""Ready-made values for the `preprocess` Param.
+"""Ready-made values for the `preprocess` Param, and their base class.
 
-Each but `EncodeTable` takes the dict of a single column, so it can be the Param itself, or that
-column's values, so it can be part of a function of yours.
+Each helper but `EncodeTable` takes the dict of a single column, so it can be the Param itself, or
+that column's values, so it can be part of a function of yours.
 """
 
+from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._encoding.encode_table import EncodeTable
 from spark_dl_ml.preprocess._images import DecodeImages
 from spark_dl_ml.preprocess._sequences import PadSequences
 from spark_dl_ml.preprocess._text import Tokenize
 
-__all__ = ["DecodeImages", "EncodeTable", "PadSequences", "Tokenize"]
+__all__ = ["DecodeImages", "EncodeTable", "PadSequences", "Preprocessor", "Tokenize"]

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._data import images
+from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.scaled import Scaled, expanded
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
 from spark_dl_ml.preprocess._cells import Cells, only_column
 
@@ -17,7 +19,7 @@ _DRAFT_MARGIN = 3
 
 
 @dataclass(frozen=True)
-class DecodeImages:
+class DecodeImages(Preprocessor):
     """Decodes, resizes and normalizes images: `(pixel / 255 - mean) / std`, as float32.
 
     It takes PNG or JPEG bytes, as in the `content` column of Spark's `binaryFile` source, or the
@@ -31,6 +33,8 @@ class DecodeImages:
     """
 
     __module__ = "spark_dl_ml.preprocess"
+
+    threadSafe = rowWise = True
 
     size: int | tuple[int, int]
     mean: float | Sequence[float] = 0.0
@@ -56,12 +60,22 @@ class DecodeImages:
             raise ConfigError(f"size cannot be {self.size!r}. {error}") from None
 
     def __call__(self, columns: Cells) -> np.ndarray:
-        cells = only_column(columns, self)
-        pixels = np.empty((len(cells), *self._shape, self.channels), np.uint8)
-        problems = {}
+        return expanded(Scaled(self.unscaled(columns), *self.scaling))
+
+    @property
+    def scaling(self) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]
+        shape = (-1, 1, 1) if self.channelsFirst else (-1,)
+        mean, std = (np.array(each, np.float32).reshape(shape) for each in (self.mean, self.std))
+        return 1 / (255 * std), -mean / std
+
+    def unscaled(self, columns: Cells) -> np.ndarray:
+        cells, size, problems = only_column(columns, self), self._shape, {}
+        shape = (self.channels, *size) if self.channelsFirst else (*size, self.channels)
+        result = np.empty((len(cells), *shape), np.uint8)
+        pixels = result.transpose(0, 2, 3, 1) if self.channelsFirst else result
         for row, cell in enumerate(cells):
             try:
-                pixels[row] = self._decode(cell).reshape(pixels.shape[1:])
+                pixels[row] = self._decode(cell, size).reshape(pixels.shape[1:])
             except (ConfigError, DataError):
                 raise
             except Exception as error:  # Pillow has many kinds for a damaged file.
@@ -71,14 +85,6 @@ class DecodeImages:
                 f"An image cannot be decoded. {str(next(iter(problems.values()))).rstrip('.')}.",
                 [row in problems for row in range(len(cells))],
             )
-        mean, std = (np.array(each, np.float32).reshape(-1) for each in (self.mean, self.std))
-        if self.channelsFirst:
-            pixels = pixels.transpose(0, 3, 1, 2)
-            mean = mean[:, None, None]
-            std = std[:, None, None]
-        result = pixels.astype(np.float32, order="C")
-        result *= 1 / (255 * std)
-        result -= mean / std
         return result
 
     @property
@@ -86,13 +92,13 @@ class DecodeImages:
         height, width = np.broadcast_to(self.size, 2).tolist()
         return height, width
 
-    def _decode(self, cell: Any) -> np.ndarray:
+    def _decode(self, cell: Any, size: tuple[int, int]) -> np.ndarray:
         box = None
         if isinstance(cell, Mapping) and "nChannels" in cell:
             image = _from_spark(cell)
         elif isinstance(cell, bytes | bytearray):
             image = images.open_image(bytes(cell))
-            least = tuple(_DRAFT_MARGIN * side for side in self._shape[::-1])
+            least = tuple(_DRAFT_MARGIN * side for side in size[::-1])
             _, box = image.draft(None, least) or (None, None)
         else:
             raise DataError(
@@ -105,7 +111,7 @@ class DecodeImages:
             image = image.convert("RGBA")
         if image.mode != (mode := "RGB" if self.channels == 3 else "L"):
             image = image.convert(mode)
-        return np.asarray(image.resize(self._shape[::-1], images.pillow().Resampling.BILINEAR, box))
+        return np.asarray(image.resize(size[::-1], images.pillow().Resampling.BILINEAR, box))
 
 
 def _from_spark(cell: Mapping[str, Any]) -> Any:

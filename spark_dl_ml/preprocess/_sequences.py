@@ -6,12 +6,13 @@ from typing import Literal
 import numpy as np
 
 from spark_dl_ml._data import limits
+from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml.preprocess._cells import Cells, only_column
 
 
 @dataclass(frozen=True)
-class PadSequences:
+class PadSequences(Preprocessor):
     """Pads each sequence at its end with `value`, and returns `(values, mask)`.
 
     The mask is True where a value is real. Sequences are padded or cut to `length`, or without
@@ -22,6 +23,8 @@ class PadSequences:
     """
 
     __module__ = "spark_dl_ml.preprocess"
+
+    threadSafe = True
 
     length: int | None = None
     value: float = 0
@@ -38,7 +41,7 @@ class PadSequences:
             limits.check_values("PadSequences", (self.length,))
 
     @property
-    def _padded(self) -> list[int]:
+    def paddedResults(self) -> list[int]:  # type: ignore[override]
         return [] if self.length else [0, 1]
 
     def __call__(self, columns: Cells) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._network.targets import MADE_LABELS
@@ -20,7 +21,7 @@ _WORD_STARTS = "word_starts"
 _MASK = "attention_mask"
 
 
-class Tokenize:
+class Tokenize(Preprocessor):
     """Turns a column of text, or two as pairs, into a Hugging Face model's keyword inputs.
 
     `tokenizer` is a Hugging Face tokenizer, or its name or folder. It is copied into this object,
@@ -37,6 +38,8 @@ class Tokenize:
     """
 
     __module__ = "spark_dl_ml.preprocess"
+
+    threadSafe = True
 
     # For one that was saved without them.
     labels: str | None = None
@@ -83,16 +86,20 @@ class Tokenize:
             )
 
     @property
-    def labelCols(self) -> list[str]:
+    def labelCols(self) -> list[str]:  # type: ignore[override]
         """The column that it gets in `fit` alone, if any."""
         return [self.labels] if self.labels and self.labels != "causal" else []
 
     @property
-    def _step_keys(self) -> list[str]:
+    def makesLabels(self) -> bool:  # type: ignore[override]
+        return bool(self.labels)
+
+    @property
+    def stepResults(self) -> list[str]:  # type: ignore[override]
         return [_WORD_STARTS] if self.labelCols else []
 
     @property
-    def _padded(self) -> list[str]:
+    def paddedResults(self) -> list[str]:  # type: ignore[override]
         padding = _load(self.definition).padding
         if padding["length"] or padding["direction"] != "right" or _MASK not in self.names:
             return []
@@ -139,7 +146,7 @@ class Tokenize:
     def __repr__(self) -> str:
         return f"Tokenize({', '.join(self.names + [MADE_LABELS] * bool(self.labels))})"
 
-    def _check(self, network: Any) -> None:
+    def checkNetwork(self, network: Any) -> None:
         """Refuse a causal model for labels from another column, which it takes for the text's."""
         writes = hasattr(network, "can_generate") and network.can_generate()
         if self.labelCols and writes and not network.config.is_encoder_decoder:

@@ -18,7 +18,7 @@ from spark_dl_ml._worker import gpus
 from tests import simulated_gpu
 
 LIMIT_SECONDS = 530
-MAIN = [f"tests/gpu/test_{name}.py" for name in ("contract", "digits", "processes")]
+MAIN = [f"tests/gpu/test_{name}.py" for name in ("contract", "digits", "fashion", "processes")]
 
 
 def tests(markers, *arguments, **environment):
@@ -34,7 +34,7 @@ PARTS = {
     "torch": tests("gpu and not keras", *(f"--ignore={each}" for each in MAIN)),
     "keras-on-torch": tests("gpu and keras", KERAS_BACKEND="torch"),
     "keras": tests("gpu and keras", KERAS_BACKEND="tensorflow"),
-    **{name: benchmark(name) for name in ("w", "resnet", "offload", "fashion")},
+    **{name: benchmark(name) for name in ("w", "jpegs", "texts", "resnet", "offload", "fashion")},
 }
 NEEDS = {"keras-on-torch": "keras", "keras": "tensorflow"}
 

@@ -145,7 +145,7 @@ def test_tasks_share_a_network_that_has_left_the_cache(tmp_path, monkeypatch):
     with ExitStack() as tasks:
         for scoring in scorings * 2:
             predict = tasks.enter_context(open_predictor(scoring, HERE, turn=0))
-            list(predict(ROWS.select(scoring.columns)[0]))
+            list(predict(ROWS.select(scoring.columns)))
     assert len((tmp_path / "loads").read_text()) == 9
 
 
@@ -157,5 +157,5 @@ def test_outside_spark_a_model_uses_the_gpu_in_the_callers_process(monkeypatch):
     monkeypatch.setattr(udf, "score", lambda _, scoring: scoring)
     scoring = TorchModel(model=Where()).transform(ROWS)
     with open_predictor(scoring, None, turn=0) as predict:
-        ((_, found),) = predict(ROWS.select(scoring.columns)[0])
+        ((_, found),) = predict(ROWS.select(scoring.columns)[:1])
     assert set(found.flatten().to_pylist()) == {os.getpid()}
