@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from spark_dl_ml import _dependencies
-from spark_dl_ml._errors import ConfigError, DataError, TrainingError
+from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, TrainingError
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.gathering import gather
 from spark_dl_ml._version import __version__ as __version__
@@ -28,6 +28,7 @@ __all__ = [
     "EnsembleModel",
     "HalvingSearch",
     "HalvingSearchModel",
+    "InvalidRow",
     "KerasEstimator",
     "KerasModel",
     "LightningEstimator",

@@ -57,8 +57,17 @@ class SlotsLost(WorkerLost):
     """The slots went away before any rank started, so this was no attempt."""
 
 
-class InvalidRows(DataError):
-    """Some rows cannot be preprocessed. `invalid` is a mask of them within the batch."""
+class InvalidRow(DataError):
+    """What a `preprocess` or a `predictStep` raises for a row that it cannot read.
+
+    The batch is split to find the row, which then follows `handleInvalid`.
+    """
+
+    __module__ = "spark_dl_ml"
+
+
+class InvalidRows(InvalidRow):
+    """Says which rows they are, and so saves the search: `invalid` is a mask within the batch."""
 
     def __init__(self, message: str, invalid: Sequence[bool] = ()) -> None:
         super().__init__(message)
