@@ -71,6 +71,13 @@ class RecoveryParams(HasParams):
     )
     getCheckpointPath, setCheckpointPath = accessors(checkpointPath)
 
+    forceResume = AutoParam(
+        "Whether to go on from checkpointPath although the starting weights or the code differ.",
+        to.flag,
+        False,
+    )
+    getForceResume, setForceResume = accessors(forceResume)
+
     maxRestarts = AutoParam(
         "How often training starts again after losing a worker.", to.whole(0), 2
     )

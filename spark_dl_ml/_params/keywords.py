@@ -40,6 +40,7 @@ class ClusterKeywords(TypedDict, total=False):
     memoryLimit: int | str | None
     networkInterface: str | None
     checkpointPath: str | PathLike[str] | None
+    forceResume: bool
     maxRestarts: int
     timeout: float
     logToMlflow: bool
