@@ -21,7 +21,7 @@ from spark_dl_ml._params.auto_param import HasParams
 from spark_dl_ml._params.converters import is_json
 from spark_dl_ml._storage import lazy_files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PYTHON = "{}.{}".format(*sys.version_info)
 
 

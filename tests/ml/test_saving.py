@@ -122,8 +122,8 @@ def test_damaged_newer_and_other_saves_are_explained(kit, tmp_path):
     weights.unlink()
     with pytest.raises(DataError, match=f"{kit.WEIGHTS_FILE} is missing"):
         kit.Model.load(path)
-    edit_metadata(path, formatVersion=3)
-    with pytest.raises(DataError, match="format version 3.*Upgrade"):
+    edit_metadata(path, formatVersion=4)
+    with pytest.raises(DataError, match="format version 4.*Upgrade"):
         kit.Model.load(path)
 
 
