@@ -23,7 +23,7 @@ def main() -> None:
         TorchParams,
         KerasParams,
         LightningParams,
-        groups.LayerParams,
+        groups.ModelOnlyParams,
         GenerationParams,
         SearchParams,
         tabular.TableLabelParams,

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -40,6 +40,10 @@ class PackedNetwork:
     files: Files = field(repr=False)
     float_type: str
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...]:
+        return load_framework(self.framework).class_names(self.files)
 
 
 @dataclass(frozen=True)
@@ -298,6 +302,10 @@ class Framework(ABC):
 
     @abstractmethod
     def unpack(self, files: Files) -> tuple[Any | None, dict[str, Any]]: ...
+
+    def class_names(self, files: Files) -> tuple[str, ...]:
+        """Return the names that a packed network's own config gives its classes, if any."""
+        return ()
 
     @abstractmethod
     def restore(self, network: Any, files: Files) -> None:

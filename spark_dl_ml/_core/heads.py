@@ -18,7 +18,7 @@ UNNAMED = "0"
 """The key of an output that is the only one, and has no name."""
 
 Link = Literal["logits", "log_probabilities", "probabilities"]
-Role = Literal["rawPrediction", "probability", "prediction"]
+Role = Literal["rawPrediction", "probability", "prediction", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,24 @@ class Head:
     @property
     def width(self) -> int:
         """The number of values per row in its columns. One logit gives two classes."""
+        if self.shape is None and self.class_names:
+            return len(self.class_names)
         return max(2, self.size) if self.task == "classification" else self.size
+
+    @property
+    def classes(self) -> Sequence[Any]:
+        """A classifier's classes in the order of its outputs, as far as they are known."""
+        if self.task != "classification" or not (self.shape is not None or self.class_names):
+            return ()
+        return self.class_values or self.class_names or range(self.width)
+
+    @property
+    def class_numbers(self) -> tuple[float, ...]:
+        """The classes, if they are other numbers than their own indices."""
+        values = self.class_values if self.task == "classification" else None
+        if not values or isinstance(values[0], str) or values == tuple(range(len(values))):
+            return ()
+        return tuple(map(float, values))
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -85,26 +102,36 @@ class Head:
         return "array<double>" if self.task == "multilabel" else "double"
 
     def interpret(
-        self, output: np.ndarray, threshold: float, roles: Collection[Role]
+        self,
+        output: np.ndarray,
+        threshold: float,
+        roles: Collection[Role],
+        thresholds: Sequence[float] = (),
     ) -> dict[Role, np.ndarray]:
         """Turn (rows, values) into each role's column. A multilabel prediction is a mask."""
         if self.task == "raw":
             return {"prediction": output}
-        if self.task == "classification" and self.size > 2 and set(roles) <= {"prediction"}:
+        takes_highest = self.task == "classification" and self.size > 2 and not thresholds
+        if takes_highest and set(roles) <= {"prediction"}:
             return {"prediction": output.argmax(axis=1).astype(np.float64)}
         raw = output.astype(np.float64)
         if self.task == "regression":
             return {"prediction": raw if self.size > 1 else raw[:, 0]}
         independent = self.task == "multilabel" or raw.shape[1] == 1
         probability = _probabilities(raw, self.link, independent)
+        self.check_thresholds(thresholds)
         if self.task == "multilabel":
-            prediction = probability > threshold
+            prediction = probability > np.array(thresholds or threshold)
         else:
             if independent:
                 probability = np.hstack([1 - probability, probability])
-                raw = probability if self.link == "probabilities" else np.hstack([-raw, raw])
-            binary = probability.shape[1] == 2
-            chosen = probability[:, 1] > threshold if binary else raw.argmax(axis=1)
+            if self.width == 2:
+                raw = probability if self.link == "probabilities" else _margins(raw, self.link)
+            if thresholds:  # As in MLlib, where a threshold of 0 always wins.
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    chosen = (probability / np.array(thresholds)).argmax(axis=1)
+            else:
+                chosen = probability[:, 1] > threshold if self.width == 2 else raw.argmax(axis=1)
             prediction = chosen.astype(np.float64)
         return {"rawPrediction": raw, "probability": probability, "prediction": prediction}
 
@@ -115,6 +142,13 @@ class Head:
         best = output.max(axis=1, keepdims=True)
         tied = np.isinf(best[:, 0]) & ((output == best).sum(axis=1) > 1)
         return np.isnan(best[:, 0]) | (tied & (self.task == "classification"))
+
+    def check_thresholds(self, thresholds: Sequence[float]) -> None:
+        if thresholds and "probability" in self.roles and len(thresholds) != self.width:
+            raise ConfigError(
+                f"thresholds has {len(thresholds)} entries, but the model has {self.width} "
+                "classes. Give one for each."
+            )
 
     @property
     def uses_threshold(self) -> bool:
@@ -158,6 +192,13 @@ def check_alike(models: Sequence[Sequence[Head]]) -> None:
 
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
+
+
+def _margins(raw: np.ndarray, link: Link | None) -> np.ndarray:
+    """Make two scores of which the second alone ranks the rows, as Spark's evaluator assumes."""
+    if raw.shape[1] == 1:
+        return np.hstack([-raw, raw])
+    return raw if link == "log_probabilities" else (raw - raw[:, ::-1]) / 2
 
 
 def _probabilities(raw: np.ndarray, link: Link | None, independent: bool) -> np.ndarray:

@@ -5,7 +5,7 @@ is a list of values beside a list of indices, so a sparse row stays sparse. A fr
 nesting.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from spark_dl_ml._data import limits
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column, Shape
+from spark_dl_ml._data.invalid_rows import Reasons
 from spark_dl_ml._errors import DataError
 
 
@@ -29,19 +30,38 @@ class CleanedRows:
     """For each row that came in, whether it is in `table`."""
 
 
-def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: bool) -> CleanedRows:
-    """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes."""
+def clean(
+    batch: pa.RecordBatch,
+    columns: Sequence[Column],
+    *,
+    drop_invalid: bool,
+    sizes: Mapping[str, int] | None = None,
+    reasons: Reasons | None = None,
+) -> CleanedRows:
+    """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes.
+
+    `sizes` are by column the values that a row must have, or be dropped too.
+    """
     arrays = {column.key: _typed(batch[column.key], column) for column in columns}
     valid = np.ones(batch.num_rows, dtype=bool)
-    for column in (each for each in columns if not each.nullable):
-        invalid = _invalid_rows(arrays[column.key])
+
+    def drop(invalid: np.ndarray, reason: str) -> None:
         if invalid.any() and not drop_invalid:
-            others = f", a NaN, or a number that is infinite as {column.dtype}"
-            raise DataError(
-                f"Column {column.name!r} holds a null{others if 'float' in column.dtype else ''}. "
-                "Clean the column, or set handleInvalid to 'skip' or 'keep'."
-            )
-        valid &= ~invalid
+            raise DataError(f"{reason} Clean the column, or set handleInvalid to 'skip' or 'keep'.")
+        if reasons is not None:
+            reasons.update(dict.fromkeys(np.flatnonzero(invalid & valid).tolist(), reason))
+        valid[invalid] = False
+
+    for column in (each for each in columns if not each.nullable):
+        others = f", a NaN, or a number that is infinite as {column.dtype}"
+        null = f"a null{others if 'float' in column.dtype else ''}"
+        drop(_invalid_rows(arrays[column.key]), f"Column {column.name!r} holds {null}.")
+        if size := (sizes or {}).get(column.key):
+            found = _count_values(arrays[column.key])
+            if column.kind == "vector":
+                declared = _cast(batch[column.size_key], "int32")
+                found = pc.coalesce(declared, pa.array(found, pa.int32())).to_numpy()
+            drop(found != size, f"Column {column.name!r} does not have the model's {size} values.")
     if not valid.any():
         return CleanedRows(pa.table({}), {}, valid)
 
@@ -58,8 +78,7 @@ def clean(batch: pa.RecordBatch, columns: Sequence[Column], *, drop_invalid: boo
             table[column.key], shapes[column.key] = array, ()
         elif column.kind == "vector":
             declared = _cast(kept(batch[column.size_key]), "int32")
-            sizes = pc.coalesce(declared, pc.list_value_length(array))
-            if size := _vector_size(sizes, column):
+            if size := _vector_size(pc.coalesce(declared, pc.list_value_length(array)), column):
                 shapes[column.key] = (size,)
             table[column.key] = array
             table[column.indices_key] = _cast(kept(batch[column.indices_key]), "int32")
@@ -130,6 +149,14 @@ def _invalid_rows(array: pa.Array) -> np.ndarray:
             ends = np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy())
             invalid[np.searchsorted(ends, elements, side="right")] = True
     return invalid
+
+
+def _count_values(array: pa.Array) -> np.ndarray:
+    lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+    if not is_list(array.type.value_type):
+        return lengths
+    rows = np.repeat(np.arange(len(array)), lengths)
+    return np.bincount(rows, _count_values(array.flatten()), len(array)).astype(np.int64)
 
 
 def _flatten(array: pa.Array, column: Column) -> tuple[pa.Array, Shape]:

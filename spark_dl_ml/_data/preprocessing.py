@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import Arrays, Column, Shapes, describe
+from spark_dl_ml._data.invalid_rows import REMEDY, Reasons, without_invalid
 from spark_dl_ml._data.preprocessor import Preprocessor, promise
 from spark_dl_ml._data.scaled import Scaled, expanded
-from spark_dl_ml._errors import ConfigError, DataError, InvalidRows, summarize
+from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, summarize
 
 # A check keeps no results, but while it runs an image is many times its stored size.
 _CHECK_BYTES = 1 << 16
@@ -39,7 +39,7 @@ class Preprocess:
 
     def __call__(self, arrays: Arrays) -> Arrays:
         """Return its results, of which some may be `Scaled`."""
-        return {_key(place): values for place, values in self._run(arrays).items()}
+        return _by_key(self._refusing_invalid(arrays))
 
     @property
     def encodes_table(self) -> bool:
@@ -94,45 +94,46 @@ class Preprocess:
             )
             for place, values in outputs.items()
         )
-        return columns, {_key(place): values for place, values in outputs.items()}
+        return columns, _by_key(outputs)
 
-    def without_invalid(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
-        """Return the numbers of the rows that it accepts, and what it makes of those."""
-        kept = np.arange(len(table))
-        while kept.size:
-            try:
-                return kept, self(to_arrays(table.take(kept), self.columns, shapes))
-            except DataError as error:
-                cause = error.__cause__
-                if not isinstance(cause, InvalidRows) or len(cause.invalid) != len(kept):
-                    raise
-                kept = kept[~np.array(cause.invalid)]
-        return kept, {}
+    def without_invalid(
+        self, table: pa.Table, shapes: Shapes, reasons: Reasons | None = None
+    ) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """Yield the numbers of the rows that it accepts, in groups, and what it makes of them."""
+
+        def results(rows: np.ndarray) -> Arrays:
+            some = table if len(rows) == len(table) else table.take(rows)
+            return _by_key(self._run(to_arrays(some, self.columns, shapes)))
+
+        return without_invalid(results, np.arange(len(table)), reasons)
 
     def valid_rows(self, table: pa.Table, shapes: Shapes) -> Iterator[np.ndarray]:
         """Yield the numbers of the rows that it accepts, a few at a time."""
         step = max(16, min(256, len(table) * _CHECK_BYTES // max(1, table.nbytes)))
         for start in range(0, len(table), step):
-            yield start + self.without_invalid(table.slice(start, step), shapes)[0]
+            groups = [rows for rows, _ in self.without_invalid(table.slice(start, step), shapes)]
+            yield start + np.concatenate([np.arange(0), *groups])
 
     def by_place(self, arrays: Arrays) -> dict[Any, np.ndarray]:
         """Return its results by their keys, or else by their places."""
-        return {place: expanded(values) for place, values in self._run(arrays).items()}
+        return {place: expanded(values) for place, values in self._refusing_invalid(arrays).items()}
+
+    def _refusing_invalid(self, arrays: Arrays) -> dict[Any, Any]:
+        try:
+            return self._run(arrays)
+        except InvalidRow as error:
+            raise DataError(
+                f"preprocess met an invalid value in {describe(self.columns)}. "
+                f"{str(error).rstrip('.')}. {REMEDY}"
+            ) from error
 
     def _run(self, arrays: Arrays) -> dict[Any, Any]:
         given = [arrays[column.key] for column in self.columns]
         # Copies, which the function is free to overwrite.
         copies = {name: values.copy() for name, values in zip(self.names, given, strict=True)}
-        try:
-            function = self.load()
-            call = partial(_results if callable(function) else self._by_column, function)
-            with nullcontext() if self.is_thread_safe else _one_at_a_time:
-                result = call(copies)
-        except InvalidRows as error:
-            raise DataError(
-                f"preprocess met an invalid value in {describe(self.columns)}. {error} Filter "
-                "such rows out, or set handleInvalid to 'skip' or 'keep'."
-            ) from error
+        function = self.load()
+        with nullcontext() if self.is_thread_safe else _one_at_a_time:
+            result = (_results if callable(function) else self._by_column)(function, copies)
         result = {place: value for place, value in result.items() if place not in self.dropped}
         if not result:
             raise ConfigError("preprocess returned no input for the model.")
@@ -192,6 +193,10 @@ def _as_usual(columns: list[np.ndarray]) -> np.ndarray:
     flat = [each.reshape(len(each), -1) for each in columns]
     joined = columns[0] if len(columns) == 1 and columns[0].ndim > 1 else np.hstack(flat)
     return joined.astype({"i": np.int64, "b": np.float32}.get(joined.dtype.kind, joined.dtype))
+
+
+def _by_key(by_place: Mapping[Any, Any]) -> Arrays:
+    return {_key(place): values for place, values in by_place.items()}
 
 
 def _key(place: int | str) -> str:

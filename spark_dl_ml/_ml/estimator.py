@@ -128,7 +128,9 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
         )
 
     def _make_model(self, fit: Fit) -> M:
-        return self._model_class._from_fit(fit.params, fit, fit.collect())
+        model = self._model_class._from_fit(fit.params, fit, fit.collect())
+        model._note_fit(self)
+        return model
 
     def _fit_params(self, source: Source) -> EstimatorParams:
         raise NotImplementedError

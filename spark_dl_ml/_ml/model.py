@@ -1,19 +1,22 @@
 """The Model that each framework's extends: a network, its heads, and the Params for scoring."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from math import prod
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 from pyspark.ml import Model
-from pyspark.sql import DataFrame, types
+from pyspark.ml.linalg import DenseVector
+from pyspark.sql import DataFrame, Row, types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.config import check_precision
 from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
-from spark_dl_ml._core.heads import UNNAMED, Head
+from spark_dl_ml._core.heads import UNNAMED, Head, Role
 from spark_dl_ml._core.pickling import (
     CODE_FILE,
     PREDICT_STEP_FILE,
@@ -28,6 +31,7 @@ from spark_dl_ml._encoding.encode_table import ENCODING_FILE, EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._ml import exporting, probing
+from spark_dl_ml._ml.fit_params import ShowsFitParams
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import NetworkBuilder
@@ -51,7 +55,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class NetworkModel(Model, ModelParams, Persistent):
+class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
     _framework: ClassVar[str]
     _other_defaults = (("task", "raw"),)
 
@@ -80,18 +84,49 @@ class NetworkModel(Model, ModelParams, Persistent):
         """Return a copy of the network, on the CPU."""
         return load_framework(self._framework).unpack(self._network.files)[0]
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+    @property
+    def labels(self) -> list[Any]:
+        """A classifier's classes, in the order of `probability`."""
+        heads = self._heads or probing.heads_of_made_up_columns(
+            load_framework(self._framework), self.getModel, self
+        )
+        (first, *_), task = _with_task(heads), self.getTask()
+        return list(self._named(first if task == "auto" else replace(first, task=task)).classes)
+
+    @property
+    def numClasses(self) -> int:
+        """The number of `labels`, or -1 if they are unknown."""
+        return len(self.labels) or -1
+
+    @property
+    def numFeatures(self) -> int:
+        """The values in a row, or with `preprocess` the feature columns. -1 if that is unknown."""
+        if self.getPreprocess() is not None:
+            return sum(map(len, self._feature_names()))
+        shapes = self.getInputShapes() or [None]
+        return -1 if None in shapes else sum(map(prod, shapes))
+
+    def predict(self, frame: Any) -> Any:
         """Score a pandas DataFrame in this process, and return the output columns.
 
-        Vectors come back as lists. An invalid row that `transform` would skip has nulls.
+        Vectors come back as lists. An invalid row that `transform` would skip has nulls. For one
+        row, as a Vector, a Row or a dict, it returns the prediction itself, as MLlib's models do.
         """
         if not isinstance(frame, pd.DataFrame):
-            raise DataError(f"predict takes a pandas DataFrame, not a {type(frame).__name__}.")
+            return self._predict_row(frame, "prediction")
         scoring = self._plan(Schema.of_pandas(frame, self._feature_names(), self._fields))
         if isinstance(encoder := self.getPreprocess(), EncodeTable):
             raw_table.warn_of_local_times(frame, encoder)
         with open_predictor(scoring, None, turn=0) as predict:
             return score_frame(scoring, predict, frame)
+
+    def predictRaw(self, value: Any) -> DenseVector:
+        """Return `rawPrediction` for one row: a Vector, a Row or a dict."""
+        return self._predict_row(value, "rawPrediction")
+
+    def predictProbability(self, value: Any) -> DenseVector:
+        """Return `probability` for one row: a Vector, a Row or a dict."""
+        return self._predict_row(value, "probability")
 
     def plotHistory(self, metric: str = "loss", ax: "Axes | None" = None) -> "Axes":
         """Plot an entry of `history` and its `val_` twin by epoch, with matplotlib."""
@@ -208,6 +243,33 @@ class NetworkModel(Model, ModelParams, Persistent):
             framework.name, framework.pack(network, {}), framework.float_type(network)
         )
 
+    def _predict_row(self, value: Any, role: Role) -> Any:
+        names = list(chain(*self._feature_names()))
+        if isinstance(value, Row | Mapping):
+            row = value.asDict(recursive=True) if isinstance(value, Row) else value
+        elif len(names) == 1:
+            row = {names[0]: value}
+        else:
+            raise DataError(f"The model takes the columns {names}. Pass them as a dict or a Row.")
+        only = dict.fromkeys(("predictionCol", "probabilityCol", "rawPredictionCol"), "")
+        model = self.copy()._set(**only | {f"{role}Col": role}, errorCol=None)
+        frame = pd.DataFrame({name: [cell] for name, cell in row.items()})
+        scored = model.predict(frame).drop(columns=self._predicted_label_col(), errors="ignore")
+        if scored.columns.empty:
+            raise ConfigError(f"This model has no {role}. Set task, if its output is classes.")
+        (cells,) = scored.to_dict("records")
+        if role != "prediction":
+            cells = {name: each and DenseVector(each) for name, each in cells.items()}
+        return Row(**cells) if len(cells) > 1 else cells.popitem()[1]
+
+    def _named(self, head: Head) -> Head:
+        """Give a classifier the names from its network's config, unless its label had some."""
+        if head.task != "classification" or head.class_names:
+            return head
+        names = self._network.class_names
+        suits = len(names) > 1 and (head.shape is None or head.width == len(names))
+        return replace(head, class_names=names) if suits else head
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return transform([self], self, dataset)
 
@@ -262,7 +324,7 @@ class NetworkModel(Model, ModelParams, Persistent):
             network_id=network.id,
             fetch=network.files.copy,
             features=narrow_features(features, network.float_type),
-            heads=tuple(self._find_heads(features, step)),
+            heads=tuple(map(self._named, self._find_heads(features, step))),
             batch_size=self.getInferenceBatchSize(),
             drops_invalid=handle_invalid in ("skip", "keep"),
             device=self._device(framework),
@@ -332,6 +394,7 @@ class NetworkModel(Model, ModelParams, Persistent):
                 "fields": self._fields,
                 "inputs": self._inputs,
                 "labelKeys": self._label_keys,
+                "fittedWith": self._fitted_with,
             },
         )
 
@@ -347,6 +410,7 @@ class NetworkModel(Model, ModelParams, Persistent):
         self.history, self._fields = contents.facts["history"], contents.facts.get("fields", [])
         self._inputs = contents.facts.get("inputs", [])
         self._label_keys = contents.facts.get("labelKeys", [])
+        self._fitted_with = contents.facts.get("fittedWith", {})
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"
         files = dict(contents.files)

@@ -10,6 +10,7 @@ from spark_dl_ml._errors import ConfigError, DataError, WrongResult
 from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import dummy_batch, match_inputs
+from spark_dl_ml._params.groups import ModelParams
 from spark_dl_ml._predict.steps import PredictStep
 
 
@@ -21,6 +22,17 @@ def heads_of(
         return (Head(key=UNNAMED, shape=None),)
     with NetworkBuilder(framework, network := load(), {}, seed=0).seeded():
         return match_inputs(framework, network, *made_up, batch_rows).heads
+
+
+def heads_of_made_up_columns(
+    framework: Framework, load: Callable[[], Any], params: ModelParams
+) -> tuple[Head, ...]:
+    """As `heads_of`, where there is no DataFrame."""
+    shapes = params.getInputShapes()
+    features = Features.of(
+        tuple(zip(_made_up(len(shapes or [None])))), shapes, params.getInputTypes()
+    )
+    return heads_of(framework, load, features, params.getInferenceBatchSize())
 
 
 def try_step(
@@ -43,6 +55,11 @@ def try_step(
             raise
 
 
+def _made_up(inputs: int) -> list[Column]:
+    keys = [f"preprocess()[{index}]" for index in range(inputs)]
+    return [Column(name=key, key=key, kind="array", dtype="int64") for key in keys]
+
+
 def _by_input_shapes(features: Features) -> tuple[Features, Arrays] | None:
     if features.shapes is None or None in features.shapes:
         return None
@@ -52,8 +69,7 @@ def _by_input_shapes(features: Features) -> tuple[Features, Arrays] | None:
         for entry in features.entries
     ]
     if features.preprocess:
-        keys = [f"preprocess()[{index}]" for index in range(len(features.shapes))]
-        dummies = [Column(name=key, key=key, kind="array", dtype="int64") for key in keys]
+        dummies = _made_up(len(features.shapes))
     shapes: Shapes = {c.key: s or () for c, s in zip(dummies, features.shapes, strict=True)}
     features = Features(tuple((each,) for each in dummies), features.shapes, features.types)
     return features, dummy_batch(dummies, shapes)

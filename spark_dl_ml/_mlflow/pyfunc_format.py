@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._storage import lazy_files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _DESCRIPTION = "scoring.json"
 _NETWORK = "network"
@@ -55,6 +56,7 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
         "heads": [head.to_json() for head in spec.heads],
         "outputs": [[o.name, o.head.key, o.role, *o.labels] for o in scoring.outputs],
         "threshold": scoring.threshold,
+        "thresholds": scoring.thresholds,
         "handleInvalid": scoring.handle_invalid,
         "inferenceBatchSize": spec.batch_size,
         "device": spec.device,
@@ -79,6 +81,15 @@ def read(folder: Path) -> ScoringPlan:
     step = None
     if schema := saved.get("outputSchema"):
         step = PredictStep((folder / PREDICT_STEP_FILE).read_bytes(), schema, (*heads.values(),))
+    outputs = [
+        OutputColumn(name, heads[key], role, tuple(labels))
+        for name, key, role, *labels in saved["outputs"]
+    ]
+    if saved["formatVersion"] < 3:  # Its prediction was an index, also of classes that are numbers.
+        outputs = [
+            replace(o, labels=o.labels or o.head.class_numbers) if o.role == "prediction" else o
+            for o in outputs
+        ]
     spec = NetworkSpec(
         framework=saved["framework"],
         variant=saved["backend"],
@@ -88,6 +99,7 @@ def read(folder: Path) -> ScoringPlan:
         heads=tuple(heads.values()),
         batch_size=saved["inferenceBatchSize"],
         drops_invalid=saved["handleInvalid"] in ("skip", "keep"),
+        explains_invalid=any(each.role == "error" for each in outputs),
         device=saved["device"],
         precision=saved["precision"],
         step=step,
@@ -95,11 +107,9 @@ def read(folder: Path) -> ScoringPlan:
     )
     return ScoringPlan(
         networks=(spec,),
-        outputs=tuple(
-            OutputColumn(name, heads[key], role, tuple(labels))
-            for name, key, role, *labels in saved["outputs"]
-        ),
+        outputs=tuple(outputs),
         threshold=saved["threshold"],
+        thresholds=tuple(saved.get("thresholds", ())),
         handle_invalid=saved["handleInvalid"],
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from spark_dl_ml._core.heads import TASKS
+from spark_dl_ml._core.heads import TASKS, Head
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
 from spark_dl_ml._params.cluster import ClusterParams, RecoveryParams
@@ -16,6 +16,13 @@ _DTYPES = (
 
 def _class_weight(value: Any) -> str | dict[Any, float]:
     return to.one_of("balanced")(value) if isinstance(value, str) else to.factors(value)
+
+
+def _thresholds(value: Any) -> list[float]:
+    numbers = to.list_of(to.number(0, closed=True))(value)
+    if numbers.count(0) > 1:
+        raise TypeError("At most one of them may be 0.")
+    return numbers
 
 
 class NetworkParams(HasParams):
@@ -263,7 +270,8 @@ class OutputParams(HasParams):
     getProbabilityCol, setProbabilityCol = accessors(probabilityCol)
 
     rawPredictionCol = AutoParam(
-        "A Vector of the network's own scores. An empty string leaves it out.",
+        "A Vector of the network's own scores. Two logits are centred, so that either ranks the "
+        "rows. An empty string leaves it out.",
         to.text,
         "rawPrediction",
     )
@@ -276,6 +284,20 @@ class OutputParams(HasParams):
     )
     getThreshold, setThreshold = accessors(threshold)
 
+    thresholds = AutoParam(
+        "Instead of threshold, one for each class. As in MLlib, the class with the highest "
+        "probability over its threshold is predicted. Multilabel compares each with its own.",
+        _thresholds,
+    )
+    getThresholds, setThresholds = accessors(thresholds)
+
+    labelIndexCol = AutoParam(
+        "Where the label is present, transform adds its index among the model's labels, and one "
+        "past the last for an unknown class. prediction is then an index too.",
+        to.text,
+    )
+    getLabelIndexCol, setLabelIndexCol = accessors(labelIndexCol)
+
     handleInvalid = AutoParam(
         "For null, NaN, infinite or corrupt values. 'error' stops. Under 'skip' and 'keep' fit "
         "drops and counts such rows; transform drops them under 'skip' and gives them null outputs "
@@ -284,6 +306,15 @@ class OutputParams(HasParams):
         "error",
     )
     getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
+
+    errorCol = AutoParam(
+        "Under handleInvalid 'keep': why a row's outputs are null, and else null.", to.text
+    )
+    getErrorCol, setErrorCol = accessors(errorCol)
+
+    def _label_of(self, head: Head) -> str:
+        is_set = self.hasParam("labelCol") and self.isSet("labelCol")
+        return self.getOrDefault("labelCol") if is_set else head.label or "label"
 
     def _predicted_label_col(self) -> str:
         """Only the tabular classifier has this Param."""
@@ -308,13 +339,16 @@ class PredictStepParams(HasParams):
     getOutputSchema, setOutputSchema = accessors(outputSchema)
 
 
-class LayerParams(HasParams):
+class ModelOnlyParams(HasParams):
     """Models only"""
 
     outputLayer = AutoParam(
         "The name of an inner layer, whose output goes to predictionCol as a Vector.", to.text
     )
     getOutputLayer, setOutputLayer = accessors(outputLayer)
+
+    labelCol = AutoParam("The label that labelIndexCol is the index of.", to.text, "label")
+    getLabelCol, setLabelCol = accessors(labelCol)
 
 
 class RunParams(HasParams):
@@ -356,7 +390,7 @@ class ScoringParams(FeatureParams, OutputParams, PredictStepParams, RunParams):
     """What an estimator hands on to its Model."""
 
 
-class ModelParams(ScoringParams, LayerParams):
+class ModelParams(ScoringParams, ModelOnlyParams):
     """What scoring needs."""
 
 

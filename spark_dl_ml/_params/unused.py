@@ -42,7 +42,13 @@ def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:
         named = [
             name for name in ("probabilityCol", "rawPredictionCol") if params.getOrDefault(name)
         ]
-        _warn(params, named, f"for task {tasks}. Set task, if the output is classes")
+        _warn(
+            params, [*named, "thresholds"], f"for task {tasks}. Set task, if the output is classes"
+        )
+    if heads and not heads[0].classes:
+        _warn(params, ["labelIndexCol"], "for a model that has no labels")
+    if params.getHandleInvalid() != "keep":
+        _warn(params, ["errorCol"], "unless handleInvalid is 'keep'")
     if params.getPredictionCol() and all(
         h.data_type is not None and h.key != UNNAMED for h in heads
     ):

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -14,8 +14,9 @@ import numpy as np
 from spark_dl_ml._core.framework import Files, Framework, Predict, load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
+from spark_dl_ml._data.invalid_rows import REMEDY, Reasons, without_invalid
 from spark_dl_ml._data.scaled import Scaled, expanded, moved
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, DataError, InvalidRow
 from spark_dl_ml._loader.shard import Accelerator
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
@@ -25,6 +26,9 @@ from spark_dl_ml._worker.rank import Resources
 
 _CACHED_NETWORKS = 8
 _CACHED_BYTES = 1 << 30
+
+Scored = tuple[np.ndarray, dict[str, np.ndarray]]
+"""The numbers of some rows, and the network's outputs for them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class NetworkSpec:
     heads: tuple[Head, ...]
     batch_size: int | None
     drops_invalid: bool
+    explains_invalid: bool = False
+    """Whether each invalid row needs its own reason, for `errorCol`."""
     device: str
     precision: str
     step: PredictStep | None = None
@@ -130,21 +136,36 @@ class LoadedNetwork:
         is_raw = any(head.task == "raw" for head in heads)
         return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
 
-    def predict(self, inputs: Inputs, rows: int) -> list[tuple[slice, dict[str, np.ndarray]]]:
-        """Score a batch, in as many parts as the device's memory demands."""
-        parts, start = [], 0
+    def predict(self, inputs: Inputs, rows: int) -> tuple[list[Scored], Reasons]:
+        """Score a batch, in as many parts as the device's memory and any invalid rows demand."""
+        parts, reasons, start = list[Scored](), Reasons(), 0
         while start < rows:
-            part = slice(start, min(rows, start + (self._most_rows or rows)))
+            stop = min(rows, start + (self._most_rows or rows))
             try:
-                some = map_inputs(self._expand, map_inputs(itemgetter(part), inputs))
                 with self._framework.multiplying(self._spec.precision):
-                    parts.append((part, self._predict(some, part.stop - start)))
-                start = part.stop
+                    parts += list(self._predict_valid(inputs, start, stop, reasons))
+                start = stop
             except Exception as error:
-                if part.stop - start == 1 or not self._framework.is_out_of_memory(error):
+                if stop - start == 1 or not self._framework.is_out_of_memory(error):
                     raise
-                self._most_rows = (part.stop - start) // 2
-        return parts
+                self._most_rows = (stop - start) // 2
+        return parts, reasons
+
+    def _predict_valid(
+        self, inputs: Inputs, start: int, stop: int, reasons: Reasons
+    ) -> Iterator[Scored]:
+        def predict(rows: Any) -> dict[str, np.ndarray]:
+            some = map_inputs(self._expand, map_inputs(itemgetter(rows), inputs))
+            return self._predict(some, stop - start)
+
+        rows, spec = np.arange(start, stop), self._spec
+        if spec.step and spec.drops_invalid:
+            return without_invalid(predict, rows, reasons if spec.explains_invalid else None)
+        try:
+            return iter([(rows, predict(slice(start, stop)))])
+        except InvalidRow as error:
+            problem = str(error).rstrip(".")
+            raise DataError(f"predictStep met an invalid row. {problem}. {REMEDY}") from error
 
     def _expand(self, array: Any) -> Any:
         """Scale a `Scaled` on the device, if the framework can. The rest it moves by itself."""

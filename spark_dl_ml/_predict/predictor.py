@@ -3,6 +3,7 @@
 Every way of scoring shares this: both kinds of Spark UDF, and MLflow's pyfunc.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -35,6 +36,8 @@ class OutputColumn:
     @property
     def data_type(self) -> pa.DataType | None:
         """Its type, unless that follows from the role."""
+        if self.role == "error":
+            return pa.string()
         return pa.scalar(self.labels[0]).type if self.labels else self.head.data_type
 
 
@@ -46,6 +49,7 @@ class ScoringPlan:
     outputs: tuple[OutputColumn, ...]
     """The output columns, with the first network's heads."""
     threshold: float
+    thresholds: tuple[float, ...] = ()
     handle_invalid: str
 
     @property
@@ -82,20 +86,34 @@ def _predict_in_slices(
 def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch) -> list[pa.Array]:
     runs = [runner(batch) for runner in runners]
     valid = np.logical_and.reduce([run.valid for run in runs])
-    if not valid.any():
-        return [pa.array(valid), *(_filler(output, len(batch)) for output in scoring.outputs)]
+    values = _interpret(scoring, runs, valid) if valid.any() else None
+
+    def column(output: OutputColumn) -> pa.Array:
+        if output.role == "error":
+            reasons = ChainMap(*(run.reasons for run in runs))
+            return pa.array(map(reasons.get, range(len(batch))), pa.string())
+        if values is None:
+            return _filler(output, len(batch))
+        scored = _column(output, values[output.head.key][output.role])
+        return scored if valid.all() else scored.take(np.maximum(np.cumsum(valid) - 1, 0))
+
+    return [pa.array(valid), *map(column, scoring.outputs)]
+
+
+def _interpret(
+    scoring: ScoringPlan, runs: list[BatchOutput], valid: np.ndarray
+) -> dict[str, dict[Role, Any]]:
+    """Return the valid rows' values, by head and role."""
     outputs = runs[0].outputs if len(runs) == 1 else _average(runs, valid)
     # By place, since the driver may not have known what a network calls its output.
     pairs = zip(scoring.networks[0].heads, outputs.items(), strict=True)
     if scoring.threshold != 0.5 and _was_taken_for_binary(scoring, outputs):
         warn("threshold does nothing for more than two classes.")
-    roles = {output.role for output in scoring.outputs}
-    values = {k.key: head.interpret(each, scoring.threshold, roles) for k, (head, each) in pairs}
-    columns = [_column(output, values[output.head.key][output.role]) for output in scoring.outputs]
-    if not valid.all():
-        nearest = np.maximum(np.cumsum(valid) - 1, 0)
-        columns = [column.take(nearest) for column in columns]
-    return [pa.array(valid), *columns]
+    roles = {output.role for output in scoring.outputs} - {"error"}
+    return {
+        planned.key: head.interpret(output, scoring.threshold, roles, scoring.thresholds)
+        for planned, (head, output) in pairs
+    }
 
 
 def _was_taken_for_binary(scoring: ScoringPlan, heads: Iterable[Head]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from math import prod
 from queue import SimpleQueue
 from typing import Any
@@ -20,12 +20,14 @@ from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Arrays, Inputs, Shapes, assemble_inputs
+from spark_dl_ml._data.invalid_rows import Reasons
 from spark_dl_ml._data.lengths import lengths_in, like_lengths
 from spark_dl_ml._data.scaled import concatenated
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._loader.prefetching import in_threads, prefetch
+from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import sample_batch
-from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Signature
+from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Scored, Signature
 from spark_dl_ml._worker import gpus, server
 from spark_dl_ml._worker.memory import reusing_memory
 from spark_dl_ml._worker.rank import Resources, nothing, physical_cores
@@ -36,6 +38,10 @@ _OUTPUT_VALUES = 1 << 21
 _BATCHES_TO_SORT = 16
 # Calling the network costs about as much as this share of a full batch.
 _CALL_SHARE = 1 / 32
+_UNDECIDED = "The network returns NaN, or infinity for several classes, so a row has no class."
+
+Converted = tuple[np.ndarray, Arrays]
+"""The numbers of some cleaned rows, and their arrays."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +82,7 @@ class BatchOutput:
     Where rows differ in length, it is an array of objects, with an array for each. What
     `predictStep` returns is an Arrow array.
     """
+    reasons: Reasons
 
 
 @contextmanager
@@ -145,29 +152,40 @@ class Runner:
         return self._batch_size * max(1, _OUTPUT_VALUES // (self._batch_size * width))
 
     def __call__(self, batch: pa.RecordBatch) -> BatchOutput:
-        cleaned = clean(batch, self._spec.features.columns, drop_invalid=self._drops)
-        valid, scored = np.zeros(len(batch), dtype=bool), []
+        reasons = Reasons()
+        cleaned = self._clean(batch, reasons if self._spec.explains_invalid else None)
+        places, valid, scored = np.flatnonzero(cleaned.valid), np.zeros(len(batch), dtype=bool), []
+        later = Reasons()  # By the rows' numbers in the cleaned table.
         pieces: dict[Head, list[np.ndarray]] = {head: [] for head in self._signature.heads}
-        for rows, predicted in self._predict(cleaned):
+        for rows, predicted in self._predict(cleaned, later):
             scored.append(rows)
             for head, own in pieces.items():
                 own.append(_by_row(head, predicted[head.key], len(rows)))
+        reasons |= _renumbered(later, places)
         if not scored:
-            return BatchOutput(valid, {})
+            return BatchOutput(valid, {}, reasons)
         rows = np.concatenate(scored)
         outputs = {head: _joined(own) for head, own in pieces.items()}
         undecided = np.logical_or.reduce([head.undecided(each) for head, each in outputs.items()])
         if undecided.any() and not self._drops:
             raise DataError(
-                "The network returns NaN, or infinity for several classes, so a row has no class. "
-                "Scale the features, use 'fp32', or set handleInvalid to 'skip' or 'keep'."
+                f"{_UNDECIDED} Scale the features, use 'fp32', or set handleInvalid to 'skip' or "
+                "'keep'."
             )
+        reasons |= dict.fromkeys(places[rows[undecided]].tolist(), _UNDECIDED)
         if undecided.any() or (np.diff(rows) < 0).any():
             order = np.argsort(rows)
             order = order[~undecided[order]]
             rows, outputs = rows[order], {head: each[order] for head, each in outputs.items()}
-        valid[np.flatnonzero(cleaned.valid)[rows]] = True
-        return BatchOutput(valid, outputs)
+        valid[places[rows]] = True
+        return BatchOutput(valid, outputs, reasons)
+
+    def _clean(self, batch: pa.RecordBatch, reasons: Reasons | None = None) -> CleanedRows:
+        features = self._spec.features
+        sizes = _row_sizes(features) if self._drops else None
+        return clean(
+            batch, features.columns, drop_invalid=self._drops, sizes=sizes, reasons=reasons
+        )
 
     def _network(self, method: str, *arguments: Any) -> Any:
         stub = self._idle_stubs.get()
@@ -177,8 +195,7 @@ class Runner:
             self._idle_stubs.put(stub)
 
     def _describe(self, batch: pa.RecordBatch) -> None:
-        features = self._spec.features
-        cleaned = clean(batch, features.columns, drop_invalid=self._drops)
+        features, cleaned = self._spec.features, self._clean(batch)
         if not len(cleaned.table):
             return
         row_filter = features.preprocess if self._drops else None
@@ -186,22 +203,21 @@ class Runner:
             self._signature = self._network("describe", sample)
             self._batch_size = self._spec.batch_size or self._sizes.rows_for(self._signature)
 
-    def _predict(self, cleaned: CleanedRows) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    def _predict(self, cleaned: CleanedRows, reasons: Reasons) -> Iterator[Scored]:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
-        if not self._signature.inputs:
-            return
         cut = self._batches
         if self._signature.per_token:
             cut = self._unpadded_batches
-        elif self._padding_is_only_waste(cleaned):
+        elif self._signature.inputs and self._padding_is_only_waste(cleaned):
             cut = self._batches_by_length
         batches: Iterator[tuple[np.ndarray, Inputs]] = (
             (rows, assemble_inputs(self._signature.inputs, arrays))
-            for rows, arrays in cut(cleaned, self._batch_size)
+            for rows, arrays in cut(cleaned, self._batch_size, reasons)
         )
         for rows, inputs in prefetch(batches) if self._on_gpu else batches:
-            for part, predicted in self._network("predict", inputs, len(rows)):
-                yield rows[part], predicted
+            parts, refused = self._network("predict", inputs, len(rows))
+            reasons.update(_renumbered(refused, rows))
+            yield from ((rows[part], predicted) for part, predicted in parts)
 
     def _padding_is_only_waste(self, cleaned: CleanedRows) -> bool:
         """Whether rows differ in size, and the smallest scores the same beside a larger one."""
@@ -217,7 +233,7 @@ class Runner:
                 to_arrays(cleaned.table.take(chosen), preprocess.columns, cleaned.shapes)
             )
             inputs = assemble_inputs(self._signature.inputs, arrays)
-            (_, predicted), *_ = self._network("predict", inputs, len(chosen))
+            ((_, predicted), *_), _ = self._network("predict", inputs, len(chosen))
             return np.concatenate([np.ravel(each[0]) for each in predicted.values()])
 
         with suppress(Exception):  # It may be too short to be alone. Real errors come again.
@@ -229,36 +245,39 @@ class Runner:
             return bool(np.abs(alone - padded).max() <= tolerance * np.abs(alone).max())
         return False
 
-    def _batches(self, cleaned: CleanedRows, size: int) -> Iterator[tuple[np.ndarray, Arrays]]:
-        def convert(start: int) -> tuple[np.ndarray, Arrays]:
-            rows, arrays = self._convert(cleaned.table.slice(start, size), cleaned.shapes)
-            return start + rows, arrays
+    def _batches(
+        self, cleaned: CleanedRows, size: int, reasons: Reasons, order: np.ndarray | None = None
+    ) -> Iterator[Converted]:
+        """Convert so many rows at a time, as they come or in this `order`."""
+        table = cleaned.table if order is None else cleaned.table.take(order)
+        numbers = np.arange(len(table)) if order is None else order
 
-        starts = range(0, len(cleaned.table), size)
-        converted = in_threads(convert, starts, min(self._threads, len(starts)))
-        return ((rows, arrays) for rows, arrays in converted if len(rows))
+        def convert(start: int) -> list[Converted]:
+            own, refused = numbers[start : start + size], Reasons()
+            groups = self._convert(table.slice(start, size), cleaned.shapes, refused)
+            reasons.update(_renumbered(refused, own))
+            return [(own[rows], arrays) for rows, arrays in groups]
+
+        starts = range(0, len(table), size)
+        return chain.from_iterable(in_threads(convert, starts, min(self._threads, len(starts))))
 
     def _batches_by_length(
-        self, cleaned: CleanedRows, size: int
-    ) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """Batch texts and sequences of like length, as `preprocess` pads them to the longest."""
-        order, preprocess = (
-            np.argsort(-_sizes(cleaned.table), kind="stable"),
-            self._spec.features.preprocess,
-        )
-        by_size = replace(cleaned, table=cleaned.table.take(order))
+        self, cleaned: CleanedRows, size: int, reasons: Reasons
+    ) -> Iterator[Converted]:
+        order = np.argsort(-_sizes(cleaned.table), kind="stable")
+        preprocess = self._spec.features.preprocess
         if not (padded := preprocess and not self._spec.batch_size and preprocess.padded_keys):
-            yield from ((order[rows], arrays) for rows, arrays in self._batches(by_size, size))
+            yield from self._batches(cleaned, size, reasons, order)
             return
         # A text's size only hints at its tokens, so several batches are regrouped by their mask.
-        most = self._sizes.tokens
-        for rows, arrays in self._batches(by_size, max(size, self._sizes.regrouped_rows)):
+        most, size = self._sizes.tokens, max(size, self._sizes.regrouped_rows)
+        for rows, arrays in self._batches(cleaned, size, reasons, order):
             lengths = lengths_in(arrays[padded[-1]])
             longest = np.argsort(-lengths, kind="stable")
             for group in like_lengths(lengths[longest], most * _CALL_SHARE, most):
                 chosen = longest[group]
                 yield (
-                    order[rows[chosen]],
+                    rows[chosen],
                     {
                         key: values[chosen, : lengths[chosen[0]]]
                         if key in padded
@@ -268,10 +287,10 @@ class Runner:
                 )
 
     def _unpadded_batches(
-        self, cleaned: CleanedRows, size: int
-    ) -> Iterator[tuple[np.ndarray, Arrays]]:
+        self, cleaned: CleanedRows, size: int, reasons: Reasons
+    ) -> Iterator[Converted]:
         """Preprocess each row alone, so that none is padded to another, and batch equal shapes."""
-        singles = self._batches(cleaned, 1)
+        singles = self._batches(cleaned, 1, reasons)
         while some := list(islice(singles, _BATCHES_TO_SORT * size)):
             by_shape = defaultdict(list)
             for row, arrays in some:
@@ -282,12 +301,27 @@ class Runner:
                     joined = {key: concatenated([part[key] for part in parts]) for key in parts[0]}
                     yield np.concatenate(rows), joined
 
-    def _convert(self, table: pa.Table, shapes: Shapes) -> tuple[np.ndarray, Arrays]:
+    def _convert(self, table: pa.Table, shapes: Shapes, reasons: Reasons) -> list[Converted]:
         columns, preprocess = self._spec.features.columns, self._spec.features.preprocess
         if preprocess and self._drops:
-            return preprocess.without_invalid(table, shapes)
+            wanted = reasons if self._spec.explains_invalid else None
+            return list(preprocess.without_invalid(table, shapes, wanted))
         arrays = to_arrays(table, columns, shapes)
-        return np.arange(len(table)), preprocess(arrays) if preprocess else arrays
+        return [(np.arange(len(table)), preprocess(arrays) if preprocess else arrays)]
+
+
+def _renumbered(reasons: Reasons, numbers: np.ndarray) -> Reasons:
+    return {int(numbers[row]): reason for row, reason in reasons.items()}
+
+
+def _row_sizes(features: Features) -> dict[str, int]:
+    """Find how many values each array and Vector must have, as far as the inputs' shapes say."""
+    sizes, shapes = {}, () if features.preprocess else features.shapes or ()
+    for columns, shape in zip(features.entries, shapes, strict=False):
+        wide = [each for each in columns if each.kind != "scalar"]
+        if shape is not None and len(wide) == 1:
+            sizes[wide[0].key] = prod(shape) - (len(columns) - 1)
+    return sizes
 
 
 def _sizes(table: pa.Table) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`predictStep`: calls it, and holds what it returns to `outputSchema`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs
-from spark_dl_ml._errors import WrongResult, outline
+from spark_dl_ml._errors import InvalidRow, WrongResult, outline
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import for_a_step
 
@@ -42,7 +43,8 @@ class PredictStep:
         predict = self.predictor(framework, network, "fp32")
 
         def attempt(specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-            predict(assemble_inputs(specs, sample))
+            with suppress(InvalidRow):  # That is about the row, and not its form.
+                predict(assemble_inputs(specs, sample))
             return specs
 
         return for_a_step(framework, network, features, sample, attempt, "predictStep")

@@ -13,6 +13,7 @@ from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import Files, Framework, Predict, Trainer, TrainSetup
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.pickling import CODE_FILE
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._predict.onnx import Int8Predictor
@@ -84,6 +85,12 @@ class Torch(Framework):
 
     def learning_rates(self, value: object) -> list[Any]:
         return [float(group["lr"]) for group in getattr(value, "param_groups", ())]
+
+    def class_names(self, files: Files) -> tuple[str, ...]:
+        if b"id2label" not in bytes(files[CODE_FILE]):  # So most networks need not be loaded.
+            return ()
+        names = getattr(getattr(self.unpack(files)[0], "config", None), "id2label", None) or {}
+        return tuple(str(names[index]) for index in sorted(names))
 
     def gpu_count(self) -> int:
         return torch.cuda.device_count()

@@ -1,6 +1,7 @@
 """The columns that `transform` adds: their names, types and ML metadata."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyspark import sql
@@ -9,23 +10,33 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import functions, types
 
 from spark_dl_ml._core.heads import UNNAMED, Head, prefix
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._params.groups import OutputParams
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
+from spark_dl_ml._schema.expressions import by_name
+from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._schema.spark_types import from_arrow
 
 
 def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputColumn, ...]:
-    columns = tuple(
-        OutputColumn(name, head, role)
+    for head in (each for each in heads if each.shape is not None):
+        head.check_thresholds(params.getThresholds() or ())
+    as_index = bool(params.getLabelIndexCol())
+    columns = [
+        OutputColumn(
+            name, head, role, () if as_index or role != "prediction" else head.class_numbers
+        )
         for head in heads
         for role in head.roles
         if (name := _name(params.getOrDefault(f"{role}Col"), head, heads))
-    )
+    ]
     classes = heads[0].class_values if heads and heads[0].task == "classification" else None
     if classes and (name := params._predicted_label_col()):
-        return *columns, OutputColumn(name, heads[0], "prediction", classes)
-    return columns
+        columns.append(OutputColumn(name, heads[0], "prediction", classes))
+    if heads and (name := params.getErrorCol()):
+        columns.append(OutputColumn(name, heads[0], "error"))
+    return tuple(columns)
 
 
 def _name(given: str, head: Head, heads: Sequence[Head]) -> str:
@@ -35,10 +46,14 @@ def _name(given: str, head: Head, heads: Sequence[Head]) -> str:
 
 
 def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> ScoringPlan:
+    if (thresholds := tuple(params.getThresholds() or ())) and params.isSet("threshold"):
+        raise ConfigError("Both threshold and thresholds are set. Set one of them to None.")
+    explains = bool(params.getErrorCol())
     return ScoringPlan(
-        networks=tuple(networks),
+        networks=tuple(replace(each, explains_invalid=explains) for each in networks),
         outputs=output_columns(params, networks[0].heads),
         threshold=params.getThreshold(),
+        thresholds=thresholds,
         handle_invalid=params.getHandleInvalid(),
     )
 
@@ -59,6 +74,8 @@ def finish(
     output: OutputColumn, value: sql.Column, valid: sql.Column | None, vectors: bool
 ) -> sql.Column:
     """Turn what the UDF returned into the column that the user sees."""
+    if output.role == "error":
+        return value.alias(output.name)
     if output.head.holds(output.role) == "vector" and not vectors:
         value = array_to_vector(value)
     if valid is not None:
@@ -67,9 +84,27 @@ def finish(
     return value.alias(output.name, metadata={"ml_attr": attributes} if attributes else {})
 
 
+def with_label_index(scored: sql.DataFrame, params: OutputParams, head: Head) -> sql.DataFrame:
+    """Add `labelIndexCol`, if the label is there."""
+    name, label = params.getLabelIndexCol(), params._label_of(head)
+    if not (name and head.classes and (schema := Schema.of(scored)).has(label)):
+        return scored
+    schema.check_free([name])
+    field, classes = schema.field(label, "labelCol"), head.classes
+    if not head.class_values and field.dataType != types.StringType():
+        classes = range(head.width)  # It holds the indices of the names.
+    cells = by_name(field.name)
+    known = functions.array(*map(functions.lit, classes))
+    kind = {str: "string", bool: "boolean", int: "long"}.get(type(classes[0]), "double")
+    is_number = kind == "long" and isinstance(field.dataType, types.NumericType)
+    place = functions.array_position(known, cells if is_number else cells.cast(kind))
+    index = functions.when(place > 0, place - 1).when(cells.isNotNull(), len(classes))
+    return scored.select("*", index.cast("double").alias(name))
+
+
 def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
     head = output.head
-    if head.shape is None or head.is_layer or output.labels:
+    if not (head.shape is not None or head.class_names) or head.is_layer or output.labels:
         return {}
     if head.holds(output.role) == "vector":
         return {"num_attrs": head.width}

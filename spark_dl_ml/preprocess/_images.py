@@ -16,6 +16,8 @@ from spark_dl_ml.preprocess._cells import Cells, only_column
 _SPARK_MODES = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}
 # A large JPEG is decoded at a half, a quarter or an eighth, while that leaves so many times `size`.
 _DRAFT_MARGIN = 3
+# The EXIF tag, and its values for which the sides change places.
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,9 @@ class DecodeImages(Preprocessor):
     """Decodes, resizes and normalizes images: `(pixel / 255 - mean) / std`, as float32.
 
     It takes PNG or JPEG bytes, as in the `content` column of Spark's `binaryFile` source, or the
-    struct of its `image` source. Grey, RGB and RGBA may be mixed; alpha is dropped. An image that
-    cannot be decoded makes its row invalid, for `handleInvalid` to decide on.
+    struct of its `image` source. Grey, RGB and RGBA may be mixed; alpha is dropped. A photo is
+    turned upright by its EXIF tag. An image that cannot be decoded makes its row invalid, for
+    `handleInvalid` to decide on.
 
     `size` is one number or `(height, width)`. `mean` and `std` are one number or one per channel.
     `channels` is 3 for RGB or 1 for grey. Keras's layers want `channelsFirst=False`.
@@ -93,11 +96,13 @@ class DecodeImages(Preprocessor):
         return height, width
 
     def _decode(self, cell: Any, size: tuple[int, int]) -> np.ndarray:
-        box = None
+        box = orientation = None
         if isinstance(cell, Mapping) and "nChannels" in cell:
             image = _from_spark(cell)
         elif isinstance(cell, bytes | bytearray):
             image = images.open_image(bytes(cell))
+            orientation = image.getexif().get(_ORIENTATION)
+            size = size[::-1] if orientation in _SIDEWAYS else size
             least = tuple(_DRAFT_MARGIN * side for side in size[::-1])
             _, box = image.draft(None, least) or (None, None)
         else:
@@ -111,7 +116,16 @@ class DecodeImages(Preprocessor):
             image = image.convert("RGBA")
         if image.mode != (mode := "RGB" if self.channels == 3 else "L"):
             image = image.convert(mode)
-        return np.asarray(image.resize(size[::-1], images.pillow().Resampling.BILINEAR, box))
+        image = image.resize(size[::-1], images.pillow().Resampling.BILINEAR, box)
+        return np.asarray(_upright(image, orientation) if orientation else image)
+
+
+def _upright(image: Any, orientation: Any) -> Any:
+    from PIL import ImageOps
+
+    image.info.clear()  # Or Pillow would write the other tags anew, and fail on odd ones.
+    image.getexif()[_ORIENTATION] = orientation
+    return ImageOps.exif_transpose(image)
 
 
 def _from_spark(cell: Mapping[str, Any]) -> Any:

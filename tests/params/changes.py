@@ -54,7 +54,15 @@ def of_output_params(kit):
         "probabilityCol": [Change("p", CLASSES), Warned("p", regression)],
         "rawPredictionCol": [Change("p", CLASSES), Warned("p", regression)],
         "threshold": [Change(0.01, binary), Warned(0.9, CLASSES), Warned(0.9, regression)],
+        "thresholds": [
+            Change([0.01, 1, 1], CLASSES),
+            Refused([0.5, 0.5], binary | {"threshold": 0.2}),
+            Warned([1], regression),
+        ],
         "handleInvalid": [Refused("error", {"featuresCol": "holes", "handleInvalid": "keep"})],
+        "errorCol": [Change("why", {"handleInvalid": "keep"}), Warned("why")],
+        # Its effect needs Spark, and is in test_as_mllib.py.
+        "labelIndexCol": [Warned("index", regression)],
     }
 
 
@@ -161,6 +169,8 @@ def of_estimators(kit, folder):
         "greaterIsBetter": [Change(True, patient), Warned(True, WORSENING)],
         "probabilityCol": [Change("p"), Warned("p", regression)],
         "rawPredictionCol": [Change("p"), Warned("p", regression)],
+        "thresholds": [Change([0.01, 1, 1]), Refused([1, 1]), Warned([1], regression)],
+        "labelIndexCol": [Warned("index", regression)],
         "threshold": [Change(0.01, binary), Warned(0.9), Warned(0.9, regression)],
         "task": [Change("raw")],
         "numWorkers": [Change(2)],

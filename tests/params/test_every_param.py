@@ -169,7 +169,8 @@ def test_the_text_generator():
     } == passed_on
 
 
-@pytest.mark.parametrize("name", names(dl.TorchModel, dl.KerasModel))
+# labelCol has its effect beside labelIndexCol.
+@pytest.mark.parametrize("name", sorted(set(names(dl.TorchModel, dl.KerasModel)) - {"labelCol"}))
 def test_models(kit, name):
     def scores(params):
         return added_by(kit.Model(**{"model": kit.mlp(4, 3)} | params))

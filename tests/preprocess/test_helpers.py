@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageOps
 
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml.preprocess import DecodeImages, PadSequences
@@ -75,3 +77,15 @@ def test_steps_may_be_arrays_and_the_padding_may_need_a_wider_type():
 def test_misuse_is_explained(use, words):
     with pytest.raises((ConfigError, DataError), match=words):
         use()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("kind", "scale"), [("JPEG", 1), ("JPEG", 20), ("PNG", 1)])
+def test_a_photo_is_upright_whichever_way_the_camera_was_held(orientation, kind, scale):
+    shapes = np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8)
+    photo = Image.fromarray(shapes).resize((40 * scale, 30 * scale))
+    (tags := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    photo.save(file := io.BytesIO(), kind, exif=tags)
+    expected = ImageOps.exif_transpose(Image.open(file)).resize((12, 20), Image.Resampling.BILINEAR)
+    found = 255 * DecodeImages((20, 12), channelsFirst=False)([file.getvalue()])[0]
+    assert np.abs(found - np.asarray(expected)).mean() < 1
