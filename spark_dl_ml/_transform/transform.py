@@ -17,7 +17,7 @@ from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import ScoringPlan
 from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._transform import udf
-from spark_dl_ml._transform.outputs import plan_scoring
+from spark_dl_ml._transform.outputs import plan_scoring, with_label_index
 
 # A network is broadcast once, however many copies of its Model score with it.
 _shared: WeakKeyDictionary[PackedNetwork, broadcast.SharedFiles] = WeakKeyDictionary()
@@ -37,7 +37,8 @@ def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame
     scoring = plan_for_tasks(models, params, dataset)
     Schema.of(dataset).check_free(output.name for output in scoring.outputs)
     log.info("transform adds %s (task)", {each.name: each.head.task for each in scoring.outputs})
-    return udf.score(dataset, scoring) if scoring.outputs else dataset
+    scored = udf.score(dataset, scoring) if scoring.outputs else dataset
+    return with_label_index(scored, params, scoring.networks[0].heads[0])
 
 
 def plan_for_tasks(
