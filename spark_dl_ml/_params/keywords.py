@@ -10,6 +10,9 @@ class OutputKeywords(TypedDict, total=False):
     probabilityCol: str
     rawPredictionCol: str
     threshold: float
+    thresholds: Sequence[float] | None
+    labelIndexCol: str | None
+    errorCol: str | None
     handleInvalid: Literal["error", "skip", "keep", "pass"]
 
 
@@ -29,6 +32,7 @@ class ScoringKeywords(OutputKeywords, total=False):
 
 class ModelKeywords(ScoringKeywords, total=False):
     outputLayer: str | None
+    labelCol: str
 
 
 class ClusterKeywords(TypedDict, total=False):
