@@ -276,6 +276,10 @@ class Framework(ABC):
     @abstractmethod
     def float_type(self, network: Any) -> str: ...
 
+    def widen(self, network: Any) -> None:
+        """Convert our own copy of a network to float32, if it would train in half precision."""
+        return None
+
     @abstractmethod
     def outline(self, network: Any) -> list[str]:
         """List the network's layers and their sizes, in words that are the same in any process."""

@@ -58,6 +58,10 @@ class Preprocess:
     def is_row_wise(self) -> bool:
         return all(promise(each, "rowWise") for each in _functions(self.load()))
 
+    @property
+    def may_pad(self) -> bool:
+        return all(getattr(each, "mayPad", True) for each in _functions(self.load()))
+
     def with_labels(self, columns: Mapping[str, Column]) -> "Preprocess":
         return replace(
             self, columns=(*self.columns, *columns.values()), names=(*self.names, *columns)

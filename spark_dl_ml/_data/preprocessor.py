@@ -27,6 +27,8 @@ class Preprocessor(ABC):
 
     It may then get any number of rows at once, and what it returns may be kept for later epochs.
     """
+    mayPad: bool = True
+    """Whether rows may be padded to each other. If not, it gets each alone, and only to score."""
     makesLabels: bool = False
     """Whether it returns the labels of `loss="model"`, under the key "labels"."""
 
@@ -37,6 +39,10 @@ class Preprocessor(ABC):
     def unscaled(self, columns: Any) -> Any:
         """Return its one result as uint8, of which `scaling` makes what `__call__` returns."""
         raise NotImplementedError(f"{type(self).__name__} sets scaling, so it needs unscaled.")
+
+    def forNetwork(self, network: Any) -> "Preprocessor":
+        """Return what is to run in its place for this network: itself, or a changed copy."""
+        return self
 
     def checkNetwork(self, network: Any) -> None:
         """Raise a `ConfigError` if this network cannot compute its loss from the labels made."""

@@ -34,6 +34,7 @@ from spark_dl_ml._ml import exporting, probing
 from spark_dl_ml._ml.fit_params import ShowsFitParams
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
 from spark_dl_ml._network import ignored
+from spark_dl_ml._network.adapting import adapted
 from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import match_inputs, sample_batch
@@ -285,9 +286,8 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         if features.preprocess is None:
             return features
         has_step = self.getPredictStep() is not None
-        return replace(
-            features, preprocess=features.preprocess.for_scoring(self._label_keys, has_step)
-        )
+        preprocess = adapted(features.preprocess, self.getModel)
+        return replace(features, preprocess=preprocess.for_scoring(self._label_keys, has_step))
 
     def _for_chosen_inputs(self) -> Self:
         """Narrow the fit's shapes and types, if only some of its inputs are scored."""

@@ -205,11 +205,11 @@ class Runner:
 
     def _predict(self, cleaned: CleanedRows, reasons: Reasons) -> Iterator[Scored]:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
-        cut = self._batches
-        if self._signature.per_token:
+        cut, preprocess = self._batches, self._spec.features.preprocess
+        if self._signature.per_token or (preprocess and not preprocess.may_pad):
             cut = self._unpadded_batches
-        elif self._signature.inputs and self._padding_is_only_waste(cleaned):
-            cut = self._batches_by_length
+        elif self._signature.inputs and (is_seen := self._sees_padding(cleaned)) is not None:
+            cut = self._unpadded_batches if is_seen else self._batches_by_length
         batches: Iterator[tuple[np.ndarray, Inputs]] = (
             (rows, assemble_inputs(self._signature.inputs, arrays))
             for rows, arrays in cut(cleaned, self._batch_size, reasons)
@@ -219,14 +219,14 @@ class Runner:
             reasons.update(_renumbered(refused, rows))
             yield from ((rows[part], predicted) for part, predicted in parts)
 
-    def _padding_is_only_waste(self, cleaned: CleanedRows) -> bool:
-        """Whether rows differ in size, and the smallest scores the same beside a larger one."""
+    def _sees_padding(self, cleaned: CleanedRows) -> bool | None:
+        """Whether the smallest row scores otherwise beside a larger one. None if not tried."""
         preprocess = self._spec.features.preprocess
         if not preprocess or preprocess.is_row_wise or self._spec.step:
-            return False
+            return None
         distinct, rows = np.unique(_sizes(cleaned.table), return_index=True)
         if len(distinct) < 2:
-            return False
+            return None
 
         def first_outputs(chosen: np.ndarray) -> np.ndarray:
             arrays = preprocess(
@@ -242,8 +242,8 @@ class Runner:
                 first_outputs(rows[[0, max(1, len(rows) // 4)]]),
             )
             tolerance = 1e-4 if self._spec.precision == "fp32" else 0.03
-            return bool(np.abs(alone - padded).max() <= tolerance * np.abs(alone).max())
-        return False
+            return bool(np.abs(alone - padded).max() > tolerance * np.abs(alone).max())
+        return None
 
     def _batches(
         self, cleaned: CleanedRows, size: int, reasons: Reasons, order: np.ndarray | None = None

@@ -112,7 +112,7 @@ def test_embeddings_come_back_in_the_rows_order(size):
 
 
 @pytest.mark.parametrize("sees_padding", [False, True])
-def test_sequences_lose_their_padding_unless_the_network_sees_it(sees_padding):
+def test_sequences_lose_their_padding_and_all_of_it_if_the_network_sees_it(sees_padding):
     class Sum(nn.Module):
         def forward(self, values, mask):
             os.environ["VALUES_SEEN"] = str(int(os.environ["VALUES_SEEN"]) + values.numel())
@@ -124,8 +124,5 @@ def test_sequences_lose_their_padding_unless_the_network_sees_it(sees_padding):
         sums = np.ravel(model.predict(pd.DataFrame({"features": sequences})).prediction.tolist())
         seen = int(os.environ["VALUES_SEEN"])
     lengths = np.array(list(map(len, sequences)))
-    if sees_padding:
-        assert (sums - lengths).min() > 150
-    else:
-        assert sums.tolist() == lengths.tolist()
-        assert seen < 1.15 * lengths.sum()
+    assert sums.tolist() == (lengths * (1 + sees_padding)).tolist()
+    assert seen < 1.15 * lengths.sum()

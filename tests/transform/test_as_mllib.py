@@ -108,7 +108,9 @@ def test_a_pretrained_classifier_has_the_names_in_its_config(spark):
     torch = pytest.importorskip("torch")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
     names = ["low", "mid", "high"]
-    config = transformers.BertConfig(**sizes, id2label=dict(enumerate(names)), initializer_range=1)
+    config = transformers.BertConfig(
+        **sizes, id2label=dict(enumerate(names)), initializer_range=1.0
+    )
     torch.manual_seed(0)
     network, ids = (
         transformers.BertForSequenceClassification(config).eval(),
