@@ -155,5 +155,12 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         for name in [each for each in sys.argv[1:] if each != "--tiny"] or PARTS:
             PARTS[name](
-                session({"spark.master": "local[*]", "spark.driver.memory": "8g"}), temporary
+                session(
+                    {
+                        "spark.master": "local[*]",
+                        "spark.driver.memory": "8g",
+                        "spark.dlml.gpuFastPaths": True,
+                    }
+                ),
+                temporary,
             )

@@ -51,12 +51,13 @@ def test_the_param_reference_is_up_to_date(tmp_path):
         for page in filter(code_blocks, PAGES)
     ],
 )
-def test_a_pages_code_runs(spark, tmp_path, monkeypatch, caplog, page):
+def test_a_pages_code_runs(spark, tmp_path, monkeypatch, caplog, request, page):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     # What a page changes is put back. Workers still get the archive that one page sends them.
     monkeypatch.setattr(sys, "path", sys.path.copy())
     caplog.set_level(logging.NOTSET, "spark_dl_ml")
+    request.addfinalizer(lambda: spark.conf.unset("spark.dlml.gpuFastPaths"))
     goes_on = page.parent == GUIDE and page.stem != "start"
     names = {"__name__": "a_page"}
     for block in code_blocks(GUIDE / "start.md")[:goes_on] + code_blocks(page):

@@ -35,7 +35,7 @@ class Accelerator(Protocol):
     def free_bytes(self) -> int: ...
 
     def put(self, array: np.ndarray) -> Any:
-        """Copy an array to the device. From another thread, this overlaps the device's work."""
+        """Copy an array to the device. Any thread may call this."""
 
 
 class Shard:

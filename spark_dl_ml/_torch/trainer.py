@@ -50,11 +50,11 @@ class TorchTrainer(SteppingTrainer):
         is_plain = config.parallelism == Parallelism() and not splits_by_length(setup)
         hooks = (type(each).onStepEnd for each in config.callbacks)
         self._watches_steps = any(each is not Callback.onStepEnd for each in hooks)
-        may_replay = group.on_gpu and is_plain and not self._watches_steps
+        may_replay = group.on_gpu and config.gpu_fast_paths and is_plain and not self._watches_steps
         self._picks_graphs = may_replay and config.compile == "auto"
         loose_tensors.move(config.augment, group.device)
         if group.on_gpu and not splits_by_length(setup):  # Texts are grouped on the CPU.
-            self.accelerator = transfer.accelerator(group.device.index)
+            self.accelerator = transfer.accelerator(group.device.index, config.gpu_fast_paths)
 
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()

@@ -1,4 +1,4 @@
-"""Copies batches to a GPU while it computes."""
+"""Copies batches to a GPU."""
 
 from functools import cache
 
@@ -12,9 +12,10 @@ _MOST_PINNED_BYTES = 1 << 27
 class Gpu:
     """The `Accelerator` for one GPU."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, overlaps: bool) -> None:
+        """One that `overlaps` copies on a side stream, while the GPU computes."""
         self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)
+        self._stream = torch.cuda.Stream(self._device) if overlaps else None
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0]
@@ -25,11 +26,12 @@ class Gpu:
             if array.nbytes <= _MOST_PINNED_BYTES:
                 tensor = tensor.pin_memory()
             tensor = tensor.to(self._device, non_blocking=True)
-        self._stream.record_event().synchronize()  # Only this thread waits, and only for the copy.
-        tensor.record_stream(torch.cuda.default_stream(self._device))
+        if self._stream is not None:
+            self._stream.record_event().synchronize()  # Only this thread waits, and only for this.
+            tensor.record_stream(torch.cuda.default_stream(self._device))
         return tensor
 
 
 @cache
-def accelerator(gpu: int) -> Gpu:
-    return Gpu(gpu)
+def accelerator(gpu: int, overlaps: bool = False) -> Gpu:
+    return Gpu(gpu, overlaps)

@@ -24,17 +24,19 @@ def doubled(columns):
 
 
 @pytest.mark.parametrize(
-    "params",
+    ("fast", "params"),
     [
-        {"preprocess": doubled},
-        {},
-        {"memoryLimit": "1k"},
-        pytest.param({"numWorkers": 2}, marks=pytest.mark.slow_on_keras),
-        pytest.param({"numWorkers": 2, "memoryLimit": "1k"}, marks=pytest.mark.slow),
+        (False, {}),
+        (False, {"preprocess": doubled}),
+        (True, {}),
+        (True, {"memoryLimit": "1k"}),
+        pytest.param(True, {"numWorkers": 2}, marks=pytest.mark.slow_on_keras),
+        pytest.param(False, {"numWorkers": 2}, marks=pytest.mark.slow),
     ],
-    ids=["preprocess", "resident", "streamed", "resident_on_two_ranks", "streamed_on_two_ranks"],
+    ids=["plain", "preprocess", "resident", "streamed", "resident_on_two_ranks", "two_ranks"],
 )
-def test_fit_validation_and_transform_equal_plain_training(kit, estimator, params):
+def test_fit_validation_and_transform_equal_plain_training(conf, kit, estimator, fast, params):
+    conf["spark.dlml.gpuFastPaths"] = str(fast)
     net = estimator(device="cuda", optimizer="sgd", learningRate=0.2, epochs=2, **params)
     net.setParams(batchSize=8, shuffle=False, weightCol="w", maxGradNorm=0.5)
     model = net.setParams(validationIndicatorCol="held", metrics=["accuracy", "auc"]).fit(ROWS)

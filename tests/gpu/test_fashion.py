@@ -40,7 +40,6 @@ def test_image_files_train_and_score_on_a_gpu(spark, tmp_path):
     net = TorchEstimator(model=network, loss="cross_entropy", featuresCol="content", device="cuda")
     net.setParams(preprocess=DecodeImages(28, 0.3, 0.35, channels=1), batchSize=64, epochs=8)
     model = net.setLearningRate(0.003).fit(train.coalesce(2))
-    assert model.history[-1]["compile"] == "cuda_graph"
 
     index = functions.regexp_extract("path", r"(\d+)\.png", 1).cast("int")
     scored = model.setDevice("cuda").transform(test.coalesce(2)).cache().orderBy(index)

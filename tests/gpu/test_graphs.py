@@ -81,7 +81,8 @@ def test_dropout_in_a_recurrent_layer_is_drawn_anew_at_each_step_and_epoch():
     assert np.mean(graph) == pytest.approx(np.mean(eager), abs=4 * np.std(eager))
 
 
-def test_auto_captures_stock_networks_and_hints_once_for_others(capsys):
+def test_auto_captures_stock_networks_and_hints_once_for_others(conf, capsys):
+    conf["spark.dlml.gpuFastPaths"] = "true"
     net = estimator(batchSize=1, verbose=1)
     assert net.setModel(mlp(4, 8, 3)).fit(ROWS).history[-1]["compile"] == "cuda_graph"
     assert net.setModel(Branching(4, 3)).fit(ROWS).history[-1]["compile"] == "off"
