@@ -1,5 +1,7 @@
 """Spark's own stages get the right answers from a Model, and MLlib's habits work on it."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,7 @@ from pyspark.ml.feature import IndexToString, StringIndexer
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import Row
 
+import spark_dl_ml
 from spark_dl_ml import ConfigError, DataError, TorchModel
 from tests.frames import blobs, frame, softmax, values
 from tests.tables import table
@@ -124,3 +127,12 @@ def test_a_pretrained_classifier_has_the_names_in_its_config(spark):
     assert model.labels == names
     served = model.predict(pd.DataFrame({"input_ids": ids})).probability.tolist()
     np.testing.assert_allclose(served, softmax(logits), atol=1e-5)
+
+
+def test_a_served_model_of_format_version_2_predicts_the_class_and_not_its_index():
+    pytest.importorskip("torch")
+    served = spark_dl_ml._load_pyfunc(Path(__file__).parents[1] / "fixtures" / "pyfunc_tabular_v2")
+    found = served.predict(pd.DataFrame({"x": [-0.8, 0.8]}))
+    assert found.prediction.tolist() == found.predictedLabel.tolist() == [-1, 1]
+    expected = [[0.9999803, 1.96256e-05], [5.48124e-05, 0.9999452]]
+    np.testing.assert_allclose(found.probability.tolist(), expected, rtol=1e-4)
