@@ -45,7 +45,10 @@ class Sized(nn.Module):
         return (side_by_side(inputs, self.center.dtype) - self.center) / self.spread
 
     def _by_label(self, output: Tensor) -> Tensor | tuple[Tensor, ...]:
-        heads = (output * self.label_spread + self.label_center).split(self.widths, 1)
+        return self._linked(output * self.label_spread + self.label_center)
+
+    def _linked(self, output: Tensor) -> Tensor | tuple[Tensor, ...]:
+        heads = output.split(self.widths, 1)
         linked = [_LINKS.get(k, Tensor.clone)(h) for k, h in zip(self.links, heads, strict=True)]
         return linked[0] if len(linked) == 1 else tuple(linked)
 
