@@ -49,6 +49,10 @@ class TrainConfig:
     precision: str
     gpu_fast_paths: bool
     memory_limit: int | None
+    weighs_metrics: bool = False
+    """Whether `weightCol` is set. Like the next, it is known once the fit is planned."""
+    class_weights: tuple[float, ...] | None = None
+    """`classWeight` by class. A batch's weights hold it as a factor, which metrics leave out."""
     # Only Horovod's estimators set these.
     validation_steps: int | None = None
     label_shapes: tuple[tuple[int, ...], ...] | None = None
@@ -112,7 +116,8 @@ class TrainConfig:
 
 
 def check_precision(precision: str, float_type: str) -> None:
-    if precision != "fp32" and float_type != "float32":
+    converts = float_type == "float32" or (float_type != "float64" and precision != "int8")
+    if precision != "fp32" and not converts:
         raise ConfigError(
             f"precision is {precision!r}, which is for a float32 network, but this one is "
             f"{float_type}. Convert the network, or set precision to 'fp32'."

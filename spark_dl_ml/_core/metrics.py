@@ -7,7 +7,7 @@ from typing import Any
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._errors import ConfigError, suggest, warn
+from spark_dl_ml._errors import ConfigError, suggest
 
 CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc", "pr_auc")
 NAMES = (*CLASSIFICATION, "mae", "mse", "rmse", "r2")
@@ -60,14 +60,12 @@ def greater_is_better(
             f"{param} is {name!r}, which this fit does not compute. {suggest(name, directions)} "
             "A metric must be listed in metrics."
         )
-    for answer in (given, directions[name]):
-        if answer is not None:
-            return answer
-    problem = f"{param} is {name!r}, which does not say whether greater is better"
-    if (guess := direction_by_name(name)) is None:
-        raise ConfigError(f"{problem}. Set greaterIsBetter to True or False.")
-    warn(f"{problem}. By its name, greaterIsBetter is taken as {guess}.")
-    return guess
+    if (answer := directions[name] if given is None else given) is None:
+        raise ConfigError(
+            f"{param} is {name!r}, which does not say whether greater is better. Set "
+            "greaterIsBetter to True or False."
+        )
+    return answer
 
 
 def _names(pairs: list[tuple[int, Any]]) -> set[str]:

@@ -1,14 +1,20 @@
 """What a loss asks of its label, and whether a column meets that."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
+
+import numpy as np
 
 from spark_dl_ml._core.heads import Head, Link, squeezed
 from spark_dl_ml._data.columns import Column, Shape, TensorSpec
 from spark_dl_ml._data.manifest import ValueRange
 from spark_dl_ml._errors import ConfigError, DataError
+
+# A label's range must span so many of its type's steps.
+_FEWEST_STEPS = 1000
+# A smaller label that staging has left with one value is taken to be a constant.
+_LARGEST_CONSTANT = 1e5
 
 _IN_WORDS = {
     None: "plain scores",
@@ -118,29 +124,18 @@ class Objective:
                     f"{self.class_axis % len(output) + 1}. Transpose the output."
                 )
 
-    def doubts(self, head: Head, spec: TensorSpec, values: ValueRange) -> Iterator[str]:
-        """Yield a warning for each sign that the output, the loss and the labels do not fit."""
-        name, low, high = spec.columns[0].name, values.extremes[0], values.extremes[-1]
-        if self.family == "values" and head.link == "probabilities" and not 0 <= low <= high <= 1:
-            yield (
-                f"The model ends in a sigmoid or softmax, but label column {name!r} has values "
-                f"from {low:g} to {high:g}, which it cannot reach. Remove that, or scale the "
-                "labels."
-            )
-        if self.link == "probabilities" and head.link is None:
-            yield (
-                f"Loss {self.name} takes probabilities, but the model's output comes from no "
-                f"sigmoid or softmax. {self.link_advice}"
-            )
-        if self.family == "classes" and spec.dtype != "int64" and values.has_zero_row:
-            yield (
-                f"Label column {name!r} has rows of zeros alone, which name no class. If "
-                "OneHotEncoder made it, set dropLast=False, or the last class is never learned."
-            )
-
     def check_values(self, head: Head, spec: TensorSpec, values: ValueRange) -> None:
         """Refuse labels that the loss would fail on, or worse, train on."""
         name = spec.columns[0].name
+        if self.family == "values":
+            _check_reach(name, head, values)
+        if self.family == "values" or head.task == "regression":
+            _check_resolution(name, spec.dtype, values)
+        if self.family == "classes" and spec.dtype != "int64" and values.has_zero_row:
+            raise DataError(
+                f"Label column {name!r} has rows of zeros alone, which name no class. If "
+                "OneHotEncoder made it, set dropLast=False, or pass the class's index as the label."
+            )
         seen = [value for value in values.extremes if value != self.ignored_label]
         if self.family == "classes" and spec.dtype == "int64":
             classes = (head.shape or ())[self.class_axis]
@@ -169,6 +164,33 @@ class Objective:
                 f"model has {classes} outputs, for classes 0 to {classes - 1}. Number the classes "
                 "from 0, as StringIndexer does, or widen the last layer."
             )
+
+
+def _check_reach(name: str, head: Head, values: ValueRange) -> None:
+    low, high = values.extremes[0], values.extremes[-1]
+    if head.link == "probabilities" and not 0 <= round(low, 6) <= round(high, 6) <= 1:
+        raise DataError(
+            f"The model ends in a sigmoid or softmax, but label column {name!r} has values from "
+            f"{low:g} to {high:g}, which it cannot reach. Remove that, or scale the labels."
+        )
+
+
+def _check_resolution(name: str, dtype: str, values: ValueRange) -> None:
+    low, high = values.extremes[0], values.extremes[-1]
+    size = max(abs(low), abs(high))
+    if dtype != "float32" or (low == high and size < _LARGEST_CONSTANT):
+        return
+    if high - low < _FEWEST_STEPS * np.spacing(np.float32(size)):
+        raise DataError(
+            f"Label column {name!r} varies too little around {low:.9g} for the network's 32-bit "
+            "numbers. Subtract that from the column and add it to the predictions, or pass a "
+            "float64 network."
+        )
+
+
+def target_type(float_type: str) -> str:
+    """Return the type of the labels and weights for such a network. Half would round them."""
+    return "float64" if float_type == "float64" else "float32"
 
 
 def as_it_is(label: Column, shape: Shape, task: str, float_type: str) -> list[TensorSpec]:

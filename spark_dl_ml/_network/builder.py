@@ -55,6 +55,10 @@ class NetworkBuilder:
         with self.framework.spilling() if self.spills else nullcontext():
             return self._build(facts)
 
+    def widen(self, network: Any) -> None:
+        with self.framework.spilling() if self.spills else nullcontext():
+            self.framework.widen(network)
+
     def _build(self, facts: dict[str, Any]) -> Any:
         if self.framework.is_network(self.model):
             return self.framework.copy(self.model)

@@ -74,7 +74,8 @@ class DryRun:
             features = features.made_of([each for each in made if each.key not in taken])
         sample = sample | results
         sizing = self._sizing(labels, shapes_of(sample), manifest)
-        network, grouped = sizing.build(features)
+        network, grouped, stored_type = self._build(sizing, features)
+        self.features.check_preprocessed_order(self.builder.framework, network, made)
         planner = Planner(
             builder=self.builder,
             config=replace(self.config, losses=self._losses(labels)),
@@ -86,16 +87,27 @@ class DryRun:
             validates=self.selection.validates,
             sample=sample,
             manifest=manifest,
+            feature_keys=[column.key for column in features.columns],
+            stored_type=stored_type,
         )
         if not labels or self.builder.framework.takes_whole_batch(network, self.config):
-            return planner.for_a_step(network, grouped, sizing.guesses)
+            sizing.check_kinds()
+            return planner.for_a_step(network, grouped)
         match, objectives = planner.match(network, grouped)
         # Only the network that a builder returns can say which loss it was compiled with.
         if self.selection.wants_moments and _told(objectives) != _told(sizing.objectives):
             sizing = replace(sizing, objectives=objectives)
-            network, grouped = sizing.build(features)
+            network, grouped, _ = self._build(sizing, features)
             match, objectives = planner.match(network, grouped)
-        return planner.for_losses(network, match, objectives, sizing.guesses)
+        sizing.check_kinds()
+        return planner.for_losses(network, match, objectives)
+
+    def _build(self, sizing: NetworkSizer, features: Features) -> tuple[Any, Features, str]:
+        """Return the network to train, its grouping of the columns, and the type it came in."""
+        network, grouped = sizing.build(features)
+        stored_type = self.builder.framework.float_type(network)
+        self.builder.widen(network)
+        return network, grouped, stored_type
 
     def _losses(self, labels: Sequence[Column]) -> tuple[Any, ...]:
         """Return a loss for each label. Only a loss of the user's own has optional labels."""

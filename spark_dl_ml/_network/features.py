@@ -1,6 +1,6 @@
 """The Params that describe a network's inputs, with their columns resolved."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -32,6 +32,8 @@ class Features:
     types: Sequence[str | None] | None
     preprocess: Preprocess | None = None
     """If there is one, `shapes` and `types` describe what it returns."""
+    keeps_order: bool = False
+    """Whether they are those of a stored model that was trained by position, whatever the names."""
 
     def __post_init__(self) -> None:
         for shape in self.shapes or ():
@@ -127,14 +129,51 @@ class Features:
             return replace(self, entries=tuple((replace(c, keyword=c.name),) for c in self.columns))
         grouped = self._grouped_for(framework.input_counts(network))
         names = [each.name for each in framework.declared_inputs(network, len(grouped.entries))]
-        by_name = {entry[0].name: i for i, entry in enumerate(grouped.entries) if len(entry) == 1}
+        return grouped._ordered(names) if any(names) else grouped.by_parameters(framework, network)
+
+    def by_parameters(self, framework: Framework, network: Any) -> "Features":
+        """Move each column that has the name of one of the network's parameters to that place."""
+        names, count = framework.parameter_names(network), len(self.entries)
+        if self.keeps_order or count not in framework.input_counts(network):
+            return self
+        for column, *joined in self.entries:
+            if column.name in names[count:] and not joined and not column.keyword:
+                raise ConfigError(
+                    f"Column {column.name!r} has the name of an optional parameter of the model. "
+                    f"Name the other columns for theirs too, out of {names}, or rename it."
+                )
+        return self._ordered([*names, *[None] * count][:count])
+
+    def check_order(self, framework: Framework, network: Any, between: str) -> None:
+        """Refuse columns that miss their namesakes, where the user's code stands `between`."""
+        named = self.by_parameters(framework, network)
+        if named.entries != self.entries:
+            raise ConfigError(
+                f"{between} takes the columns in the order of featuresCols, but the model has "
+                f"their names in the order {[each.name for each in named.columns]}. List them so."
+            )
+
+    def check_preprocessed_order(
+        self, framework: Framework, network: Any, made: Sequence[Column]
+    ) -> None:
+        """Check the order, if `preprocess` has `made` one input without a name of each entry."""
+        by_column = self.preprocess and isinstance(self.preprocess.load(), Mapping)
+        if by_column and len(made) == len(self.entries) and not made[0].keyword:
+            Features(self.entries, None, None, None, self.keeps_order).check_order(
+                framework, network, "preprocess"
+            )
+
+    def _ordered(self, names: Sequence[str | None]) -> "Features":
+        """Give each name the column that has it. The other columns take the rest in order."""
+        by_name = {entry[0].name: i for i, entry in enumerate(self.entries) if len(entry) == 1}
         matched = [by_name.pop(name, None) if name else None for name in names]
         rest = (index for index in range(len(names)) if index not in matched)
         order = [next(rest) if index is None else index for index in matched]
-        return Features(
-            tuple(grouped.entries[index] for index in order),
-            grouped.shapes and [grouped.shapes[index] for index in order],
-            grouped.types and [grouped.types[index] for index in order],
+        return replace(
+            self,
+            entries=tuple(self.entries[index] for index in order),
+            shapes=self.shapes and [self.shapes[index] for index in order],
+            types=self.types and [self.types[index] for index in order],
         )
 
     def _grouped_for(self, counts: range) -> "Features":

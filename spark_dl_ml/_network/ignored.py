@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._errors import suggest
+from spark_dl_ml._errors import WrongResult, suggest
 
 # Lightning's and Hugging Face's words in the names of hooks, and Keras's for the same.
 _SYNONYMS = (("start", "begin"), ("fit", "train"), ("trainepoch", "epoch"))
@@ -45,6 +45,16 @@ def of_output(key: str, weights: list[str]) -> str:
     return (
         f"The model's output {key!r} reaches no loss{untrained}. A loss gets only its label's "
         "output: add a label for this one to labelCols, or join the outputs into one tensor."
+    )
+
+
+def untrained_output(key: str, weights: list[str]) -> WrongResult:
+    """Refuse an output that `transform` would give, or a term of the loss that would be lost."""
+    untrained = f", so {', '.join(weights[:4])} would not train" if weights else ""
+    remedy = "freeze those weights" if weights else "add it to the loss in a trainStep"
+    return WrongResult(
+        f"The model's output {key!r} reaches no loss{untrained}. A loss gets only its label's "
+        f"output: add a label for this one to labelCols, {remedy}, or do not return it."
     )
 
 

@@ -56,7 +56,8 @@ def match_inputs(
 
     A network that refuses so few rows is tried with `batch_rows`, as it may be made for that many.
     """
-    features, sample = features.preprocessed(sample)
+    given, (features, sample) = features, features.preprocessed(sample)
+    given.check_preprocessed_order(framework, network, features.columns)
     try:
         return _match_any_grouping(framework, network, features, sample)
     except ConfigError:

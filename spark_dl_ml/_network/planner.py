@@ -3,29 +3,35 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from spark_dl_ml._core.config import TrainConfig, check_precision
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.objectives import Objective, as_it_is, check_weights
+from spark_dl_ml._core.objectives import Objective, as_it_is, check_weights, target_type
 from spark_dl_ml._data.columns import (
     Arrays,
     Column,
     TensorSpec,
     assemble_inputs,
     describe,
-    numpy_type,
+    map_inputs,
 )
 from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, outline
 from spark_dl_ml._loader.collator import Collator, as_given_to_a_step
-from spark_dl_ml._network import class_weights, fixed_batches, ignored, inputs
+from spark_dl_ml._network import class_weights, fixed_batches, inputs
 from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import InputMatch, first_that_works, resized, shapes_of
 from spark_dl_ml._network.labels import heads_for
+
+# An output that nothing bounds leaves 0 to 1 for the trial rows times one of these.
+_MAGNIFICATIONS = (1, 1e3, -1e3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,8 @@ class TrainPlan:
 
     network: Any
     float_type: str
+    input_settings: list[Any]
+    """What tells this fit's inputs from another's, for a checkpoint."""
     collator: Collator
     sample: Arrays
     heads: tuple[Head, ...]
@@ -64,6 +72,10 @@ class Planner:
     sample: Arrays
     """A few rows, with what `preprocess` makes of them."""
     manifest: Manifest | None
+    feature_keys: list[str]
+    """The features in the order of the Params."""
+    stored_type: str
+    """The network's float type before it was widened."""
 
     def match(self, network: Any, features: Features) -> tuple[InputMatch, list[Objective]]:
         framework, usual = self.builder.framework, fixed_batches.usual_rows(self.config)
@@ -73,15 +85,14 @@ class Planner:
         trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
         return match, framework.objectives(network, self.config, heads, trial)
 
-    def for_losses(
-        self, network: Any, match: InputMatch, objectives: list[Objective], warnings: list[str]
-    ) -> TrainPlan:
+    def for_losses(self, network: Any, match: InputMatch, objectives: list[Objective]) -> TrainPlan:
         """Plan a fit in which each label's loss compares it with one of the network's outputs."""
         framework, shapes = self.builder.framework, self._label_shapes()
-        float_type, fixed_rows = framework.float_type(network), self._fixed_rows(network, match)
+        float_type, fixed_rows = (
+            target_type(framework.float_type(network)),
+            self._fixed_rows(network, match),
+        )
         trained, choices, may_ignore = [], [], False
-        entries = [spec.columns for spec in match.inputs]
-        warnings += ignored.of_namesakes(entries, framework.parameter_names(network))
         untrained = heads_for(self.labels, match.heads)
         for label, head, objective in zip(self.labels, untrained, objectives, strict=True):
             trained.append(objective.attach(head, label, self.task))
@@ -90,8 +101,9 @@ class Planner:
                 choices[-1] = [replace(each, shape=shapes[label.key]) for each in choices[-1]]
             if values := self._values(label):
                 objective.check_values(trained[-1], choices[-1][0], values)
-                warnings += objective.doubts(head, choices[-1][0], values)
                 may_ignore |= label.kind == "made" or values.spans(objective.ignored_label)
+            if self.manifest and objective.link == "probabilities" and head.link is None:
+                self._check_bounded(network, match, head, objective)
 
         def attempt(specs: tuple[TensorSpec, ...]) -> TrainPlan:
             return self._try(network, match, trained, specs, may_ignore, fixed_rows)
@@ -107,21 +119,41 @@ class Planner:
                 + error
             )
 
-        plan = first_that_works(choices, attempt, explain)
-        return replace(plan, warnings=warnings + plan.warnings)
+        return first_that_works(choices, attempt, explain)
 
-    def for_a_step(self, network: Any, features: Features, warnings: list[str]) -> TrainPlan:
+    def _check_bounded(
+        self, network: Any, match: InputMatch, head: Head, objective: Objective
+    ) -> None:
+        """Refuse an output that is taken for probabilities, has no sigmoid, and leaves 0 to 1."""
+        framework, outputs = self.builder.framework, []
+        trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
+        predict = framework.predictor(framework.copy(network), "fp32")
+        for factor in _MAGNIFICATIONS:
+            with suppress(Exception), self.builder.seeded():  # It may refuse such rows.
+                outputs.append(predict(map_inputs(partial(_times, factor), trial))[head.key])
+        for values in (each for each in outputs if ((each < -1e-6) | (each > 1 + 1e-6)).any()):
+            raise ConfigError(
+                f"Loss {objective.name} takes probabilities, but the model returns values from "
+                f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}. {objective.link_advice}"
+            )
+
+    def for_a_step(self, network: Any, features: Features) -> TrainPlan:
         """Plan a fit whose step gets the whole batch. The network may have no output of its own."""
         framework, shapes = self.builder.framework, self._label_shapes()
         name = "trainStep" if callable(self.config.step) else "The model's own step"
         if self.config.step == "model" and self.preprocess:
             self.preprocess.check(network)
+        if not framework.takes_by_name(network, [each.name for each in features.columns]):
+            if self.config.step == "model":
+                features = features.by_parameters(framework, network)
+            features.check_order(framework, network, name)
+        float_type = target_type(framework.float_type(network))
 
         def with_inputs(specs: tuple[TensorSpec, ...]) -> TrainPlan:
             match, trained = self._outputs(network, specs)
             tasks = [head.task for head in trained] or [self.task] * len(self.labels)
             choices = [
-                as_it_is(label, shapes[label.key], task, framework.float_type(network))
+                as_it_is(label, shapes[label.key], task, float_type)
                 for label, task in zip(self.labels, tasks, strict=True)
             ]
             for label, head, (spec, _) in zip(self.labels, trained, choices, strict=False):
@@ -139,8 +171,7 @@ class Planner:
                 choices, lambda labels: self._try(network, match, trained, labels, True), explain
             )
 
-        plan = inputs.for_a_step(framework, network, features, self.sample, with_inputs, name)
-        return replace(plan, warnings=warnings + plan.warnings)
+        return inputs.for_a_step(framework, network, features, self.sample, with_inputs, name)
 
     def _outputs(
         self, network: Any, specs: tuple[TensorSpec, ...]
@@ -179,8 +210,15 @@ class Planner:
         framework, sample = self.builder.framework, resized(self.sample, match.rows)
         check_precision(self.config.precision, float_type := framework.float_type(network))
         collator = self._collator(network, match, trained, labels)
+        by_class = None if collator.class_weights is None else (*collator.class_weights.tolist(),)
+        config = replace(self.config, weighs_metrics=bool(self.weight), class_weights=by_class)
+        if config.metrics and self.weight and 0 in (by_class or ()):
+            raise ConfigError(
+                "classWeight gives a class the weight 0, which hides its rows' weightCol from the "
+                "metrics. Give it a tiny weight, or filter its rows out."
+            )
         setup = TrainSetup(
-            config=self.config,
+            config=config,
             heads=tuple(trained),
             rows=count_rows(self.manifest.train)
             if self.manifest
@@ -200,6 +238,7 @@ class Planner:
         return TrainPlan(
             network=network,
             float_type=float_type,
+            input_settings=self._input_settings(network, match),
             collator=collator,
             sample=sample,
             heads=tuple(by_key.values()),
@@ -209,10 +248,22 @@ class Planner:
             warnings=report.warnings,
         )
 
+    def _input_settings(self, network: Any, match: InputMatch) -> list[Any]:
+        """List the shapes, the types before widening, and the order if names have changed it."""
+        framework, specs = self.builder.framework, match.inputs
+        stored = {framework.float_type(network): self.stored_type}
+        settings: list[Any] = [
+            (not s.varies and s.shape, stored.get(s.dtype, s.dtype)) for s in specs
+        ]
+        keys = [column.key for spec in specs for column in spec.columns]
+        is_moved = keys != self.feature_keys
+        return settings + keys * bool(is_moved and framework.parameter_names(network))
+
     def _collator(
         self, network: Any, match: InputMatch, trained: list[Head], labels: tuple[TensorSpec, ...]
     ) -> Collator:
-        float_type, shapes = self.builder.framework.float_type(network), shapes_of(self.sample)
+        float_type = target_type(self.builder.framework.float_type(network))
+        shapes = shapes_of(self.sample)
         weight = by_class = None
         if self.weight:
             weight = TensorSpec(columns=(self.weight,), shape=(), dtype=float_type)
@@ -222,7 +273,7 @@ class Planner:
             by_class = class_weights.by_class(
                 self.class_weight, self.labels, trained, self.manifest
             )
-            by_class = by_class.astype(numpy_type(float_type))
+            by_class = by_class.astype(float_type)
         return Collator(
             inputs=match.inputs,
             labels=tuple(
@@ -268,3 +319,7 @@ class Planner:
         if self.manifest:
             fixed_batches.check_all_fit(self.config, self.manifest, takes)
         return match.rows
+
+
+def _times(factor: float, array: np.ndarray) -> np.ndarray:
+    return array * factor if array.dtype.kind == "f" else array

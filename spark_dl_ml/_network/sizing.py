@@ -33,17 +33,15 @@ class NetworkSizer:
         told = _KINDS.get(self.task)
         return [told if each.family == "unknown" else each.family for each in self.objectives]
 
-    @property
-    def guesses(self) -> list[str]:
-        """A warning for each label of which `data_summary` may well give a wrong idea."""
-        return [
-            f"The loss does not say what label column {label.name!r} holds, so the model is sized "
-            "to predict it as a number. Set task to 'classification' or 'regression'."
-            for label, kind in zip(self.labels, self.kinds, strict=True)
-            if "data_summary" in self.builder.needs
-            and (kind, self.task) == (None, "auto")
-            and labels.looks_like_classes(label, self.shapes[label.key], self.manifest)
-        ]
+    def check_kinds(self) -> None:
+        """Refuse a label of which `data_summary` may well give a wrong idea."""
+        for label, kind in zip(self.labels, self.kinds, strict=True):
+            is_open = "data_summary" in self.builder.needs and (kind, self.task) == (None, "auto")
+            if is_open and labels.looks_like_classes(label, self.shapes[label.key], self.manifest):
+                raise ConfigError(
+                    f"The loss does not say what label column {label.name!r} holds, which decides "
+                    "the size of the model's output. Set task to 'classification' or 'regression'."
+                )
 
     def build(self, features: Features) -> tuple[Any, Features]:
         """Build the network, and return it with the grouping of columns for which it was sized."""

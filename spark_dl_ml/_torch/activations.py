@@ -34,6 +34,8 @@ def _note(activations: Activations, operator: Any, arguments: Any, result: Any) 
         tensor = result if isinstance(result, torch.Tensor) else result[0]
         if not tensor.is_nested:
             activations.note(tensor, _LINKS[name])
+    elif name == "mul" and any(isinstance(x, int | float) and abs(x) > 1 for x in arguments):
+        return  # A sigmoid that is stretched over the labels' range.
     elif name in _ARITHMETIC and isinstance(result, torch.Tensor) and not result.is_nested:
         operands = arguments[0] if name in ("cat", "stack") else arguments
         activations.note_arithmetic(result, [x for x in operands if getattr(x, "ndim", 0)])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head, prefix
-from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.objectives import Objective, target_type
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch.forward import Forward, float_type
@@ -64,7 +64,7 @@ class LabelLosses(Criterion):
 
     def __init__(self, setup: TrainSetup, forward: Forward) -> None:
         self._heads, self._forward = setup.heads, forward
-        config, dtype = setup.config, getattr(torch, float_type(forward.network))
+        config, dtype = setup.config, getattr(torch, target_type(float_type(forward.network)))
         self._losses = [HeadLoss(given).to(forward.device, dtype) for given in config.losses]
         self._row_masses: dict[int, Tensor] = {}
         self.prefixes = [prefix(head, setup.heads) for head in setup.heads]
@@ -97,8 +97,8 @@ class LabelLosses(Criterion):
         return StepOutput([loss.total(output, y, weight) for loss, output, y in triples], outputs)
 
     def _targets(self, batch: Batch) -> tuple[list[Tensor], Tensor | None]:
-        weight = None if batch.weight is None else self._forward.tensor(batch.weight)
-        return [self._forward.tensor(label) for label in batch.labels], weight
+        weight = None if batch.weight is None else self._forward.unrounded(batch.weight)
+        return [self._forward.unrounded(label) for label in batch.labels], weight
 
 
 def output_for(head: Head, returned: dict[str, Tensor], rows: int) -> Tensor:

@@ -15,18 +15,18 @@ from spark_dl_ml._core.framework import DryRunReport, TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored
-from spark_dl_ml._torch import gathering, packing, step_traits, strategies
+from spark_dl_ml._torch import gathering, loss_parameters, packing, step_traits, strategies
 from spark_dl_ml._torch.autograd_graph import leaves, only_the_graph
 from spark_dl_ml._torch.buffers import allowing_single_row
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.criterion import Criterion, LabelLosses
-from spark_dl_ml._torch.forward import Forward, augment, by_key
+from spark_dl_ml._torch.forward import Forward, augment, by_key, widened
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.optimizers import shadowed_params
 from spark_dl_ml._torch.pipeline import trial
 from spark_dl_ml._torch.rollback import rolled_back
-from spark_dl_ml._torch.strategies import activation_checkpointing
+from spark_dl_ml._torch.strategies import activation_checkpointing, routing
 from spark_dl_ml._train.augmenting import try_augment
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on")]
@@ -37,6 +37,14 @@ _LIGHTNING_TRAINING = ("training_step", "validation_step", "configure_optimizers
 def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport:
     # A loss or a metric may hold tensors on the driver's GPU, or state that a call changes.
     setup = packing.copy_on_cpu(setup, "A Param")
+    take_back = loss_parameters.lend(network, setup.config)
+    try:
+        return _dry_run(network, setup, batch)
+    finally:
+        take_back()
+
+
+def _dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport:
     config = setup.config
     setup = replace(setup, traits=step_traits.find(network, setup, batch))
     tracker = TorchLossTracker(setup, Forward(network), Group(torch.device("cpu")))
@@ -56,6 +64,9 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     if config.parallelism.strategy == "pipeline":
         cuts = trial.cut(network, partial(_results, tracker.criterion, batch), config.workers)
         setup = replace(setup, traits=replace(setup.traits, cuts=cuts))
+    if config.parallelism.strategy == "fsdp":
+        uncalled = routing.uncalled(network, partial(_results, tracker.criterion, setup.example))
+        setup = replace(setup, traits=replace(setup.traits, uncalled=uncalled))
     if config.parallelism.activation_checkpointing:
         activation_checkpointing.plan(network)
     if not callable(config.step):  # A step may call them.
@@ -65,7 +76,7 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     if isinstance(tracker.criterion, LabelLosses):
         found += _untrained(network, tracker.criterion, batch)
     else:
-        found += _untrained_by_step(network, tracker.criterion, batch)
+        _check_step_trains(network, tracker.criterion, batch)
     return DryRunReport(directions, found, setup.traits)
 
 
@@ -81,8 +92,13 @@ def _results(criterion: Criterion, batch: Batch) -> list[Tensor]:
 
 
 def _untrained(network: nn.Module, losses: LabelLosses, batch: Batch) -> list[str]:
-    """Warn of what gets no gradient, by the autograd graph of a call in training mode."""
+    """Refuse what would get no gradient, by the autograd graph of a call in training mode.
+
+    Returns a warning for each output that has none, but that `transform` will not give either.
+    """
     returned = None
+    with rolled_back(network.eval()), torch.no_grad():
+        scored = Forward(network)(batch.map(copy.deepcopy).inputs).keys()
     # In training a network may need the other ranks, or a callback's help.
     with rolled_back(network), only_the_graph():
         with suppress(Exception):
@@ -90,7 +106,7 @@ def _untrained(network: nn.Module, losses: LabelLosses, batch: Batch) -> list[st
         if returned is None:
             return []
         try:
-            totals = losses.compare(by_key(returned), batch).totals
+            totals = losses.compare(widened(by_key(returned)), batch).totals
         except ConfigError:
             raise
         except Exception:
@@ -98,16 +114,26 @@ def _untrained(network: nn.Module, losses: LabelLosses, batch: Batch) -> list[st
     names = {parameter: name for name, parameter in network.named_parameters()}
     trained, found = leaves(totals), []
     if not trained & names.keys():
-        return ["On a trial batch the loss has no gradient for any weight, so nothing may train."]
+        raise WrongResult(
+            "The loss has no gradient for any weight, so nothing would train. Do not detach or "
+            "round the output. If the model recomputes activations, pass use_reentrant=False."
+        )
+    _refuse_foreign(trained, network)
     for key, output in _entries(returned).items():
         spare = leaves(output) - trained
         is_a_loss = isinstance(output, Tensor) and output.requires_grad and not output.ndim
-        if (weights := [name for each, name in names.items() if each in spare]) or is_a_loss:
-            found.append(ignored.of_output(key, weights))
-    return found + _foreign(trained, network)
+        weights = [name for each, name in names.items() if each in spare]
+        if is_a_loss or (weights and key in scored):
+            raise ignored.untrained_output(key, weights)
+        if weights:
+            found.append(
+                f"The model's output {key!r} reaches no loss and no column, so "
+                f"{', '.join(weights[:4])} only cost time."
+            )
+    return found
 
 
-def _untrained_by_step(network: nn.Module, criterion: Criterion, batch: Batch) -> list[str]:
+def _check_step_trains(network: nn.Module, criterion: Criterion, batch: Batch) -> None:
     with rolled_back(network), torch.enable_grad():
         network.train()
         with allowing_single_row(network):
@@ -125,16 +151,17 @@ def _untrained_by_step(network: nn.Module, criterion: Criterion, batch: Batch) -
         except RuntimeError as error:
             if "dtype" in str(error):
                 raise
-    return _foreign(trained, network)
+    _refuse_foreign(trained, network)
 
 
-def _foreign(trained: set[Tensor], network: nn.Module) -> list[str]:
+def _refuse_foreign(trained: set[Tensor], network: nn.Module) -> None:
     foreign = sum(isinstance(each, nn.Parameter) for each in trained - set(network.parameters()))
-    return [
-        f"The loss depends on {foreign} parameter(s) that are not among model.parameters(), "
-        "and will not train: a loss module's own, layers in a plain list, or those of your "
-        "instance, of which fit trains a copy. Make them part of the model, or freeze them."
-    ] * bool(foreign)
+    if foreign:
+        raise WrongResult(
+            f"The loss depends on {foreign} parameter(s) that are neither the model's nor a loss "
+            "module's, and would not train: layers in a plain list or a closure, or those of your "
+            "instance, of which fit trains a copy. Make them part of the model, or freeze them."
+        )
 
 
 def _entries(returned: Any) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """What defines torch's objects, for a fingerprint. Trainable weights do not."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -11,6 +13,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.forward import Forward
+from spark_dl_ml._torch.half_precision import as_stored
 from spark_dl_ml._torch.optimizers import TorchOptimizerSpec
 from spark_dl_ml._torch.rollback import members, rolled_back
 from spark_dl_ml._train.fingerprints import attributes
@@ -34,6 +37,11 @@ def network_settings(network: nn.Module, inputs: Inputs) -> Any:
         hold_frozen_statistics(network.train())
         Forward(network)(_twice(inputs))  # BatchNorm takes no single row.
     return _modules(network, state)
+
+
+def trainable_weights(network: nn.Module) -> Iterator[np.ndarray]:
+    weights = (each for each in network.parameters() if each.requires_grad and not is_lazy(each))
+    return (_tensor(as_stored(each).detach()) for each in weights)
 
 
 def _twice(inputs: Any) -> Any:
@@ -65,5 +73,6 @@ def _tensor(tensor: Tensor) -> Any:
         return "lazy"
     if tensor.requires_grad or tensor.is_meta:
         return list(tensor.shape)
+    tensor = as_stored(tensor)
     values = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).cpu()
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy()

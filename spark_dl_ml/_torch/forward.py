@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,13 @@ from torch import nn
 from spark_dl_ml._core.heads import Link
 from spark_dl_ml._data.columns import Inputs, Shape, map_inputs
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._loader.collator import as_one_value
+from spark_dl_ml._loader.collator import Batch, as_one_value
 from spark_dl_ml._network.links import link_of
 from spark_dl_ml._predict.steps import without_tensors
 from spark_dl_ml._torch import activations, loose_tensors
+from spark_dl_ml._torch.half_precision import HALF_TYPES, is_half
 from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._train.augmenting import augmented
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Forward:
@@ -33,24 +33,27 @@ class Forward:
         inductor: bool = False,
         device: torch.device | None = None,
     ) -> None:
-        self.network, self._half = network, _HALF_TYPES.get(precision)
+        self.network, self._half = network, HALF_TYPES.get(precision)
         self.module: Callable[..., Any] = torch.compile(network) if inductor else network
         first = next(iter([*network.parameters(), *network.buffers()]), None)
         self.device = device or (torch.device("cpu") if first is None else first.device)
         self._bfloat16 = float_type(network) == "bfloat16"
 
     def tensor(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
-        tensor = torch.as_tensor(array).to(self.device, non_blocking=True)
+        """Make an input."""
+        tensor = self.unrounded(array)
         return tensor.bfloat16() if self._bfloat16 and tensor.is_floating_point() else tensor
 
+    def unrounded(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """Make a label or a weight, which keeps its type whatever the network's is."""
+        return torch.as_tensor(array).to(self.device, non_blocking=True)
+
+    def tensors(self, batch: Batch) -> Batch:
+        return batch.map(self.unrounded).with_inputs(partial(map_inputs, self.tensor))
+
     def __call__(self, inputs: Inputs) -> dict[str, torch.Tensor]:
-        if self._half is None:
-            return by_key(self.unnamed(inputs))
         with self.precision():
-            outputs = by_key(self.unnamed(inputs))
-        return {
-            key: each.float() if each.dtype == self._half else each for key, each in outputs.items()
-        }
+            return widened(by_key(self.unnamed(inputs)))
 
     def precision(self) -> AbstractContextManager[Any]:
         if self._half is None:
@@ -76,6 +79,10 @@ def by_key(output: Any) -> dict[str, torch.Tensor]:
     if isinstance(output, Mapping | tuple | list):
         named = output.items() if isinstance(output, Mapping) else enumerate(output)
     return {str(key): value for key, value in named if isinstance(value, torch.Tensor)}
+
+
+def widened(outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {key: each.float() if is_half(each) else each for key, each in outputs.items()}
 
 
 def float_type(network: nn.Module) -> str:

@@ -26,8 +26,10 @@ from spark_dl_ml._torch import (
     exporting,
     fingerprints,
     forward,
+    half_precision,
     layers,
     loose_tensors,
+    loss_parameters,
     packing,
     process,
     spilling,
@@ -56,6 +58,7 @@ class Torch(Framework):
     restore = staticmethod(packing.restore)
     input_counts = staticmethod(forward.input_counts)
     float_type = staticmethod(forward.float_type)
+    widen = staticmethod(half_precision.widen)
     step_predictor = staticmethod(forward.step_predictor)
     cut_at = staticmethod(layers.cut_at)
     probe = staticmethod(forward.probe)
@@ -79,6 +82,7 @@ class Torch(Framework):
     dry_run = staticmethod(dry_run.dry_run)
     settings_of = staticmethod(fingerprints.settings_of)
     network_settings = staticmethod(fingerprints.network_settings)
+    trainable_weights = staticmethod(fingerprints.trainable_weights)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)
@@ -121,7 +125,10 @@ class Torch(Framework):
         )
 
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
-        config = _with_own_step(config)
+        with process.seeded(config.seed):  # A loss's class may draw parameters.
+            losses = tuple(each() if isinstance(each, type) else each for each in config.losses)
+        loss_parameters.check_apart(losses, model)
+        config = _with_own_step(replace(config, losses=losses))
         for index, loss in enumerate(config.losses):
             if config.step is None:
                 HeadLoss(loss)

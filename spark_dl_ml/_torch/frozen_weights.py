@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import state
+from spark_dl_ml._torch.half_precision import HALF_TYPES
 
 
 class FrozenWeights:
@@ -38,7 +39,9 @@ class FrozenWeights:
             parameter = network.get_parameter(name)
             piece = state.piece_of(parameter)["values"]
             is_whole = piece.numel() and piece.shape == parameter.shape
-            if is_whole and _checksum(piece) != checksum:
+            # An earlier release trained a network in the half precision that it came in.
+            types = piece.dtype, *HALF_TYPES.values()
+            if is_whole and checksum not in (_checksum(piece.to(each)) for each in types):
                 raise ConfigError(
                     f"The checkpoint leaves out the frozen weight {name!r}, which has other values "
                     "in this model. Pass the network that it began with, or choose another "

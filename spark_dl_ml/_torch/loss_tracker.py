@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
+from spark_dl_ml._data.classes import weigh_by_class
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch.criterion import LabelLosses, StepOutput
 from spark_dl_ml._torch.forward import Forward
@@ -28,7 +29,7 @@ class TorchLossTracker:
         self.criterion = criterion_of(setup, forward)
         self._metrics = self._make_metrics()
         self._pending: list[tuple[Tensor, Tensor]] = []
-        self._unmeasured: list[list[Tensor]] = []  # For each batch: its outputs, then its labels.
+        self._unmeasured: list[list[Tensor]] = []  # For each batch: outputs, labels and weights.
         self._sums = np.zeros((2, len(self.criterion.weights)))
         self._figures = Means(group)
 
@@ -76,7 +77,9 @@ class TorchLossTracker:
                 self._figures.add(name, mean, mass)
         if self._metrics and results:
             outputs = [torch.cat(p) for p in zip(*(each.outputs for each in results), strict=True)]
-            self._unmeasured.append(outputs + [self._forward.tensor(y) for y in batch.labels])
+            weights = [batch.weight] if self._setup.config.weighs_metrics else []
+            targets: list[Any] = [*batch.labels, *weights]
+            self._unmeasured.append([*outputs, *map(self._forward.unrounded, targets)])
             is_ragged = len({each[0].shape[1:] for each in self._unmeasured[-2:]}) > 1
             if is_ragged:  # Each batch has its own padding.
                 self._measure(keep=1)
@@ -128,16 +131,27 @@ class TorchLossTracker:
         if batches := self._unmeasured[: len(self._unmeasured) - keep]:
             joined = [torch.cat(each) for each in zip(*batches, strict=True)]
             self._unmeasured = self._unmeasured[len(batches) :]
+            targets = joined[len(self._setup.heads) :]
+            weight = self._row_weights(targets)
             for index, metric in self._metrics.values():
-                metric.update(joined[index], joined[len(self._setup.heads) + index])
+                metric.update(joined[index], targets[index], weight)
+
+    def _row_weights(self, targets: list[Tensor]) -> Tensor:
+        """Return `weightCol` without the classes' weights, or else ones."""
+        config, label = self._setup.config, targets[0]
+        if not config.weighs_metrics:
+            return torch.ones(len(label), device=label.device)
+        weight = targets[-1].double()
+        if config.class_weights:
+            by_class = weigh_by_class(label.cpu().numpy(), np.array(config.class_weights))
+            weight = weight / self._forward.unrounded(by_class)
+        return weight
 
     def _make_metrics(self) -> dict[str, tuple[int, GatheredMetric]]:
         setup, objectives = self._setup, self.criterion.objectives
         metrics: dict[str, tuple[int, GatheredMetric]] = {}
         for index, given in assign_metrics(setup, objectives):
-            metric = GatheredMetric(
-                given, setup.heads[index], objectives[index], setup.config.threshold
-            )
+            metric = GatheredMetric(given, setup.heads[index], objectives[index], setup.config)
             name = unique_name(setup, index, metric.name, metrics)
             metrics[name] = index, metric.to(self._group.device)
         return metrics

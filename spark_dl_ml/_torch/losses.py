@@ -56,14 +56,13 @@ class HeadLoss:
         function = _resolve(given)
         self._reduction: str | None = None
         meaning: dict[str, Any] = {"family": "unknown"}
-        if isinstance(function, nn.Module):
-            function = copy.deepcopy(function)
-            if type(function).forward.__module__ == nn.MSELoss.__module__:  # One of torch's own.
-                self._reduction = vars(function)["reduction"]
-                vars(function)["reduction"] = "none"
-                for kind, known, advice in _MEANINGS:
-                    if isinstance(function, kind):
-                        meaning = known | {"link_advice": advice}
+        if isinstance(function, nn.Module) and _is_torchs_own(function):
+            function = copy.copy(function)  # It shares any parameters with those that train.
+            self._reduction = vars(function)["reduction"]
+            vars(function)["reduction"] = "none"
+            for kind, known, advice in _MEANINGS:
+                if isinstance(function, kind):
+                    meaning = known | {"link_advice": advice}
         self._function: Any = function
         self.objective = Objective(
             name=repr(given) if isinstance(given, str) else _name(function),
@@ -148,11 +147,13 @@ def _resolve(given: Any) -> Any:
         if given not in _NAMED:
             raise ConfigError(f"Unknown loss {given!r}. {suggest(given, [*_NAMED, 'model'])}")
         return _NAMED[given][0]()
-    if isinstance(given, type):
-        return given()
     if not callable(given):
         raise ConfigError(f"loss must be a name, a module or a function, not {given!r}.")
     return next((module() for module, function in _NAMED.values() if given is function), given)
+
+
+def _is_torchs_own(loss: nn.Module) -> bool:
+    return type(loss).forward.__module__ == nn.MSELoss.__module__
 
 
 def _name(function: Any) -> str:

@@ -1,15 +1,17 @@
 """One head's torchmetrics, computed over all ranks' rows."""
 
+import inspect
 import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import NAMES, classifies
 from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._errors import ConfigError, WrongResult, suggest
 from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.group import Group
 
@@ -42,11 +44,11 @@ def check_metric(given: Any) -> None:
 
 
 class GatheredMetric:
-    def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
+    def __init__(self, given: Any, head: Head, objective: Objective, config: TrainConfig) -> None:
         self._head, self._objective = head, objective
         self._classifies = classifies(head, objective)
         if isinstance(given, str):
-            self.name, self._metric = given, self._named(given, threshold)
+            self.name, self._metric = given, self._named(given, config.threshold)
         else:
             self.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(given).__name__).lower()
             self._metric = given.clone()
@@ -54,10 +56,15 @@ class GatheredMetric:
                 if hasattr(each, "_device"):  # It may be a GPU that only the driver has.
                     each._device = torch.device("cpu")
             self._metric.reset()
-        self._metric.sync_on_compute = self._metric._to_sync = False
         self.greater_is_better: bool | None = self._metric.higher_is_better
-        self._flattens = head.size == 1 and not hasattr(given, "takes_outputs_as_they_are")
         self._binary = type(self._metric).__name__.startswith("Binary")
+        # Horovod's metrics, which take the outputs as they are, also leave the weights out.
+        is_horovods = hasattr(given, "takes_outputs_as_they_are")
+        self._flattens = head.size == 1 and not is_horovods
+        self._is_weighted = config.weighs_metrics and not is_horovods
+        if self._is_weighted:
+            self._metric = self._weighted(given, config.threshold)
+        self._metric.sync_on_compute = self._metric._to_sync = False
 
     def check_room(self, rows: int) -> None:
         """Refuse a metric that would hold too many scores until the epoch ends."""
@@ -75,13 +82,15 @@ class GatheredMetric:
         return self
 
     @torch.no_grad()
-    def update(self, output: Tensor, label: Tensor) -> None:
+    def update(self, output: Tensor, label: Tensor, weight: Tensor) -> None:
         output = output.detach().float()
         if self._classifies:
-            output, label = self._as_probabilities(output, label)
+            output, label, weight = self._as_probabilities(output, label, weight)
         elif self._flattens and label.numel() == output.numel():
             output, label = output.reshape(-1), label.reshape(-1)
-        if len(label) and _counts_pairs_of_classes(self._metric) and output.ndim == 2:
+        if len(label) and self._is_weighted:
+            self._metric.update(output, label, sample_weight=_for_each(label, weight))
+        elif len(label) and _counts_pairs_of_classes(self._metric) and output.ndim == 2:
             _count_by_class(self._metric, output, label)
         elif len(label):
             self._metric.update(output, label)
@@ -109,7 +118,8 @@ class GatheredMetric:
         )
 
     def restore(self, saved: dict[str, Any] | None) -> None:
-        if saved is not None:
+        # An earlier release's sums, which have no weights, are left out of this epoch's value.
+        if saved is not None and saved.keys() == self._metric._defaults.keys():
             device = self._metric.device
             for name, value in saved.items():
                 setattr(self._metric, name, value)
@@ -137,7 +147,29 @@ class GatheredMetric:
             options |= {"task": "multiclass", "num_classes": classes}
         return getattr(torchmetrics, _CLASSIFICATION[name])(**options)
 
-    def _as_probabilities(self, output: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    def _weighted(self, given: Any, threshold: float) -> Any:
+        """Return the metric's twin that takes the rows' weights."""
+        from spark_dl_ml._torch import weighted_metrics
+
+        metric = self._metric
+        if not isinstance(given, str):
+            if "sample_weight" in inspect.signature(metric.update).parameters:
+                return metric
+            raise WrongResult(
+                f"Metric {type(given).__name__} cannot weigh rows by weightCol, as its update "
+                f"takes no sample_weight. Give it that argument, or use one of {list(NAMES)}."
+            )
+        if given in _REGRESSION:
+            return weighted_metrics.Errors(given, self._head.size)
+        if given.endswith("auc"):
+            return weighted_metrics.Areas(given)
+        if classes := getattr(metric, "num_classes", None):
+            return weighted_metrics.Counts(given, classes, None)
+        return weighted_metrics.Counts(given, getattr(metric, "num_labels", 1), threshold)
+
+    def _as_probabilities(
+        self, output: Tensor, label: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Apply the link, as torchmetrics would guess batch by batch whether these are logits."""
         head = self._head
         independent = head.task == "multilabel" or head.size == 1
@@ -147,15 +179,24 @@ class GatheredMetric:
         elif head.link != "probabilities":
             output = output.sigmoid() if independent else output.softmax(1)
         if independent:
-            shape = (len(label), -1) if head.size > 1 else (-1,)
-            return output.reshape(shape), (label > 0.5).long().reshape(shape)
+            shape = (len(label), -1) if head.size > 1 and not self._binary else (-1,)
+            return output.reshape(shape), (label > 0.5).long().reshape(shape), weight
         if label.shape == output.shape:
             label = label.argmax(1)
         output, label = output.movedim(1, -1).reshape(-1, output.shape[1]), label.reshape(-1).long()
         if self._objective.ignored_label is not None:
             counted = label != self._objective.ignored_label
-            output, label = output[counted], label[counted]
-        return output[:, 1] if self._binary else output, label
+            output, label, weight = (
+                output[counted],
+                label[counted],
+                _for_each(label, weight)[counted],
+            )
+        return output[:, 1] if self._binary else output, label, weight
+
+
+def _for_each(label: Tensor, weight: Tensor) -> Tensor:
+    """Repeat a row's weight for each of its positions, where those have become rows."""
+    return weight.repeat_interleave(len(label) // len(weight))
 
 
 def _counts_pairs_of_classes(metric: Any) -> bool:

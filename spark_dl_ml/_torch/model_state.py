@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from spark_dl_ml._core.framework import Files, SavedState, TrainSetup
-from spark_dl_ml._torch import loose_tensors, state, strategies
+from spark_dl_ml._torch import loose_tensors, loss_parameters, state, strategies
 from spark_dl_ml._torch.frozen_weights import FrozenWeights
 from spark_dl_ml._torch.group import Group
 from spark_dl_ml._torch.optimizers import factors_by_name
@@ -32,6 +32,7 @@ class ModelState:
     def _prepare(self) -> None:
         """Make the changes to the network that must come before a strategy splits it."""
         network, parallelism = self.network, self._config.parallelism
+        self._take_back = loss_parameters.lend(network, self._config)
         loose_tensors.move(network, self._group.device)
         factors = factors_by_name(self._config.rate_factors, network)
         named = network.named_parameters()
@@ -116,6 +117,7 @@ class ModelState:
             self._undo()
         for name in self._held:
             self.network.get_parameter(name).requires_grad_(True)
+        self._take_back()
         self.network.eval()
         return self.strategy.pack(self._initial)
 

@@ -11,6 +11,7 @@ from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import check_keywords
+from spark_dl_ml._torch import loss_parameters
 from spark_dl_ml._torch.schedule import Schedule
 
 _NAMED = {
@@ -104,7 +105,7 @@ def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
     elif isinstance(given, type) and issubclass(given, optim.Optimizer):
         spec = TorchOptimizerSpec(given)
     elif isinstance(given, optim.Optimizer):
-        spec = describe_instance(given, model)
+        spec = describe_instance(given, model, loss_parameters.named(config.losses))
     else:
         raise ConfigError(f"optimizer must be a name, or a torch class or instance, not {given!r}.")
     if issubclass(spec.cls, optim.LBFGS):
@@ -123,10 +124,15 @@ def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
     )
 
 
-def describe_instance(optimizer: optim.Optimizer, model: Any) -> TorchOptimizerSpec:
+def describe_instance(
+    optimizer: optim.Optimizer, model: Any, of_losses: dict[str, nn.Parameter] | None = None
+) -> TorchOptimizerSpec:
+    """Describe it by its parameters' names. Any `of_losses` that it lacks join its first group."""
     takes = inspect.signature(type(optimizer)).parameters
     settings = {key: value for key, value in optimizer.defaults.items() if key in takes}
     names = {id(p): n for n, p in model.named_parameters()} if isinstance(model, nn.Module) else {}
+    if names:
+        names |= {id(parameter): name for name, parameter in (of_losses or {}).items()}
     groups = [
         {"params": [names.get(id(parameter)) for parameter in group["params"]]}
         | {
@@ -138,6 +144,8 @@ def describe_instance(optimizer: optim.Optimizer, model: Any) -> TorchOptimizerS
         for group in optimizer.param_groups
     ]
     if all(None not in group["params"] for group in groups):
+        listed = {name for group in groups for name in group["params"]}
+        groups[0]["params"] += [name for name in of_losses or () if name not in listed]
         return TorchOptimizerSpec(type(optimizer), settings, groups)
     if len(groups) == 1 and not any(groups[0]["params"]):
         own = {

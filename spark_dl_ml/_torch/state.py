@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from spark_dl_ml._torch import internals
+from spark_dl_ml._torch.half_precision import is_half
 
 Piece = dict[str, Any]
 
@@ -153,7 +154,9 @@ def restore_moments(
         for key, entry in saved[name].items():
             if "offset" in entry:
                 if key not in own:
-                    own[key] = torch.zeros_like(parameter, dtype=entry["values"].dtype)
+                    # An earlier release kept the moments of a half-precision network in its type.
+                    dtype = None if is_half(entry["values"]) else entry["values"].dtype
+                    own[key] = torch.zeros_like(parameter, dtype=dtype)
                 fill(piece_of(own[key]), entry)
                 continue
             own[key] = value = entry["as is"]

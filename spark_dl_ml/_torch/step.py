@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import channels_last, gathering, like_lengths
 from spark_dl_ml._torch.autograd_graph import nodes
 from spark_dl_ml._torch.buffers import allowing_single_row, discarding_statistics
 from spark_dl_ml._torch.criterion import StepOutput
+from spark_dl_ml._torch.half_precision import trained_in_half
 from spark_dl_ml._torch.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.model_state import ModelState
 
@@ -22,6 +24,11 @@ class Step:
     def __init__(
         self, model_state: ModelState, tracker: TorchLossTracker, setup: TrainSetup
     ) -> None:
+        for name in trained_in_half(model_state.network):
+            raise ConfigError(
+                f"A callback thawed {name!r}, which is in half precision, too coarse to train. "
+                "Convert model with float(), or freeze that weight in onTrainBegin instead."
+            )
         self._network, self._optimizer = model_state.network, model_state.optimizer
         self._scaler, self._strategy = model_state.scaler, model_state.strategy
         self._tracker, self._config, self._example = tracker, setup.config, setup.example
@@ -91,7 +98,7 @@ class Step:
         # The criterion's own messages would cross those of the gradients.
         overlap = overlap and not self._criterion.needs_lockstep
         for index, part in enumerate(parts + dummies):
-            counts = index < len(parts)
+            self._strategy.counts = counts = index < len(parts)
             with ExitStack() as stack:  # Around the backward pass too, which may recompute.
                 if part.rows == 1:
                     stack.enter_context(allowing_single_row(self._network))

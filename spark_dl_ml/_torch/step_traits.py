@@ -49,7 +49,7 @@ def _of_the_loss(network: nn.Module, setup: TrainSetup, batch: Batch) -> StepTra
     if criterion.is_builtin:
         return traits
     with rolled_back(network.eval()), gathering.running(Group(forward.device)) as step:
-        tensors = batch.map(lambda array: forward.tensor(array).clone())
+        tensors = forward.tensors(batch).map(torch.clone)
         with torch.no_grad():
             criterion.evaluate(tensors)
             if isinstance(criterion, UserStep):

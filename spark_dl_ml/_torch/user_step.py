@@ -47,6 +47,8 @@ class StepTraits:
     """Whether it has convolutions, and runs with their channels last in memory."""
     cuts: Cuts | None = None
     """Where a pipeline's stages may begin."""
+    uncalled: frozenset[str] = frozenset()
+    """Under FSDP, the layers that a single row does not pass through."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class UserStep(Criterion):
         return None
 
     def evaluate(self, batch: Batch) -> StepOutput:
-        batch = batch.map(self._forward.tensor)
+        batch = self._forward.tensors(batch)
         weight, traits, rows = batch.weight, self._traits, batch.rows
         with self._watching_outputs() as outputs:
             returned = self.call(batch, watch=traits.is_cross_entropy)

@@ -1,4 +1,4 @@
-"""Where the library has to guess, a wrong guess is an error or a warning, and no other model."""
+"""Where the library has to guess, a wrong guess is an error, and no other model."""
 
 import numpy as np
 import pytest
@@ -61,32 +61,41 @@ def test_a_sigmoid_for_each_class_gives_probabilities_that_add_up(rows, kit):
 
 
 @pytest.mark.one_framework
-def test_labels_that_a_sigmoid_cannot_reach_are_warned_of(rows, kit, estimator):
-    with pytest.warns(UserWarning, match="ends in a sigmoid.*from 0 to 2"):
+def test_labels_that_a_sigmoid_cannot_reach_are_refused(rows, kit, estimator):
+    with pytest.raises(DataError, match="ends in a sigmoid.*from 0 to 2"):
         estimator("mse", model=kit.mlp(4, 1, last="sigmoid")).fit(rows)
+    stretched = kit.linear_then(4, 1, lambda ops, x: 2 * ops.sigmoid(x / 100 - 1))
+    estimator("mse", model=stretched).fit(rows)
 
 
 @pytest.mark.one_framework
-def test_one_hot_labels_without_their_last_class_are_warned_of(kit, estimator, recwarn):
+def test_one_hot_labels_without_their_last_class_are_refused(kit, estimator):
     net, labels = estimator(model=lambda num_classes: kit.mlp(4, num_classes)), Y.astype(int)
     net.fit(table(features=X, label=np.eye(3)[labels]))
-    assert not [each for each in recwarn if "dropLast" in str(each.message)]
-    with pytest.warns(UserWarning, match="rows of zeros alone.*dropLast=False"):
+    with pytest.raises(DataError, match="rows of zeros alone.*dropLast=False"):
         net.fit(table(features=X, label=np.eye(3, 2)[labels]))
 
 
-def test_a_loss_for_probabilities_is_warned_of_without_a_sigmoid(kit, estimator):
-    network = kit.linear_then(4, 1, lambda _, x: x * 1e-3 + 0.5)
-    loss = "bce" if kit.NAME == "torch" else "binary_crossentropy"
-    with pytest.warns(UserWarning, match="takes probabilities, but .* no sigmoid"):
-        estimator(model=network).setLoss(loss).fit(TWO_CLASSES)
+def test_a_loss_for_probabilities_needs_an_output_that_stays_within_0_and_1(kit, estimator):
+    net = estimator().setLoss("bce" if kit.NAME == "torch" else "binary_crossentropy")
+    net.setModel(kit.linear_then(4, 1, lambda ops, x: 1 / (1 + ops.exp(-x)))).fit(TWO_CLASSES)
+    with pytest.raises(ConfigError, match="takes probabilities, but the model returns values from"):
+        net.setModel(kit.linear_then(4, 1, lambda _, x: x * 1e-2 + 0.5)).fit(TWO_CLASSES)
+
+
+@pytest.mark.one_framework
+@pytest.mark.parametrize("label", [1e9 + Y, 1e9 + 200 * Y, (1e9 + Y).astype(int)])
+def test_a_label_that_float32_would_round_away_is_refused(kit, estimator, label):
+    net = estimator("mse", model=kit.mlp(4, 1), learningRate=0.0)
+    with pytest.raises(DataError, match="'label' varies too little around 1.*Subtract"):
+        net.fit(table(features=X, label=label))
+    net.fit(table(features=X, label=1e9 + 1e6 * Y))
 
 
 @pytest.mark.any_backend
-def test_an_output_whose_weights_reach_no_loss_is_warned_of(rows, kit, estimator, recwarn):
+def test_an_output_whose_weights_reach_no_loss_is_refused(rows, kit, estimator):
     estimator(model=kit.linear_then(4, 3, lambda _, x: (x, 2 * x))).fit(rows)
-    assert not [each for each in recwarn if "reaches no loss" in str(each.message)]
-    with pytest.warns(UserWarning, match="output '1' reaches no loss, so .*(bias|kernel)"):
+    with pytest.raises(ConfigError, match="output '1' reaches no loss, so .*(bias|kernel)"):
         estimator(model=kit.two_heads()).fit(rows)
 
 
@@ -116,8 +125,8 @@ def test_early_stopping_must_be_told_which_way_is_better(rows, kit, estimator):
         stopped(kit.share_right(), "hits")
     best = stopped("accuracy", "accuracy")
     assert_same_weights(stopped(kit.share_right(), "hits", greaterIsBetter=True), best)
-    with pytest.warns(UserWarning, match="By its name, greaterIsBetter is taken as True"):
-        assert_same_weights(stopped(kit.share_right("MyAccuracy"), "my_accuracy"), best)
+    with pytest.raises(ConfigError, match="'my_accuracy', which does not say"):
+        stopped(kit.share_right("MyAccuracy"), "my_accuracy")
     assert not np.allclose(stopped("accuracy", "accuracy", greaterIsBetter=False)[0], best[0])
 
 
@@ -179,5 +188,5 @@ def test_a_builder_is_told_the_kind_that_its_loss_has(rows, kit, estimator):
     estimator(model=build).fit(rows)
     assert told == [("classes", 3, "logits")]
     own = kit.loss_of(lambda ops, output, label: ops.abs(output - label))
-    with pytest.warns(UserWarning, match="does not say what label column 'label' holds"):
+    with pytest.raises(ConfigError, match="does not say what label column 'label' holds"):
         estimator(own, model=build).fit(rows)

@@ -91,7 +91,9 @@ def test_a_named_tuple_in_training_alone_trains_its_first_entry(rows):
             both = namedtuple("Both", "logits aux_logits")(self.main(x), self.aux(x))
             return both if self.training else both.logits
 
-    with pytest.warns(UserWarning, match="'aux_logits' reaches no loss, so aux.0.weight"):
+    with pytest.warns(
+        UserWarning, match="'aux_logits' reaches no loss and no column, so aux.0.weight"
+    ):
         model = estimator(Inception()).fit(rows)
     expected = train_plainly(mlp(4, 3), X, Y, rate=0.1, epochs=2, batch=20)
     assert_same_weights(weights(model.getModel().main), expected)
@@ -140,14 +142,14 @@ def test_methods_for_another_loop_are_warned_of(rows):
         TorchModel(model=network)
 
 
-def test_what_a_loss_cannot_train_is_warned_of(rows):
+def test_what_a_loss_cannot_train_is_refused(rows):
     network = mlp(4, 1)
     for model, loss, words in [
         (network, lambda o, y: (o - y).abs() + network[0].weight.norm(), "depends on 1 parameter"),
         (network, lambda o, y: (o.detach() - y).abs(), "no gradient for any weight"),
         (linear_then(4, 1, lambda _, x: (x, x.sum())), "l1", "output '1' reaches no loss. A"),
     ]:
-        with pytest.warns(UserWarning, match=words):
+        with pytest.raises(ConfigError, match=words):
             estimator(model, loss=loss).fit(rows)
 
 
@@ -196,19 +198,3 @@ def test_sparse_ids_are_warned_of():
     net = estimator(NeuralCF, modelParams={"embeddingSize": 1}, loss="mse")
     with pytest.warns(UserWarning, match="Feature 0 has ids up to 200,000.*StringIndexer"):
         net.setFeaturesCols(["user", "item"]).fit(rows)
-
-
-def test_a_column_that_misses_the_parameter_of_its_name_is_warned_of(recwarn):
-    class Difference(nn.Linear):
-        def forward(self, user, item):
-            return super().forward(user - item)
-
-    ones, network = [1.0, 1.0], Difference(1, 1)
-    rows = table(user=ones, item=ones, label=ones)
-    net = TorchEstimator(model=network, loss="mse", epochs=1, verbose=0)
-    for stage, use in [(net, "fit"), (TorchModel(model=network), "transform")]:
-        recwarn.clear()
-        getattr(stage.setFeaturesCols(["user", "item"]), use)(rows)
-        assert not [each for each in recwarn if "by its place" in str(each.message)]
-        with pytest.warns(UserWarning, match="goes to the model's parameter '(user|item)'"):
-            getattr(stage.setFeaturesCols(["item", "user"]), use)(rows)

@@ -84,8 +84,9 @@ def test_losses_and_metrics_cover_all_workers_rows(kit, estimator):
         assert record[f"{name}loss"] == pytest.approx(
             kit.mean_of_weighted(losses[part], weight[part]), abs=1e-5
         )
-        assert record[f"{name}accuracy"] == pytest.approx(accuracy_score(y[part], predicted[part]))
-        f1 = f1_score(y[part], predicted[part], average="macro")
+        accuracy = accuracy_score(y[part], predicted[part], sample_weight=weight[part])
+        assert record[f"{name}accuracy"] == pytest.approx(accuracy)
+        f1 = f1_score(y[part], predicted[part], average="macro", sample_weight=weight[part])
         assert record[f"{name}f1"] == pytest.approx(f1, abs=1e-5)
 
 

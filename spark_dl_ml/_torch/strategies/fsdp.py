@@ -14,6 +14,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import state
 from spark_dl_ml._torch.blocks import blocks, stacks
 from spark_dl_ml._torch.gradients import Gradients
+from spark_dl_ml._torch.strategies import routing
 from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
 from spark_dl_ml._torch.strategies.split import keep_unflattened, refuse_layerdrop
 
@@ -48,13 +49,16 @@ class Fsdp(DTensorStrategy):
                 parameter.data = parameter.data.contiguous()
         keep_unflattened(self._network)
         # Each call takes only its own block to the device, so the whole never has to fit there.
-        for unit in [*_units(self._network), self._network]:
+        units = list(_units(self._network, self._traits.uncalled))
+        for unit in [*units, self._network]:
             unit.register_forward_hook(own_output)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
         self._network.register_forward_hook(_reshard_unless_training)
+        routing.check_lockstep(units, self._network, self._group)
+        self._use = routing.GradientUse(units, self._network, self._group, lambda: self.counts)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
-        return self._gradients(lambda: None)  # The backward pass has summed them already.
+        return self._gradients(self._use.drop_unused)  # The backward pass has summed them.
 
 
 def _divisor(mesh: DeviceMesh, dtype: torch.dtype) -> int:
@@ -72,15 +76,21 @@ def _reshard_unless_training(network: nn.Module, inputs: object, output: object)
         cast(FSDPModule, network).reshard()
 
 
-def _units(network: nn.Module) -> Iterator[nn.Module]:
-    """Yield what FSDP gathers at once: blocks and large layers that share no parameter."""
+def _units(network: nn.Module, uncalled: frozenset[str]) -> Iterator[nn.Module]:
+    """Yield what FSDP gathers at once: blocks and large layers that share no parameter.
+
+    A container with a block that is `uncalled` holds alternatives, which stay with the whole.
+    """
 
     def count(module: nn.Module) -> Counter[int]:
         return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
 
-    found = [block for stack in stacks(network) for block in blocks(stack)]
+    skipped = set(map(network.get_submodule, uncalled))
+    choices = [each for each in stacks(network) if skipped.intersection(blocks(each))]
+    found = [block for each in stacks(network) if each not in choices for block in blocks(each)]
     # Attention uses its Linear without calling it.
-    hosts = [*found, *(m for m in network.modules() if isinstance(m, nn.MultiheadAttention))]
+    attention = (each for each in network.modules() if isinstance(each, nn.MultiheadAttention))
+    hosts = [*found, *choices, *attention]
     covered = {id(module) for host in hosts for module in host.modules()} | {id(network)}
     for module in network.modules():
         is_large = isinstance(module, nn.Linear) and module.weight.numel() >= _LARGE_LAYER

@@ -20,6 +20,8 @@ class Replicated:
     needs_lockstep = False
     """Whether the network itself talks to other ranks, so that all must call it equally often."""
     loss_factor = 1
+    counts = True
+    """Whether the rows that the network has now are real, and not only there to keep in step."""
 
     def __init__(self, network: nn.Module, group: Group, setup: TrainSetup) -> None:
         """Takes the network to its device, in place."""
