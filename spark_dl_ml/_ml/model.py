@@ -72,8 +72,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         self._inputs: list[dict[str, Any]] = []  # Likewise, the network's inputs.
         self._label_keys: list[str] = []  # Likewise, the labels that `preprocess` takes or makes.
         self._packed: PackedNetwork | None = None
-        self._parameter_names: list[str] = []  # Known only for one that was passed in.
-        self._optional_names: set[str] = set()
+        self._keeps_order = False  # An earlier release trained by position, whatever the names.
         if model is not None:
             self._take(model)
 
@@ -238,8 +237,6 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         self._set(
             inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
         )
-        self._parameter_names = names = framework.parameter_names(network)
-        self._optional_names = {each for each in names if framework.takes_by_name(network, [each])}
         self._packed = PackedNetwork(
             framework.name, framework.pack(network, {}), framework.float_type(network)
         )
@@ -283,6 +280,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             encoder._check_learned()
         params, framework = self._for_chosen_inputs(), load_framework(self._framework)
         features = schema.features(params, framework, prefix, self._label_keys, passes_nulls)
+        features = replace(features, keeps_order=self._keeps_order)
         if features.preprocess is None:
             return features
         has_step = self.getPredictStep() is not None
@@ -312,7 +310,6 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         features = self._features(schema, handle_invalid, prefix)
         step = predict_step_of(self, framework)
         check_precision(self.getPrecision(), network.float_type)
-        self._warn_of_namesakes(features)
         shapes = () if features.preprocess else features.shapes or ()
         for columns, shape in zip(features.entries, shapes, strict=False):
             known = {column.key: column.shape for column in columns if column.shape is not None}
@@ -332,13 +329,6 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             step=step,
             layer=self.getOutputLayer(),
         )
-
-    def _warn_of_namesakes(self, features: Features) -> None:
-        names = {column.name for column in features.columns}
-        by_keyword = names <= set(self._parameter_names) and names & self._optional_names
-        if not (by_keyword or features.preprocess or self.isSet(self.predictStep)):
-            for warning in ignored.of_namesakes(features.entries, self._parameter_names):
-                warn(warning)
 
     def _device(self, framework: Framework) -> str:
         if (precision := self.getPrecision()) not in framework.precisions:
@@ -394,6 +384,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
                 "fields": self._fields,
                 "inputs": self._inputs,
                 "labelKeys": self._label_keys,
+                "keepsOrder": self._keeps_order,
                 "fittedWith": self._fitted_with,
             },
         )
@@ -410,6 +401,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         self.history, self._fields = contents.facts["history"], contents.facts.get("fields", [])
         self._inputs = contents.facts.get("inputs", [])
         self._label_keys = contents.facts.get("labelKeys", [])
+        self._keeps_order = contents.facts.get("keepsOrder", bool(self.history))
         self._fitted_with = contents.facts.get("fittedWith", {})
         self._heads = tuple(map(Head.from_json, contents.facts["heads"]))
         framework, load = load_framework(self._framework), f"{type(self).__name__}.load"

@@ -48,6 +48,7 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
         "inputs": [list(map(_column_to_json, entry)) for entry in features.entries],
         "inputShapes": features.shapes,
         "inputTypes": features.types,
+        "keepsOrder": features.keeps_order,
         "preprocessKeys": features.preprocess and features.preprocess.names,
         "preprocess": features.preprocess
         and {name: getattr(features.preprocess, name) for name in _OF_PREPROCESS},
@@ -90,12 +91,13 @@ def read(folder: Path) -> ScoringPlan:
             replace(o, labels=o.labels or o.head.class_numbers) if o.role == "prediction" else o
             for o in outputs
         ]
+    features = Features.of(entries, saved["inputShapes"], saved["inputTypes"], preprocess)
     spec = NetworkSpec(
         framework=saved["framework"],
         variant=saved["backend"],
         network_id=uuid.uuid4().hex,
         fetch={file.name: lazy_files.take(file) for file in (folder / _NETWORK).iterdir()}.copy,
-        features=Features.of(entries, saved["inputShapes"], saved["inputTypes"], preprocess),
+        features=replace(features, keeps_order=saved.get("keepsOrder", True)),
         heads=tuple(heads.values()),
         batch_size=saved["inferenceBatchSize"],
         drops_invalid=saved["handleInvalid"] in ("skip", "keep"),
