@@ -8,6 +8,7 @@ from typing import Any
 from spark_dl_ml._core.pickling import Pickled, Pickler
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._errors import ConfigError
 
 
 def adapted(preprocess: Preprocess, load_network: Callable[[], Any]) -> Preprocess:
@@ -25,3 +26,13 @@ def adapted(preprocess: Preprocess, load_network: Callable[[], Any]) -> Preproce
     if not network.cache_info().misses:
         return preprocess
     return replace(preprocess, load=Pickled(Pickler.dumps(made, "preprocess")))
+
+
+def for_a_fit(preprocess: Preprocess, network: Any) -> Preprocess:
+    """As `adapted`, but refuse one that cannot make a batch."""
+    if not (own := adapted(preprocess, lambda: network)).may_pad:
+        raise ConfigError(
+            "A fit pads its batches, but preprocess says that this network would take padding for "
+            "data, as a decoder's classifier does under prompt tuning. For that one, use LoRA."
+        )
+    return own
