@@ -19,6 +19,7 @@ from spark_dl_ml._errors import ConfigError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _LIST_SECONDS = 60
+_SLICE = "MIG-"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def identity(gpu: str) -> str:
     return known[int(gpu)] if int(gpu) < len(known) else f"{socket.gethostname()}:{gpu}"
 
 
+def whole_card(gpu: str) -> str | None:
+    """Return a GPU's identity, or None for a MIG slice, between which NCCL does not work."""
+    return None if gpu.startswith(_SLICE) else identity(gpu)
+
+
 def only(gpu: str | None) -> dict[str, str]:
     """Make the environment in which a new process sees this GPU alone, or none."""
     return {VISIBLE: gpu or ""}
@@ -70,7 +76,8 @@ def from_address(address: str) -> str:
     names = visible()
     if not names:
         return os.environ.get(VISIBLE, address)
-    if address in names:
+    # The machine lists its cards, and not their slices.
+    if address in names or (address.startswith(_SLICE) and _SLICE not in "".join(names)):
         return address
     # A discovery script gives the machine's own numbers, or positions among the visible GPUs, and
     # a task cannot tell which. Positions that name no GPU get those that no position names, so
