@@ -1,6 +1,7 @@
 """Sends files to the executors: once to each as a broadcast, or under Connect with every task."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,10 +27,14 @@ class SharedFiles:
     """The files of which an executor's workers share one copy."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    def read(self, name: str) -> Iterator[bytes]:
+        """Yield a file piece by piece."""
+        return map(internals.read_broadcast if self.application else bytes, self.parts[name])
+
     def fetch(self) -> Files:
-        read, files = internals.read_broadcast if self.application else bytes, Files()
-        for name, parts in self.parts.items():
-            content, is_mapped = map(read, parts), name in self.mapped
+        files = Files()
+        for name in self.parts:
+            content, is_mapped = self.read(name), name in self.mapped
             files[name] = (
                 open_shared(f"{self.id}-{name}", content) if is_mapped else b"".join(content)
             )

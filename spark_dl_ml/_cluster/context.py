@@ -19,7 +19,16 @@ from pyspark.sql import SparkSession
 from spark_dl_ml import _dependencies
 from spark_dl_ml._cluster import internals
 from spark_dl_ml._cluster.internals import spark_context
+from spark_dl_ml._data.sizes import parse_size
 from spark_dl_ml._errors import ConfigError
+
+ALLOW_UNENCRYPTED = "spark.dlml.allowUnencrypted"
+TRAFFIC_ENCRYPTION = (
+    "spark.authenticate.enableSaslEncryption",
+    "spark.network.crypto.enabled",
+    "spark.ssl.enabled",
+    "spark.ssl.rpc.enabled",
+)
 
 _profiles: WeakKeyDictionary[SparkSession, dict[tuple[int, int], Any]] = WeakKeyDictionary()
 _releases: WeakKeyDictionary[SparkSession, tuple[int, ...]] = WeakKeyDictionary()
@@ -67,6 +76,12 @@ def number(spark: SparkSession, name: str) -> float:
     return float(setting(spark, name) or 0)
 
 
+def size(spark: SparkSession, name: str, default: int = 0) -> int:
+    """Read one of Spark's own sizes, in bytes. A bare number for a memory counts in MiB."""
+    given = parse_size(setting(spark, name) or "", "m" if "memory" in name.lower() else " ")
+    return default if given is None else given
+
+
 def is_on(spark: SparkSession, name: str) -> bool:
     return str(setting(spark, name)).lower() == "true"
 
@@ -99,15 +114,25 @@ def is_elastic(spark: SparkSession) -> bool:
     return allocates_dynamically(spark) or scaling == "autoscaling"
 
 
+def required_encryption(spark: SparkSession, *names: str) -> str | None:
+    """Return one of these settings that is on, unless the user allows us to do without."""
+    found = next((name for name in names if is_on(spark, name)), None)
+    return None if found and is_on(spark, ALLOW_UNENCRYPTED) else found
+
+
 def driver_host(spark: SparkSession) -> str | None:
-    """Return the address at which executors reach this process, or None if they cannot."""
+    """Return the address at which executors reach this process, or None if they must do without."""
     if spark_context(spark) is None:
         return None
-    return "127.0.0.1" if is_local(spark) else setting(spark, "spark.driver.host")
+    if is_local(spark):
+        return "127.0.0.1"
+    if required_encryption(spark, *TRAFFIC_ENCRYPTION):
+        return None
+    return setting(spark, "spark.driver.host")
 
 
 def gpu_fast_paths(spark: SparkSession) -> bool:
-    """Whether the user has opted in to XLA on GPUs, where it has not yet run."""
+    """Whether the user has opted in to the optimizations that have not yet run on a GPU."""
     return is_on(spark, "spark.dlml.gpuFastPaths")
 
 
@@ -119,6 +144,12 @@ def age_seconds(spark: SparkSession) -> float:
 def count_slots(spark: SparkSession, profile: Any = None) -> int | None:
     """Count the tasks that Spark can run at once. Under Spark Connect this is unknown."""
     return internals.max_concurrent_tasks(spark, profile) if is_classic(spark) else None
+
+
+def runs_any_task(spark: SparkSession) -> bool:
+    tracker = spark_context(spark).statusTracker()
+    stages = map(tracker.getStageInfo, tracker.getActiveStageIds())
+    return any(stage and stage.numActiveTasks for stage in stages)
 
 
 def takes_profiles(spark: SparkSession) -> bool:

@@ -9,37 +9,36 @@ import pickle
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import context, heartbeat, shipping, versions
+from spark_dl_ml._cluster import context, heartbeat, results, shipping, versions
 from spark_dl_ml._cluster.failures import Failure, root_cause
 from spark_dl_ml._cluster.interrupts import plain_ctrl_c
 from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost
 from spark_dl_ml._storage import chunks
-from spark_dl_ml._worker import channel, memory
+from spark_dl_ml._worker import caches, channel, memory
 
 T = TypeVar("T")
 
 # After a failure, the other tasks get this long to end by themselves before they are killed.
 _GRACE_SECONDS = 1.5
-_RESULTS = "partition int, position long, content binary"
 
 
 @dataclass(frozen=True)
 class Task:
-    """What the function gets: a partition's rows, its number, and a line to the driver."""
+    """What the function gets: a partition's rows, its number, and the ways to the driver."""
 
     batches: Iterator[pa.RecordBatch]
     partition: int
     driver: channel.Sender
+    route: results.Route
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,39 +68,44 @@ def run(
     """
     spark = frame.sparkSession
     shipping.ship(spark)
-    with plain_ctrl_c(), context.cancellable(spark) as cancel:
-        monitor = _JobMonitor(watch, receive, cancel)
+    with plain_ctrl_c(), context.cancellable(spark) as cancel, results.Uploads() as uploads:
+        monitor = _JobMonitor(watch, receive, cancel, uploads)
         try:
             with (
                 channel.listen(context.driver_host(spark), monitor.receive) as address,
                 heartbeat.every_second(monitor.poll),
             ):
                 size = chunks.SMALL_BYTES if merge else chunks.CHUNK_BYTES
+                # Only ranks return weights.
+                route = results.Route.of(spark, address, watch.timeout) if watch else results.PLAIN
                 task = partial(
                     _run_task,
                     versions.SameRelease(),
                     work,
                     final,
                     address,
+                    route,
                     barrier,
                     bool(watch),
                     size,
                 )
                 options = {"profile": profile} if profile else {}
-                chunked = frame.mapInArrow(task, _RESULTS, barrier, **options)
+                chunked = frame.mapInArrow(task, results.SCHEMA, barrier, **options)
                 if merge:
                     in_order = chunked.repartition(1).sortWithinPartitions("partition")
-                    chunked = in_order.mapInArrow(partial(_merge_task, merge, final), _RESULTS)
+                    chunked = in_order.mapInArrow(
+                        partial(_merge_task, merge, final), results.SCHEMA
+                    )
                 rows = chunked.collect()
         except BaseException as error:
             cancel()  # After Ctrl-C the job is still running.
             if isinstance(error, Exception):
                 _raise_if_known(error, monitor.failures)
             raise
-    results = list(_from_rows(sorted(rows)))
-    if failures := [result for result in results if isinstance(result, Failure)]:
+        returned = list(map(uploads.resolve, results.from_rows(sorted(rows))))
+    if failures := [result for result in returned if isinstance(result, Failure)]:
         raise root_cause(failures)
-    return results
+    return returned
 
 
 def _raise_if_known(error: Exception, reported: list[Failure]) -> None:
@@ -118,11 +122,16 @@ class _JobMonitor:
     """On the driver: collects failures, and cancels a job that has had one."""
 
     def __init__(
-        self, watch: Watchdog | None, receive: channel.Receiver, cancel: Callable[[], None]
+        self,
+        watch: Watchdog | None,
+        receive: channel.Receiver,
+        cancel: Callable[[], None],
+        uploads: results.Uploads,
     ) -> None:
         self._watch = watch or Watchdog(timeout=math.inf)
         self._receive = receive
         self._cancel = cancel
+        self._uploads = uploads
         self._heartbeats = heartbeat.HeartbeatMonitor(self._watch.timeout)
         self._deadline = math.inf
         self.failures: list[Failure] = []
@@ -130,6 +139,8 @@ class _JobMonitor:
     def receive(self, message: channel.Message) -> Any:
         if "heartbeat" in message:
             self._heartbeats.receive(message)
+        elif "upload" in message:
+            return self._uploads.create(message["upload"])
         elif "failure" in message:
             self._fail(Failure(**message["failure"]), _GRACE_SECONDS)
         else:
@@ -158,27 +169,29 @@ def _run_task(
     work: Callable[[Task], Any],
     final: tuple[type[Exception], ...],
     address: channel.Address | None,
+    route: results.Route,
     barrier: bool,
     watched: bool,
     chunk_bytes: int,
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
+    caches.make_writable()
     memory.freeze_imports()
     partition = context.task().partitionId()
     with closing(channel.Sender(address)) as sender, ExitStack() as stack:
         if watched and not context.task().attemptNumber():
             stack.enter_context(heartbeat.beating(sender.send, partition))
         try:
-            result = work(Task(batches, partition, sender))
+            pickled = route.pack(work(Task(batches, partition, sender, route)))
         except final as error:
-            result = Failure.of(error, partition)
-            if not sender.send({"failure": vars(result)}) and barrier:
+            pickled = pickle.dumps(failure := Failure.of(error, partition))
+            if not sender.send({"failure": vars(failure)}) and barrier:
                 # Only Spark can stop the others now. It quotes the first error that it gets.
-                time.sleep(_GRACE_SECONDS if result.is_secondary else 0)
-                raise result.for_spark() from None
+                time.sleep(_GRACE_SECONDS if failure.is_secondary else 0)
+                raise failure.for_spark() from None
     # Spark reuses a Python worker only if its input was read to the end.
     deque(batches, maxlen=0)
-    yield from _to_rows(partition, result, chunk_bytes)
+    yield from results.to_rows(partition, pickled, chunk_bytes)
 
 
 def _merge_task(
@@ -186,26 +199,16 @@ def _merge_task(
     final: tuple[type[Exception], ...],
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    def results() -> Iterator[Any]:
-        for each in _from_rows(tuple(row.values()) for b in batches for row in b.to_pylist()):
+    def parts() -> Iterator[Any]:
+        rows = (tuple(row.values()) for batch in batches for row in batch.to_pylist())
+        for each in results.from_rows(rows):
             if isinstance(each, Failure):
                 raise each.error()
             yield each
 
     try:
-        result = merge(results())
+        result = merge(parts())
     except final as error:
         result = Failure.of(error)
     deque(batches, maxlen=0)
-    yield from _to_rows(0, result, chunks.CHUNK_BYTES)
-
-
-def _from_rows(rows: Iterable[Sequence[Any]]) -> Iterator[Any]:
-    for _, same in groupby(rows, lambda row: row[0]):
-        yield pickle.loads(b"".join(row[2] for row in sorted(same, key=lambda row: row[1])))
-
-
-def _to_rows(partition: int, result: Any, size: int) -> Iterator[pa.RecordBatch]:
-    for position, content in chunks.split(pickle.dumps(result), size):
-        columns = [pa.array([partition], pa.int32()), [position], [content]]
-        yield pa.RecordBatch.from_arrays(columns, ["partition", "position", "content"])
+    yield from results.to_rows(0, pickle.dumps(result), chunks.CHUNK_BYTES)

@@ -25,10 +25,11 @@ def launch(
     main: Callable[[Rank], T],
     receive: Receiver,
     inbox: DataFrame | None = None,
+    result_bytes: int = 0,
 ) -> list[T]:
     """Call `main` on every rank at once, and return the results by rank.
 
-    `inbox` has a partition for each rank.
+    `inbox` has a partition for each rank. `result_bytes` is about what a rank will return.
     """
     workers = placement.workers
     gathers = placement.gathers(spark)
@@ -45,6 +46,7 @@ def launch(
         ),
         meets_at_driver=host is not None,
         may_be_a_copy=context.is_on(spark, "spark.speculation"),
+        result_bytes=result_bytes,
         secret=secrets.token_hex(16),
     )
     warned: set[str] = set()
@@ -88,6 +90,11 @@ def _explain(text: str) -> Exception:
         return ConfigError(
             "What the workers return is larger than spark.driver.maxResultSize. Raise that, or for "
             "a fit set storePath."
+        )
+    if "RESOURCE_EXHAUSTED" in text:
+        return ConfigError(
+            "Under Spark Connect the weights travel inside the query, which they make larger than "
+            "spark.connect.grpc.maxInboundMessageSize or the client allows. Set storePath."
         )
     if "Job aborted" not in text or "Traceback (most recent call last)" in text:
         return TrainingError("Spark could not run the training stage.", traceback=text[:4000])

@@ -13,17 +13,10 @@ from spark_dl_ml._cluster import context, executors, jobs, spare_cores, versions
 from spark_dl_ml._errors import ConfigError, SlotsLost, WorkerLost, warn
 from spark_dl_ml._worker import network
 
-# In the first moments of an application, its executors have not all registered yet.
+# Where no setting says how many executors to expect, they have this long to register.
 _START_UP_SECONDS = 30
 # A cluster manager usually replaces a lost executor within this time.
 _REPLACEMENT_SECONDS = 20
-
-_ENCRYPTION = (
-    "spark.authenticate.enableSaslEncryption",
-    "spark.io.encryption.enabled",
-    "spark.network.crypto.enabled",
-    "spark.ssl.rpc.enabled",
-)
 
 
 @dataclass(frozen=True)
@@ -43,17 +36,17 @@ class Placement:
 
     def profile(self, spark: SparkSession) -> Any:
         """Ask for more cores or a whole GPU for each rank, where Spark's other tasks get less."""
-        usual_cores, gpus = executors.task_cores(spark), self._gpus_of_an_executor(spark)
+        gpus = self._gpus_of_an_executor(spark)
         usual_gpus = context.number(spark, "spark.task.resource.gpu.amount")
         cores = self.cores or (spare_cores.can_reserve(spark) and self.spare_cores) or 0
         if gpus and usual_gpus < 1:
             cores = cores or int(context.number(spark, "spark.executor.cores")) // gpus
-        elif cores <= usual_cores:
+        elif cores <= executors.task_core_amount(spark):
             return None
         if not context.takes_profiles(spark):
             return None
         whole_gpus = max(1, int(usual_gpus)) if gpus else 0
-        return context.task_profile(spark, max(cores, usual_cores), whole_gpus)
+        return context.task_profile(spark, max(cores, executors.task_cores(spark)), whole_gpus)
 
     def slots(self, spark: SparkSession) -> int | None:
         return context.count_slots(spark, self.profile(spark))
@@ -65,14 +58,14 @@ class Placement:
         if self.cores or self._gpus_of_an_executor(spark):
             return self
         spare = spare_cores.for_each_rank(spark, self.workers, fits) if fits else 0
-        spare = max(spare, executors.task_cores(spark))
+        spare = max(spare, int(executors.task_core_amount(spark)))
         cores = spare if wants_all else min(useful, spare)
         wider = replace(self, spare_cores=cores, useful_threads=useful)
         # Executors may differ in size.
         return self if wider.profile(spark) and (wider.slots(spark) or 0) < self.workers else wider
 
     def holding_cores(self, spark: SparkSession) -> AbstractContextManager[None]:
-        usual = executors.task_cores(spark)
+        usual = executors.task_core_amount(spark)
         cores = self.cores or self.spare_cores or usual
         is_beyond_sparks = cores > usual and not self.profile(spark)
         return spare_cores.claimed(spark, cores * self.workers, is_beyond_sparks)
@@ -98,11 +91,7 @@ class Placement:
 
     def check_settings(self, spark: SparkSession) -> None:
         """Refuses what Spark's settings and slots show to be hopeless. It runs no job."""
-        for name in filter(partial(context.is_on, spark), _ENCRYPTION):
-            warn(
-                f"{name} is set, but it does not cover training: ranks talk to each other and to "
-                "the driver, and stage rows, without encryption."
-            )
+        self._check_encryption(spark)
         whole = context.number(spark, "spark.task.resource.gpu.amount") >= 1
         if self._gpus_of_an_executor(spark) and not (whole or context.takes_profiles(spark)):
             warn(
@@ -117,7 +106,9 @@ class Placement:
         if self.gathers(spark):
             return self._check_gathering(spark)
         patience = 0 if context.is_local(spark) else _START_UP_SECONDS - context.age_seconds(spark)
-        slots = self._wait_for_slots(spark, patience)
+        self._wait_for_slots(spark, patience)
+        # A lone worker's own task waits, which also brings executors under dynamic allocation.
+        slots = self._wait_for_executors(spark) if self.workers > 1 else self.slots(spark)
         if slots and self.cores and not self.profile(spark):
             slots = min(slots, executors.count(spark) * (executors.cores(spark) // self.cores))
         if slots is not None and self.workers > max(1, slots):
@@ -148,6 +139,20 @@ class Placement:
             return 0
         return int(context.number(spark, "spark.executor.resource.gpu.amount"))
 
+    def _check_encryption(self, spark: SparkSession) -> None:
+        allow = f"set {context.ALLOW_UNENCRYPTED} to true"
+        traffic = context.required_encryption(spark, *context.TRAFFIC_ENCRYPTION)
+        if traffic and self.workers > 1 and not context.is_local(spark):
+            raise ConfigError(
+                f"{traffic} is set, but workers would send each other weights and gradients "
+                f"without encryption. Set numWorkers to 1, or on a network that you trust, {allow}."
+            )
+        if disks := context.required_encryption(spark, "spark.io.encryption.enabled"):
+            raise ConfigError(
+                f"{disks} is set, but training keeps rows and weights in temporary files without "
+                f"encryption. If you trust the disks, {allow}."
+            )
+
     def _check_gathering(self, spark: SparkSession) -> None:
         if not context.is_classic(spark):
             raise ConfigError(
@@ -155,7 +160,7 @@ class Placement:
                 "workers meet through the driver, which Spark Connect hides from them. Start Spark "
                 "with it set to false, or set numWorkers to 1 and raise coresPerWorker."
             )
-        most = executors.most_slots(spark, max(self.cores or 0, executors.task_cores(spark)))
+        most = executors.most_slots(spark, max(self.cores or 0, executors.task_core_amount(spark)))
         if most and most < self.workers:
             raise self.too_many(f"spark.dynamicAllocation.maxExecutors allows only {most} tasks")
 
@@ -166,6 +171,23 @@ class Placement:
                 break
             time.sleep(0.2)
         return slots
+
+    def _wait_for_executors(self, spark: SparkSession) -> int | None:
+        """Return the slots, once no executor that would make them enough is still starting."""
+        deadline, asked = time.monotonic() + self.timeout, executors.count_asked_for(spark)
+        while True:
+            # In this order, an executor that registers meanwhile is not taken for one of no slots.
+            up, slots = executors.count(spark), self.slots(spark)
+            if slots is None or slots >= self.workers or context.is_local(spark):
+                return slots
+            if up >= asked or slots * asked < self.workers * up:
+                return slots
+            if time.monotonic() > deadline:
+                raise self.too_many(
+                    f"after {self.timeout:g} seconds (timeout) only {up} of the {asked} executors "
+                    "that Spark asked for had started"
+                )
+            time.sleep(0.2)
 
     def _visit(
         self, spark: SparkSession, packages: Sequence[str], patience: float | None

@@ -35,6 +35,7 @@ def task_resources(
     assigned = task.resources().get("gpu")
     return Resources(
         cores=max(1, int(task.cpus())),
+        core_amount=float(getattr(task, "cpuAmount", task.cpus)()),  # Fractions came in Spark 4.3.
         gpu_address=assigned.addresses[0] if assigned and assigned.addresses else None,
         gpu_cores=gpu_cores,
         local=local,
@@ -56,16 +57,17 @@ class RankTask(Generic[T]):
     meets_at_driver: bool
     may_be_a_copy: bool
     """Whether Spark speculates, so that a second attempt need not mean that the first has ended."""
+    result_bytes: int
     secret: str = field(repr=False)
 
     def run(self, task: jobs.Task) -> tuple[T, list[Message]]:
         """Run `main`, and return its result and warnings."""
-        if (
-            context.task().attemptNumber()
-        ):  # Spark retries ordinary tasks, but restarts are `Fit`'s.
+        # Spark retries ordinary tasks, but restarts are `Fit`'s.
+        if context.task().attemptNumber():
             if self.may_be_a_copy:
                 heartbeat.stand_by(task.driver.send, task.partition)
             raise PeerLost(CRASHED)
+        task.route.check(self.result_bytes)
         warned: list[Message] = []
 
         def send(message: Message) -> object:
@@ -113,7 +115,7 @@ class RankTask(Generic[T]):
         """Exchanges addresses, GPUs and executors with the other ranks."""
         assert rank.listener is not None
         address, owner = rank.listener.getsockname(), rank.resources.owner
-        gpu = rank.slot.gpu and gpus.identity(rank.slot.gpu)
+        gpu = rank.slot.gpu and gpus.whole_card(rank.slot.gpu)
         hosts, ports, all_gpus, owners = zip(
             *others.all_gather([*address, gpu, owner]), strict=True
         )

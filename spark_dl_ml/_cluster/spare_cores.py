@@ -16,7 +16,7 @@ _changed = threading.Condition()
 
 @dataclass(eq=False)
 class _Claim:
-    cores: int
+    cores: float
     is_beyond_sparks: bool
 
 
@@ -51,7 +51,7 @@ def for_each_rank(spark: SparkSession, workers: int, fits: int) -> int:
 
 
 @contextmanager
-def claimed(spark: SparkSession, cores: int, is_beyond_sparks: bool) -> Iterator[None]:
+def claimed(spark: SparkSession, cores: float, is_beyond_sparks: bool) -> Iterator[None]:
     """Hold cores for a block. Spark queues tasks for those that it gives, and this for the rest."""
     claim = _Claim(cores, is_beyond_sparks)
 
@@ -60,7 +60,7 @@ def claimed(spark: SparkSession, cores: int, is_beyond_sparks: bool) -> Iterator
         if len(together) == 1 or not any(each.is_beyond_sparks for each in together):
             return False
         slots = context.count_slots(spark) or math.inf
-        return sum(each.cores for each in together) > slots * executors.task_cores(spark)
+        return sum(each.cores for each in together) > slots * executors.task_core_amount(spark)
 
     with _changed:
         while must_wait():

@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from spark_dl_ml._dependencies import ALWAYS, check_floors, version_of
-from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._log import log
 from spark_dl_ml._version import __version__
 
 _NEEDED = ("spark_dl_ml", *ALWAYS, "dateutil", "tqdm", "typing_extensions")
@@ -35,16 +36,14 @@ def installed(packages: Iterable[str]) -> dict[str, str | None]:
 
 
 def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
+    """Refuse a package that is missing or too old."""
     for name, theirs in dict.fromkeys(pair for each in on_executors for pair in each.items()):
         if theirs is None:
             raise ConfigError(_lacking(name))
         check_floors({name: theirs}, "An executor")
         ours = installed([name])[name]
         if ours and theirs and ours.split(".")[:2] != theirs.split(".")[:2]:
-            warn(
-                f"The driver has {name} {ours}, but an executor has {theirs}. If a network fails "
-                "to load on either side, install the same version on both."
-            )
+            log.info("The driver has %s %s, and an executor has %s", name, ours, theirs)
 
 
 def explain(error: BaseException) -> ConfigError | None:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_dl_ml._cluster import broadcast, context
+from spark_dl_ml._cluster import broadcast, context, executors
 from spark_dl_ml._core.framework import PackedNetwork, load_framework
 from spark_dl_ml._core.heads import check_alike
 from spark_dl_ml._log import log
@@ -46,6 +46,10 @@ def plan_for_tasks(
 ) -> ScoringPlan:
     schema = Schema.of(dataset)
     spark = dataset.sparkSession
+    # Weights on a GPU take none of the container's memory.
+    has_gpu = context.number(spark, "spark.task.resource.gpu.amount") > 0
+    files = [each for model in models for each in model._network.files.values()]
+    executors.check_room_to_score(spark, 0 if has_gpu else sum(map(len, files)))
     networks = [
         replace(
             model._spec(schema, params.getHandleInvalid(), prefix=f"m{index}_"),

@@ -1,10 +1,11 @@
 """The transport for a cluster without `storePath`, whose machines share no folder.
 
-Rows travel through Spark's shuffle. Weights go out as a broadcast, and come back as task results.
+Rows travel through Spark's shuffle. Weights go out as a broadcast, and come back as the ranks'
+results.
 """
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,10 +28,13 @@ from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._storage import delivery
 from spark_dl_ml._storage.store import temporary_store
-from spark_dl_ml._train.job import Job
+from spark_dl_ml._train.job import Job, TrainJob
 from spark_dl_ml._transport.transport import J, RankMain, Rows, T, Transport
 from spark_dl_ml._worker.channel import Receiver
 from spark_dl_ml._worker.rank import Rank
+
+# Of the weights' size: they, Adam's two moments, and the best epoch's weights.
+_CHECKPOINT_COPIES = 4
 
 
 class ThroughSpark(Transport):
@@ -71,8 +75,8 @@ class ThroughSpark(Transport):
         with closing(
             broadcast.share(self.spark, job.store.get({n: n for n in job.files}))
         ) as shared:
-            local = partial(_from_local_disk, main, job, read, shared.fetch)
-            results = launch(self.spark, placement, local, receive, inbox)
+            local = partial(_from_local_disk, main, job, read, shared)
+            results = launch(self.spark, placement, local, receive, inbox, _bytes_to_return(job))
         for _, files in results:
             job.store.write(files)
         return [result for result, _ in results]
@@ -113,12 +117,26 @@ def _send_task(
         raise Failure.of(error).for_spark() from None
 
 
+def _bytes_to_return(job: Job) -> int:
+    if not isinstance(job, TrainJob):
+        return 0
+    weights = sum(map(len, job.store.get(job.network).values()))
+    returns_a_checkpoint = job.pause_after and job.checkpoints.store == job.store
+    return weights * (_CHECKPOINT_COPIES if returns_a_checkpoint else 1)
+
+
 def _from_local_disk(
-    main: RankMain[J, T], job: J, read: ShardReader | None, fetch: Callable[[], Files], rank: Rank
+    main: RankMain[J, T],
+    job: J,
+    read: ShardReader | None,
+    shared: broadcast.SharedFiles,
+    rank: Rank,
 ) -> tuple[T, Files]:
     """Fill a local store, run the rank on it, and return the files that it added."""
     with temporary_store(None) as store:
-        store.write(fetch())
+        for name in shared.parts:
+            with store.create(name) as stream:
+                stream.writelines(shared.read(name))
         if read is None:
             delivery.receive(rank.inbox, store)
             read = partial(delivery.read_received, store)

@@ -1,7 +1,8 @@
-"""A line from tasks to the driver, for progress, signs of life and word of a failure.
+"""A line from tasks to the driver, for progress, signs of life, failures and large results.
 
 Where the driver is out of reach, messages are dropped. Only ranks without a barrier stage depend on
-it, to meet. A connection must open with the job's secret, and all that follows is JSON.
+it, to meet. A connection must open with the job's secret, and all that follows is JSON, but
+for the bytes of an upload.
 """
 
 import hmac
@@ -12,14 +13,14 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 Message = dict[str, Any]
 Receiver = Callable[[Message], Any]
-"""Gets each message. What it returns for a question is the answer."""
+"""Gets each message. What it returns for a question is the answer, and for an upload the file."""
 
 _LONGEST_LINE = 1 << 16
 _PATIENCE_SECONDS = 2
@@ -58,9 +59,7 @@ class Sender:
                 return None
             try:
                 if self._socket is None:
-                    target = (self._address.host, self._address.port)
-                    self._socket = socket.create_connection(target, timeout=_PATIENCE_SECONDS)
-                    self._socket.sendall(f"{self._address.secret}\n".encode())
+                    self._socket = _connect(self._address)
                     self._pause = _PATIENCE_SECONDS
                 self._socket.sendall(f"{json.dumps(message)}\n".encode())
                 return _read_line(self._socket) if "question" in message else b""
@@ -76,6 +75,31 @@ class Sender:
         if self._socket is not None:
             self._socket.close()
         self._socket, self._next_try = None, time.monotonic() + seconds
+
+
+def answers(address: Address) -> bool:
+    """Whether the driver can be reached."""
+    with suppress(OSError), _connect(address):
+        return True
+    return False
+
+
+def upload(address: Address, name: str, blocks: Iterable[bytes], timeout: float) -> None:
+    """Send a file on a connection of its own, and wait until the driver has it all."""
+    with _connect(address) as connection:
+        connection.settimeout(timeout)
+        connection.sendall(f"{json.dumps({'upload': name})}\n".encode())
+        _read_line(connection)  # From now on the driver looks for no more lines.
+        for block in blocks:
+            connection.sendall(block)
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)
+
+
+def _connect(address: Address) -> socket.socket:
+    connection = socket.create_connection((address.host, address.port), _PATIENCE_SECONDS)
+    connection.sendall(f"{address.secret}\n".encode())
+    return connection
 
 
 def _read_line(connection: socket.socket) -> bytes:
@@ -112,6 +136,7 @@ def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
 class _Peer:
     trusted: bool = False
     unread: bytes = b""
+    upload: IO[bytes] | None = None
 
 
 def _serve(server: socket.socket, stopped: socket.socket, secret: bytes, receive: Receiver) -> None:
@@ -137,7 +162,7 @@ def _to_handle(selector: selectors.BaseSelector, stopped: socket.socket) -> dict
     """Wait for sockets with data. Once told to stop, return only what tasks have sent already."""
     ready = {key.fileobj: key.data for key, _ in selector.select()}
     if stopped in ready:
-        return {connection: peer for connection, peer in ready.items() if peer and peer.trusted}
+        return {c: peer for c, peer in ready.items() if peer and peer.trusted and not peer.upload}
     return ready
 
 
@@ -145,12 +170,17 @@ def _read(connection: socket.socket, peer: _Peer, secret: bytes, receive: Receiv
     """Handle what has arrived, and say whether to keep the connection."""
     try:
         data = connection.recv(_LONGEST_LINE)
+        if peer.upload:
+            return peer.upload.write(data) > 0
     except OSError:
         return False
     *lines, peer.unread = (peer.unread + data).split(b"\n")
     for line in lines:
         if peer.trusted:
             answer = receive(message := json.loads(line))
+            if "upload" in message:
+                peer.upload = answer
+                return _reply(connection, True)
             if "question" in message and not _reply(connection, answer):
                 return False
         elif hmac.compare_digest(line, secret):

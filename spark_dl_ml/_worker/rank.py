@@ -34,6 +34,8 @@ class Resources:
     """What Spark gave to one task."""
 
     cores: int
+    core_amount: float = 0
+    """What Spark counts for it, if that is less than `cores`."""
     gpu_address: str | None
     gpu_cores: int = 0
     """The executor's cores that go with its part of a GPU, which no other task can use."""
@@ -64,13 +66,14 @@ class Resources:
 
     def default_memory_limit(self) -> int:
         """Return a quarter of this task's part of the memory: Spark and the model need the rest."""
-        memory = psutil.virtual_memory().total * self.cores // max(self.cores, os.cpu_count() or 1)
+        own = self.core_amount or self.cores
+        memory = psutil.virtual_memory().total * own / max(self.cores, os.cpu_count() or 1)
         of_executor = [self.python_memory] if self.python_memory else []
         for path in _CONTAINER_LIMITS:
             with suppress(OSError, ValueError):
                 of_executor.append(int(Path(path).read_text()) // 2)
         cores = max(self.cores, self.executor_cores)
-        return min([memory, *(each * self.cores // cores for each in of_executor)]) // 4
+        return int(min([memory, *(each * own / cores for each in of_executor)])) // 4
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 from contextlib import contextmanager
 
 import numpy as np
@@ -68,17 +69,55 @@ def visible():
 class TestTwoExecutors:
     @pytest.fixture(scope="class")
     def spark(self):
-        encrypted = {"spark.io.encryption.enabled": "true"}
-        with session(SMALL | encrypted | {"spark.master": "local-cluster[2,1,1024]"}) as spark:
+        own = {
+            "spark.master": "local-cluster[2,1,1024]",
+            "spark.authenticate": "true",
+            "spark.authenticate.secret": "of-this-test",
+            "spark.network.crypto.enabled": "true",
+            "spark.dlml.allowUnencrypted": "true",
+            "spark.driver.maxResultSize": "8m",
+        }
+        with session(SMALL | own) as spark:
             yield spark
 
+    @pytest.fixture
+    def encrypted_only(self, spark):
+        spark.conf.set("spark.dlml.allowUnencrypted", "false")
+        yield
+        spark.conf.set("spark.dlml.allowUnencrypted", "true")
+
     @pytest.mark.slow_on_keras
-    def test_a_fit_works_and_warns_that_it_is_not_encrypted(self, check_fit):
-        with pytest.warns(UserWarning, match="spark.io.encryption.enabled.*without encryption"):
-            check_fit()
+    def test_a_fit_works_where_it_may_do_without_encryption(self, check_fit):
+        check_fit()
 
     @pytest.mark.one_framework
-    @pytest.mark.filterwarnings("ignore:spark.io.encryption.enabled")
+    @pytest.mark.usefixtures("encrypted_only")
+    def test_under_encryption_one_worker_trains_and_opens_no_port(self, df, estimator, monkeypatch):
+        refusal = "spark.network.crypto.enabled is set.*spark.dlml.allowUnencrypted"
+        with pytest.raises(ConfigError, match=refusal):
+            estimator(numWorkers=2).fit(df)
+        with pytest.raises(ConfigError, match=refusal):
+            run(os.getpid, numWorkers=2)
+        monkeypatch.setattr(socket, "create_server", lambda *_: pytest.fail("A port was opened."))
+        assert estimator().fit(df).history[0]["rows"] == 60
+
+    @pytest.mark.one_framework
+    def test_weights_come_back_though_spark_could_not_return_them(self, df, kit, estimator):
+        sizes = 4, 2200, 2200, 3
+        model = estimator(model=kit.mlp(*sizes), optimizer="sgd", learningRate=0.01).fit(df)
+        plain = kit.train_plainly(kit.mlp(*sizes), *blobs(), rate=0.01, epochs=1)
+        assert_same_weights(kit.weights(model.getModel()), plain)
+
+    @pytest.mark.one_framework
+    @pytest.mark.usefixtures("encrypted_only")
+    def test_weights_with_no_way_back_are_refused_untrained(self, df, kit, estimator, tmp_path):
+        diary = Diary(tmp_path)
+        net = estimator(model=kit.mlp(4, 2200, 2200, 3), callbacks=[kit.after_epoch(diary)])
+        with pytest.raises(ConfigError, match="Raise spark.driver.maxResultSize to 19m, or"):
+            net.fit(df)
+        assert not list(tmp_path.iterdir())
+
+    @pytest.mark.one_framework
     def test_executors_that_lack_the_package_are_sent_it(self, spark, df, kit, estimator, tmp_path):
         def check_origin(columns):
             assert (".zip/" in spark_dl_ml.__file__) == bool(TaskContext.get())
@@ -93,7 +132,35 @@ class TestTwoExecutors:
         report = capsys.readouterr().out
         assert "Executors: 2. Slots: 2." in report
         assert report.count("the others: yes; the driver: yes") == 2
-        assert "- spark.io.encryption.enabled is set" in report
+
+
+@pytest.mark.slow
+class TestSparksDefaultHeaps:
+    @pytest.fixture(scope="class")
+    def spark(self):
+        with session({"spark.master": "local-cluster[2,1,1024]"}) as spark:
+            yield spark
+
+    @pytest.mark.one_framework
+    def test_weights_as_large_as_berts_come_back(self, df, kit, estimator):
+        sizes, (x, y) = (4, 10_500, 10_500, 3), blobs()
+        net = estimator(model=kit.mlp(*sizes), optimizer="sgd", learningRate=0.01, numWorkers=2)
+        model = net.setMaxRestarts(0).fit(df)
+        plain = kit.train_plainly(kit.mlp(*sizes), x, y, rate=0.01, epochs=1)
+        for ours, theirs in zip(kit.weights(model.getModel()), plain, strict=True):
+            assert np.allclose(ours, theirs, rtol=0, atol=1e-5)
+
+    @pytest.mark.one_framework
+    def test_they_score(self, df, kit):
+        network = kit.mlp(4, 10_500, 10_500, 3)
+        scored = kit.Model(model=network, device="cpu").transform(df.coalesce(1))
+        expected = kit.predict(network, blobs()[0])
+        assert values(scored, "prediction") == pytest.approx(expected, abs=1e-5)
+
+    @pytest.mark.usefixtures("spark")
+    def test_a_function_returns_as_much(self):
+        (returned,) = run(lambda: b"ab" * 220_000_000, framework="tensorflow")
+        assert returned.count(b"ab") == 220_000_000
 
 
 class TestWholeGpusOnlyForTraining:
@@ -154,7 +221,9 @@ class TestFractionsOfGpus:
     @pytest.fixture(scope="class")
     def spark(self, tmp_path_factory):
         halves = {"spark.task.resource.gpu.amount": "0.5"}
-        with with_gpus(tmp_path_factory.mktemp("gpus"), halves) as spark:
+        # Spark then decrypts a broadcast for the worker, and gives it no file.
+        disks = {"spark.io.encryption.enabled": "true", "spark.dlml.allowUnencrypted": "true"}
+        with with_gpus(tmp_path_factory.mktemp("gpus"), halves | disks) as spark:
             yield spark
 
     @pytest.mark.one_framework
@@ -204,6 +273,21 @@ class TestSpeculation:
         assert diary.read() == [1, 2, 3]
 
 
+@pytest.mark.slow
+class TestNoRoomForAProfile:
+    @pytest.fixture(scope="class")
+    def spark(self):
+        one = {"spark.master": "local-cluster[1,2,1024]", "spark.executor.cores": "2"}
+        with dynamically(one | {"spark.dynamicAllocation.executorIdleTimeout": "2s"}) as spark:
+            yield spark
+
+    @pytest.mark.one_framework
+    def test_a_worker_does_not_wait_for_ever_behind_its_cached_rows(self, df, estimator):
+        net = estimator(coresPerWorker=2, timeout=45)
+        with pytest.raises(ConfigError, match="After 45 seconds.*coresPerWorker.*Set storePath"):
+            net.fit(df)
+
+
 class TestDynamicAllocation:
     @pytest.fixture(scope="class")
     def spark(self):
@@ -244,10 +328,13 @@ class TestDynamicAllocation:
         assert diary.read() in ([1, 2, 3], [1, 2, 2, 3])
 
     @pytest.mark.one_framework
-    def test_another_version_on_the_executors_is_named(self, df, kit, estimator, monkeypatch):
+    def test_another_version_on_the_executors_is_named(
+        self, df, kit, estimator, monkeypatch, caplog
+    ):
         monkeypatch.setattr(versions, "installed", lambda names: dict.fromkeys(names, "1.0"))
-        with pytest.warns(UserWarning, match=rf"driver has {kit.NAME} 1\.0, but an executor has"):
+        with caplog.at_level("INFO", "spark_dl_ml"):
             estimator().fit(df)
+        assert f"driver has {kit.NAME} 1.0, and an executor has" in caplog.text
         monkeypatch.setattr(versions, "__version__", "0.0.1")
         with pytest.raises(
             ConfigError, match=f"spark_dl_ml 0.0.1, .* has {spark_dl_ml.__version__}"

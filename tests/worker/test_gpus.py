@@ -1,14 +1,20 @@
 """Which GPU a task takes. None of this needs one."""
 
+import socket
 import uuid
 from contextlib import ExitStack
+from dataclasses import fields
 from itertools import permutations
+from unittest.mock import Mock
 
 import pytest
 
 from spark_dl_ml import ConfigError
+from spark_dl_ml._cluster.placement import Placement
+from spark_dl_ml._cluster.rank_task import RankTask
 from spark_dl_ml._worker import gpus, network
-from spark_dl_ml._worker.rank import Resources
+from spark_dl_ml._worker.rank import Rank, Resources
+from tests.tables import HERE
 
 
 @pytest.fixture
@@ -55,6 +61,29 @@ def test_a_gpu_that_is_not_there_is_an_error(see):
     see("")
     with pytest.raises(ConfigError, match="no GPU"):
         Resources(cores=1, gpu_address=None, local=False).usable_gpus("cuda")
+
+
+def test_a_slice_of_a_card_is_taken_as_it_is_named(see):
+    task = Resources(cores=1, gpu_address="MIG-x", local=False)
+    for visible in (None, "0", "MIG-y,MIG-x"):
+        see(visible)
+        assert task.usable_gpus("auto") == ["MIG-x"]
+    see("MIG-y")
+    with pytest.raises(ConfigError, match="GPU 'MIG-x'"):
+        task.usable_gpus("auto")
+
+
+@pytest.mark.parametrize(("names", "own"), [(["MIG-x", "MIG-y"], False), (["0", "GPU-b"], True)])
+def test_only_whole_cards_are_for_nccl(see, names, own):
+    placement = Placement(2, "auto", None, 9)
+    unused = dict.fromkeys(each.name for each in fields(RankTask))
+    task = RankTask(**unused | {"placement": placement, "executor_cores": 2})
+    # The other rank says of its GPU what this one would.
+    meeting = Mock(all_gather=lambda said: [said, [*said[:2], gpus.whole_card(names[1]), 1]])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        given = {"resources": HERE, "slot": gpus.Slot(names[0]), "listener": listener}
+        rank = Rank(index=0, world=2, timeout=9, secret="", send=print, **given)
+        assert task._meet(rank, meeting).own_gpus is own
 
 
 def test_a_gpu_is_the_same_by_number_and_by_uuid(see):

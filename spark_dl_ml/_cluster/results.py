@@ -1,0 +1,142 @@
+"""Takes a task's result to the driver: as rows of the job's output, or if large, past Spark.
+
+A JVM holds all of a task's output at once, several times over. Cutting it into more tasks would
+take a shuffle, and Spark would then retry a failed barrier stage by itself.
+"""
+
+import hashlib
+import pickle
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import IO, Any
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+
+from spark_dl_ml._cluster import context
+from spark_dl_ml._errors import ConfigError, WorkerLost
+from spark_dl_ml._storage import chunks
+from spark_dl_ml._storage.lazy_files import scratch_folder
+from spark_dl_ml._worker import channel
+
+SCHEMA = "partition int, position long, content binary"
+
+_LARGE_BYTES = 1 << 24
+# A heap takes this many times a result's size, with the weights that were broadcast.
+_COPIES = 6
+
+
+@dataclass(frozen=True)
+class Route:
+    """The ways from a task to the driver."""
+
+    address: channel.Address | None
+    timeout: float
+    limits: dict[str, tuple[int, int]]
+    """By Spark's setting: its bytes, and how many of them each byte of a result takes."""
+
+    @classmethod
+    def of(cls, spark: SparkSession, address: channel.Address | None, timeout: float) -> "Route":
+        default = 1 << 30 if context.is_classic(spark) else 0  # A server may hide its settings.
+        copies = {"spark.driver.maxResultSize": 1, "spark.driver.memory": _COPIES}
+        copies |= {} if context.is_local(spark) else {"spark.executor.memory": _COPIES}
+        sizes = {name: context.size(spark, name, default) for name in copies}
+        return cls(address, timeout, {n: (size, copies[n]) for n, size in sizes.items() if size})
+
+    def check(self, size: int) -> None:
+        """Refuse a result of this size that could not get to the driver, before it is made."""
+        refusal = self._refusal_of_spark(size)
+        if refusal and not (self.address and channel.answers(self.address)):
+            raise refusal
+
+    def pack(self, result: Any) -> bytes:
+        """Return what Spark is to carry: the result, or the receipt for its upload."""
+        with tempfile.SpooledTemporaryFile(_LARGE_BYTES, dir=scratch_folder()) as file:
+            pickle.dump(result, file)
+            refusal = self._refusal_of_spark(size := file.tell())
+            if self.address and (refusal or size >= _LARGE_BYTES):
+                receipt = _Receipt(uuid.uuid4().hex, _digest(file))
+                with suppress(OSError):
+                    channel.upload(self.address, receipt.name, _blocks(file), self.timeout)
+                    return pickle.dumps(receipt)
+            if refusal:
+                raise refusal
+            return b"".join(_blocks(file))
+
+    def _refusal_of_spark(self, size: int) -> ConfigError | None:
+        too_low = [
+            f"{name} to {(size * copies >> 20) + 1}m"
+            for name, (given, copies) in self.limits.items()
+            if size * copies > given
+        ]
+        if not too_low:
+            return None
+        return ConfigError(
+            f"A worker has {size / (1 << 20):,.1f} MiB to return. That must pass through "
+            "Spark, as the worker cannot reach the driver's Python or must not send in the "
+            f"clear. Raise {' and '.join(too_low)}, or for a fit set storePath."
+        )
+
+
+PLAIN = Route(None, 0, {})
+"""Through Spark, whatever the size."""
+
+
+@dataclass(frozen=True)
+class _Receipt:
+    """It comes through Spark, so that nothing is unpickled on the word of our own port."""
+
+    name: str
+    digest: bytes
+
+
+class Uploads(ExitStack):
+    """On the driver: the large results of one job, in files that go when this closes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: dict[str, IO[bytes]] = {}
+
+    def create(self, name: str) -> IO[bytes]:
+        self._files[name] = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        return self._files[name]
+
+    def resolve(self, result: Any) -> Any:
+        """Return the result that a receipt stands for, and any other as it is."""
+        if not isinstance(result, _Receipt):
+            return result
+        if _digest(file := self._files[result.name]) != result.digest:
+            raise WorkerLost(
+                "A worker's result did not reach the driver whole. Check the network, and the "
+                "room in the driver's temporary folder."
+            )
+        file.seek(0)
+        return pickle.load(file)
+
+
+def to_rows(partition: int, pickled: bytes, size: int) -> Iterator[pa.RecordBatch]:
+    for position, content in chunks.split(pickled, size):
+        columns = [pa.array([partition], pa.int32()), [position], [content]]
+        yield pa.RecordBatch.from_arrays(columns, ["partition", "position", "content"])
+
+
+def from_rows(rows: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    for _, same in groupby(rows, lambda row: row[0]):
+        yield pickle.loads(b"".join(row[2] for row in sorted(same, key=lambda row: row[1])))
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(partial(file.read, chunks.CHUNK_BYTES), b"")
+
+
+def _digest(file: IO[bytes]) -> bytes:
+    digest = hashlib.sha256()
+    for block in _blocks(file):
+        digest.update(block)
+    return digest.digest()
