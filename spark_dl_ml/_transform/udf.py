@@ -19,7 +19,7 @@ from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
 from spark_dl_ml._schema.expressions import expressions
 from spark_dl_ml._transform import pandas_arguments
 from spark_dl_ml._transform.outputs import finish, udf_type
-from spark_dl_ml._worker import memory
+from spark_dl_ml._worker import caches, memory
 from spark_dl_ml._worker.rank import Resources
 
 HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
@@ -79,6 +79,7 @@ def opener(spark: SparkSession, scoring: ScoringPlan) -> Callable[[], Any]:
 def _start(
     _: versions.SameRelease, scoring: ScoringPlan, resources: Callable[[], Resources]
 ) -> Any:
+    caches.make_writable()
     memory.freeze_imports()
     return open_predictor(scoring, resources(), turn=context.task().taskAttemptId())
 
