@@ -1,7 +1,7 @@
 """A fingerprint of rows, by which a checkpoint knows its data. So it must never change."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,8 @@ class Digest:
     content: int = 0
     """A hash that is the same for the same rows in any order."""
     order: int = 0
+    held_out: int = 0
+    """As `content`, of the rows that are held out."""
 
     @classmethod
     def of(cls, table: pa.Table) -> "Digest":
@@ -25,7 +27,11 @@ class Digest:
 
     def __add__(self, later: "Digest") -> "Digest":
         order = zlib.crc32(f"{later.order}".encode(), self.order)
-        return Digest((self.content + later.content) % 2**64, order)
+        content, held_out = self.content + later.content, self.held_out + later.held_out
+        return Digest(content % 2**64, order, held_out % 2**64)
+
+    def holding_out(self, rows: pa.Table) -> "Digest":
+        return replace(self, held_out=(self.held_out + Digest.of(rows).content) % 2**64)
 
 
 def _side_by_side(arrays: list[pa.Array], rows: int) -> np.ndarray:

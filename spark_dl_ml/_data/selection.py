@@ -103,6 +103,8 @@ class Selection:
                 elif self.wants_profile:
                     manifest.profile.note_classes(table, column)
             for held_out, side in self._sides(table, random):
+                if self.wants_digest and held_out:
+                    manifest.digest = manifest.digest.holding_out(side)
                 if self.wants_moments and not held_out:
                     # A raw table's label is scaled by these, so a row counts as its weight does.
                     weight = self.weight if self.wants_profile else None

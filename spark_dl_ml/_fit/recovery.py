@@ -3,12 +3,13 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from pyspark.ml.param import Param
 
 from spark_dl_ml._core.framework import Framework
@@ -45,11 +46,11 @@ _IF_SET = (
     *("trainStep", "augment", "warmup", "learningRateFactors", "stepsPerEpoch", "classWeight"),
     "trainerParams",
 )
-# Most callbacks only watch, and either change is a reason to run a fit again.
-_ONLY_WARNED_OF = {
-    "callbacks": "The checkpoint's epochs were trained with other callbacks.",
-    "threshold": "The checkpoint's metrics were computed with another threshold.",
-}
+_START, _HELD_OUT = "starting weights", "held-out rows"
+# From its launch until its model is made, a fit has a file of this name at checkpointPath, followed
+# by the fingerprint of its starting weights and by its trial.
+_UNFINISHED = "_unfinished-"
+_FORCE = "To go on from it all the same, set forceResume=True. "
 
 
 class Recovery:
@@ -76,43 +77,104 @@ class Recovery:
         objects["threshold"] = given.getThreshold() if values.get("metrics") else None
         objects["optimizer"] = dry_run.config.optimizer
         self._fingerprints = _fingerprints(objects, dry_run)
+        self._code = {"network", *(name for name, each in objects.items() if not is_json(each))}
+        self._code |= {"callbacks"}  # Also where there are none now.
         self._store = FileStore(self.folder, "checkpointPath").claim()
+        self._trial = "only"
         if point is None:
             workspace.enter_context(lease(self._store))
             known = CheckpointFolder(self._store, self._identity, fingerprints=self._fingerprints)
-            _compare(known, known.peek())
+            if earlier := known.peek():
+                self._check_code(known, earlier)
 
     def checkpoints(self, own: FileStore, plan: TrainPlan, manifest: Manifest) -> CheckpointFolder:
         """Return where checkpoints go: `checkpointPath` if set, or else the fit's `own` store."""
         if self.folder is None:
             return CheckpointFolder(own)
         given, dry_run, store = self._given, self._dry_run, self._store
+        framework = dry_run.builder.framework
         rows = count_rows(manifest.train + manifest.validation)
         identity = self._identity | {
-            "network": f"fingerprint {_hash(dry_run.builder.framework.outline(plan.network))}",
+            "network": f"fingerprint {_hash(framework.outline(plan.network))}",
             "data": f"{rows} rows with fingerprint {manifest.digest.content:x}",
         }
         if self._point is not None:
-            name = _hash([identity, [*self._point, given.getEpochs()]])
-            store = store.child(f"trial-{name}").claim()
+            self._trial = f"trial-{_hash([identity, [*self._point, given.getEpochs()]])}"
+            store = store.child(self._trial).claim()
             self._workspace.enter_context(lease(store))
         layout = {name: given.getOrDefault(name) for name in ("shuffle", "memoryLimit")}
         layout |= _order(manifest, dry_run.config.memory_limit)
         fingerprints = self._fingerprints | _fingerprints(_network(dry_run, plan), dry_run)
-        folder = CheckpointFolder(store, identity, layout, fingerprints)
-        for doubt in _compare(folder, earlier := folder.peek()):
-            warn(doubt)
-        if (
-            earlier
-            and earlier["layout"]["order"] != layout["order"]
-            and given.getValidationFraction()
-        ):
-            warn(
-                "The rows are in another order or other partitions than in the checkpoint, so "
-                "validationFraction now holds out rows that were trained on. Use "
-                "validationIndicatorCol to keep them apart."
-            )
+        fingerprints[_START] = _hash_weights(framework.trainable_weights(plan.network))
+        fingerprints[_HELD_OUT] = f"{manifest.digest.held_out:x}"
+        self._own = folder = CheckpointFolder(store, identity, layout, fingerprints)
+        self._marks = [name for name in self._store.names() if name.startswith(_UNFINISHED)]
+        self._attempts = folder.attempts_present()
+        if earlier := folder.peek():
+            self._check_code(folder, earlier)
+            self._check_split(earlier)
+            self._check_start(earlier)
         return folder
+
+    def begin(self) -> None:
+        """Mark the fit as unfinished, so that a new driver may complete it."""
+        if self.folder:
+            self._store.write({self._mark: b""})
+
+    def finish(self) -> None:
+        """Remove its mark, and if it has trained, the marks of the fits that died before it."""
+        if self.folder:
+            # A search that is run again passes its finished trials before it gets to the others.
+            trained = self._own.attempts_present() != self._attempts
+            stale = [name for name in self._marks if trained or name.endswith(self._trial)]
+            self._store.discard([self._mark, *stale])
+
+    @property
+    def _mark(self) -> str:
+        return f"{_UNFINISHED}{self._own.fingerprints[_START]}-{self._trial}"
+
+    def _check_code(self, own: CheckpointFolder, header: dict[str, Any]) -> None:
+        saved = header.get("fingerprints", {})
+        for name in _IF_SET:
+            if (name in saved) != (name in own.fingerprints):
+                raise own.of_another_fit(f"its {name} is {'set' if name in saved else 'not set'}")
+        for name in (each for each in own.fingerprints if each not in (_START, _HELD_OUT)):
+            text = own.fingerprints[name]
+            ours, theirs = Fingerprint.parse(text), Fingerprint.parse(saved.get(name, text))
+            is_code = name in self._code
+            if ours.content == theirs.content or (is_code and self._given.getForceResume()):
+                continue
+            difference = f"its {name} has other code, settings or fixed values"
+            if is_code and ours.versions != theirs.versions:
+                difference += ", which other versions of Python or a library may alone explain"
+            raise own.of_another_fit(difference, _FORCE if is_code else "")
+
+    def _check_split(self, header: dict[str, Any]) -> None:
+        own, saved = self._own, header.get("fingerprints", {})
+        if _HELD_OUT in saved:
+            is_same = saved[_HELD_OUT] == own.fingerprints[_HELD_OUT]
+        else:  # An earlier release noted only the order of the rows, which decides the split.
+            is_same = header["layout"]["order"] == own.layout["order"]
+        if self._given.getValidationFraction() and not is_same:
+            raise own.of_another_fit(
+                "its rows came in another order or other partitions, so validationFraction would "
+                "now hold out rows that it was trained on",
+                "To go on, give the rows as before. validationIndicatorCol holds in any order. ",
+            )
+
+    def _check_start(self, header: dict[str, Any]) -> None:
+        """Allow other starting weights only after a failure, as a new driver draws them anew."""
+        ours = self._own.fingerprints[_START]
+        theirs = header.get("fingerprints", {}).get(_START, ours)
+        # A trial that has finished is still part of a search that has not.
+        trial = self._trial if self._point is None else "trial-"
+        is_unfinished = any(
+            name.startswith(f"{_UNFINISHED}{theirs}-{trial}") for name in self._marks
+        )
+        if theirs != ours and not is_unfinished and not self._given.getForceResume():
+            raise self._own.of_another_fit(
+                "it has finished, and had other starting weights", _FORCE
+            )
 
 
 def next_attempt(job: TrainJob, workers: int, epochs: int, until: int | None) -> TrainJob:
@@ -145,8 +207,7 @@ def _network(dry_run: DryRun, plan: TrainPlan) -> dict[str, Any]:
     else:
         with builder.seeded():
             settings = builder.framework.network_settings(plan.network, plan.setup.example.inputs)
-    specs = plan.collator.inputs
-    found = {"network": settings, "input": [(not s.varies and s.shape, s.dtype) for s in specs]}
+    found = {"network": settings, "input": plan.input_settings}
     if (preprocess := plan.collator.preprocess) and preprocess.encodes_table:
         classes = [spec.columns[0].class_values for spec in plan.collator.labels]
         found["learned encoding"] = json.dumps([preprocess.load().columns, classes])
@@ -168,26 +229,8 @@ def _fingerprints(objects: dict[str, Any], dry_run: DryRun) -> dict[str, str]:
     return {name: str(Fingerprint.of(each, settings_of)) for name, each in objects.items()}
 
 
-def _compare(own: CheckpointFolder, header: dict[str, Any] | None) -> list[str]:
-    """Refuses a checkpoint of another fit. Returns a warning for each thing that leaves a doubt."""
-    doubts, saved = [], (header or {}).get("fingerprints", {})
-    for name in _IF_SET if header else ():
-        if (name in saved) != (name in own.fingerprints):
-            raise own.of_another_fit(f"its {name} is {'set' if name in saved else 'not set'}")
-    for name, text in own.fingerprints.items():
-        ours, theirs = Fingerprint.parse(text), Fingerprint.parse(saved.get(name, text))
-        if ours.content == theirs.content:
-            continue
-        if name in _ONLY_WARNED_OF:
-            doubts.append(_ONLY_WARNED_OF[name])
-        elif ours.versions != theirs.versions:
-            doubts.append(
-                f"The checkpoint may have been trained with another {name}: it was written under "
-                "other versions of Python or a library, which hides that."
-            )
-        else:
-            raise own.of_another_fit(f"its {name} has other code, settings or fixed values")
-    return doubts
+def _hash_weights(weights: Iterable[np.ndarray]) -> str:
+    return _hash([hashlib.sha256(np.ascontiguousarray(each)).hexdigest() for each in weights])
 
 
 def describe_map(extra: Mapping[Param, Any]) -> list[Any]:

@@ -57,6 +57,7 @@ class Keras(Framework):
     declared_rows = staticmethod(forward.declared_rows)
     unused_methods = staticmethod(ignored.unused_methods)
     settings_of = staticmethod(fingerprints.settings_of)
+    trainable_weights = staticmethod(fingerprints.trainable_weights)
     multiply_adds = staticmethod(arithmetic.multiply_adds)
     gpu_count = staticmethod(backend().gpu_count)
     has_bfloat16 = staticmethod(backend().has_bfloat16)

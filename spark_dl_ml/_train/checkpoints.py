@@ -57,7 +57,7 @@ class CheckpointFolder:
     layout: dict[str, Any] = field(default_factory=dict)
     """What decides which rows come in which step. Only with the same can an epoch be continued."""
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """Fingerprints of the functions and objects that `identity` knows only by name."""
+    """Of the objects that `identity` only names, the starting weights and the held-out rows."""
     attempts: frozenset[str] | None = None
     """The attempts whose files this fit may go on from, or delete. None stands for all."""
 
@@ -148,10 +148,10 @@ class CheckpointFolder:
                     f"its {name} is {str(theirs)[:200]}, and this one's is {str(ours)[:200]}"
                 )
 
-    def of_another_fit(self, difference: str) -> ConfigError:
+    def of_another_fit(self, difference: str, way_on: str = "") -> ConfigError:
         return ConfigError(
             f"checkpointPath {self.store.location.url!r} holds a checkpoint of another fit: "
-            f"{difference}. Choose another folder, or empty this one to start anew."
+            f"{difference}. {way_on}To start anew, choose another folder or empty this one."
         )
 
 

@@ -177,6 +177,7 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
         # As URLs, since a store's plain path is local, whatever Spark's default file system is.
         where = {"storePath": place.get_full_path(place.prefix_path), "storageOptions": options}
         where["checkpointPath"] = path and place.get_full_path(path)
+        where["forceResume"] = bool(path)  # Horovod goes on with a run_id, whatever model holds.
         return where, latest.epoch if latest else 0
 
     def _warn_of_ignored(self, backend: SparkBackend) -> None:

@@ -9,15 +9,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from spark_dl_ml import ConfigError
-from spark_dl_ml._fit import lease
+from spark_dl_ml import ConfigError, TrainingError
+from spark_dl_ml._fit import lease, recovery
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import fingerprints
 from spark_dl_ml._train.fingerprints import Fingerprint
 from spark_dl_ml.preprocess import DecodeImages
 from tests.faults import Diary, assert_same_fit
-from tests.frames import run_script, wait_for
+from tests.frames import blobs, run_script, wait_for
+from tests.tables import table
 
 
 def scaled_by(factor):
@@ -33,7 +34,7 @@ PAIRS = {
         lambda c: c["features"] + 1,
         lambda c: c["features"] - 1,
     ],
-    "model frozen": lambda kit: [kit.with_frozen_first_layer(*s) for s in [(0, 1), (0, 2), (3, 1)]],
+    "model frozen": lambda kit: [kit.with_frozen_first_layer(seed, 1) for seed in (0, 0, 3)],
     "model mean": lambda kit: [kit.normalizing(mean) for mean in (0.5, 0.5, 0.4)],
     "model body": lambda kit: [
         kit.linear_then(4, 3, f)
@@ -59,20 +60,108 @@ def test_an_equal_object_resumes_and_a_changed_one_is_refused(
 
 
 @pytest.mark.one_framework
-def test_other_callbacks_or_other_versions_are_warned_of(
+def test_other_code_is_refused_under_any_version_unless_forced(
     rows, kit, estimator, tmp_path, monkeypatch
 ):
-    net = estimator(checkpointPath=tmp_path, model=kit.normalizing(0.5))
-    net.fit(rows)
-    with pytest.warns(UserWarning, match="trained with other callbacks"):
+    net = estimator(checkpointPath=tmp_path, loss=kit.nn.CrossEntropyLoss())
+    first = net.fit(rows)
+    with pytest.raises(ConfigError, match="its callbacks has other code.*forceResume"):
         net.setParams(epochs=2, callbacks=[kit.after_epoch(lambda **_: None)]).fit(rows)
-    with_metrics = estimator(checkpointPath=tmp_path / "other", metrics=["f1"])
-    with_metrics.fit(rows)
-    with pytest.warns(UserWarning, match="metrics were computed with another threshold"):
-        with_metrics.setParams(epochs=2, threshold=0.9).fit(rows)
     monkeypatch.setattr(f"{kit.NAME}.__version__", "99")
-    with pytest.warns(UserWarning, match="may have been trained with another network"):
-        net.setParams(epochs=3, model=kit.normalizing(0.4)).fit(rows)
+    with pytest.raises(ConfigError, match="its loss has .* other versions.*forceResume"):
+        net.setParams(callbacks=[], loss=kit.nn.CrossEntropyLoss(label_smoothing=0.1)).fit(rows)
+    assert net.setForceResume(True).fit(rows).history[0] == first.history[0]
+
+
+@pytest.mark.one_framework
+@pytest.mark.parametrize("change", [{"threshold": 0.9}, {"stepsPerEpoch": 2}, {"shuffle": False}])
+def test_other_settings_cannot_be_forced(rows, kit, estimator, tmp_path, change):
+    net = estimator(checkpointPath=tmp_path, metrics=["f1"], stepsPerEpoch=1, forceResume=True)
+    net.fit(rows)
+    with pytest.raises(ConfigError, match=f"its {next(iter(change))}") as caught:
+        net.setParams(**change).fit(rows)
+    assert "forceResume" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore:checkpointPath holds all")
+def test_other_starting_weights_resume_only_a_fit_that_died(rows, kit, estimator, tmp_path):
+    def drawn(seed):
+        return net.setModel(kit.mlp(4, 8, 3, seed=seed))
+
+    net = estimator(epochs=3, maxRestarts=0, callbacks=[kit.after_epoch(Diary(tmp_path, at=2))])
+    with pytest.raises(TrainingError):
+        drawn(0).setCheckpointPath(tmp_path / "checkpoints").fit(rows)
+    model = drawn(1).fit(rows)
+    assert_same_fit(kit, model, estimator(epochs=3).fit(rows))
+    for epochs in (3, 4):
+        with pytest.raises(ConfigError, match="other starting weights.*forceResume"):
+            drawn(2).setEpochs(epochs).fit(rows)
+    assert_same_fit(kit, drawn(2).setParams(epochs=3, forceResume=True).fit(rows), model)
+
+
+@pytest.mark.one_framework
+@pytest.mark.filterwarnings("ignore:checkpointPath holds all")
+def test_a_search_that_died_keeps_its_finished_trials(rows, kit, estimator, tmp_path):
+    def search(seed):
+        net.setModel(kit.mlp(4, 8, 3, seed=seed))
+        return [net.fit(rows, {net.epochs: epochs}) for epochs in (1, 3)]
+
+    diary = Diary(tmp_path, at=2)
+    net = estimator(checkpointPath=tmp_path / "checkpoints", maxRestarts=0)
+    net.setCallbacks([kit.after_epoch(diary)])
+    with pytest.raises(TrainingError):
+        search(0)
+    assert diary.read() == [1, 1]
+    assert_same_fit(kit, search(1)[1], estimator(epochs=3).fit(rows))
+    assert diary.read() == [2, 3]
+    with pytest.raises(ConfigError, match="other starting weights.*forceResume"):
+        search(2)
+
+
+@pytest.mark.one_framework
+def test_a_pretrained_models_name_counts_also_after_a_failure(kit, tmp_path):
+    def net(name):
+        sizes = {"dim": 4, "hidden_dim": 4, "n_heads": 1, "n_layers": 1, "vocab_size": 9}
+        config = transformers.DistilBertConfig(name_or_path=name, **sizes)
+        network = transformers.DistilBertForSequenceClassification(config)
+        return kit.Estimator(model=network, loss="cross_entropy", epochs=2, **usual)
+
+    transformers = pytest.importorskip("transformers")
+    usual = {"checkpointPath": tmp_path / "checkpoints", "maxRestarts": 0, "verbose": 0}
+    usual |= {"callbacks": [kit.after_epoch(Diary(tmp_path, at=2))], "device": "cpu"}
+    rows = table(features=np.arange(24).reshape(8, 3) % 9, label=np.arange(8) % 2)
+    with pytest.raises(TrainingError):
+        net("cased").fit(rows)
+    with pytest.raises(ConfigError, match="its network.*forceResume"):
+        net("uncased").fit(rows)
+    assert len(net("cased").fit(rows).history) == 2
+
+
+@pytest.mark.one_framework
+@pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
+def test_a_fit_resumes_only_with_the_rows_that_it_held_out(
+    kit, estimator, tmp_path, monkeypatch, is_from_an_earlier_release
+):
+    x, y = blobs()
+    rows, backwards = table(features=x, label=y), table(features=x[::-1], label=y[::-1])
+    net = estimator(validationFraction=0.3, epochs=2)
+    whole = net.fit(rows)
+    with monkeypatch.context() as patch:
+        if is_from_an_earlier_release:
+            patch.setattr(recovery, "_HELD_OUT", "unknown to this release")
+        net.setParams(checkpointPath=tmp_path, epochs=1).fit(rows)
+    with pytest.raises(ConfigError, match="validationFraction would now hold out"):
+        net.setParams(epochs=2, forceResume=True).fit(backwards)
+    assert_same_fit(kit, net.fit(rows), whole)
+
+
+@pytest.mark.one_framework
+def test_marked_rows_resume_in_any_order(estimator, tmp_path):
+    columns = dict(zip(("features", "label"), blobs(), strict=True), held=np.arange(60) < 9)
+    net = estimator(validationIndicatorCol="held", checkpointPath=tmp_path)
+    first = net.fit(table(**columns))
+    backwards = table(**{name: each[::-1] for name, each in columns.items()})
+    assert net.setEpochs(2).fit(backwards).history[0] == first.history[0]
 
 
 @pytest.mark.slow_on_keras

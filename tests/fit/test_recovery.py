@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -120,7 +122,7 @@ def test_a_schedule_is_laid_out_anew_for_more_epochs(rows, kit, estimator, tmp_p
 
     net = estimator(lrScheduler="cosine", learningRate=0.1, checkpointPath=tmp_path / "c")
     net.setEpochs(1).fit(rows)
-    net.setParams(epochs=4, callbacks=[kit.after_epoch(note)]).fit(rows)
+    net.setParams(epochs=4, callbacks=[kit.after_epoch(note)], forceResume=True).fit(rows)
     assert float((tmp_path / "rate").read_text()) == pytest.approx(0.05)
 
 
@@ -136,16 +138,13 @@ def test_another_fits_checkpoint_is_refused_and_kept(spark, df, kit, estimator, 
         ({"model": kit.mlp(4, 8, 3, dropout=0.1)}, df, "its network"),
         ({"learningRate": 0.5}, df, "its learningRate is None, and this one's is 0.5"),
         ({}, frame(spark, features=x, label=y), "its data is 60 rows"),
+        ({"model": kit.mlp(4, 8, 3, dropout=0.5, seed=5)}, df, "other starting weights"),
+        ({}, df.orderBy("label"), "validationFraction would now hold out"),
         ({"epochs": 1}, df, "epochs is 1.*after 2 epochs"),
     ]:
         with pytest.raises(ConfigError, match=words):
             estimator(**usual | params).fit(rows)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
-    # Neither other initial weights nor another order of the rows make it another fit.
-    again = estimator(**usual | {"model": kit.mlp(4, 8, 3, dropout=0.5, seed=5)})
-    with pytest.warns(UserWarning, match="validationFraction now holds out|epochs already") as said:
-        assert len(again.fit(df.orderBy("label")).history) == 2
-    assert any("validationFraction now" in str(each.message) for each in said)
 
 
 @pytest.mark.one_framework
@@ -196,6 +195,10 @@ def test_checkpoint_format_version_2_is_continued(spark, kit, tmp_path):
     )
     net.setParams(learningRate=0.1, warmup=2, batchSize=5, stepsPerEpoch=2, device="cpu", verbose=0)
     rows = frame(spark, features=x.round(2), label=y)
-    whole, resumed = net.setEpochs(3).fit(rows), net.setCheckpointPath(folder).fit(rows)
+    whole = net.setEpochs(3).fit(rows)
+    # Other versions than those that wrote it change the fingerprints of torch's code.
+    versions = sys.version_info[:2], import_module("torch").__version__.partition("+")[0]
+    net.setParams(checkpointPath=folder, forceResume=versions != ((3, 11), "2.13.0"))
+    resumed = net.fit(rows)
     assert_same_weights(kit.weights(resumed.getModel()), kit.weights(whole.getModel()))
     assert resumed.history[0] == json.loads((FIXTURES / "torch_checkpoint_v2.json").read_text())
