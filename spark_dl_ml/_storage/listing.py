@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from pyarrow import fs
 
-from spark_dl_ml._errors import DataError, warn
+from spark_dl_ml._errors import DataError
 from spark_dl_ml._storage.locations import Location
 
 # Such a table's folder also holds the files of rows that were deleted or replaced.
@@ -68,9 +68,9 @@ def files_with_rows(location: Location, sizes: dict[str, int]) -> list[str]:
             f"{stray.lstrip('/')!r}. {_REMEDY}"
         )
     if None in _folder_keys(files[0]):
-        warn(
+        raise DataError(
             f"{location.url!r} has subfolders that are no partitions, as for {files[0][1:]!r}. "
-            "Spark would not read them, but this fit trains on them all."
+            "Name the one to train on, or end the path in '/*' to train on all of them."
         )
     return files
 

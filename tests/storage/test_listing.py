@@ -5,6 +5,7 @@ import json
 import pytest
 
 from spark_dl_ml import DataError
+from spark_dl_ml._storage.globs import expand
 from spark_dl_ml._storage.listing import data_files, list_files
 from spark_dl_ml._storage.locations import Location
 
@@ -50,9 +51,11 @@ def test_a_clean_commit_and_a_folder_that_is_merely_named_data_are_read(tmp_path
     assert found(tmp_path, files | others, "data") == ["p-tid-7-a"]
 
 
-def test_subfolders_that_are_no_partitions_are_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="no partitions, as for 'test/a'"):
-        assert found(tmp_path, ["test/a", "train/a"]) == ["test/a", "train/a"]
+def test_subfolders_that_are_no_partitions_are_refused_unless_a_glob_names_them(tmp_path):
+    with pytest.raises(DataError, match=r"no partitions, as for 'test/a'.*'/\*'"):
+        found(tmp_path, ["test/a", "train/a"])
+    assert found(tmp_path, [], "train") == ["a"]
+    assert expand(Location.of(f"{tmp_path}/*", {})).data_files() == ("/test/a", "/train/a")
 
 
 def test_a_streams_log_counts_from_its_last_compaction(tmp_path):
