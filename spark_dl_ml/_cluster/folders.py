@@ -4,16 +4,18 @@ A classic session writes plain files. Spark Connect can write only DataFrames, s
 becomes a folder of Parquet, with its bytes in chunks. Both kinds of session read both forms.
 """
 
+import json
 import re
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pandas as pd
 from py4j.protocol import Py4JJavaError
@@ -168,10 +170,48 @@ class _ThroughFrames(Folder):
     def replace_with(
         self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
     ) -> None:
-        """Delete the old content first, as nothing can be renamed. The metadata comes last."""
-        if self.exists():  # A partitioned table with no rows leaves no data file.
+        """Nothing can be renamed, so a save that replaces another goes whole into a subfolder.
+
+        Only then does the metadata point there, and the old files are deleted.
+        """
+        if not self.exists("metadata"):
+            self._fill(metadata, files, complete)
+            return
+        name = next(each for each in map("save-{}".format, count(1)) if not self._files(each))
+        inner = _ThroughFrames(self._spark, f"{self._path}/{name}")
+        try:
+            inner._fill(metadata, files, complete)
+        except BaseException:
+            with suppress(Exception):  # Whatever stays goes with the next save.
+                self._empty(name)
+            raise
+        try:
+            self._write_metadata(json.dumps(json.loads(metadata) | {"folder": name}))
+        except Exception as error:
+            raise OSError(
+                f"Cannot save to {self._path}, but the new save is whole at {inner._path}."
+            ) from error
+        root = self._files("metadata")[0].rsplit("/", 2)[0]
+        entries = {unquote(each.removeprefix(root).split("/")[1]) for each in self._files("")}
+        for old in entries - {name, "metadata"}:
+            self._empty(old)
+
+    def _files(self, name: str) -> list[str]:
+        """List the URLs of all files below an entry."""
+        reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", True)
+        return reader.load(self._literal(name)).inputFiles() if self.exists(name) else []
+
+    def _empty(self, name: str) -> None:
+        if self.exists(name):  # A partitioned table with no rows leaves no data file.
             nothing = self._spark.createDataFrame([], _CHUNKS).write.partitionBy("position")
-            nothing.option("partitionOverwriteMode", "static").parquet(self._path, "overwrite")
+            writer = nothing.option("partitionOverwriteMode", "static")
+            writer.parquet(f"{self._path}/{name}", "overwrite")
+
+    def _fill(
+        self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
+    ) -> None:
+        """Write a save into this folder itself. The metadata comes last, so a half never loads."""
+        self._empty("")
         for name, content in files.items():
             left = chunks.split(content)
             while some := list(islice(left, _CHUNKS_PER_UPLOAD)):
@@ -179,8 +219,11 @@ class _ThroughFrames(Folder):
                 writer = self._spark.createDataFrame(rows, _CHUNKS).coalesce(1).write
                 writer.parquet(f"{self._path}/{name}", "append")
         complete(self._path)
+        self._write_metadata(metadata)
+
+    def _write_metadata(self, metadata: str) -> None:
         line = self._spark.createDataFrame([(metadata,)], "value string")
-        line.coalesce(1).write.text(f"{self._path}/metadata", compression="none")
+        line.coalesce(1).write.mode("overwrite").text(f"{self._path}/metadata", compression="none")
 
     def read(self, name: str) -> Content:
         whole = self._spark.read.format("binaryFile").load(self._literal(name))

@@ -143,6 +143,8 @@ class StageReader(MLReader[P], Generic[P]):
         path = os.fspath(path)
         folder = folder_at(self.sparkSession, path)
         metadata = self._metadata(folder, path)
+        if "folder" in metadata:  # It replaced another under Spark Connect.
+            return self.load(f"{path}/{metadata['folder']}")
         read = folder.read_chunks if metadata.get("inChunks") else folder.read
         files = {}
         for name, expected in metadata["files"].items():
