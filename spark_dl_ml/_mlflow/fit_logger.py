@@ -19,7 +19,7 @@ from spark_dl_ml._mlflow.async_logger import PATIENCE_SECONDS, logger_for
 from spark_dl_ml._train.plots import plot_history
 from spark_dl_ml._worker.channel import Message
 
-_CLAIMED_TAG = "spark_dl_ml.estimator"
+CLAIMED_TAG = "spark_dl_ml.estimator"
 _LONGEST_PARAM = 6000
 
 
@@ -30,6 +30,14 @@ class MlflowRun:
 
     def __repr__(self) -> str:
         return f"Run({self.id})"  # The URI may hold a password.
+
+
+@dataclass
+class LoggedFit:
+    """Where MLflow has a model's Params and metrics. The logger's thread may fill `run` in late."""
+
+    run: MlflowRun | None = None
+    kept_epoch: int = 0
 
 
 def active_run() -> MlflowRun | None:
@@ -54,6 +62,7 @@ class FitLogger:
         self._data: dict[str, Any] = {}
         self._open: bool | None = None
         self._problem: str | None = None
+        self._logged = LoggedFit()
         # Only the async logger's thread touches these.
         self._client: Any = None
         self._run_id: str | None = None
@@ -89,6 +98,10 @@ class FitLogger:
             if new := {name: value for name, value in record.items() if name not in known}:
                 known |= new
                 self._send(partial(self._log_metrics, new, record["epoch"], time.time()))
+
+    def for_model(self, kept_epoch: int) -> LoggedFit:
+        self._logged.kept_epoch = kept_epoch
+        return self._logged
 
     def tag(self, name: str, value: str) -> None:
         self._send(lambda: self._client.set_tag(self._run_id, name, value))
@@ -136,12 +149,13 @@ class FitLogger:
         run = self._client.get_run(self._parent.id)
         if run.info.status != "RUNNING":  # The estimator was copied within it, long ago.
             return
-        if self._direct and _CLAIMED_TAG not in run.data.tags:
-            self._client.set_tag(self._parent.id, _CLAIMED_TAG, self._name)
+        if self._direct and CLAIMED_TAG not in run.data.tags:
+            self._client.set_tag(self._parent.id, CLAIMED_TAG, self._name)
         else:
-            tags = {"mlflow.parentRunId": self._parent.id, _CLAIMED_TAG: self._name}
+            tags = {"mlflow.parentRunId": self._parent.id, CLAIMED_TAG: self._name}
             run = self._client.create_run(run.info.experiment_id, tags=tags)
         self._run_id = run.info.run_id
+        self._logged.run = MlflowRun(self._parent.tracking_uri, run.info.run_id)
         # A Param cannot be logged anew. Autologging writes the same text, whoever comes first.
         new = {name: value for name, value in self._params.items() if name not in run.data.params}
         params = [Param(name, str(value)[:_LONGEST_PARAM]) for name, value in new.items()]

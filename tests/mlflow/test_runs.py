@@ -64,6 +64,25 @@ def test_later_fits_are_children_unless_logging_is_off(df, kit, estimator, run):
     assert found == [("2", "FINISHED"), ("0", "FAILED")]
 
 
+@pytest.mark.skipif(mlflow.__version__.startswith("2."), reason="its models have no params")
+def test_a_logged_model_has_the_params_and_metrics_of_its_own_fit(rows, estimator, run):
+    def record(model):
+        info = model.logModel("net", pip_requirements=[], params={"note": 1}, tags={"team": "a"})
+        return mlflow.get_logged_model(info.model_id)
+
+    models = [estimator(epochs=epochs).fit(rows) for epochs in (2, 3)]
+    for model in models:
+        logged = record(model)
+        assert logged.params["epochs"] == str(len(model.history))
+        assert (logged.params["note"], logged.tags["team"]) == ("1", "a")
+        assert (logged.source_run_id, logged.status) == (run.info.run_id, "READY")
+        losses = [(each.step, each.value) for each in logged.metrics if each.key == "loss"]
+        assert losses == [(len(model.history), model.history[-1]["loss"])]
+    for model, own in zip(models, [run, *children(run)], strict=True):
+        assert curve(own, "loss") == [(each["epoch"], each["loss"]) for each in model.history]
+    assert record(estimator(logToMlflow=False).fit(rows)).params == {"note": "1"}
+
+
 def test_a_copy_does_not_log_into_a_run_that_has_ended(df, estimator, run):
     copied = estimator().copy()
     mlflow.end_run()
