@@ -11,11 +11,15 @@ from contextlib import contextmanager
 
 from spark_dl_ml._cluster import heartbeat
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._log import log
 from spark_dl_ml._storage.store import FileStore
 
 _PREFIX = "_running-"
 _RENEWAL_SECONDS = 2
 _PATIENCE_SECONDS = 10
+# Spark looks for cancelled tasks every 2 seconds, and kills their Python 2 seconds later. A rank
+# in a process of its own takes another second to notice.
+_KILL_SECONDS = 6
 
 
 @contextmanager
@@ -40,6 +44,12 @@ def lease(store: FileStore) -> Iterator[None]:
             yield
     finally:
         store.discard([name])
+
+
+def outlast_cancelled_workers() -> None:
+    """Wait, with the lease held, until a cancelled job's workers can write no more checkpoints."""
+    log.info("Waiting %d seconds for Spark to stop the workers", _KILL_SECONDS)
+    time.sleep(_KILL_SECONDS)
 
 
 def _outwait(store: FileStore, earlier: list[str]) -> None:
