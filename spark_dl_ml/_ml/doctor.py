@@ -59,10 +59,14 @@ def doctor(
             _dependencies.check_floors(on_driver, "The driver")
         with noting():
             if location := store_path_of(params, spark):
-                store = stack.enter_context(temporary_store(location))
+                store = stack.enter_context(temporary_store(location)).child("doctor").claim()
+                store.write({"driver": b"written"})
         with noting():
             placement.check_settings(spark)
             visits = launch(spark, placement, partial(_visit, store), nothing)
+        with noting():
+            if store:
+                _read(store, store.names())
     for name in filter(on_driver.get, _PACKAGES):
         with noting():
             versions.compare({name: each.versions[name]} for each in visits)
@@ -112,7 +116,7 @@ def _visit(store: FileStore | None, rank: Rank) -> _Visit:
     reaches = {
         "the others": works(partial(_reach_peers, rank)) if rank.world > 1 else "not tried",
         "the driver": "yes" if rank.send({"log": ""}) else "no, so no progress is shown",
-        "the store": works(store.check_reachable) if store else "none is set",
+        "the store": works(partial(_use_store, store, rank)) if store else "none is set",
     }
     rank.wait_for_all()  # The others may still be knocking at this rank's port.
     lines = [
@@ -129,6 +133,20 @@ def _visit(store: FileStore | None, rank: Rank) -> _Visit:
             "spark.executor.resource.gpu.amount and a discovery script, or device='cuda'."
         )
     return _Visit(found, lines, problems)
+
+
+def _use_store(store: FileStore, rank: Rank) -> None:
+    """Read what the driver has written, and write a file as a checkpoint is written."""
+    store.check_reachable()
+    _read(store, ["driver"])
+    with store.create_atomically(f"worker-{rank.index}") as stream:
+        stream.write(b"written")
+
+
+def _read(store: FileStore, names: list[str]) -> None:
+    for name in names:
+        with store.open(name) as stream:
+            stream.read()
 
 
 def _reach_peers(rank: Rank) -> None:

@@ -6,6 +6,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -66,7 +67,7 @@ class PetastormSource(FrameSource):
             manifest = Manifest.merged(
                 selection.columns, (p for p in parts if isinstance(p, Manifest))
             )
-            folder = Location(converter.cache_dir_url)
+            folder = replace(store.location, url=converter.cache_dir_url)
             yield Rows(manifest, _list_groups(folder, manifest, selection.validates))
         finally:
             converter.delete()

@@ -11,11 +11,8 @@ from pyarrow import fs
 
 from spark_dl_ml._errors import ConfigError
 
-_CLIENT_JARS = ("hadoop-client*", "slf4j-api*", "jcl-over*")
-
-
-class NoClient(ConfigError):
-    """This machine lacks what it takes to reach any HDFS."""
+# libhdfs itself calls commons-lang, and Hadoop 3's crashes the process without it.
+_CLIENT_JARS = ("hadoop-client*", "slf4j-api*", "jcl-over*", "commons-lang*")
 
 
 def connect(scheme: str, authority: str, options: dict[str, Any]) -> fs.FileSystem:
@@ -32,7 +29,7 @@ def connect(scheme: str, authority: str, options: dict[str, Any]) -> fs.FileSyst
     except OSError as error:
         if "Unable to load" not in str(error):
             raise
-        raise NoClient(
+        raise ConfigError(
             "HDFS needs libhdfs.so and Java on the driver and all executors. Set HADOOP_HOME, or "
             f"ARROW_LIBHDFS_DIR to the folder that has it, and JAVA_HOME. {error}"
         ) from None
@@ -52,7 +49,7 @@ def _class_path() -> list[str]:
     for folder in (Path(home, "jars") for home in homes if home):
         if any(folder.glob(_CLIENT_JARS[0])):
             return [settings, *(str(jar) for name in _CLIENT_JARS for jar in folder.glob(name))]
-    raise NoClient(
+    raise ConfigError(
         "HDFS needs Hadoop's jars on the driver and all executors. Set HADOOP_HOME, or CLASSPATH "
         "to what `hadoop classpath --glob` prints."
     )

@@ -31,6 +31,8 @@ class Location:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     inherited: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The options that follow from Spark's own settings."""
+    encrypted_by: str | None = None
+    """The setting by which Spark encrypts what it writes here. pyarrow cannot follow it."""
 
     @classmethod
     def of(cls, given: str, options: Mapping[str, Any]) -> "Location":
@@ -74,7 +76,7 @@ class Location:
             raise ConfigError(f"Cannot {action} {self.url!r}. {remedy} {problem}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Location, (self.url, self.options, self.inherited)
+        return Location, (self.url, self.options, self.inherited, self.encrypted_by)
 
     @cached_property
     def _connection(self) -> tuple[fs.FileSystem, str]:
@@ -93,7 +95,8 @@ class Location:
 
     def _quote(self, error: Exception) -> str:
         text = f"{error}"
-        secrets = [*_secrets_in(self.options), *_secrets_in({**self.inherited, "extra_conf": {}})]
+        keys = {**self.inherited, "extra_conf": None, "user": None}
+        secrets = [*_secrets_in(self.options), *_secrets_in(keys)]
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "<redacted>")
         return f"{type(error).__name__}: {text[:600]}"

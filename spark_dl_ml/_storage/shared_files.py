@@ -19,7 +19,7 @@ def open_shared(name: str, chunks: Iterable[bytes]) -> LocalFile:
     if (scratch := scratch_folder()) is None:  # Nobody would remove it.
         with tempfile.TemporaryDirectory() as folder:
             return _written(Path(folder, name), chunks)
-    (shared := Path(scratch, "spark-dl-ml-weights")).mkdir(exist_ok=True)
+    (shared := Path(scratch, "spark-dl-ml-weights")).mkdir(0o700, exist_ok=True)
     with (shared / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError):

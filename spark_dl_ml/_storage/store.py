@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from spark_dl_ml._errors import ConfigError, warn
-from spark_dl_ml._storage import lazy_files
+from spark_dl_ml._storage import lazy_files, permissions
 from spark_dl_ml._storage.lazy_files import Content, LazyFile, scratch_folder
 from spark_dl_ml._storage.locations import Location
 
@@ -29,7 +29,10 @@ class FileStore:
     """What error messages call it."""
 
     def explain_errors(self, action: str) -> AbstractContextManager[None]:
-        remedy = "The driver and all executors must reach it. Check it, and storageOptions."
+        remedy = (
+            "The driver and all executors must reach it, and their users must be allowed to write "
+            "there. Check it, and storageOptions."
+        )
         return self.location.explain_errors(f"{action} {self.param}", remedy)
 
     def claim(self) -> "FileStore":
@@ -48,15 +51,28 @@ class FileStore:
                 raise FileNotFoundError("The folder that the driver made is not there.")
 
     def make_folder(self, name: str = "") -> None:
+        if setting := self.location.encrypted_by:
+            raise ConfigError(
+                f"Spark encrypts by {setting}, which pyarrow cannot do for {self.param}. Choose "
+                "another store. Or make that key the bucket's default, and empty the setting: for "
+                "S3A, set fs.s3a.bucket.BUCKET.encryption.algorithm to ''."
+            )
         with self.explain_errors("write to"):
+            filesystem, path = self.location.filesystem, self._path(name).rstrip("/")
+            if filesystem.type_name == "local" and not os.path.isdir(path):
+                filesystem.create_dir(path)
+                permissions.restrict(path, path)
             # S3 needs none. pyarrow would ask about the bucket, which a user's keys may not do.
-            if self.location.filesystem.type_name != "s3":
-                self.location.filesystem.create_dir(self._path(name).rstrip("/"))
+            elif filesystem.type_name != "s3":
+                filesystem.create_dir(path)
 
     @contextmanager
     def create(self, name: str) -> Iterator[pa.NativeFile]:
-        create = self.location.filesystem.open_output_stream
-        with self.explain_errors("write to"), create(self._path(name), compression=None) as stream:
+        create, path = self.location.filesystem.open_output_stream, self._path(name)
+        with self.explain_errors("write to"), create(path, compression=None) as stream:
+            # A folder that the user made, as for checkpoints, may be open to all.
+            if self.location.filesystem.type_name == "local":
+                permissions.restrict(path, os.path.dirname(path))
             yield stream
 
     @contextmanager

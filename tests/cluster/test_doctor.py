@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 from spark_dl_ml import doctor
+from spark_dl_ml._storage.store import FileStore
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -32,3 +33,16 @@ def test_a_problem_comes_with_its_setting(capsys, arguments, advice):
     report = capsys.readouterr().out
     assert advice in report.partition("Problems:")[2]
     assert "SECRET" not in report
+
+
+def test_a_store_that_a_worker_sees_but_cannot_write_to(capsys, tmp_path, monkeypatch):
+    def obstruct(store, files):
+        write(store, files)
+        store.make_folder("worker-0.unfinished")  # Modes would not stop a test that runs as root.
+
+    write = FileStore.write
+    monkeypatch.setattr(FileStore, "write", obstruct)
+    doctor(storePath=tmp_path, numWorkers=1)
+    found, _, problems = capsys.readouterr().out.partition("Problems:")
+    assert "the store: NO" in found
+    assert "Cannot write to storePath" in problems

@@ -14,9 +14,11 @@ import pytest
 from pyarrow import fs
 
 from spark_dl_ml._storage.locations import Location
+from tests.deployed.hosts import QUICK_JAVA
 from tests.frames import wait_for
 
 INSTALLED = Path(os.environ.get("STORES", "unset")).absolute()
+HDFS_USER = "alice"
 
 
 @dataclass
@@ -121,7 +123,10 @@ def azurite(folder):
 
 @contextmanager
 def hdfs(folder):
-    """It is Spark's default file system, so its paths have no scheme."""
+    """It is Spark's default file system, so its paths have no scheme.
+
+    Only Spark's user may write there. As in a YARN container, the processes have another one.
+    """
     home, (port, data_port) = installed("hdfs"), free_ports(2)
     address = f"hdfs://127.0.0.1:{port}"
     client = {"fs.defaultFS": address, "dfs.replication": 1, "ipc.client.connect.max.retries": 1}
@@ -138,19 +143,22 @@ def hdfs(folder):
     (folder / "server/log4j.properties").write_text("".join(f"log4j.{n}\n" for n in logging))
     jars = next(home.glob("spark/**/hadoop-hdfs-*.jar")).parent
     java = [home / "java/bin/java", "-Xmx256m", "-cp", f"{folder}/conf:{folder}/server:{jars}/*"]
+    owner = {"HADOOP_USER_NAME": HDFS_USER}
     name_node = [*java, "org.apache.hadoop.hdfs.server.namenode.NameNode"]
     data_node = [*java, "org.apache.hadoop.hdfs.server.datanode.DataNode"]
-    subprocess.run([*name_node, "-format"], check=True, capture_output=True)
+    subprocess.run([*name_node, "-format"], check=True, capture_output=True, env=os.environ | owner)
     with (
         pytest.MonkeyPatch.context() as patch,
-        serving(name_node, port, folder / "name.log") as server,
-        serving(data_node, data_port, folder / "data.log"),
+        serving(name_node, port, folder / "name.log", **owner) as server,
+        serving(data_node, data_port, folder / "data.log", **owner),
     ):
         patch.setenv("ARROW_LIBHDFS_DIR", str(home))
         patch.setenv("HADOOP_CONF_DIR", str(folder / "conf"))
         wait_for(lambda: "Successfully sent block report" in (folder / "data.log").read_text())
         links = {"spark.hadoop.fs.viewfs.mounttable.all.link./linked": f"{address}/mine"}
-        yield Store("/mine", Location.of(address, {}).filesystem, "/mine", server, {}, links)
+        user = {"spark.driver.extraJavaOptions": f"{QUICK_JAVA} -DHADOOP_USER_NAME={HDFS_USER}"}
+        filesystem = Location.of(address, {"user": HDFS_USER}).filesystem
+        yield Store("/mine", filesystem, "/mine", server, {}, links | user)
 
 
 def _write_settings(file, settings):

@@ -1,5 +1,6 @@
 """Through a real Spark Connect server, in a process of its own."""
 
+import getpass
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
 from pyspark.sql import SparkSession
 
 from spark_dl_ml import ConfigError, HalvingSearch, TabularClassifier, TrainingError, run
+from spark_dl_ml._cluster import folders, paths
 from tests.deployed.sessions import QUIET
 from tests.faults import Diary
 from tests.frames import assert_same_weights, frame, run_script, wait_for
@@ -56,6 +58,37 @@ def test_fit_transform_save_and_load(check_fit, df, kit, tmp_path):
     loaded = kit.Model.load(path)
     assert (loaded.uid, loaded.history) == (model.uid, model.history)
     assert loaded.transform(df).collect() == model.transform(df).collect()
+
+
+@pytest.mark.one_framework
+@pytest.mark.usefixtures("spark")
+def test_an_old_save_stays_until_the_new_one_is_whole(kit, tmp_path, monkeypatch):
+    def save(seed):
+        kit.Model(model=kit.mlp(4, 3, seed=seed)).write().overwrite().save(path)
+
+    def assert_holds(seed):
+        found = kit.weights(kit.Model.load(path).getModel())
+        assert_same_weights(found, kit.weights(kit.mlp(4, 3, seed=seed)), 0)
+        assert len(list(path.rglob(f"{kit.WEIGHTS_FILE}/*.parquet"))) == 1
+
+    def fail(*_):
+        raise OSError("No space left")
+
+    path = tmp_path / "naive model [1]"
+    save(0)
+    for seed in (1, 2):
+        with monkeypatch.context() as patch:
+            patch.setattr(folders._ThroughFrames, "_write_metadata", fail)
+            with pytest.raises(OSError, match="No space left"):
+                save(9)
+        assert_holds(seed - 1)
+        save(seed)
+    assert_holds(2)
+
+
+def test_hdfs_is_used_as_the_servers_user(spark):
+    assert paths.locate(spark, "hdfs://127.0.0.1:1/x", {}).inherited["user"] == getpass.getuser()
+    assert spark.sql("set hadoop.security.authentication").first()[1] == "simple"
 
 
 def test_what_a_classic_session_saved_loads(spark, kit):

@@ -116,10 +116,15 @@ def test_viewfs_one_replica_and_the_keys_of_another_store(spark, store, df, esti
 
 
 @on_hdfs
-def test_a_path_that_exists_here_stays_local(df, estimator, tmp_path):
-    with pytest.warns(UserWarning, match="taken for a local path"):
-        estimator(checkpointPath=tmp_path).fit(df)
-    assert list(tmp_path.iterdir())
+def test_files_belong_to_sparks_user_alone(spark, store, at, df, estimator):
+    estimator(**at(storePath="staging", checkpointPath="private")).fit(df)
+    jvm, settings = internals.hadoop(spark)
+    paths = map(jvm.org.apache.hadoop.fs.Path, ["/mine/private", *store.files("private")])
+    found = [path.getFileSystem(settings).getFileStatus(path) for path in paths]
+    assert {each.getOwner() for each in found} == {stores.HDFS_USER}
+    assert {each.getPermission().toString() for each in found} == {"rwx------", "rw-------"}
+    with pytest.raises(ConfigError, match="Cannot write to storePath.*allowed to write"):
+        estimator(storePath=store.url, storageOptions={"user": "yarn"}).fit(df)
 
 
 @on_hdfs

@@ -1,12 +1,13 @@
 """Which file system and path a URL stands for. Nothing here connects to anything."""
 
 import os
+from zipfile import ZipFile
 
 import pytest
 from pyarrow import fs
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._storage import hadoop_settings
+from spark_dl_ml._storage import hadoop_settings, hdfs
 from spark_dl_ml._storage.locations import Location
 
 
@@ -75,12 +76,56 @@ IN_HOUSE = {"endpoint_override": "in-house", "access_key": "a", "secret_key": "b
         ("s3://x/y", S3A, {}, IN_HOUSE),
         ("s3://x/y", S3A, {"access_key": "own"}, {}),
         ("s3://x/y", S3A | {"fs.s3.impl": "EmrFileSystem"}, {}, {}),
+        ("s3a://x/y", {"fs.s3a.endpoint.region": "eu-west-3"}, {}, {"region": "eu-west-3"}),
+        ("gs://x/y", S3A, {}, {}),
         ("abfs://x@a.dfs.b/y", {"fs.azure.account.key.a.dfs.b": "k"}, {}, {"account_key": "k"}),
         ("abfs://x@c.dfs.b/y", {"fs.azure.account.key.a.dfs.b": "k"}, {}, {}),
     ],
 )
 def test_sparks_keys_go_only_to_the_place_that_spark_means(url, settings, own, expected):
     assert hadoop_settings.inherited(url, settings, own) == expected
+
+
+ALGORITHM, OF_X = "fs.s3a.encryption.algorithm", "fs.s3a.bucket.x.encryption.algorithm"
+AZURE_KEY = "fs.azure.encryption.encoded.client-provided-key"
+
+
+@pytest.mark.parametrize(
+    ("url", "settings", "encrypts"),
+    [
+        ("s3a://x/y", {ALGORITHM: "SSE-KMS"}, True),
+        ("s3://x/y", {"fs.s3a.server-side-encryption-algorithm": "SSE-C", ALGORITHM: ""}, True),
+        ("s3a://x/y", {OF_X: "CSE-KMS"}, True),
+        ("s3a://z/y", {OF_X: "CSE-KMS"}, False),
+        ("s3a://x/y", {ALGORITHM: "SSE-KMS", OF_X: ""}, False),
+        ("s3a://x/y", {ALGORITHM: "AES256"}, False),
+        ("s3a://x/y", {ALGORITHM: "AES256"} | S3A, True),
+        ("s3://x/y", {ALGORITHM: "SSE-KMS", "fs.s3.impl": "EmrFileSystem"}, False),
+        ("s3://x/y", {"fs.s3.serverSideEncryption.kms.keyId": "k"}, True),
+        ("s3://x/y", {"fs.s3.cse.enabled": "false"}, False),
+        ("gs://x/y", {"fs.gs.encryption.key": "k"}, True),
+        ("abfs://x@a.dfs.b/y", {f"{AZURE_KEY}.a.dfs.b": "k"}, True),
+        ("abfs://x@c.dfs.b/y", {f"{AZURE_KEY}.a.dfs.b": "k"}, False),
+    ],
+)
+def test_sparks_own_encryption_is_noticed(url, settings, encrypts):
+    expected = next(iter(settings)) if encrypts else None
+    assert hadoop_settings.encrypting_setting(url, settings) == expected
+
+
+@pytest.mark.any_spark
+def test_sparks_jars_have_the_classes_that_libhdfs_loads_at_its_start(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"HADOOP_HOME": str(tmp_path)})
+    monkeypatch.setattr(fs, "HadoopFileSystem", lambda *_, **__: None)
+    hdfs.connect("hdfs", "", {})
+    found = set()
+    for jar in os.environ["CLASSPATH"].split(os.pathsep):
+        with ZipFile(jar) as archive:
+            found.update(archive.namelist())
+    wanted = ["commons/lang3/exception/ExceptionUtils", "commons/lang/exception/ExceptionUtils"]
+    wanted += ["hadoop/hdfs/DistributedFileSystem", "hadoop/hdfs/ReadStatistics"]
+    wanted += ["hadoop/hdfs/DFSHedgedReadMetrics", "hadoop/net/unix/DomainSocket"]
+    assert {f"org/apache/{name}.class" for name in wanted} <= found
 
 
 def test_an_unknown_scheme_is_explained():

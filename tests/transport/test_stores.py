@@ -16,6 +16,7 @@ from spark_dl_ml import ConfigError
 from spark_dl_ml._fit import recovery
 from spark_dl_ml._storage.locations import Location
 from tests.frames import assert_same_weights, blobs
+from tests.storage.settings import setting
 
 pytestmark = pytest.mark.one_framework
 
@@ -75,6 +76,17 @@ def test_parquet_is_read_from_s3_with_fsspecs_option_names(kit, estimator, port,
     trained = net.fitOnParquet(f"s3://{bucket.name}/rows").getModel()
     plain = kit.train_plainly(kit.mlp(4, 8, 3), x, y, rate=0.5, epochs=1)
     assert_same_weights(kit.weights(trained), plain)
+
+
+@pytest.mark.parametrize("param", ["storePath", "checkpointPath"])
+def test_nothing_is_written_without_sparks_encryption(spark, df, estimator, port, bucket, param):
+    net = estimator(storageOptions=options_for(port), **{param: f"s3a://{bucket.name}/x"})
+    with (
+        setting(spark, "fs.s3a.encryption.algorithm", "SSE-KMS"),
+        pytest.raises(ConfigError, match=f"encrypts by fs.s3a.encryption.algorithm.*{param}"),
+    ):
+        net.fit(df)
+    assert not list(bucket.objects.all())
 
 
 def test_another_scheme_goes_through_fsspec(df, estimator, tmp_path):
