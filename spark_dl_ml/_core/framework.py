@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -32,6 +32,9 @@ EpochRecord = dict[str, Any]
 
 
 Predict = Callable[[Inputs], dict[str, np.ndarray]]
+
+OwnCode = Literal["none", "hooks", "all"]
+"""What runs of a network's own code for predicting: its hooks, or also its `predict_step`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,6 +304,10 @@ class Framework(ABC):
         return self.settings_of(network)
 
     @abstractmethod
+    def trainable_weights(self, network: Any) -> Iterator[np.ndarray]:
+        """Yield the values that `network_settings` leaves out, one tensor at a time."""
+
+    @abstractmethod
     def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
         """Serialize a network, and `extras`: other objects of the user's, which may refer to it."""
 
@@ -335,6 +342,10 @@ class Framework(ABC):
     def warn_of_hoarding(self) -> None:
         """Warn a driver that holds all memory of the GPUs which its tasks are to use."""
         return None
+
+    def as_scored(self, network: Any, own_code: OwnCode) -> Any:
+        """Return what `probe` and `predictor` must get for this code to run."""
+        return network
 
     @abstractmethod
     def probe(self, network: Any, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:

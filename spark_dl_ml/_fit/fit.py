@@ -167,7 +167,12 @@ class Fit:
         stored = store.get(self.result.network or {})
         files = {name: lazy_files.keep(name, content) for name, content in stored.items()}
         store.discard(store.names())
+        self.finish()
         return PackedNetwork(self.framework.name, files, self.plan.float_type)
+
+    def finish(self) -> None:
+        """Note that no later fit has anything to complete, as of a trial that a search dropped."""
+        self._recovery.finish()
 
     @property
     def workers(self) -> int:
@@ -270,6 +275,7 @@ class Fit:
         restarts, most = 0, self.params.getMaxRestarts()
         while True:
             self._job = next_attempt(self._job, self.workers, self._epochs, until)
+            self._recovery.begin()
             placement = self._with_spare_cores()
             try:
                 return TrainResult.merged(

@@ -1,6 +1,7 @@
 """Reads an estimator's Params into plain objects, which need no Spark and can be sent to ranks."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -85,7 +86,7 @@ def config_of(params: EstimatorParams, spark: SparkSession) -> TrainConfig:
             "are held out. Set validationFraction or validationIndicatorCol."
         )
     limit = params.getMemoryLimit()
-    return TrainConfig(
+    config = TrainConfig(
         callbacks=params.getCallbacks(),
         epochs=params.getEpochs(),
         batch_size=params.getBatchSize(),
@@ -102,8 +103,9 @@ def config_of(params: EstimatorParams, spark: SparkSession) -> TrainConfig:
         precision=params.getPrecision(),
         gpu_fast_paths=context.gpu_fast_paths(spark),
         memory_limit=converters.to_bytes(limit) if limit else None,
-        **_of_the_step(params) | _of_the_framework(params) | dict(params._config_fields),
+        **_of_the_step(params) | _of_the_framework(params),
     )
+    return replace(config, **dict(params._config_fields))
 
 
 def _of_the_step(params: EstimatorParams) -> dict[str, Any]:

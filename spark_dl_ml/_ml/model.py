@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, Row, types
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._core.config import check_precision
-from spark_dl_ml._core.framework import Framework, PackedNetwork, load_framework
+from spark_dl_ml._core.framework import Framework, OwnCode, PackedNetwork, load_framework
 from spark_dl_ml._core.heads import UNNAMED, Head, Role
 from spark_dl_ml._core.pickling import (
     CODE_FILE,
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
 class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
     _framework: ClassVar[str]
     _other_defaults = (("task", "raw"),)
+    _runs_own_code = True  # Horovod's models call forward alone.
 
     history: list[dict[str, Any]]
     """For each epoch: `epoch`, `loss`, the metrics, their `val_` twins, `rows` and timings."""
@@ -88,7 +89,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
     def labels(self) -> list[Any]:
         """A classifier's classes, in the order of `probability`."""
         heads = self._heads or probing.heads_of_made_up_columns(
-            load_framework(self._framework), self.getModel, self
+            load_framework(self._framework), self._as_scored, self
         )
         (first, *_), task = _with_task(heads), self.getTask()
         return list(self._named(first if task == "auto" else replace(first, task=task)).classes)
@@ -162,6 +163,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             warn("predictStep does nothing in exportOnnx, which writes the network's forward pass.")
         if layer := self.getOutputLayer():
             network = framework.cut_at(network, layer)
+        network = framework.as_scored(network, self._own_code)
         if dataset is not None:
             features = self._features(Schema.of(dataset), "error")
             features = narrow_features(features, self._network.float_type)
@@ -227,6 +229,19 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         if self._packed is None:
             raise ConfigError(f"{type(self).__name__} has no network. Pass one as model, or fit.")
         return self._packed
+
+    @property
+    def _own_code(self) -> OwnCode:
+        """A `predict_step` gives the raw output. A task needs scores, which it may not return."""
+        if self.getPredictStep() is not None or not self._runs_own_code:
+            return "none"
+        tasks = {head.task for head in self._heads} or {self.getTask()}
+        # Before format 3, which brought the fit's Params, a fit took the heads from forward.
+        is_raw = tasks <= {"raw", "auto"} and bool(self._fitted_with or not self._heads)
+        return "all" if is_raw and not self.getOutputLayer() else "hooks"
+
+    def _as_scored(self) -> Any:
+        return load_framework(self._framework).as_scored(self.getModel(), self._own_code)
 
     def _take(self, model: Any) -> None:
         framework = load_framework(self._framework)
@@ -328,6 +343,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             precision=self.getPrecision(),
             step=step,
             layer=self.getOutputLayer(),
+            own_code=self._own_code,
         )
 
     def _device(self, framework: Framework) -> str:
@@ -364,7 +380,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
                 "This network gave no output for its features alone, so transform cannot call it. "
                 "Set predictStep or outputLayer, or for text use TextGenerator."
             )
-        heads = probing.heads_of(framework, self.getModel, features, self.getInferenceBatchSize())
+        heads = probing.heads_of(framework, self._as_scored, features, self.getInferenceBatchSize())
         return [replace(head, task="raw" if task == "auto" else task) for head in heads]
 
     def _contents(self) -> SavedStage:

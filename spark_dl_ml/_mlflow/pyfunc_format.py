@@ -54,6 +54,7 @@ def write(scoring: ScoringPlan, folder: Path) -> None:
         and {name: getattr(features.preprocess, name) for name in _OF_PREPROCESS},
         "outputSchema": spec.step and spec.step.schema,
         "outputLayer": spec.layer,
+        "ownCode": spec.own_code,
         "heads": [head.to_json() for head in spec.heads],
         "outputs": [[o.name, o.head.key, o.role, *o.labels] for o in scoring.outputs],
         "threshold": scoring.threshold,
@@ -106,6 +107,7 @@ def read(folder: Path) -> ScoringPlan:
         precision=saved["precision"],
         step=step,
         layer=saved.get("outputLayer"),
+        own_code=saved.get("ownCode", "none" if step else "hooks"),
     )
     return ScoringPlan(
         networks=(spec,),

@@ -16,6 +16,8 @@ def warn_of_training_params(
     spread = config.parallelism
     if config.patience is None:
         _warn(params, ("earlyStoppingMetric", "greaterIsBetter"), "without earlyStoppingPatience")
+    if not params.getCheckpointPath():
+        _warn(params, ["forceResume"], "without checkpointPath")
     if config.workers == 1:
         between_workers = ["networkInterface", "gradientCompression", "tensorParallel"]
         between_workers += [] if spread.cpu_offload else ["strategy"]

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from spark_dl_ml._core.framework import Files, Framework, Predict, load_framework
+from spark_dl_ml._core.framework import Files, Framework, OwnCode, Predict, load_framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
 from spark_dl_ml._data.invalid_rows import REMEDY, Reasons, without_invalid
@@ -49,6 +49,7 @@ class NetworkSpec:
     precision: str
     step: PredictStep | None = None
     layer: str | None = None
+    own_code: OwnCode
     id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
     """The same for all tasks of one transform."""
 
@@ -222,7 +223,7 @@ class LoadedNetwork:
 
 
 def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEntry:
-    key = (spec.network_id, gpu, spec.precision, spec.layer, spec.step)
+    key = (spec.network_id, gpu, spec.precision, spec.layer, spec.step, spec.own_code)
     if (loaded := _alive.get(key)) is None:
         files = spec.fetch()
         size = sum(map(len, files.values()))
@@ -234,6 +235,7 @@ def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEnt
             memory.unfreeze()
         network = framework.load(files, gpu)
         network = framework.cut_at(network, spec.layer) if spec.layer else network
+        network = framework.as_scored(network, spec.own_code)
         make = partial(spec.step.predictor, framework) if spec.step else framework.predictor
         accelerator = None if gpu is None else framework.accelerator(gpu)
         loaded = _CacheEntry(network, make(network, spec.precision), size, accelerator)

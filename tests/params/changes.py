@@ -183,6 +183,7 @@ def of_estimators(kit, folder):
         "logToMlflow": [Change(False)],
         "verbose": [Change(1), Change(2, {"verbose": 1})],
         "checkpointPath": [Change(folder / "place" / "checkpoints", watching)],
+        "forceResume": [Warned(True)],
         "maxRestarts": [Refused(0, {"callbacks": [kit.after_epoch(die_once)]})],
         "timeout": [Refused(2, TWO | {"maxRestarts": 0, "callbacks": [kit.before_step(dawdle)]})],
     }
