@@ -13,8 +13,8 @@ from spark_dl_ml._core.framework import EpochRecord, Framework, PackedNetwork
 from spark_dl_ml._core.metrics import greater_is_better
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
-from spark_dl_ml._errors import ConfigError, SlotsLost, TrainingError, WorkerLost, warn
-from spark_dl_ml._fit import decisions, encoding, from_params, label_columns, narrowing
+from spark_dl_ml._errors import Cancelled, ConfigError, SlotsLost, TrainingError, WorkerLost, warn
+from spark_dl_ml._fit import decisions, encoding, from_params, label_columns, lease, narrowing
 from spark_dl_ml._fit.devices import check_device
 from spark_dl_ml._fit.recovery import Recovery, next_attempt
 from spark_dl_ml._fit.scoring_check import try_scoring
@@ -281,6 +281,10 @@ class Fit:
                 return TrainResult.merged(
                     self._transport.launch(train_rank, self._job, self._rows, placement, receive)
                 )
+            except (KeyboardInterrupt, Cancelled):
+                if self._recovery.folder:
+                    lease.outlast_cancelled_workers()
+                raise
             except WorkerLost as lost:
                 restarts += not isinstance(lost, SlotsLost)
                 if restarts > most:

@@ -33,6 +33,7 @@ from spark_dl_ml._fit.fit import Fit
 from spark_dl_ml._ml import exporting, probing
 from spark_dl_ml._ml.fit_params import ShowsFitParams
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
+from spark_dl_ml._mlflow.fit_logger import LoggedFit
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.adapting import adapted
 from spark_dl_ml._network.builder import NetworkBuilder
@@ -72,6 +73,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         self._fields: list[dict[str, Any]] = []  # Likewise, the feature columns' types.
         self._inputs: list[dict[str, Any]] = []  # Likewise, the network's inputs.
         self._label_keys: list[str] = []  # Likewise, the labels that `preprocess` takes or makes.
+        self._logged = LoggedFit()  # Likewise, its run in MLflow.
         self._packed: PackedNetwork | None = None
         self._keeps_order = False  # An earlier release trained by position, whatever the names.
         if model is not None:
@@ -141,6 +143,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         """
         require("mlflow", "logModel")
         from spark_dl_ml._mlflow.flavor import log_model
+        from spark_dl_ml._mlflow.logged_model import with_own_record
 
         if dataset is None and not self._fields:
             raise ConfigError(
@@ -151,7 +154,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             schema = Schema(types.StructType.fromJson({"fields": self._fields}), None)
         else:
             schema = Schema.of(dataset)
-        return log_model(name, self._plan(schema), options)
+        return log_model(name, self._plan(schema), with_own_record(name, self._logged, options))
 
     def exportOnnx(self, path: str | PathLike[str], dataset: DataFrame | None = None) -> None:
         """Write the network, without `preprocess`, as an ONNX file on the driver.
@@ -204,6 +207,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         model._fields = fit.source.schema.describe(fit.feature_columns)
         model._inputs = exporting.describe_inputs(inputs)
         model._label_keys = fit.label_keys
+        model._logged = fit.logger.for_model(fit.result.kept_epoch)
         tasks = {head.task for head in _with_task(fit.plan.heads)}
         keys = [column.key for spec in inputs for column in spec.columns]
         if keys != [each.key for each in fit.feature_columns] and model.getPreprocess() is None:
