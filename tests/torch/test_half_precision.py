@@ -111,6 +111,15 @@ def test_labels_and_weights_are_not_rounded(dtype, objective):
     assert (record["loss"], record["mae"]) == pytest.approx((expected, expected), rel=1e-6)
 
 
+def test_a_step_may_compare_an_output_in_half_with_its_label():
+    def step(model, batch):
+        return nn.functional.mse_loss(model(batch[0])[:, 0], batch[1])
+
+    network = Adapted(torch.bfloat16, 1)
+    model = estimator(network, loss=None, trainStep=step).fit(table(features=X, label=Y + 0.5))
+    assert (model.getModel().adapter[0].weight != network.adapter[0].weight).all()
+
+
 def test_a_callback_cannot_thaw_a_weight_in_half():
     class Thaw(Callback):
         def onEpochEnd(self, state):
@@ -139,3 +148,22 @@ def test_a_checkpoint_that_was_trained_in_half_resumes(dtype, tmp_path, monkeypa
     assert losses[:2] == [each["loss"] for each in first.history]
     assert losses[3] < losses[2] < losses[1]
     assert model.getModel()[-1].weight.dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+def test_a_language_model_in_bfloat16_trains_as_in_plain_torch(lora):
+    pytest.importorskip("transformers")
+    peft = pytest.importorskip("peft")
+    from tests.language_models import bert, plainly
+
+    network = bert("MaskedLM", vocab_size=20).bfloat16()
+    if lora:
+        network = peft.get_peft_model(network, peft.LoraConfig(r=2))
+    ids = np.random.default_rng(0).integers(1, 20, (20, 6))
+    batch = dict.fromkeys(("input_ids", "labels"), torch.tensor(ids))
+    expected, _ = plainly(network if lora else copy.deepcopy(network).float(), [batch], rate=1e-3)
+    net = estimator(network, loss="model", optimizer="sgd", learningRate=1e-3)
+    net.setParams(featuresCol="input_ids", labelCol="labels")
+    trained = net.fit(table(input_ids=ids, labels=ids)).getModel()
+    torch.testing.assert_close(trained.state_dict(), expected.state_dict(), rtol=0, atol=1e-6)
