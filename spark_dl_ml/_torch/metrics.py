@@ -83,7 +83,7 @@ class GatheredMetric:
 
     @torch.no_grad()
     def update(self, output: Tensor, label: Tensor, weight: Tensor) -> None:
-        output = output.detach().float()
+        output = output.detach().to(torch.promote_types(output.dtype, torch.float32))
         if self._classifies:
             output, label, weight = self._as_probabilities(output, label, weight)
         elif self._flattens and label.numel() == output.numel():
