@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
+    _refuse_bitsandbytes(network)
     weights = {} if network is None else weight_files.write(named_tensors(network))
     return pack_code(network, extras) | weights
 
@@ -70,6 +71,7 @@ def restore(network: nn.Module, files: Files) -> None:
 
 
 def duplicate(network: nn.Module) -> nn.Module:
+    _refuse_bitsandbytes(network)
     # On a GPU, so may its closures and plain attributes be.
     if torch.cuda.is_initialized() or any(map(captured.is_captured, network.modules())):
         return cast(nn.Module, unpack(pack(network, {}))[0]).cpu()
@@ -80,6 +82,17 @@ def duplicate(network: nn.Module) -> nn.Module:
     }
     with pickling.explain_pickling_errors("model"), _Detaching():
         return copy.deepcopy(network, memo).cpu()
+
+
+def _refuse_bitsandbytes(network: nn.Module | None) -> None:
+    """Its parameters keep their scales as attributes, which a file of tensors would lose."""
+    for name, parameter in () if network is None else network.named_parameters():
+        if type(parameter).__module__.startswith("bitsandbytes."):
+            raise ConfigError(
+                f"model has weights that bitsandbytes has quantized, such as {name!r}, and those "
+                "cannot be sent or saved. Load it without quantization_config, in bfloat16 if it "
+                "is large, or call its dequantize()."
+            )
 
 
 class _Detaching(TorchFunctionMode):
