@@ -1,7 +1,9 @@
-"""Tiny Hugging Face models with random weights, for the hub's real tokenizers."""
+"""Tiny Hugging Face models with random weights, for the hub's tokenizers or a small one."""
 
 import copy
+from functools import cache
 
+import tokenizers
 import torch
 import transformers
 
@@ -50,6 +52,43 @@ def bert(kind, **settings):
     return getattr(transformers, f"BertFor{kind}")(
         transformers.BertConfig(**sizes, **still, **settings)
     )
+
+
+SMALL_VOCABULARY = 320
+
+
+@cache
+def _small_definition():
+    learned = tokenizers.ByteLevelBPETokenizer()
+    learned.train_from_iterator(
+        TEXTS, SMALL_VOCABULARY, 1, show_progress=False, special_tokens=["<pad>", "<s>", "</s>"]
+    )
+    return learned.to_str()
+
+
+def small_tokenizer(template=None, **settings):
+    """Like GPT-2's, but quick to copy. `template` adds special tokens, as "<s> $A" does."""
+    backend = tokenizers.Tokenizer.from_str(_small_definition())
+    if template:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            template, special_tokens=[("<s>", 1), ("</s>", 2)]
+        )
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special | settings)
+
+
+def small_gpt2(kind, **settings):
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 64, "initializer_range": 0.5}
+    still = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    tokens = {"vocab_size": SMALL_VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+    name = f"GPT2For{kind}" if kind.endswith("Classification") else f"GPT2{kind}"
+    config = transformers.GPT2Config(**sizes | still | tokens | settings)
+    return getattr(transformers, name)(config).eval()
+
+
+def small_bert(kind, **settings):
+    return bert(kind, vocab_size=SMALL_VOCABULARY, initializer_range=0.5, **settings).eval()
 
 
 def plainly(network, batches, rate=0.1, epochs=2):

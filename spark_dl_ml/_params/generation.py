@@ -1,7 +1,19 @@
 """The Params of `TextGenerator`."""
 
+from typing import Any
+
 from spark_dl_ml._params import converters as to
 from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
+
+
+def _generate_keywords(value: Any) -> dict[str, Any]:
+    """Keep a `GenerationConfig` as a dict, which can be saved."""
+    keywords = to.keywords({"generation_config": value} if _is_config(value) else value)
+    return {name: v.to_diff_dict() if _is_config(v) else v for name, v in keywords.items()}
+
+
+def _is_config(value: Any) -> bool:
+    return any(each.__name__ == "GenerationConfig" for each in type(value).__mro__)
 
 
 class GenerationParams(HasParams):
@@ -17,8 +29,8 @@ class GenerationParams(HasParams):
     getMaxNewTokens, setMaxNewTokens = accessors(maxNewTokens)
 
     generateParams = AutoParam(
-        "Keyword arguments for the model's generate, such as do_sample or num_beams.",
-        to.keywords,
+        "Keyword arguments for the model's generate, such as num_beams, or a GenerationConfig.",
+        _generate_keywords,
         {},
     )
     getGenerateParams, setGenerateParams = accessors(generateParams)
@@ -27,11 +39,14 @@ class GenerationParams(HasParams):
     getSeed, setSeed = accessors(seed)
 
     handleInvalid = AutoParam(
-        "For a null prompt: 'error', 'skip' the row, or 'keep' it with a null.",
+        "For a null or too long prompt: 'error', 'skip' the row, or 'keep' it with a null.",
         to.one_of("error", "skip", "keep"),
         "error",
     )
     getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
+
+    errorCol = AutoParam("Under 'keep': why a row has no text, and else null.", to.text)
+    getErrorCol, setErrorCol = accessors(errorCol)
 
     inferenceBatchSize = AutoParam("Prompts per call of the model.", to.whole(1), 16)
     getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)

@@ -1,6 +1,8 @@
 """Generates tokens with a Hugging Face model, so that no row depends on the others in its batch."""
 
+import inspect
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -8,7 +10,8 @@ import numpy as np
 import torch
 
 from spark_dl_ml._core.seeds import derive_seed
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import ConfigError, InvalidRows
+from spark_dl_ml._network.positions import positions, virtual_tokens
 
 # With any other value, these would count a row's padding or see it as text.
 _BLIND_TO_PADDING = {
@@ -18,10 +21,16 @@ _BLIND_TO_PADDING = {
 
 
 def generate(
-    model: Any, batch: Mapping[str, Any], pad: int, seed: int, options: dict[str, Any]
+    model: Any,
+    batch: Mapping[str, Any],
+    tokenizer: Any,
+    pad: int,
+    seed: int,
+    options: dict[str, Any],
+    most_tokens: int | None,
 ) -> list[list[int]]:
     """Return the new tokens of each row. It is greedy unless `options` say otherwise."""
-    options = {"do_sample": False, "num_beams": 1, "pad_token_id": pad} | options
+    options = {"do_sample": False, "num_beams": 1, "pad_token_id": pad} | _flattened(options)
     options["return_dict_in_generate"] = False
     settings = model.generation_config.to_dict() | options
     if (settings.get("num_return_sequences") or 1) != 1:
@@ -29,8 +38,15 @@ def generate(
     pairs = zip(batch["input_ids"].tolist(), batch["attention_mask"].tolist(), strict=True)
     prompts = [[token for token, is_real in zip(*pair, strict=True) if is_real] for pair in pairs]
     prompts = [prompt or [settings.get("bos_token_id") or pad] for prompt in prompts]
-    _check_room(model, max(map(len, prompts)), options)
-    may_pad = all(settings.get(name) in (None, usual) for name, usual in _BLIND_TO_PADDING.items())
+    _check_room(model, prompts, options.get("max_new_tokens") or 0, most_tokens)
+    may_pad = _takes_padding(model) and all(
+        settings.get(name) in (None, usual) for name, usual in _BLIND_TO_PADDING.items()
+    )
+    stop = None
+    if strings := settings.get("stop_strings"):
+        stop = _stop_at(tokenizer, (strings,) if isinstance(strings, str) else tuple(strings))
+        criteria = [*(options.get("stopping_criteria") or ()), stop]
+        options |= {"stop_strings": None, "stopping_criteria": criteria}
 
     def kind(row: int) -> int:
         return row if options["do_sample"] else 0 if may_pad else len(prompts[row])
@@ -44,13 +60,38 @@ def generate(
         ):
             if options["do_sample"]:  # A task that Spark runs again writes the same.
                 torch.manual_seed(derive_seed(seed, *prompts[rows[0]]))
-            tokens = _generate(model, [prompts[row] for row in rows], device, options)
+            tokens = _generate(model, [prompts[row] for row in rows], device, options, stop)
         written.update(zip(rows, (_up_to(ends, each) for each in tokens), strict=True))
     return [written[row] for row in range(len(prompts))]
 
 
+def _flattened(options: dict[str, Any]) -> dict[str, Any]:
+    """Make keywords of a `GenerationConfig`, as any keyword would overrule it."""
+    config = options.get("generation_config") or {}
+    settings = config if isinstance(config, Mapping) else config.to_diff_dict()
+    dropped = ("generation_config", "transformers_version", "_from_model_config")
+    return {name: value for name, value in {**settings, **options}.items() if name not in dropped}
+
+
+def _takes_padding(model: Any) -> bool:
+    """A decoder is padded on the left, which moves a prompt unless it is told the positions."""
+    if model.config.is_encoder_decoder:
+        return True
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    takes_positions = "position_ids" in inspect.signature(base.forward).parameters
+    return takes_positions and not virtual_tokens(model)
+
+
+@lru_cache(maxsize=4)
+def _stop_at(tokenizer: Any, strings: tuple[str, ...]) -> Any:
+    """Make the criterion once, as that reads the whole vocabulary."""
+    from transformers import PreTrainedTokenizerFast, StopStringCriteria
+
+    return StopStringCriteria(PreTrainedTokenizerFast(tokenizer_object=tokenizer), list(strings))
+
+
 def _generate(
-    model: Any, prompts: list[list[int]], device: torch.device, options: dict[str, Any]
+    model: Any, prompts: list[list[int]], device: torch.device, options: dict[str, Any], stop: Any
 ) -> list[list[int]]:
     longest, has_encoder = max(map(len, prompts)), model.config.is_encoder_decoder
 
@@ -64,7 +105,12 @@ def _generate(
     ids = padded(prompts, options["pad_token_id"])
     mask = padded([[1] * len(prompt) for prompt in prompts], 0)
     tokens = model.generate(input_ids=ids, attention_mask=mask, **options)
-    return tokens[:, 1 if has_encoder else longest :].tolist()  # A decoder has a start token.
+    first = 1 if has_encoder else longest  # A decoder has a start token.
+    ends = torch.full((len(tokens),), tokens.shape[1], device=tokens.device)
+    # A row that has met a stop string goes on, with padding or text, while others are not done.
+    for end in range(tokens.shape[1] - 1, first, -1) if stop else ():
+        ends[stop(tokens[:, :end], None)] = end
+    return [row[first:end] for row, end in zip(tokens.tolist(), ends.tolist(), strict=True)]
 
 
 def _up_to(ends: list[int], tokens: list[int]) -> list[int]:
@@ -72,13 +118,14 @@ def _up_to(ends: list[int], tokens: list[int]) -> list[int]:
     return tokens[: next((place + 1 for place, each in enumerate(tokens) if each in ends), None)]
 
 
-def _check_room(model: Any, prompt: int, options: dict[str, Any]) -> None:
-    most, new = (
-        getattr(model.config, "max_position_embeddings", None),
-        options.get("max_new_tokens", 0),
-    )
-    if most and not model.config.is_encoder_decoder and prompt + new > most:
-        raise DataError(
-            f"A prompt of {prompt} tokens and {new} new ones exceed the model's {most}. Shorten "
-            f"it, or cut all prompts with tokenizer=Tokenize(name, maxLength={most - new})."
+def _check_room(model: Any, prompts: list[list[int]], new: int, most: int | None) -> None:
+    new *= not model.config.is_encoder_decoder
+    if (room := positions(model)) is not None:
+        most = min(room - new, most or room)
+    if most is not None and any(too_long := [len(prompt) > most for prompt in prompts]):
+        beside = f" beside {new} new ones" if new else ""
+        raise InvalidRows(
+            f"A prompt has more than the {most} tokens that the model has room for{beside}. "
+            f"Shorten it{', or lower maxNewTokens' if new else ''}.",
+            too_long,
         )

@@ -23,6 +23,7 @@ class GenerationKeywords(TypedDict, total=False):
     generateParams: Mapping[str, Any]
     seed: int
     handleInvalid: Literal["error", "skip", "keep"]
+    errorCol: str
     inferenceBatchSize: int
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["fp32", "tf32", "bf16", "fp16"]
@@ -82,14 +83,17 @@ class TextGenerator(Transformer, GenerationParams, Persistent):
     def _scorer(self) -> TorchModel:
         if (tokenize := self._model.getPreprocess()) is None:
             raise ConfigError("TextGenerator has no network. Pass model and tokenizer.")
-        if taken := {"max_new_tokens", "max_length"} & self.getGenerateParams().keys():
+        options = self.getGenerateParams()
+        if taken := {"max_new_tokens", "max_length"} & options.keys():
             raise ConfigError(f"generateParams has {min(taken)!r}. Set maxNewTokens instead.")
-        if self.isSet(self.seed) and not self.getGenerateParams().get("do_sample"):
+        config = options.get("generation_config") or {}
+        if self.isSet(self.seed) and not (config | options).get("do_sample"):
             warn("seed does nothing, as generateParams has no do_sample.")
-        options = self.getGenerateParams() | {"max_new_tokens": self.getMaxNewTokens()}
-        scorer = self._model.copy().setPredictStep(
-            partial(tokenize.generate, seed=self.getSeed(), **options)
-        )
+        if self.isSet(self.maxNewTokens) or not config.get("max_new_tokens"):
+            options = options | {"max_new_tokens": self.getMaxNewTokens()}
+        tokenize = tokenize._for_prompts()
+        step = partial(tokenize.generate, seed=self.getSeed(), **options)
+        scorer = self._model.copy().setParams(preprocess=tokenize, predictStep=step)
         shared = (param.name for param in self.params if scorer.hasParam(param.name))
         return scorer._set(**{name: self.getOrDefault(name) for name in shared})
 

@@ -1,7 +1,8 @@
 """Text as the keyword inputs of a Hugging Face model, and its outputs as text."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from copy import copy
+from dataclasses import replace
 from itertools import chain
 from os import PathLike
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._network.positions import positions
 from spark_dl_ml._network.targets import MADE_LABELS
-from spark_dl_ml.preprocess import _words
+from spark_dl_ml.preprocess import _networks, _words
 from spark_dl_ml.preprocess._cells import Cells
+from spark_dl_ml.preprocess._encoder import FIELDS, Encoder, encoder_of, parse
 
-_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 _LONGEST = 1 << 20  # Beyond this, a tokenizer's own limit only says that it has none.
+_MOST_TOKENS = 1 << 15  # Without maxLength, as each row of a batch is padded to the longest.
 _WORD_STARTS = "word_starts"
 _MASK = "attention_mask"
 
@@ -26,8 +29,8 @@ class Tokenize(Preprocessor):
 
     `tokenizer` is a Hugging Face tokenizer, or its name or folder. It is copied into this object,
     so workers and saved models need the `tokenizers` package and no hub. Texts are cut at
-    `maxLength` tokens, by default the model's limit, and padded to the longest in the batch, or
-    with `padToMaxLength` to `maxLength`. A text may also be an array of words.
+    `maxLength` tokens, by default the model's limit, and padded as the model needs: to the longest
+    in the batch, or with `padToMaxLength` to `maxLength`. A text may also be an array of words.
 
     With `labels` it also makes the labels for `loss="model"`. That is "causal" for the text
     itself, or the name of a column: of target texts, or of a tag for each word. `tags` lists the
@@ -44,6 +47,11 @@ class Tokenize(Preprocessor):
     # For one that was saved without them.
     labels: str | None = None
     tags: list[str] | None = None
+    _has_max_length: bool | None = None
+    _has_chat_template = False
+    _is_for_prompts = False
+    _changes: Mapping[str, Any] = {}
+    """What the network needs to be different in the `Encoder`."""
 
     def __init__(
         self,
@@ -66,7 +74,7 @@ class Tokenize(Preprocessor):
         length = maxLength or tokenizer.model_max_length
         if padToMaxLength and length > _LONGEST:
             raise ConfigError("padToMaxLength needs maxLength, as this tokenizer has no limit.")
-        own = _load.__wrapped__(tokenizer.backend_tokenizer.to_str())
+        own = parse(tokenizer.backend_tokenizer.to_str())
         own.enable_truncation(min(length, _LONGEST), direction=tokenizer.truncation_side)
         own.enable_padding(
             direction="right" if labels else tokenizer.padding_side,
@@ -76,7 +84,9 @@ class Tokenize(Preprocessor):
             length=length if padToMaxLength else None,
         )
         self.definition: str = own.to_str()
-        self.names = [name for name in _FIELDS if name in tokenizer.model_input_names]
+        self.names = [name for name in FIELDS if name in tokenizer.model_input_names]
+        self._has_max_length = maxLength is not None
+        self._has_chat_template = bool(tokenizer.chat_template)
         if labels:
             self.labels, self.tags = labels, None if tags is None else list(tags)
         if self.labelCols and tokenizer(text_target="a").input_ids != tokenizer("a").input_ids:
@@ -100,8 +110,8 @@ class Tokenize(Preprocessor):
 
     @property
     def paddedResults(self) -> list[str]:  # type: ignore[override]
-        padding = _load(self.definition).padding
-        if padding["length"] or padding["direction"] != "right" or _MASK not in self.names:
+        encoder = self._encoder
+        if encoder.pads_to_length or encoder.pad_side != "right" or _MASK not in self.names:
             return []
         return sorted(self.names, key=_MASK.__eq__)
 
@@ -110,18 +120,43 @@ class Tokenize(Preprocessor):
         target = given.pop(self.labelCols[0], None) if self.labelCols else None
         if len(given) > 2:
             raise ConfigError(f"Tokenize takes one column or two, but got {list(given)}.")
-        encoded, are_words = self._encode(list(given.values()))
-        result = {name: _field(encoded, name) for name in self.names}
+        encoder, texts = self._encoder, list(given.values())
+        are_words = len(texts) == 1 and all(isinstance(cell, list) for cell in texts[0])
+        _check_strings(texts[0] if are_words else texts)
+        encoded = encoder.encode([list(map(" ".join, texts[0]))] if are_words else texts)
+        result = {name: encoder.padded(encoded, name) for name in self.names}
         if self.labels == "causal":
-            return result | {MADE_LABELS: _unless_padding(encoded)}
+            return result | {MADE_LABELS: encoder.padded(encoded, "input_ids", _words.IGNORED)}
         if self.labels and are_words:
-            starts = _words.starts(encoded, *given.values())
+            starts, width = _words.starts(encoder, encoded, texts[0]), result["input_ids"].shape[1]
             if target is None:
                 return result | {_WORD_STARTS: starts}
-            return result | {MADE_LABELS: _words.labels(starts, target, self.tags, len(encoded[0]))}
+            return result | {MADE_LABELS: _words.labels(starts, target, self.tags, width)}
         if target is None:
             return result
-        return result | {MADE_LABELS: _unless_padding(self._encode([target])[0])}
+        _check_strings([target])
+        labels = encoder.padded(encoder.encode([target]), "input_ids", _words.IGNORED)
+        return result | {MADE_LABELS: labels}
+
+    def forNetwork(self, network: Any) -> "Tokenize":
+        """Return a copy that pads as this network needs, and by default has its length."""
+        own, encoder = copy(self), self._encoder
+        own._changes = changes = _networks.padding(network, encoder.pad_id)
+        own.mayPad = _networks.takes_padding(network)
+        changes["pads_to_length"] = encoder.pads_to_length and own.mayPad
+        length = encoder_of(self.definition, self._has_chat_template).length
+        if embedder := _networks.embedder_in(network):
+            changes |= {"prompt": embedder.prompt, "lower_case": embedder.lowerCase}
+        room = positions(embedder.encoder if embedder else network)
+        if self._has_max_length is None:  # Any less than the network's room was the user's choice.
+            own._has_max_length = length < (room or 0)
+        if own._has_max_length:
+            return own
+        if self._is_for_prompts:
+            changes |= {"length": room or length, "cuts": False, "pads_to_length": False}
+        else:
+            changes["length"] = (embedder and embedder.maxLength) or min(length, room or length)
+        return own
 
     def tagWords(self, model: Any, batch: Mapping[str, Any]) -> list[list[Any]]:
         """A `predictStep` that gives each word the likeliest tag of its first token.
@@ -131,6 +166,7 @@ class Tokenize(Preprocessor):
         if _WORD_STARTS not in batch:
             raise ConfigError("tagWords needs arrays of words, and a Tokenize with their labels.")
         logits = model(**{name: batch[name] for name in self.names}).logits
+        logits = logits[:, -batch["input_ids"].shape[1] :]  # Prompt tuning puts its tokens first.
         return _words.tags(batch[_WORD_STARTS].tolist(), logits.argmax(-1).tolist(), self.tags)
 
     def generate(
@@ -139,9 +175,12 @@ class Tokenize(Preprocessor):
         """A `predictStep` that writes a text for each row. `options` go to `model.generate`."""
         from spark_dl_ml._torch.generation import generate
 
-        tokenizer = _load(self.definition)
-        written = generate(model, batch, tokenizer.padding["pad_id"], seed, options)
-        return tokenizer.decode_batch(written, skip_special_tokens=True)
+        encoder = self._encoder
+        # One that fills the length may have been cut, which the user has not asked for.
+        may_be_cut = not self._is_for_prompts and self._has_max_length is False
+        room = encoder.length - 1 if may_be_cut else None
+        written = generate(model, batch, encoder.tokenizer, encoder.pad_id, seed, options, room)
+        return encoder.tokenizer.decode_batch(written, skip_special_tokens=True)
 
     def __repr__(self) -> str:
         return f"Tokenize({', '.join(self.names + [MADE_LABELS] * bool(self.labels))})"
@@ -156,17 +195,18 @@ class Tokenize(Preprocessor):
                 "labels='causal'."
             )
 
-    def _encode(self, texts: list[Sequence[Any]]) -> tuple[list[Any], bool]:
-        """Return the encodings, and whether the texts are split into words already."""
-        are_words = len(texts) == 1 and all(isinstance(cell, list) for cell in texts[0])
-        cells = (cell for column in texts for cell in column)
-        for cell in chain.from_iterable(cells) if are_words else cells:
-            if not isinstance(cell, str):
-                raise DataError(
-                    f"Tokenize takes strings, not {type(cell).__name__}. Cast the column."
-                )
-        rows = list(texts[0] if len(texts) == 1 else zip(*texts, strict=True))
-        return _load(self.definition).encode_batch(rows, is_pretokenized=are_words), are_words
+    def _for_prompts(self) -> "Tokenize":
+        """Return a copy to which a text is invalid if it is too long, unless it has a maxLength."""
+        own = copy(self)
+        own._is_for_prompts = True
+        return own
+
+    @property
+    def _encoder(self) -> Encoder:
+        encoder = replace(encoder_of(self.definition, self._has_chat_template), **self._changes)
+        if encoder.length > _MOST_TOKENS and not self._has_max_length:
+            return replace(encoder, length=_MOST_TOKENS, cuts=False)
+        return encoder
 
 
 def _fast(tokenizer: Any) -> Any:
@@ -183,18 +223,7 @@ def _fast(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def _field(encoded: list[Any], name: str) -> np.ndarray:
-    values = np.array([getattr(each, _FIELDS[name]) for each in encoded], np.int64)
-    return values if values.size else np.zeros((len(values), 1), np.int64)  # All are empty.
-
-
-def _unless_padding(encoded: list[Any]) -> np.ndarray:
-    return np.where(_field(encoded, "attention_mask"), _field(encoded, "input_ids"), _words.IGNORED)
-
-
-@lru_cache(maxsize=4)
-def _load(definition: str) -> Any:
-    require("tokenizers", "Tokenize")
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_str(definition)
+def _check_strings(lists: Sequence[Sequence[Any]]) -> None:
+    for cell in chain.from_iterable(lists):
+        if not isinstance(cell, str):
+            raise DataError(f"Tokenize takes strings, not {type(cell).__name__}. Cast the column.")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._errors import DataError, InvalidRows, suggest
+from spark_dl_ml.preprocess._encoder import Encoder
 
 IGNORED = -100
 """The label that Hugging Face's losses leave out."""
@@ -13,14 +14,18 @@ IGNORED = -100
 _NO_TOKEN, _NO_WORD = -1, -2
 
 
-def starts(encoded: list[Any], rows: Sequence[Sequence[str]]) -> np.ndarray:
-    """Return for each word the place of its first token."""
+def starts(encoder: Encoder, encoded: list[Any], rows: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return for each word the place of its first token, where spaces have joined the words."""
     result = np.full((len(rows), max(1, *map(len, rows))), _NO_WORD)
     for own, encoding, words in zip(result, encoded, rows, strict=True):
         own[: len(words)] = _NO_TOKEN
-        for place, word in reversed(list(enumerate(encoding.word_ids))):
-            if word is not None:
-                own[word] = place
+        ends = np.cumsum([len(word) + 1 for word in words]) - 1
+        if encoder.cut_side == "left":  # Offsets count from the start of what the tokenizer got.
+            ends -= len(sentence := " ".join(words)) - len(encoder.shortened(sentence))
+        places = np.flatnonzero(np.equal(encoding.special_tokens_mask, 0))
+        owners = np.searchsorted(ends, [end for _, end in encoding.offsets])[places]
+        found, first = np.unique(owners, return_index=True)
+        own[found] = places[first]
     return result
 
 
@@ -35,7 +40,7 @@ def labels(
             f"A row has {counts[row]} words, but the tags {rows[row]!r:.80}.", unequal
         )
     result, numbers = (
-        np.full((len(rows), max(1, length)), IGNORED),
+        np.full((len(rows), length), IGNORED),
         {n: i for i, n in enumerate(names or ())},
     )
     for own, places, row in zip(result, starts, rows, strict=True):

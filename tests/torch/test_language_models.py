@@ -96,7 +96,7 @@ def test_sampling_follows_the_seed_and_no_other_row_and_odd_prompts_are_handled(
     assert write(TEXTS[3]) + write("") == [first[3], first[-1]]
     writer.setSeed(1)
     assert write(*TEXTS, "") != first
-    with pytest.raises(DataError, match="exceed the model's 1024.*maxLength=1020"):
+    with pytest.raises(DataError, match="more than 1024 tokens"):
         write("word " * 2000)
     with pytest.raises(ConfigError, match="has generate.*Linear"):
         TextGenerator(model=torch.nn.Linear(1, 1), tokenizer=lm.GPT2)
