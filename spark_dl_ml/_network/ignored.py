@@ -1,9 +1,8 @@
-"""Warnings of code that the user passed and that nothing will call or train."""
+"""Messages about code that the user passed and that nothing will call or train."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
-from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import WrongResult, suggest
 
 # Lightning's and Hugging Face's words in the names of hooks, and Keras's for the same.
@@ -60,14 +59,3 @@ def untrained_output(key: str, weights: list[str]) -> WrongResult:
 
 def of_shadowed(param: str, by: str) -> str:
     return f"{param} does nothing, since {by}. Unset one of them."
-
-
-def of_namesakes(inputs: Sequence[tuple[Column, ...]], parameters: Sequence[str]) -> list[str]:
-    """Warn of each column that has one parameter's name, but goes to another by its position."""
-    return [
-        f"Column {column.name!r} goes to the model's parameter {parameter!r}, by its place in "
-        f"featuresCols, and not to the parameter {column.name!r}. Reorder or rename the columns."
-        for (column, *joined), parameter in zip(inputs, parameters, strict=False)
-        if column.name in parameters and column.name != parameter
-        if not joined and not column.keyword
-    ]

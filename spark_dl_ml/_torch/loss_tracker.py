@@ -140,7 +140,7 @@ class TorchLossTracker:
         """Return `weightCol` without the classes' weights, or else ones."""
         config, label = self._setup.config, targets[0]
         if not config.weighs_metrics:
-            return torch.ones(len(label), device=label.device)
+            return torch.ones(len(label), dtype=torch.float64, device=label.device)
         weight = targets[-1].double()
         if config.class_weights:
             by_class = weigh_by_class(label.cpu().numpy(), np.array(config.class_weights))
@@ -151,7 +151,7 @@ class TorchLossTracker:
         setup, objectives = self._setup, self.criterion.objectives
         metrics: dict[str, tuple[int, GatheredMetric]] = {}
         for index, given in assign_metrics(setup, objectives):
-            metric = GatheredMetric(given, setup.heads[index], objectives[index], setup.config)
+            metric = GatheredMetric(given, setup, index, objectives[index])
             name = unique_name(setup, index, metric.name, metrics)
             metrics[name] = index, metric.to(self._group.device)
         return metrics

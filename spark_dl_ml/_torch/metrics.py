@@ -4,11 +4,11 @@ import inspect
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.heads import Head
+from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.metrics import NAMES, classifies
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._errors import ConfigError, WrongResult, suggest
@@ -44,7 +44,8 @@ def check_metric(given: Any) -> None:
 
 
 class GatheredMetric:
-    def __init__(self, given: Any, head: Head, objective: Objective, config: TrainConfig) -> None:
+    def __init__(self, given: Any, setup: TrainSetup, label: int, objective: Objective) -> None:
+        head, config = setup.heads[label], setup.config
         self._head, self._objective = head, objective
         self._classifies = classifies(head, objective)
         if isinstance(given, str):
@@ -62,8 +63,10 @@ class GatheredMetric:
         is_horovods = hasattr(given, "takes_outputs_as_they_are")
         self._flattens = head.size == 1 and not is_horovods
         self._is_weighted = config.weighs_metrics and not is_horovods
+        # torchmetrics loses the spread of labels that have an offset.
+        self._is_weighted |= isinstance(given, str) and given == "r2"
         if self._is_weighted:
-            self._metric = self._weighted(given, config.threshold)
+            self._metric = self._weighted(given, config.threshold, setup.example.labels[label])
         self._metric.sync_on_compute = self._metric._to_sync = False
 
     def check_room(self, rows: int) -> None:
@@ -147,7 +150,7 @@ class GatheredMetric:
             options |= {"task": "multiclass", "num_classes": classes}
         return getattr(torchmetrics, _CLASSIFICATION[name])(**options)
 
-    def _weighted(self, given: Any, threshold: float) -> Any:
+    def _weighted(self, given: Any, threshold: float, example: np.ndarray) -> Any:
         """Return the metric's twin that takes the rows' weights."""
         from spark_dl_ml._torch import weighted_metrics
 
@@ -160,7 +163,7 @@ class GatheredMetric:
                 f"takes no sample_weight. Give it that argument, or use one of {list(NAMES)}."
             )
         if given in _REGRESSION:
-            return weighted_metrics.Errors(given, self._head.size)
+            return weighted_metrics.Errors(given, self._head.size, float(example.mean()))
         if given.endswith("auc"):
             return weighted_metrics.Areas(given)
         if classes := getattr(metric, "num_classes", None):

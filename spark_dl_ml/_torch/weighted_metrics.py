@@ -13,16 +13,18 @@ class Errors(Metric):
 
     sums: Tensor
 
-    def __init__(self, name: str, outputs: int) -> None:
+    def __init__(self, name: str, outputs: int, origin: float) -> None:
+        """Labels are squared around `origin`, as a large offset would swallow their spread."""
         super().__init__()
-        self.kind = name
+        self.kind, self.origin = name, origin
         columns = outputs if name == "r2" else 1  # The others pool all values.
         self.add_state("sums", torch.zeros(4, columns, dtype=torch.float64), "sum")
 
     def update(self, output: Tensor, label: Tensor, sample_weight: Tensor) -> None:
         output, label = (each.double().reshape(len(label), -1) for each in (output, label))
         error = (output - label).abs() ** (1 if self.kind == "mae" else 2)
-        terms = torch.stack([torch.ones_like(label), error, label, label**2])
+        centred = label - self.origin
+        terms = torch.stack([torch.ones_like(label), error, centred, centred**2])
         self.sums += (sample_weight @ terms).sum_to_size(self.sums.shape)
 
     def compute(self) -> Tensor:

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 import torchmetrics
 from sklearn import metrics
 from torch import nn
@@ -71,6 +72,14 @@ def test_regression(outputs):
     }
     expected["rmse"] = expected["mse"] ** 0.5
     assert_has(measured(mlp(4, outputs), truth, list(expected), loss="mse"), expected)
+
+
+def test_r2_is_exact_for_a_label_with_a_huge_offset():
+    network, truth = mlp(4, 1).double(), 1e9 + Y.astype(float)
+    network[0].bias.data += 1e9
+    found = network(torch.tensor(X).double()).detach()
+    record = measured(network, truth, ["r2"], loss="mse", weightCol=None)
+    assert_has(record, {"r2": metrics.r2_score(truth, found)})
 
 
 def test_each_position_that_is_not_ignored_has_its_rows_weight():
