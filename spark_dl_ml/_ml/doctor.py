@@ -184,7 +184,7 @@ def _describe_spark(spark: SparkSession) -> list[str]:
         "Executors": executors.count(spark) or "none seen",
         "Slots": "unknown" if slots is None else slots,
         "Cores of an executor": executors.cores(spark) or "unknown",
-        "Cores of a task": executors.task_cores(spark),
+        "Cores of a task": f"{executors.task_core_amount(spark):g}",
         "Memory for an executor's Python": f"{memory >> 20:,} MiB" if memory else "no limit",
         "Grows on demand": "yes" if context.is_elastic(spark) else "no",
     }
