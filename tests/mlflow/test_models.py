@@ -123,7 +123,8 @@ def test_mlflows_spark_flavor_holds_a_pipeline_with_our_stage(df, estimator, run
 def test_format_version_1_is_served():
     served = spark_dl_ml._load_pyfunc(Path(__file__).parents[1] / "fixtures" / "pyfunc_v1")
     found = served.predict(pd.DataFrame({"features": [[1.0, 1.0], [2.0, -1.0]]}))
-    assert found["rawPrediction"].tolist() == [[3.5, -1], [0.5, 10]]
+    # The network gives [3.5, -1] and [0.5, 10], and two logits are centred.
+    assert found["rawPrediction"].tolist() == [[2.25, -2.25], [-4.75, 4.75]]
     assert found["prediction"].tolist() == [0, 1]
 
 
