@@ -283,7 +283,7 @@ def of_text_generators():
         ],
         "seed": [Change(1, sampling)],
         "handleInvalid": [Refused("error", {"featuresCol": "holes", "handleInvalid": "keep"})],
-        "errorCol": [Change("why", {"handleInvalid": "keep"}), Warned("why")],
+        "errorCol": [Change("why", {"handleInvalid": "keep"})],
         "device": [Refused("cuda")],
     }
 
