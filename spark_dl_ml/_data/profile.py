@@ -15,6 +15,8 @@ from spark_dl_ml._errors import DataError
 
 MOST_CATEGORIES = 50_000
 MOST_CLASSES = 10_000
+LONGEST_CELL = 1000
+"""The characters of a feature that are read, so that one cell cannot crowd out the others."""
 
 _CATEGORY_BYTES = 1 << 22
 _SAMPLE_ROWS = 20_000
@@ -62,6 +64,9 @@ class Profile:
     def note(self, table: pa.Table, columns: Iterable[Column], draws: np.ndarray) -> None:
         """Add training rows, each with a uniform random number."""
         encoded = [column for column in columns if column.encoded_as]
+        for key in (c.key for c in encoded if c.is_text and c.encoded_as == "categories"):
+            cut = pc.utf8_slice_codeunits(table[key], 0, LONGEST_CELL)
+            table = table.set_column(table.schema.get_field_index(key), key, cut)
         counts = {c.key: _count(table[c.key]) for c in encoded if c.encoded_as != "numbers"}
         extents = {column.key: Extent.of(table[column.key]) for column in encoded}
         sample = table.append_column(_DRAW, pa.array(draws)).filter(draws < self.cutoff)

@@ -1,6 +1,6 @@
-"""Checks and converts a raw table's column as pandas or JSON has it."""
+"""Converts a raw table's column as pandas or JSON has it, to what its encoding reads."""
 
-from datetime import date, datetime, time, timezone
+from datetime import date
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -10,79 +10,62 @@ import pandas as pd
 import pyarrow as pa
 
 from spark_dl_ml._encoding import text
+from spark_dl_ml._encoding.columns import TIMES, AsCategories, AsNumbers
 from spark_dl_ml._errors import DataError
 
 _EXACT_IN_A_FLOAT = 2**53
+_KINDS: dict[str, Any] = {
+    "string": str,
+    "boolean": (bool, np.bool_),
+    "number": (Real, Decimal),
+    "time": date,
+    "array": (list, tuple, np.ndarray),
+}
 
 
-def from_cells(cells: pd.Series, name: str, data_type: pa.DataType) -> pa.Array:
-    """Convert to the type that the column had in `fit`, but never text to a number or back."""
-    convert = _converter(data_type)
+def from_cells(
+    cells: pd.Series, data_type: pa.DataType, encoding: AsNumbers | AsCategories
+) -> pa.Array:
+    """Convert to strings, in which cells of several types fit, unless all are as in `fit`."""
+    values = cells.astype(object).where(cells.notna(), None).tolist()
+    examples = {type(cell): cell for cell in values if cell is not None}.values()
     try:
-        pairs = zip(cells.astype(object), cells.isna(), strict=True)
-        return pa.array([None if is_null else convert(cell) for cell, is_null in pairs], data_type)
-    except (ValueError, OverflowError) as error:
-        raise DataError(f"Column {name!r} was of type {data_type} in fit. {error}") from None
+        kinds = {_check_kind(cell, encoding) for cell in examples}
+        if kinds == {"array"}:
+            return pa.array(
+                [cell if cell is None else _numbers(cell) for cell in values], data_type
+            )
+        if kinds == {"number"} and pa.types.is_floating(data_type):
+            return pa.array(np.array(values, np.float64))
+        texts = [cell if cell is None else _as_text(cell, encoding) for cell in values]
+        return pa.array(texts, pa.string())
+    except (ValueError, TypeError, OverflowError) as error:
+        raise DataError(
+            f"Column {encoding.name!r} was of type {data_type} in fit. {error}"
+        ) from None
 
 
-def _converter(data_type: pa.DataType) -> Any:
-    kinds = (
-        (pa.types.is_floating, _number),
-        (pa.types.is_integer, _whole),
-        (pa.types.is_boolean, _boolean),
-        (pa.types.is_date, _date),
-        (pa.types.is_timestamp, _time),
-        (pa.types.is_list, _numbers),
-    )
-    return next((convert for matches, convert in kinds if matches(data_type)), _string)
+def _check_kind(cell: Any, encoding: AsNumbers | AsCategories) -> str:
+    kind = next((kind for kind, types in _KINDS.items() if isinstance(cell, types)), None)
+    if kind == "time":  # pandas does not tell dates from times.
+        kind = encoding.type if encoding.type in TIMES else "timestamp"
+    if kind is None or not encoding.takes(kind):
+        raise ValueError(f"It now holds the {type(cell).__name__} {cell!r:.40}.")
+    return kind
 
 
-def _expect(cell: Any, kind: Any, advice: str = "") -> Any:
-    is_flag = isinstance(cell, bool | np.bool_)
-    if not isinstance(cell, kind) or is_flag != isinstance(np.True_, kind):
-        raise ValueError(f"It now holds the {type(cell).__name__} {cell!r:.40}.{advice}")
-    return cell
-
-
-def _string(cell: Any) -> str:
-    return _expect(cell, str)
-
-
-def _boolean(cell: Any) -> bool:
-    return bool(_expect(cell, bool | np.bool_))
-
-
-def _number(cell: Any) -> float:
-    return float(_expect(cell, (Real, Decimal)))
-
-
-def _whole(cell: Any) -> int:
-    _expect(cell, (Real, Decimal))
-    if not isinstance(cell, Integral | Decimal) and abs(cell) > _EXACT_IN_A_FLOAT:
+def _as_text(cell: Any, encoding: AsNumbers | AsCategories) -> str:
+    if isinstance(cell, str | Integral | date):
+        return str(cell)
+    if isinstance(encoding, AsNumbers):
+        return str(cell).replace(".", ",") if encoding.format == text.COMMA else str(cell)
+    if isinstance(cell, float) and abs(cell) > _EXACT_IN_A_FLOAT:
         raise ValueError(
             f"It now holds {cell}, a float that may have been rounded. pandas makes floats of "
             "integers beside a null, so send such rows apart."
         )
-    if cell != int(cell):
-        raise ValueError(f"It now holds {cell}, which is no whole number.")
-    return int(cell)
+    return str(cell)
 
 
 def _numbers(cell: Any) -> list[float | None]:
-    values = np.asarray(_expect(cell, (list, tuple, np.ndarray)), object).tolist()
-    return [None if v is None else float(v) if isinstance(v, bool) else _number(v) for v in values]
-
-
-def _date(cell: Any) -> date:
-    """Take the day as it is written, whatever zone follows it."""
-    day = _time(cell.strip()[:10]) if isinstance(cell, str) else _expect(cell, date)
-    return date(day.year, day.month, day.day)
-
-
-def _time(cell: Any) -> datetime:
-    """Return the time in UTC, which it is taken to be in if it names no zone."""
-    given: Any = (text.to_time(cell) or cell) if isinstance(cell, str) else cell
-    given = _expect(given, date, " Write times as in ISO 8601: '2024-03-01T12:00:00Z'.")
-    if not isinstance(given, datetime):
-        return datetime.combine(given, time())
-    return given.astimezone(timezone.utc).replace(tzinfo=None) if given.tzinfo else given
+    return [each if each is None else float(each) for each in np.asarray(cell, object).tolist()]

@@ -15,6 +15,8 @@ from spark_dl_ml._errors import ConfigError
 
 ENCODING_FILE = "encoding.json"
 
+_OPTIONAL = ("format", "unit")
+
 
 class EncodeTable(Preprocessor):
     """Turns a raw table into `(numbers, categories)`, in a way that it learns in `fit`.
@@ -29,6 +31,7 @@ class EncodeTable(Preprocessor):
 
     # It is safe in threads too, but holds the GIL, for which they would make the steps wait.
     rowWise = True
+    _in_fit = False
 
     def __init__(self, categoricalCols: Sequence[str] = ()) -> None:
         if isinstance(categoricalCols, str) or not all(isinstance(n, str) for n in categoricalCols):
@@ -39,10 +42,8 @@ class EncodeTable(Preprocessor):
 
     def __call__(self, columns: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         self._check_learned()
-        numbers, categories = (
-            [each(columns[each.name]) for each in self._of_kind(kind)]
-            for kind in (AsNumbers, AsCategories)
-        )
+        numbers = [each(columns[each.name], self._in_fit) for each in self._of_kind(AsNumbers)]
+        categories = [each(columns[each.name]) for each in self._of_kind(AsCategories)]
         # Frameworks take no input of width 0.
         nothing = [np.zeros((len((numbers or categories)[0]), 1), np.int8)]
         return (
@@ -55,7 +56,8 @@ class EncodeTable(Preprocessor):
 
     def __getstate__(self) -> dict[str, Any]:
         import_module(self.__module__)  # Or cloudpickle would not find the class there.
-        return {"categoricalCols": self.categoricalCols, "columns": self.columns}
+        state = {"categoricalCols": self.categoricalCols, "columns": self.columns}
+        return state | {"_in_fit": True} if self._in_fit else state
 
     def _check_learned(self) -> None:
         if not self.columns:
@@ -65,9 +67,19 @@ class EncodeTable(Preprocessor):
             )
 
     def _with(self, encodings: Sequence[AsNumbers | AsCategories]) -> "EncodeTable":
+        """Return the copy that a fit trains with."""
         learned = EncodeTable(self.categoricalCols)
-        learned.columns = list(map(asdict, encodings))
+        # A checkpoint has a digest of these, which an idle key would change.
+        learned.columns = [
+            {key: value for key, value in asdict(each).items() if value or key not in _OPTIONAL}
+            for each in encodings
+        ]
+        learned._in_fit = True
         return learned
+
+    def _for_scoring(self) -> "EncodeTable":
+        (strict := EncodeTable(self.categoricalCols)).columns = self.columns
+        return strict
 
     def _of_kind(self, kind: type) -> list[Any]:
         return [each for each in self._encodings if isinstance(each, kind)]
@@ -78,12 +90,22 @@ class EncodeTable(Preprocessor):
 
 
 def to_json(encoder: EncodeTable) -> bytes:
-    return json.dumps(encoder.__getstate__()).encode()
+    return json.dumps(encoder._for_scoring().__getstate__()).encode()
 
 
 def from_json(content: bytes) -> EncodeTable:
     vars(encoder := EncodeTable()).update(json.loads(content))
     return encoder
+
+
+def spans(encoder: EncodeTable) -> list[tuple[int, slice]]:
+    """Say for each column in which of the two results its values are, and where."""
+    found, ends = [], [0, 0]
+    for each in encoder._encodings:
+        result, width = (0, len(each.quantiles)) if isinstance(each, AsNumbers) else (1, 1)
+        found.append((result, slice(ends[result], ends[result] + width)))
+        ends[result] += width
+    return found
 
 
 def summarize(encoder: EncodeTable, sample: Mapping[str, Any]) -> list[dict[str, Any]]:

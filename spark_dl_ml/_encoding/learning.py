@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import Arrays, Column
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.profile import MOST_CATEGORIES
-from spark_dl_ml._encoding import text
-from spark_dl_ml._encoding.columns import AsCategories, AsNumbers, read, standardize
+from spark_dl_ml._encoding import spellings, text
+from spark_dl_ml._encoding.columns import TIMES, AsCategories, AsNumbers, read, standardize
+from spark_dl_ml._encoding.content import Content, content_of
 
 _BINS = 32
 _WIDEST_WITH_BINS = 64
 _WIDEST = 10_000
 _SAMPLE_VALUES = 1 << 21
+_MOST_WORDS_FOR_NULL = 32
 # A column is id-like if fewer of its rows than this have a value that another row has too.
 _LEAST_REPEATED = 0.05
 _NAMED_LIKE_AN_ID = re.compile(r"(?i:(^|[\W_])(u{0,2}id|key|index)$|^id[\W_])|[a-z](Id|ID|Key)$")
@@ -38,15 +41,12 @@ class EncodingLearner:
     """Whether the user has chosen the columns, so that numbers stay even if they look like ids."""
     left_out: dict[str, str] = field(default_factory=dict)
     """By column, the reason."""
-    strings: dict[str, str] = field(default_factory=dict)
-    """By column, what strings hold that are no plain categories."""
 
     def learn(self, column: Column, kind: str) -> AsNumbers | AsCategories | None:
         try:
             return self._learn(column, kind)
         except _Useless as reason:
             self.left_out[column.name] = str(reason)
-            self.strings.pop(column.name, None)
             return None
 
     def _learn(self, column: Column, kind: str) -> AsNumbers | AsCategories:
@@ -55,30 +55,30 @@ class EncodingLearner:
             raise _Useless("empty")
         if kind != "array" and extent.is_one_value and not extent.nulls:
             raise _Useless("constant")
-        if kind == "string" and column.name not in self.categorical:
-            if holds := text.content(self._cells(column)):
-                self.strings[column.name] = holds
-            if holds in ("numbers", "times"):
-                return self._as_numbers(column, kind, holds)
+        if (
+            kind == "string"
+            and column.name not in self.categorical
+            and (content := content_of(column.name, self._cells(column), [*self._counts(column)]))
+        ):
+            return self._as_numbers(column, kind, content)
         if column.encoded_as == "categories":
             return self._as_categories(column, kind)
-        is_time = kind in ("date", "timestamp", "timestamp_ntz")
-        return self._as_numbers(column, kind, "times" if is_time else "numbers")
+        return self._as_numbers(column, kind, Content("times" if kind in TIMES else "numbers"))
+
+    def _counts(self, column: Column) -> dict[Any, int]:
+        order = [("counts", "descending"), ("values", "ascending")]
+        commonest = self.manifest.profile.counts[column.key].sort_by(order)[:MOST_CATEGORIES]
+        return dict(zip(*commonest.to_pydict().values(), strict=True))
 
     def _as_categories(self, column: Column, kind: str) -> AsCategories:
-        profile, rows = self.manifest.profile, count_rows(self.manifest.train)
-        order = [("counts", "descending"), ("values", "ascending")]
-        commonest = profile.counts[column.key].sort_by(order)[:MOST_CATEGORIES].to_pydict()
-        counts = {v: n for v, n in zip(*commonest.values(), strict=True) if n > 1}
-        nulls = profile.extents[column.key].nulls
-        least = 1 if column.name in self.categorical else _LEAST_REPEATED * (rows - nulls)
-        if sum(counts.values()) < least:
-            if column.name in self.categorical:
-                raise _Useless("no category occurs twice")
-            looks_formatted = self.strings.get(column.name) == "formatted"
-            raise _Useless(
-                "numbers or dates in an unknown format" if looks_formatted else "id-like"
-            )
+        rows = count_rows(self.manifest.train)
+        counts = self._counts(column) | {None: self.manifest.profile.extents[column.key].nulls}
+        counts = spellings.merged(counts) if kind == "string" else counts
+        nulls = counts.pop(None, 0)
+        counts = {value: count for value, count in counts.items() if count > 1}
+        is_named = column.name in self.categorical
+        if sum(counts.values()) < (1 if is_named else _LEAST_REPEATED * (rows - nulls)):
+            raise _Useless("no category occurs twice" if is_named else "id-like")
         counts |= {None: nulls} if nulls else {}
         if sum(counts.values()) == rows and not self.hides_categories:
             del counts[min(counts, key=counts.__getitem__)]  # Or no row would train index 0.
@@ -89,12 +89,13 @@ class EncodingLearner:
             counts=[rows - sum(counts.values()), *counts.values()],
         )
 
-    def _as_numbers(self, column: Column, kind: str, holds: str) -> AsNumbers:
+    def _as_numbers(self, column: Column, kind: str, content: Content) -> AsNumbers:
         extent, width = self.manifest.profile.extents[column.key], self._width(column, kind)
-        values = read(cells := self._cells(column, width), column.name, kind, holds, width)
-        unreadable = text.unreadable(cells, values) if kind == "string" else []
-        is_whole = (column.is_integer or kind == "string") and holds == "numbers"
-        if is_whole and kind != "array" and not self.keeps_ids and self._are_ids(column):
+        holds, style = content.holds, (content.format, content.unit)
+        values = read(self._cells(column, width), column.name, kind, holds, width, *style)
+        is_whole = column.is_integer or (kind == "string" and content == Content("numbers"))
+        may_be_ids = is_whole and holds == "numbers" and kind != "array" and not self.keeps_ids
+        if may_be_ids and self._are_ids(column):
             raise _Useless("id-like")
         has_nulls = np.isnan(values).any(0) | bool(extent.nulls)
         if kind not in ("array", "string"):
@@ -125,8 +126,17 @@ class EncodingLearner:
             spread=spread,
             flagged=flagged,
             quantiles=quantiles + [[0, 1]] * len(flagged),
-            unreadable=[each[:40] for each in sorted(set(unreadable))[:3]],
+            unreadable=self._words_for_null(column, content) if kind == "string" else [],
+            format=content.format,
+            unit=content.unit,
         )
+
+    def _words_for_null(self, column: Column, content: Content) -> list[str]:
+        """List the unreadable strings that recur, as a category would. No others are stored."""
+        cells = [cell for cell, count in self._counts(column).items() if count > 1]
+        values = read(cells, column.name, "string", content.holds, 1, content.format, content.unit)
+        unread = compress(cells, np.isnan(values[:, 0]))
+        return [cell for cell in unread if not text.is_blank(cell)][:_MOST_WORDS_FOR_NULL]
 
     def _width(self, column: Column, kind: str) -> int:
         if kind != "array":
@@ -142,7 +152,7 @@ class EncodingLearner:
     def _are_ids(self, column: Column) -> bool:
         """Whether whole numbers never repeat, where chance or their name would not explain it."""
         cells = [each for each in self._cells(column) if each is not None]
-        numbers = text.to_numbers(cells)
+        numbers = np.array(cells, float) if column.is_integer else text.to_numbers(cells)
         if len(cells) < 2 or len(set(cells)) < len(cells) or (numbers != np.floor(numbers)).any():
             return False
         pairs_by_chance = len(cells) ** 2 / 2 / max(1, np.ptp(numbers))

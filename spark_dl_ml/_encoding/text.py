@@ -1,66 +1,126 @@
-"""Reads the numbers and times that a column of strings may hold, as that of an untyped CSV does."""
+"""Reads the numbers and times that strings may hold, as those of an untyped CSV do.
+
+A cell such as `1,200` or `03/04/2024` has two readings, and its column's `format` chooses one.
+Where that is empty such a cell is unreadable, except that a lone point is a decimal point.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from datetime import timezone
-from functools import lru_cache
-from itertools import compress
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from dateutil.parser import isoparse
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_BLANKS = {"", "na", "n/a", "nan", "null", "none", "\\n", "?", "-", "."}
-_NEARLY_ALL = 0.9
-_ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_FORMATTED = re.compile(
-    rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-    rf"(?=.*\d)(?:[-+\d\s.,:/()$€£¥%']|(?<=\d)[tze]|[ap]m|utc|gmt|{_MONTH})+",
-    re.IGNORECASE,
+from spark_dl_ml._encoding.spellings import folded
+
+POINT, COMMA = "decimal point", "decimal comma"
+DAY_FIRST, MONTH_FIRST = "day first", "month first"
+
+Cells = Sequence[str | None]
+
+# These can be categories, but no numbers or times.
+_BLANKS = {None, "none", "-", ".", "0000-00-00", "0000-00-00 00:00:00"}
+_TIME = (
+    r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    r"(?P<left>\w{1,9})[-/., ]+(?P<middle>\w{1,9})[-/., ]+(?P<right>\d{1,4})"
+    r"(?:[T, ]+(?P<hour>[01]?\d|2[0-3])"
+    r"(?:(?P<minutes>:[0-5]\d)(?:(?P<seconds>:[0-5]\d)(?:(?P<fraction>\.\d{1,6})\d*)?)?)?"
+    r"\pZ?(?P<half>[AP]M)? ?(?:Z|UTC|GMT)?(?P<zone>[-+](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?)?$"
 )
 
 
-def content(cells: Sequence[str | None]) -> Literal["numbers", "times", "formatted"] | None:
-    """Say what the strings hold. What is "formatted" looks like either, but cannot be read."""
-    if not (texts := without_blanks(cells)):
-        return None
-    if np.mean(~np.isnan(to_numbers(texts))) >= _NEARLY_ALL:
-        return "numbers"
-    if np.mean(~np.isnat(to_times(texts))) >= _NEARLY_ALL:
-        return "times"
-    return "formatted" if np.mean(list(map(_looks_formatted, texts))) > 0.5 else None
+def is_blank(cell: str | None) -> bool:
+    return folded(cell) in _BLANKS
 
 
-def without_blanks(cells: Iterable[str | None]) -> list[str]:
-    return [text for cell in cells if cell and (text := cell.strip()).lower() not in _BLANKS]
+def has_number(cell: str) -> bool:
+    """Whether taking it for a null would lose a number, as of `>100` and unlike `unknown`."""
+    return bool(re.search(r"\b\d", cell)) and not is_blank(cell)
 
 
-def unreadable(cells: Iterable[str | None], values: np.ndarray) -> list[str]:
-    """List the strings that have become nulls among the rows of `values`, and were none."""
-    return without_blanks(compress(cells, np.isnan(values[:, 0])))
+def to_numbers(cells: Cells, format: str = "", unit: str = "") -> np.ndarray:
+    """Read numbers, with NaN for all else. A currency's `unit` may be left out, but not "%"."""
+    texts, values = np.array(cells, object), np.full(len(cells), np.nan)
+    if format != COMMA and unit != "%":
+        values[:] = pd.to_numeric(texts, errors="coerce")
+    if (rest := np.isnan(values) & pd.notna(texts)).any():
+        point, comma = number_readings(texts[rest], unit).values()
+        is_open = np.array(["," in each for each in texts[rest]]) & ~np.isnan(comma)
+        only = np.where(np.isnan(point), comma, np.where(is_open, np.nan, point))
+        values[rest] = {POINT: point, COMMA: comma}.get(format, only)
+    return values
 
 
-def to_numbers(cells: Sequence[str | None]) -> np.ndarray:
-    """Read numbers, with NaN for all else."""
-    return np.asarray(pd.to_numeric(np.array(cells, object), errors="coerce"), np.float64)
+def number_readings(cells: Any, unit: str) -> dict[str, np.ndarray]:
+    """Read numbers in each format."""
+    texts = pa.array(cells, pa.string())
+    if unit == "%":
+        texts = _matching(texts, "%")
+    if unit:
+        texts = pc.replace_substring(texts, unit, "", max_replacements=1)
+    texts = pc.replace_substring(pc.utf8_trim_whitespace(texts), "\N{MINUS SIGN}", "-")
+    texts = pc.replace_substring_regex(texts, r"^\((.*)\)$", r"-\1")  # As accountants write it.
+    readings = {}
+    for format, mark, other in ((POINT, ".", ","), (COMMA, ",", ".")):
+        gap = rf"[{other}'\x{{2019}}\pZ]"
+        whole, part = rf"(?:[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|\d+)", rf"[{mark}]\d"
+        fitting = _matching(texts, rf"^[-+]?(?:{whole}(?:{part}*)?|{part}+)(?:[eE][-+]?\d+)?$")
+        plain = pc.replace_substring(pc.replace_substring_regex(fitting, gap, ""), ",", ".")
+        readings[format] = pd.to_numeric(_to_numpy(plain), errors="coerce").astype(np.float64)
+    return readings
 
 
-def to_times(cells: Sequence[str | None]) -> np.ndarray:
-    """Read ISO 8601 times as UTC, with NaT for all else."""
-    return np.array(list(map(to_time, cells)), "datetime64[us]")
+def to_times(cells: Cells, format: str = "", days_only: bool = False) -> np.ndarray:
+    """Read times as UTC, with NaT for all else. `days_only` takes the day as it is written."""
+    readings = time_readings(cells, days_only)
+    one, other = readings.values()
+    only = np.where(np.isnat(one), other, one)
+    only[(only != other) & ~np.isnat(other)] = np.datetime64("NaT")
+    return readings.get(format, only)
 
 
-@lru_cache(maxsize=1 << 14)
-def to_time(text: str | None) -> Any:
-    if text and _ISO_DAY.match(text := text.strip()):
-        with suppress(ValueError, OverflowError):
-            time = isoparse(text)
-            return (time.astimezone(timezone.utc) if time.tzinfo else time).replace(tzinfo=None)
-    return None
+def time_readings(cells: Cells, days_only: bool = False) -> dict[str, np.ndarray]:
+    """Read times in each format. A year in front, or a month's name, reads the same in both."""
+    parts = pc.extract_regex(pc.utf8_trim_whitespace(pa.array(cells, pa.string())), _TIME)
+    left, middle, right, *clock = parts.flatten()
+    certain = pc.coalesce(
+        _days(left, middle, right, "%m"),
+        _days(right, middle, left, "%b"),
+        _days(right, left, middle, "%b"),
+    )
+    since_midnight = np.timedelta64(0, "us") if days_only else _since_midnight(*clock)
+    orders = {DAY_FIRST: (right, middle, left), MONTH_FIRST: (right, left, middle)}
+    return {
+        format: _to_numpy(pc.coalesce(certain, _days(*order, "%m"))) + since_midnight
+        for format, order in orders.items()
+    }
 
 
-def _looks_formatted(text: str) -> bool:
-    return len(text) < 40 and bool(_FORMATTED.fullmatch(text))
+def _days(year: pa.Array, month: pa.Array, day: pa.Array, month_as: str) -> pa.Array:
+    # With a year of two digits, neither the century nor the order would be known.
+    joined = pc.binary_join_element_wise(_matching(year, r"^\d{4}$"), month, day, " ")
+    days = pc.strptime(joined, f"%Y {month_as} %d", "us", error_is_null=True)
+    # Arrow takes 30 February for a day in March.
+    exists = pc.equal(pc.day(days).cast(pa.string()), pc.utf8_ltrim(day, "0"))
+    return pc.if_else(exists, days, None)
+
+
+def _since_midnight(hour: pa.Array, *rest: pa.Array) -> np.ndarray:
+    minutes, seconds, fraction, half, zone = (each.fill_null("") for each in rest)
+    hours = _to_numpy(pc.utf8_lpad(hour.fill_null(""), 1, "0").cast(pa.int64()))
+    half = _to_numpy(pc.utf8_upper(half))
+    hours = np.where(half == "", hours, hours % 12 + 12 * (half == "PM"))
+    zone = pc.if_else(pc.equal(zone, ""), "Z", zone)
+    joined = pc.binary_join_element_wise("1970-01-01T00", minutes, seconds, fraction, zone, "")
+    micros = _to_numpy(joined.cast(pa.timestamp("us", "UTC")).cast(pa.int64()))
+    return hours.astype("timedelta64[h]") + micros.astype("timedelta64[us]")
+
+
+def _matching(texts: pa.Array, pattern: str) -> pa.Array:
+    return pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
+
+
+def _to_numpy(values: pa.Array) -> np.ndarray:
+    return values.to_numpy(zero_copy_only=False)

@@ -81,6 +81,14 @@ class TableParams(HasParams):
     )
     getEarlyStoppingPatience, setEarlyStoppingPatience = accessors(earlyStoppingPatience)
 
+    handleInvalid = AutoParam(
+        "What the Model does with a row in which a number or time cannot be read: 'error' stops, "
+        "'skip' drops the row, and 'keep' gives it null outputs. A null feature is valid.",
+        to.one_of("error", "skip", "keep"),
+        "error",
+    )
+    getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
+
 
 class TabularParams(TableParams, TableLabelParams, RecoveryParams):
     weightCol = LabelParams.weightCol
@@ -101,6 +109,9 @@ class TabularParams(TableParams, TableLabelParams, RecoveryParams):
     predictionCol = OutputParams.predictionCol
     getPredictionCol, setPredictionCol = accessors(predictionCol)
 
+    errorCol = OutputParams.errorCol
+    getErrorCol, setErrorCol = accessors(errorCol)
+
 
 class ClassifierParams(PredictedLabelParams):
     classWeight = LabelParams.classWeight
@@ -114,6 +125,12 @@ class ClassifierParams(PredictedLabelParams):
 
     threshold = OutputParams.threshold
     getThreshold, setThreshold = accessors(threshold)
+
+    thresholds = OutputParams.thresholds
+    getThresholds, setThresholds = accessors(thresholds)
+
+    labelIndexCol = OutputParams.labelIndexCol
+    getLabelIndexCol, setLabelIndexCol = accessors(labelIndexCol)
 
 
 class TabularKeywords(ClusterKeywords, total=False):
@@ -133,6 +150,8 @@ class TabularKeywords(ClusterKeywords, total=False):
     seed: int
     device: Literal["auto", "cpu", "cuda"]
     predictionCol: str
+    handleInvalid: Literal["error", "skip", "keep"]
+    errorCol: str | None
 
 
 class ClassifierKeywords(TabularKeywords, total=False):
@@ -141,3 +160,5 @@ class ClassifierKeywords(TabularKeywords, total=False):
     probabilityCol: str
     rawPredictionCol: str
     threshold: float
+    thresholds: Sequence[float] | None
+    labelIndexCol: str | None

@@ -1,6 +1,7 @@
 """Scores a pandas DataFrame in this process, for `predict` and for MLflow's pyfunc."""
 
 import threading
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._encoding.cells import from_cells
 from spark_dl_ml._errors import DataError
+from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.predictor import Predictor, ScoringPlan
 
 _LOCK = threading.Lock()  # A server calls from several threads, and models share loaded networks.
@@ -22,7 +24,11 @@ def score_frame(scoring: ScoringPlan, predict: Predictor, data: pd.DataFrame) ->
         raise DataError(f"The input lacks the columns {missing}. Send them, if only as nulls.")
     if data.empty:
         return pd.DataFrame(columns=[each.name for each in scoring.outputs], index=data.index)
-    arrays = {column.key: _to_arrow(data[column.name], column) for column in scoring.columns}
+    arrays = {
+        column.key: _to_arrow(data[column.name], column, encoding)
+        for spec in scoring.networks
+        for column, encoding in zip_longest(spec.features.columns, _encodings(spec.features))
+    }
     for column in (each for each in scoring.columns if each.kind == "vector"):
         arrays[column.indices_key] = pa.repeat(pa.scalar([], pa.list_(pa.int32())), len(data))
         arrays[column.size_key] = pa.nulls(len(data), pa.int32())
@@ -31,7 +37,7 @@ def score_frame(scoring: ScoringPlan, predict: Predictor, data: pd.DataFrame) ->
     valid, *outputs = map(pa.concat_arrays, zip(*parts, strict=True))
     places = pa.array(np.arange(len(data)), mask=~valid.to_numpy(zero_copy_only=False))
     cells = {
-        output.name: _to_cells(values.take(places))
+        output.name: _to_cells(values if output.role == "error" else values.take(places))
         for output, values in zip(scoring.outputs, outputs, strict=True)
     }
     return pd.DataFrame(cells, index=data.index)
@@ -65,12 +71,17 @@ def column_type(column: Column) -> pa.DataType:
     return data_type
 
 
-def _to_arrow(cells: pd.Series, column: Column) -> pa.Array:
+def _encodings(features: Features) -> list[Any]:
+    preprocess = features.preprocess
+    return preprocess.load()._encodings if preprocess and preprocess.encodes_table else []
+
+
+def _to_arrow(cells: pd.Series, column: Column, encoding: Any) -> pa.Array:
     if cells.isna().all():
         return pa.nulls(len(cells), column_type(column))
-    if column.encoded_as:
-        return from_cells(plain_cells(cells), column.name, column_type(column))
-    cells = plain_cells(cells) if column.depth > 1 or column.kind == "vector" else cells
+    if encoding:
+        return from_cells(plain_cells(cells), column_type(column), encoding)
+    cells = plain_cells(cells) if column.depth or column.kind == "vector" else cells
     # A struct's fields may come in any order. All else is cast when it is cleaned.
     is_struct = column.free_type is not None and "struct" in str(column.free_type)
     array = pa.array(cells, column.free_type if is_struct else None)

@@ -5,15 +5,18 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyspark.errors import PySparkRuntimeError
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import SparkSession, types
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._data.columns import Column, EncodedAs
+from spark_dl_ml._encoding.columns import AsNumbers
 from spark_dl_ml._encoding.encode_table import EncodeTable
-from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._schema import spark_types
 
 _KINDS: dict[type[types.DataType], str] = {
@@ -26,7 +29,7 @@ _KINDS: dict[type[types.DataType], str] = {
     VectorUDT: "array",
 }
 _SQL = {"number": "double", "array": "array<double>"}
-_UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
+_MICROS = pa.timestamp("us")
 
 
 def kind_of(data_type: types.DataType) -> str | None:
@@ -72,21 +75,23 @@ def as_learned(
 ) -> list[Column]:
     """Describe the columns that an encoding has learned, unless their types have changed."""
     columns = []
-    for index, (field, learned) in enumerate(zip(fields, encoder.columns, strict=True)):
-        if kind_of(field.dataType) != (kind := learned["type"]):
+    for index, (field, learned) in enumerate(zip(fields, encoder._encodings, strict=True)):
+        kind, labels = kind_of(field.dataType), getattr(learned, "indexed_as", "")
+        if not (kind and learned.takes(kind)) or (labels and kind != learned.type):
             raise DataError(
-                f"Column {field.name!r} was of type {kind} in fit, but is "
-                f"{field.dataType.simpleString()} now. Cast it to {_SQL.get(kind, kind)}."
+                f"Column {field.name!r} was of type {learned.type} in fit, but is "
+                f"{field.dataType.simpleString()} now. Cast it to "
+                f"{_SQL.get(learned.type, learned.type)}."
             )
-        if len({indexed_as(field), learned.get("indexed_as", "")} - {""}) > 1:
+        if len({indexed_as(field), labels} - {""}) > 1:
             raise DataError(
                 f"Column {field.name!r} comes from a StringIndexer with other labels than in fit. "
                 "Use the StringIndexerModel of that fit, or fit on the strings themselves."
             )
         column = _column(field, f"{prefix}x{index}", "numbers")
-        columns.append(
-            replace(column, shape=(learned["width"],)) if column.kind == "vector" else column
-        )
+        if column.kind == "vector" and isinstance(learned, AsNumbers):
+            column = replace(column, shape=(learned.width,))
+        columns.append(column)
     return columns
 
 
@@ -101,18 +106,21 @@ def class_label(field: types.StructField, key: str) -> Column:
     return replace(_column(field, key, "classes"), nullable=False, class_names=names)
 
 
-def warn_of_local_times(frame: pd.DataFrame, encoder: EncodeTable) -> None:
-    """Warn of times that name no zone, if `toPandas` would give them in another than UTC."""
-    times = (each["name"] for each in encoder.columns if each["type"] == "timestamp")
+def with_session_zone(frame: pd.DataFrame, columns: Iterable[Column]) -> pd.DataFrame:
+    """Say which zone a timestamp is in, as `toPandas` gives the session's without naming it."""
+    times = (each.name for each in columns if each.is_integer and each.free_type == _MICROS)
     names = [name for name in times if pd.api.types.is_datetime64_dtype(frame.get(name))]
-    spark = SparkSession.getActiveSession()
-    if not (names and spark):
-        return
-    if (zone := context.setting(spark, "spark.sql.session.timeZone")) not in _UTC:
-        warn(
-            f"The times in {names} name no zone, and are taken as UTC. If they come from "
-            f"toPandas(), say which it is: frame[{names[0]!r}].dt.tz_localize({zone!r})."
-        )
+    try:
+        zone = names and context.setting(SparkSession.active(), "spark.sql.session.timeZone")
+    except PySparkRuntimeError:  # There is no session.
+        return frame
+    # Of an hour that occurs twice, createDataFrame takes the second too.
+    options = {"ambiguous": np.zeros(len(frame), bool), "nonexistent": "shift_forward"}
+    return frame.assign(**{name: frame[name].dt.tz_localize(zone, **options) for name in names})
+
+
+def warn_of_local_times(frame: pd.DataFrame, encoder: EncodeTable) -> None:
+    """Replaced by `with_session_zone`."""
 
 
 def _column(field: types.StructField, key: str, encoded_as: EncodedAs) -> Column:

@@ -38,7 +38,6 @@ class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
             model=TabularEnsemble,
             trainStep=train_step,
             preprocess=EncodeTable(self.getCategoricalCols()),
-            handleInvalid="skip",  # For labels and weights. A null feature is valid.
             optimizer="adamw",
             optimizerParams={"betas": [0.9, 0.95], "weight_decay": 0.02},
             learningRateFactors={"embed_*": 4},
@@ -46,7 +45,10 @@ class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
             warmup=0.1,
         )
         values = {param.name: value for param, value in self.extractParamMap().items()}
+        if "threshold" in values and not self.isSet("threshold"):
+            del values["threshold"]  # Once set, even its default would clash with thresholds.
         trainer._set(task=self._task, **{n: v for n, v in values.items() if trainer.hasParam(n)})
+        trainer.setHandleInvalid("keep")  # A fit drops the rows without a label or a weight.
         if not self.getValidationIndicatorCol() and not self.getValidationFraction():
             trainer.setValidationFraction(VALIDATION_FRACTION)
         trainer._excluded_columns = self.getExcludeCols()
@@ -54,7 +56,7 @@ class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
         return trainer._resetUid(self.uid)
 
     def _make_model(self, fit: Fit) -> T:
-        return super()._make_model(fit)._set(handleInvalid=None)
+        return super()._make_model(fit)._set(handleInvalid=self.getHandleInvalid())
 
 
 class TabularClassifier(TabularEstimator[TabularClassifierModel], ClassifierParams):

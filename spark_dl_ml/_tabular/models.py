@@ -1,6 +1,6 @@
 """The Models of the tabular stages."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from pyspark.sql import DataFrame
@@ -48,11 +48,6 @@ class TabularClassifierModel(TabularModel, PredictedLabelParams):
     >>> model.transform(new).select("predictedLabel", "probability")
     >>> model.featureImportances(test)
     """
-
-    @property
-    def labels(self) -> list[Any]:
-        """The classes in the order of `probability`. `prediction` is an index into them."""
-        return [value for head in self._heads for value in head.class_values or ()]
 
 
 class TabularRegressorModel(TabularModel):

@@ -15,6 +15,7 @@ from spark_dl_ml.models._parts import Summary
 _HIDDEN_ROWS = 3
 # The moving average reaches back over about this share of the steps so far.
 _AVERAGED_SHARE = 1 / 8
+_LEAST_RELATIVE_SPREAD = 1e-4
 
 
 class TabularEnsemble(nn.Module):
@@ -69,6 +70,9 @@ class TabularEnsemble(nn.Module):
         self.register_buffer("updates", torch.zeros(()))
         for name, parameter in self.named_parameters():
             self.register_buffer(_average_of(name), parameter.detach().clone())
+        if self.is_scaled and any(map(_is_huge_offset, label["mean"], label["std"])):
+            self.double()
+            self.label_scale = torch.tensor(scale, dtype=torch.float64)
 
     def forward(
         self, numbers: Tensor, categories: Tensor, *, with_members: bool = False
@@ -149,6 +153,11 @@ class TabularEnsemble(nn.Module):
                 averages[name].lerp_(each, rate)
             self.updates += 1
         return named
+
+
+def _is_huge_offset(mean: float, std: float) -> bool:
+    """Whether float32 would round a label, such as a timestamp, by a part of its spread."""
+    return std < _LEAST_RELATIVE_SPREAD * abs(mean)
 
 
 def _average_of(name: str) -> str:

@@ -1,6 +1,5 @@
 """What the tabular stages and `EncodeTable` learn. None of it needs Spark."""
 
-import warnings
 from datetime import date, timedelta
 
 import numpy as np
@@ -51,10 +50,10 @@ def test_a_regression_with_no_param_set_finds_a_curve_at_any_scale():
 @pytest.mark.parametrize(
     ("column", "cells", "message"),
     [
-        ("spend", "12", "'spend' was of type"),
+        ("spend", "much", "'spend' held numbers in fit, but 'much'"),
         ("spend", True, "'spend' was of type"),
         ("plan", 3, "'plan' was of type"),
-        ("joined", "03/04/2024", "'joined' was of type.*ISO 8601"),
+        ("joined", "03/04/2024", "'joined' held times in fit, but '03/04/2024'"),
     ],
 )
 def test_a_retyped_cell_is_named(model, column, cells, message):
@@ -92,29 +91,17 @@ def test_useless_columns_are_left_out_in_one_warning():
 
 def test_an_untyped_csv_gives_the_model_of_the_typed_table():
     untyped = {name: [c and str(c) for c in cells] for name, cells in COLUMNS.items()}
-    with pytest.warns(UserWarning, match="The string columns") as caught:
-        fitted = TabularClassifier(**QUICK).fit(table(**untyped))
-    assert "['spend'] hold numbers" in str(caught[0].message)
-    assert "['joined'] hold times" in str(caught[1].message)
+    fitted = TabularClassifier(**QUICK).fit(table(**untyped))
     typed = TabularClassifier(**QUICK).fit(table(**COLUMNS))
     found = values(fitted.transform(table(**untyped)), "probability")
     expected = values(typed.transform(table(**COLUMNS)), "probability")
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
-def test_formatted_numbers_are_categories_only_with_a_word():
-    rows = table(price=[f"${i % 5},000" for i in range(400)], label=X)
-    with pytest.warns(UserWarning, match=r"\['price'\] look like numbers or dates"):
-        TabularRegressor(**QUICK).fit(rows)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        TabularRegressor(**QUICK, categoricalCols=["price"]).fit(rows)
-
-
 def test_held_out_rows_teach_the_encoding_nothing():
     held = np.arange(400) % 4 == 0
     kind = np.where(held, "new", np.where(X > 0, "a", "b"))
-    rows = table(x=np.where(held, 1e6, X), kind=kind, held=held, label=X)
+    rows = table(x=np.where(held, 1e6, X), kind=kind, held=held, label=-X)
     columns = learned(TabularRegressor(**QUICK, validationIndicatorCol="held").fit(rows))
     assert sorted(columns["kind"]["values"]) == ["a", "b"]
     assert columns["x"]["center"] == [pytest.approx(np.median(X[~held]), abs=0.02)]
@@ -149,10 +136,49 @@ def test_booleans_and_whole_numbers_from_0_are_their_own_indices(classes, labels
     assert scored.prediction.tolist() == scored.predictedLabel.tolist() == classes
 
 
-def test_other_whole_numbers_are_indexed_with_a_warning():
-    with pytest.warns(UserWarning, match="not numbered from 0"):
-        fitted = TabularClassifier(**QUICK).fit(table(x=X, label=np.where(X > 0, 2**40, -1)))
-    assert fitted.predict(pd.DataFrame({"x": [-2.0, 2.0]})).predictedLabel.tolist() == [-1, 2**40]
+def test_other_whole_numbers_are_predicted_as_themselves():
+    fitted = TabularClassifier(**QUICK).fit(table(x=X, label=np.where(X > 0, 2**40, -1)))
+    scored = fitted.predict(pd.DataFrame({"x": [-2.0, 2.0]}))
+    assert scored.prediction.tolist() == scored.predictedLabel.tolist() == [-1, 2**40]
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        (["Yes", "yes ", "YES"], r"\['YES', 'Yes', 'yes', 'yes '\]"),
+        (["", "NA"], r"\['', 'NA'\] may mean that it is unknown"),
+        (["label"], "'label' is its name, as in a repeated header"),
+    ],
+)
+def test_labels_that_may_be_no_classes_are_quoted(others, message):
+    with pytest.raises(DataError, match=message):
+        TabularClassifier(**QUICK).fit(table(x=X, label=others + COLUMNS["label"][len(others) :]))
+
+
+@pytest.mark.parametrize("classes", [["mild", "none", "severe"], ["label", "other"]])
+def test_none_and_a_common_namesake_of_the_column_are_classes(classes):
+    rows = table(x=X, label=np.resize(classes, 400))
+    assert TabularClassifier(**QUICK).fit(rows).labels == classes
+
+
+@pytest.mark.parametrize(
+    ("stage", "copy", "label"),
+    [
+        (TabularClassifier, np.where(X > 0, "yes", None), X > 0),
+        (
+            TabularClassifier,
+            np.digitize(X, [0, 1]),
+            np.array(["c", "a", "b"])[np.digitize(X, [0, 1])],
+        ),
+        (TabularRegressor, X + 50, X + 50),
+        (TabularRegressor, X.astype(str), X),
+    ],
+)
+def test_a_column_that_renames_the_label_is_refused_unless_it_is_chosen(stage, copy, label):
+    rows = table(plan=COLUMNS["plan"], copy=copy, label=label)
+    with pytest.raises(DataError, match="'copy' is the label 'label' under another name"):
+        stage(**QUICK).fit(rows)
+    assert list(learned(stage(**QUICK, featuresCols=["copy"]).fit(rows))) == ["copy"]
 
 
 @pytest.mark.parametrize(
@@ -239,6 +265,7 @@ def test_every_param_has_an_effect():
         "categoricalCols": [Change(["odd"], usual), Refused(["joined"]), Refused(["missing"])],
         "earlyStoppingPatience": [Change(0, worsening)],
         "device": [Refused("cuda")],
+        "errorCol": [Change("why", usual | {"handleInvalid": "keep"})],
     }
     for name, value in {
         "modelParams": {"members": 2},
@@ -252,6 +279,7 @@ def test_every_param_has_an_effect():
         "metrics": ["accuracy"],
         "seed": 1,
         "threshold": 0.99,
+        "thresholds": [0.01, 0.99],
         **dict.fromkeys(["predictionCol", "probabilityCol"], "p"),
         **dict.fromkeys(["rawPredictionCol", "predictedLabelCol"], "p"),
     }.items():
@@ -263,19 +291,6 @@ def test_every_param_has_an_effect():
     assert others <= set(names(lambda: TabularClassifier()._fit_params(None)))
 
 
-def test_strings_that_cannot_be_read_are_quoted_in_fit_and_a_new_format_is_refused():
-    amount = [">2" if x > 2 else f"{x:.3f}" for x in X]
-    rows = table(amount=amount, clean=[f"{x:.3f}" for x in X], label=X)
-    with pytest.warns(UserWarning, match="hold numbers|taken for nulls") as caught:
-        fitted = TabularRegressor(**QUICK).fit(rows)
-    assert "{'amount': ['>2']}" in str(caught[-1].message)
-    assert len(fitted.predict(pd.DataFrame({"amount": [">2"], "clean": ["NA"]}))) == 1
-    with pytest.raises(DataError, match="'clean' held numbers in fit.*'1,5'"):
-        fitted.predict(pd.DataFrame({"amount": ["1"], "clean": ["1,5"]}))
-    with pytest.raises(DataError, match="'amount' held numbers in fit"):
-        fitted.transform(table(amount=[f"${each}" for each in amount], clean=["1"] * 400))
-
-
 def test_rows_of_weight_zero_do_not_scale_the_label():
     weight = (np.arange(400) % 10 > 0) * 1.0
     rows = table(x=X, weight=weight, label=np.where(weight, X, 999_999))
@@ -284,9 +299,15 @@ def test_rows_of_weight_zero_do_not_scale_the_label():
     assert found.tolist() == pytest.approx([-1, 1], abs=0.2)
 
 
-def test_a_label_that_float32_cannot_resolve_and_one_of_strings_are_named():
-    with pytest.warns(UserWarning, match="'label' varies too little around 1.7e"):
-        TabularRegressor(**QUICK).fit(table(x=X, label=1.7e9 + X))
+@pytest.mark.parametrize("label", [1.7e12 + 10 * X, 1_700_000_000_000 + (10 * X).astype(int)])
+def test_a_label_with_a_huge_offset_keeps_its_precision(label):
+    fitted = TabularRegressor(**ENOUGH, metrics=["rmse"]).fit(table(x=X, label=label))
+    found = fitted.predict(pd.DataFrame({"x": [-1.0, 1.0]})).prediction
+    assert (found - 1.7e12).tolist() == pytest.approx([-10, 10], abs=1.5)
+    assert 0 < fitted.history[-1]["val_rmse"] < 3
+
+
+def test_a_regression_of_strings_is_refused():
     with pytest.raises(DataError, match="holds strings. Cast it.*TabularClassifier"):
         TabularRegressor(**QUICK).fit(table(**COLUMNS))
 

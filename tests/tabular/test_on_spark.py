@@ -1,5 +1,7 @@
 """The tabular stages on real DataFrames, and among Spark ML's own classes."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +18,7 @@ from spark_dl_ml import (
     TabularClassifierModel,
     TabularRegressor,
 )
+from spark_dl_ml._encoding.content import content_of
 from tests.frames import frame, values
 from tests.ml.test_saving import FIXTURES
 from tests.tabular.customers import ENOUGH, QUICK, customers
@@ -54,7 +57,7 @@ def zone(spark):
 def test_all_types_with_nulls_score_alike_in_any_time_zone(spark, zone):
     zone("Asia/Tokyo")
     cells = [functions.expr(f"if(id % 7 = 0, null, {e})").alias(n) for n, e in TYPES.items()]
-    rows = spark.range(0, 200, 1, 2).select(*cells, functions.expr("id % 2 label"))
+    rows = spark.range(0, 200, 1, 2).select(*cells, functions.expr("id % 4 = 0 label"))
     rows = FeatureHasher(inputCols=["word"], outputCol="sparse", numFeatures=8).transform(rows)
     fitted = TabularClassifier(**QUICK).fit(rows)
     assert fitted.getFeaturesCols() == [*TYPES, "sparse"]
@@ -63,9 +66,8 @@ def test_all_types_with_nulls_score_alike_in_any_time_zone(spark, zone):
 
     zone("America/Los_Angeles")
     np.testing.assert_array_equal(values(fitted.transform(rows), "probability"), expected)
-    local = pd.DataFrame([row.asDict() for row in rows.collect()])
-    with pytest.warns(UserWarning, match=r"\['at'\] name no zone.*Los_Angeles"):
-        fitted.predict(local)
+    local = rows.toPandas()
+    np.testing.assert_allclose(fitted.predict(local).probability.tolist(), expected, atol=1e-6)
     local["at"] = pd.to_datetime(values(rows.selectExpr("double(at) s"), "s"), unit="s", utc=True)
     np.testing.assert_allclose(fitted.predict(local).probability.tolist(), expected, atol=1e-6)
 
@@ -80,12 +82,13 @@ def test_the_source_is_computed_once_and_rows_without_a_label_are_dropped(spark)
     assert (calls.value, fitted.labels) == (100, [False, True])
 
 
-def test_importances_are_those_of_shuffling_in_pandas(model, raw):
+def test_importances_are_those_of_shuffling_in_pandas(model, raw, capsys):
     def loss(rows):
         no, yes = np.stack(model.predict(rows).probability).T
         return -np.log(np.where(rows.label == "yes", yes, no)).mean()
 
     found = model.featureImportances(raw.orderBy("plan"), repeats=10)
+    assert "importances 100%" in capsys.readouterr().err
     assert found.feature.tolist() in (["plan", "spend", "joined"], ["spend", "plan", "joined"])
     rows, random = pd.DataFrame(customers()), np.random.default_rng(0)
     for name, importance in zip(found.feature, found.importance, strict=True):
@@ -119,17 +122,54 @@ def test_format_version_2_loads():
     assert [each[1] for each in scored.probability] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.slow
-def test_cross_validation_with_a_stock_evaluator(raw):
-    net = TabularClassifier(**ENOUGH, labelCol="index", excludeCols=["label"])
+def test_cross_validation_on_string_labels(raw):
+    net = TabularClassifier(**ENOUGH, labelIndexCol="index")
     best = CrossValidator(
-        estimator=Pipeline(stages=[StringIndexer(inputCol="label", outputCol="index"), net]),
+        estimator=net,
         estimatorParamMaps=[{net.featuresCols: ["joined"]}, {net.featuresCols: ["plan", "spend"]}],
         evaluator=MulticlassClassificationEvaluator(labelCol="index", metricName="accuracy"),
         numFolds=2,
         seed=0,
     ).fit(raw)
     assert best.avgMetrics[0] < 0.7 < 0.9 < best.avgMetrics[1]
+
+
+@pytest.mark.parametrize("label", ["int(x * 5) + 1", "if(x < 0.5, -1.0d, 1.0d)"])
+def test_the_stock_evaluator_takes_classes_that_do_not_start_at_0(spark, label):
+    rows = spark.range(0, 400, 1, 2).selectExpr("rand(0) x").selectExpr("x", f"{label} label")
+    scored = TabularClassifier(**ENOUGH).fit(rows).transform(rows)
+    assert MulticlassClassificationEvaluator(metricName="accuracy").evaluate(scored) > 0.9
+
+
+def test_the_source_of_an_indexed_label_is_refused(raw):
+    stages = [StringIndexer(inputCol="churn", outputCol="label"), TabularClassifier(**QUICK)]
+    with pytest.raises(DataError, match="'churn' is the label 'label' under another name"):
+        Pipeline(stages=stages).fit(raw.withColumnRenamed("label", "churn"))
+
+
+def test_strings_are_read_for_typed_columns_and_a_bad_one_costs_its_row(model, raw):
+    spend = functions.expr("if(spend > 90, 'much', string(spend))")
+    texts = raw.withColumns({"spend": spend, "joined": functions.date_format("joined", "d MMM y")})
+    keeping = model.copy().setParams(handleInvalid="keep", errorCol="why")
+    pairs = zip(keeping.transform(texts).collect(), model.transform(raw).collect(), strict=True)
+    for found, expected in pairs:
+        if found.spend == "much":
+            assert (found.probability, "'much'" in found.why) == (None, True)
+        else:
+            assert list(found.probability) == pytest.approx(list(expected.probability), abs=1e-5)
+    assert keeping.featureImportances(texts).feature.tolist()[-1] == "joined"
+
+
+@pytest.mark.parametrize(
+    ("cell", "choice", "expected"),
+    [("1,234", 0, 1234), ("1,234", 1, 1.234), ("03/04/2024", 0, "2024-04-03")],
+)
+def test_the_conversions_that_an_error_offers_work(spark, cell, choice, expected):
+    with pytest.raises(DataError, match="do not settle") as refused:
+        content_of("a `b`", [cell])
+    offered = re.findall(r"try_cast.*? AS double\)|regexp_replace.*?'\$3.*?'\)", str(refused.value))
+    (found,) = frame(spark, **{"a `b`": [cell]}).selectExpr(offered[choice]).first()
+    assert found == expected
 
 
 def test_a_halving_search(raw):
@@ -152,7 +192,7 @@ def test_indices_of_another_indexer_are_refused(raw):
         indexer = StringIndexer(inputCol="label", outputCol="index", stringOrderType=order)
         return indexer.fit(raw).transform(raw).select("index", "label")
 
-    fitted = TabularClassifier(**QUICK).fit(indexed("alphabetAsc"))
+    fitted = TabularClassifier(**QUICK, featuresCols=["index"]).fit(indexed("alphabetAsc"))
     assert "prediction" in fitted.transform(indexed("alphabetAsc")).columns
     with pytest.raises(DataError, match="'index' comes from a StringIndexer with other labels"):
         fitted.transform(indexed("alphabetDesc"))

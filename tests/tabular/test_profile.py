@@ -1,4 +1,4 @@
-"""What staging gathers of a raw table, and how its strings are read."""
+"""What staging gathers of a raw table, and how it is scaled."""
 
 import pickle
 from collections import Counter
@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.profile import MOST_CATEGORIES, Profile
-from spark_dl_ml._encoding import text
 from spark_dl_ml._encoding.columns import read, standardize
 
 COLUMN = Column(name="x", key="x", kind="free", dtype="int64", encoded_as="categories")
@@ -51,21 +50,6 @@ def test_millions_of_categories_take_little_room_and_keep_the_common_ones():
     assert len(counts) <= 2 * MOST_CATEGORIES
     assert len(pickle.dumps(total)) < 3 << 20
     assert np.mean(total.sample["x"]) == pytest.approx(1e6, rel=0.02)  # It favours no part.
-
-
-@pytest.mark.parametrize(
-    ("cells", "holds"),
-    [
-        (["1", " 2.5 ", "-3e4", "NA", "", None], "numbers"),
-        (["2024-03-01", "2024-03-01 12:00:00", "2024-03-01T12:00:00+02:00"], "times"),
-        (["$1,200", "$35"], "formatted"),
-        (["03/04/2024", "4 March 2024", "10:30 pm"], "formatted"),
-        (["red", "may", "1"], None),
-        (["", None], None),
-    ],
-)
-def test_what_strings_hold(cells, holds):
-    assert text.content(cells) == holds
 
 
 @given(st.datetimes(timezones=st.just(timezone.utc)))
