@@ -75,6 +75,7 @@ class Candidate:
         status = "best" if is_best else "finished" if self.has_ended else "dropped"
         status = "failed" if self.error else status
         if self.fit:
+            self.fit.finish()
             self.fit.logger.tag("spark_dl_ml.trial", status)
             self.fit.logger.end("FAILED" if self.error else "FINISHED")
         return {
@@ -141,6 +142,21 @@ def prepare(
         except Exception as error:
             candidate.error = error
         yield candidate
+
+
+def check_same_split(everyone: Sequence[Candidate]) -> None:
+    """Refuse to rank candidates that are validated on different rows."""
+    splits = {
+        (fraction, each.fit.params.getSeed())
+        for each in everyone
+        if each.fit and each.metric.startswith("val_")
+        if (fraction := each.fit.params.getValidationFraction())
+    }
+    if len(splits) > 1:
+        raise ConfigError(
+            "The grid changes seed or validationFraction, which choose the held-out rows, so its "
+            "scores cannot be compared. Mark those rows with validationIndicatorCol."
+        )
 
 
 def describe_maps(maps: Sequence[ParamMap]) -> list[dict[str, Any]]:

@@ -101,6 +101,7 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
         with Workspace() as workspace:
             prepared = candidates.prepare(estimator, maps, dataset, metric, workspace)
             everyone = list(map(self._with_direction, prepared))
+            candidates.check_same_split(everyone)
             winner = halve(
                 [each for each in everyone if each.error is None],
                 partial(_train, dataset.sparkSession, verbose),

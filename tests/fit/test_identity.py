@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -35,7 +36,7 @@ PAIRS = {
         lambda c: c["features"] - 1,
     ],
     "model frozen": lambda kit: [kit.with_frozen_first_layer(seed, 1) for seed in (0, 0, 3)],
-    "model mean": lambda kit: [kit.normalizing(mean) for mean in (0.5, 0.5, 0.4)],
+    "model mean": lambda kit: [partial(kit.normalizing, mean) for mean in (0.5, 0.5, 0.4)],
     "model body": lambda kit: [
         kit.linear_then(4, 3, f)
         for f in (lambda _, x: x * 2, lambda _, x: x * 2, lambda _, x: x / 2)

@@ -83,6 +83,17 @@ def test_every_candidate_gets_min_epochs(df, estimator):
     assert list(found.trials["epoch"]) == [2, 3]
 
 
+@pytest.mark.one_framework
+def test_a_finished_search_is_not_resumed_with_other_weights(df, kit, estimator, tmp_path):
+    net = estimator(epochs=2, checkpointPath=tmp_path)
+    maps = [{net.learningRate: rate} for rate in (0, 0.1)]
+    search = HalvingSearch(estimator=net, estimatorParamMaps=maps)
+    assert list(search.fit(df).trials["status"]) == ["dropped", "best"]
+    net.setModel(kit.mlp(4, 8, 3, seed=1))
+    with pytest.raises(ConfigError, match="other starting weights.*forceResume"):
+        search.fit(df)
+
+
 class CountedScaler(StandardScaler):
     fits = 0
 
@@ -137,6 +148,7 @@ def test_what_cannot_be_searched_is_refused(df, estimator):
         ({"estimatorParamMaps": None}, "estimatorParamMaps is required"),
         ({"estimatorParamMaps": [{other.seed: 1}]}, "seed of .* not in estimator"),
         ({"estimator": piped, "estimatorParamMaps": [{piped.stages: [net]}]}, "replace"),
+        ({"estimatorParamMaps": [{}, {net.seed: 1}]}, "changes seed.*validationIndicatorCol"),
         ({"metric": "val_los"}, "Did you mean 'val_loss'"),
         ({"estimatorParamMaps": [{net.storageOptions: {"key": "k"}}]}, "cannot be in a grid"),
     ]:
