@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch import lightning_hooks
 from spark_dl_ml._torch.group import Group
 
 OURS = {
@@ -26,14 +27,11 @@ OURS = {
 
 _QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 _PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def package_of(module: Any) -> Any:
-    """Import the Lightning that a module is written for. It has two names, which do not mix."""
-    bases = {f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__}
-    for name in (each for each in _PACKAGES if f"{each}.core.module.LightningModule" in bases):
-        return import_module(name)
+    if package := lightning_hooks.package_of(module):
+        return package
     raise ConfigError(
         f"model must be a LightningModule, but is a {type(module).__name__}. Use TorchEstimator."
     )

@@ -17,10 +17,10 @@ from spark_dl_ml._network import ignored
 from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.group import Group
+from spark_dl_ml._torch.lightning_hooks import LIBRARIES
 from spark_dl_ml._train.augmenting import try_augment
 
-_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.")
-_UNUSED = ("train_dataloader", "val_dataloader", "predict_step")
+_UNUSED = ("train_dataloader", "val_dataloader")
 # A trial must write no file and change no setting of the driver's.
 _FOR_REAL_ONLY = (
     *("logger", "profiler", "deterministic", "benchmark", "plugins", "sync_batchnorm"),
@@ -35,7 +35,7 @@ _FOR_REAL_ONLY = (
 
 def dry_run(network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
     package, config = assembly.package_of(network), setup.config
-    own, found = ignored.own_methods(network, _LIBRARIES), list[str]()
+    own, found = ignored.own_methods(network, LIBRARIES), list[str]()
     if setup.validates and "validation_step" not in own:
         raise WrongResult(
             "Rows are held out for validation, but the module has no validation_step."
@@ -48,6 +48,8 @@ def dry_run(network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
         found.append(
             f"{type(network).__name__} defines {', '.join(unused)}, which fit does not call."
         )
+    if {"predict_step", "forward"} <= {*own} and any(head.task != "raw" for head in setup.heads):
+        found.append("predict_step does nothing beside task, whose columns come from forward.")
     hooks = [
         *(name for name in vars(package.Callback) if name.startswith("on_")),
         *old_hooks.OF_CALLBACKS,
@@ -57,7 +59,7 @@ def dry_run(network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
             raise WrongResult(
                 f"callbacks takes instances of {package.__name__}.Callback, not {callback!r}."
             )
-        found += ignored.of_hooks(callback, ignored.own_methods(callback, _LIBRARIES), hooks)
+        found += ignored.of_hooks(callback, ignored.own_methods(callback, LIBRARIES), hooks)
 
     params = {k: v for k, v in config.trainer_params.items() if k not in _FOR_REAL_ONLY}
     trial = replace(config, callbacks=[], trainer_params=params, precision="fp32")

@@ -17,7 +17,7 @@ from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._lightning import assembly, old_hooks
 from spark_dl_ml._lightning.logged import Logged
 from spark_dl_ml._loader.collator import Batch, as_given_to_a_step
-from spark_dl_ml._torch import loose_tensors, packing, state
+from spark_dl_ml._torch import gathering, loose_tensors, packing, state, transfer
 from spark_dl_ml._torch.buffers import allowing_single_row, hold_frozen_statistics, unify_buffers
 from spark_dl_ml._torch.forward import Forward, augment
 from spark_dl_ml._torch.group import Group
@@ -38,6 +38,8 @@ class LightningTrainer(Trainer):
         self._best: dict[str, Any] | None = None
         self._losses: list[Tensor] = []  # Those of the running step.
         self._share = 1.0
+        if group.on_gpu:
+            self.accelerator = transfer.accelerator(group.device.index)
         if not module.training:  # As a fitted one is. Otherwise its layers' modes are meant.
             hold_frozen_statistics(module.train())
         for each in (module, self._config.augment):
@@ -73,6 +75,7 @@ class LightningTrainer(Trainer):
                 return
             for block in (self._logged.installed(), allowing_single_row(module)):
                 stack.enter_context(block)
+            self._running = stack.enter_context(gathering.running(self._group))
             given = self._config.callbacks
             callbacks = [
                 *given,
@@ -100,6 +103,7 @@ class LightningTrainer(Trainer):
             )
         if len(self._history) == done:
             raise ConfigError("Lightning's Trainer ran no epoch. Check trainerParams.")
+        epochs.begin()  # None follows. The last checkpoint gets the weights as they are now.
 
     def augment(self, inputs: Inputs, seed: int) -> Inputs:
         torch.manual_seed(seed)
@@ -136,7 +140,8 @@ class LightningTrainer(Trainer):
         for batch in batches:
             self._share = batch.rows * self._group.world / batch.total_rows
             self._rows = batch.rows
-            yield as_given_to_a_step(batch.map(self._forward.tensor).arrays, self._setup.batch_keys)
+            self._running.gathered.clear()
+            yield as_given_to_a_step(self._forward.tensors(batch).arrays, self._setup.batch_keys)
 
     def _weigh(self, loss: Tensor) -> Tensor:
         """Weigh a rank's mean by its rows, since DDP gives all ranks the same say."""
@@ -179,6 +184,11 @@ class LightningTrainer(Trainer):
 
     def _catch_up(self) -> None:
         """Give a plateau scheduler the last epoch's figure, which came after its checkpoint."""
+        if self._trainer.current_epoch > len(self._history):
+            raise ConfigError(
+                "checkpointPath holds a fit that ended in an extra pass, as that of "
+                "StochasticWeightAveraging. To train on, pass its Model as model, in a new folder."
+            )
         for each in self._trainer.lr_scheduler_configs:
             is_by_epoch = each.reduce_on_plateau and each.interval == "epoch"
             if is_by_epoch and each.scheduler.last_epoch < len(self._history) // each.frequency:
@@ -187,8 +197,14 @@ class LightningTrainer(Trainer):
                 }:
                     each.scheduler.step(self._history[-1][name])
 
+    @property
+    def _is_past_the_epochs(self) -> bool:
+        """StochasticWeightAveraging adds a pass for BatchNorm's statistics, which is no epoch."""
+        return len(self._history) == self._config.epochs
+
     def _begin_epoch(self) -> None:
-        torch.manual_seed(derive_seed(self._config.seed, self.replica, self._epochs.begin() or 0))
+        epoch = None if self._is_past_the_epochs else self._epochs.begin()
+        torch.manual_seed(derive_seed(self._config.seed, self.replica, epoch or 0))
 
     def _begin_step(self) -> None:
         self._logged.rows, self._losses = self._rows, []
@@ -220,7 +236,10 @@ class LightningTrainer(Trainer):
         if not math.isfinite(loss := returned.get("loss", 0)):
             raise TrainingError(f"The loss became {loss} in epoch {len(self._history) + 1}.")
         unify_buffers(self._module, self._group, 1 / self._group.world)
-        if not self._epochs.end({"loss": math.nan} | returned | logged):
+        if self._is_past_the_epochs:
+            return
+        goes_on = self._epochs.end({"loss": math.nan} | returned | logged)
+        if not goes_on and not self._is_past_the_epochs:  # After the last, it ends by itself.
             self._trainer.should_stop = True
 
 

@@ -59,6 +59,7 @@ class EpochLoop:
 
     def __post_init__(self) -> None:
         self._batches = Passes(self.train, self.config.batch_size)
+        self._owes_checkpoint = False
 
     @property
     def steps(self) -> int:
@@ -71,6 +72,8 @@ class EpochLoop:
 
     def begin(self) -> int | None:
         if not self._goes_on:
+            if self._owes_checkpoint:
+                self.checkpoint()
             return None
         progress, trainer = self.progress, self.trainer
         self._epoch = len(progress.history) + 1
@@ -119,7 +122,12 @@ class EpochLoop:
             self.report({"hint": trainer.hint})
         out_of_patience = self._observe(record)
         progress.stopped = trainer.end_epoch(progress.history) or out_of_patience
-        self.checkpoint()
+        # The last waits until the trainer asks for another epoch: it may yet change the weights.
+        self._owes_checkpoint = progress.stopped or self._epoch == self.config.epochs
+        if not self._owes_checkpoint:
+            self.checkpoint()
+        elif self.config.monitor in record and self.config.patience is not None:
+            self._check_best()
         return self._goes_on
 
     def close(self) -> None:
@@ -145,16 +153,18 @@ class EpochLoop:
         if patience is None or self.config.monitor not in record:
             return False
         score = record[self.config.monitor] * (1 if self.config.greater_is_better else -1)
-        if math.isnan(score):
-            problem = (
-                f"earlyStoppingMetric {self.config.monitor!r} is NaN, which is no improvement."
-            )
-            self.report({"warning": problem})
         if score > progress.best_score:
             progress.best_score, progress.best_epoch = score, record["epoch"]
             self.trainer.keep_weights()
             return False
         return record["epoch"] - progress.best_epoch >= patience
+
+    def _check_best(self) -> None:
+        if not self.progress.best_epoch:
+            raise TrainingError(
+                f"earlyStoppingMetric {self.config.monitor!r} was NaN or infinite in every epoch, "
+                "so none is the best. Hold out more rows, or choose another metric."
+            )
 
 
 def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:

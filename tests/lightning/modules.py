@@ -1,4 +1,4 @@
-"""LightningModules that know nothing of this package."""
+"""LightningModules that know nothing of this package but `gather`."""
 
 import lightning.pytorch as pl
 import torch
@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 from torchmetrics.classification import MulticlassAccuracy
 
+from spark_dl_ml import gather
 from tests.kits.torch_kit import mlp
 
 
@@ -104,6 +105,18 @@ def plainly(module, train, held_out=None, batch=10, **arguments):
     trainer = pl.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet | arguments)
     trainer.fit(module, loader(train), held_out and loader(held_out))
     return {name: value.item() for name, value in trainer.callback_metrics.items()}
+
+
+class Normalized(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(4, 8, 3, batch_norm=True)
+
+
+class Contrasting(Classifier):
+    def training_step(self, batch, index):
+        codes = self(batch[0])
+        return functional.cross_entropy(codes @ gather(codes).T, torch.arange(len(codes)))
 
 
 class Chatty(Classifier):

@@ -62,6 +62,14 @@ def test_a_restart_changes_nothing(tmp_path, schedule):
     assert diary.read().count(1) == 1
 
 
+@pytest.mark.parametrize("schedule", ["plateau", pytest.param("step", marks=pytest.mark.slow)])
+def test_a_finished_fit_trains_on_as_if_it_had_never_ended(tmp_path, schedule):
+    net = classifier(modelParams={"schedule": schedule}, numWorkers=1, epochs=4)
+    whole = net.fit(ROWS)
+    net.setParams(checkpointPath=tmp_path, epochs=2).fit(ROWS)
+    assert_same_fit(kit, net.setEpochs(4).fit(ROWS), whole)
+
+
 @pytest.mark.filterwarnings("ignore:validation_step is not called")
 def test_workers_may_log_different_names_by_step_but_not_by_epoch():
     rows, module = table(features=X, label=np.where(np.arange(56), Y % 2, 2)), modules.Chatty()
@@ -106,6 +114,39 @@ def test_our_early_stopping_returns_the_best_epoch_and_max_steps_ends_a_fit():
     first = classifier(trainerParams={"max_steps": 5}, epochs=9).fit(ROWS)
     assert (len(best.history), len(first.history)) == (2, 1)
     assert_same_weights(kit.weights(best.getModel()), kit.weights(first.getModel()), 0)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_averaged_weights_get_their_statistics_and_are_found_again(tmp_path, workers):
+    def averaging():
+        return [pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2)]
+
+    # With each row twice, every worker's half of a batch has the statistics of the whole.
+    x, y = (np.concatenate([each[:20].reshape(4, 5, -1)] * 2, 1).reshape(40, -1) for each in (X, Y))
+    rows = table(features=x, label=y[:, 0])
+    net = LightningEstimator(model=modules.Normalized, callbacks=averaging(), epochs=4, **USUAL)
+    with pytest.warns(UserWarning, match="validation_step is not called"):
+        model = net.setParams(numWorkers=workers, checkpointPath=tmp_path).fit(rows)
+    plain = modules.Normalized()
+    train = [torch.tensor(x), torch.tensor(y[:, 0]).long()]
+    modules.plainly(plain, train, max_epochs=4, callbacks=averaging())
+    assert [each["rows"] for each in model.history] == [40] * 4
+    expected = plain.state_dict()
+    for name, actual in model.getModel().state_dict().items():
+        if workers == 1 or "running_var" not in name:  # Its correction for bias goes by the rows.
+            np.testing.assert_allclose(actual, expected[name], atol=1e-4, err_msg=name)
+    with pytest.warns(UserWarning, match="all 4 epochs already"):
+        assert_same_fit(kit, net.fit(rows), model)
+    with pytest.raises((ConfigError, TrainingError), match="ended in an extra pass"):
+        net.setEpochs(6).fit(rows)
+
+
+@pytest.mark.filterwarnings("ignore:validation_step is not called")
+def test_gather_has_the_rows_of_all_workers():
+    net = LightningEstimator(model=modules.Contrasting(), epochs=1, **USUAL)
+    model, plain = net.fit(table(features=X[:43], label=Y[:43])), modules.Contrasting()
+    modules.plainly(plain, TRAIN, max_epochs=1)
+    assert_same_weights(kit.weights(model.getModel()), kit.weights(plain), 1e-4)
 
 
 def test_a_gan_with_manual_optimization():
