@@ -6,8 +6,7 @@ import keras
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
-
-_NEVER = 10**9  # A patience with which early stopping only keeps the best epoch.
+from spark_dl_ml.horovod._params import ONLY_KEEPS_THE_BEST
 
 
 def scaled_rate(optimizer: Any, workers: int) -> float | None:
@@ -50,7 +49,10 @@ def callbacks(given: list[Any], checkpoint: Any) -> dict[str, Any]:
     if checkpoint is None or not checkpoint.save_best_only:
         return {"callbacks": given}
     if checkpoint.mode == "auto":
-        watch = {"earlyStoppingPatience": _NEVER, "earlyStoppingMetric": checkpoint.monitor}
+        watch = {
+            "earlyStoppingPatience": ONLY_KEEPS_THE_BEST,
+            "earlyStoppingMetric": checkpoint.monitor,
+        }
         return {"callbacks": given} | watch
-    keeps = {"patience": _NEVER, "mode": checkpoint.mode, "restore_best_weights": True}
+    keeps = {"patience": ONLY_KEEPS_THE_BEST, "mode": checkpoint.mode, "restore_best_weights": True}
     return {"callbacks": [*given, keras.callbacks.EarlyStopping(checkpoint.monitor, **keeps)]}

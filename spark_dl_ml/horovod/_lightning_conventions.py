@@ -1,10 +1,12 @@
 """Horovod's way with a LightningModule's optimizers and gradients, as a callback."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from spark_dl_ml._lightning.assembly import package_of
+from spark_dl_ml.horovod._params import ONLY_KEEPS_THE_BEST
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
@@ -22,3 +24,16 @@ def conventions(module: Any, workers: int, halves_gradients: bool) -> Any:
                 trainer.model.register_comm_hook(None, fp16_compress_hook)
 
     return Conventions()
+
+
+def keeping_the_best(module: Any, callbacks: Iterable[Any]) -> dict[str, Any]:
+    """Make the config's fields with which a fit returns the first ModelCheckpoint's best epoch."""
+    kind = package_of(module).callbacks.ModelCheckpoint
+    first = next((each for each in callbacks if isinstance(each, kind)), None)
+    if first is None or first.monitor in (None, "step", "epoch"):  # These keep the latest.
+        return {}
+    return {
+        "patience": ONLY_KEEPS_THE_BEST,
+        "monitor": first.monitor,
+        "greater_is_better": first.mode == "max",
+    }

@@ -78,6 +78,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
         # A fit may have put the columns into the order of inputs that have their names.
         if self.getFeatureColumns() != self._facts["features"]:
             scorer.setFeaturesCols([*self.getFeatureColumns()])
+        scorer._runs_own_code = False
         self._prepare(scorer)
         schema = Schema.of(dataset)
         schema.check_free(names, "setOutputCols")

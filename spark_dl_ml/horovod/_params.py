@@ -8,6 +8,9 @@ from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
 from spark_dl_ml.horovod._backend import SparkBackend
 from spark_dl_ml.horovod._stores import Store
 
+ONLY_KEEPS_THE_BEST = 10**9
+"""A patience with which early stopping never stops."""
+
 
 class Compression:
     """The values for `gradient_compression`.

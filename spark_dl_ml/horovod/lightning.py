@@ -118,7 +118,10 @@ class TorchEstimator(_estimators.TorchEstimator):
         return params and params | {"labelCols": self.getLabelCols() + self._added_fields()}
 
     def _config_fields(self, workers: int) -> dict[str, Any]:
-        return super()._config_fields(workers) | {"input_names": tuple(self._inputs())}
+        from spark_dl_ml.horovod._lightning_conventions import keeping_the_best
+
+        best = keeping_the_best(self.getModel(), self.getCallbacks() or ())
+        return super()._config_fields(workers) | best | {"input_names": tuple(self._inputs())}
 
     def _model(self, history: list[EpochRecord], labels: list[str]) -> TorchModel:
         return TorchModel(input_shapes=self.getInputShapes(), history=quality_metrics(history[-1]))

@@ -80,6 +80,13 @@ def test_its_conventions_and_old_hooks_hold(tmp_path):
     assert list(tmp_path.glob("lightning_logs/*/metrics.csv"))
 
 
+def test_a_model_checkpoint_has_its_best_epoch_returned(tmp_path):
+    worst = pl.callbacks.ModelCheckpoint(tmp_path, monitor="val_loss", mode="max")
+    network = estimator(num_proc=1, epochs=3, callbacks=[worst]).fit(table(**COLUMNS)).getModel()
+    (file,) = tmp_path.glob("epoch=0-*.ckpt")
+    assert_same_weights(kit.weights(network), kit.weights(Old.load_from_checkpoint(file)), 0)
+
+
 def test_gradients_may_be_compressed_and_a_plain_module_trains_too():
     rows = table(**COLUMNS)
     halved = kit.weights(
