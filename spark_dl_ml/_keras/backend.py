@@ -109,6 +109,10 @@ class Backend(ABC):
     def explain(self, error: Exception) -> str | None:
         return None
 
+    def watch_ids(self, network: keras.Model) -> Callable[[], None]:
+        """Return what raises if an id was beyond an embedding, unless the lookup itself does."""
+        return lambda: None
+
     def warn_of_hoarding(self) -> None:
         return None
 

@@ -8,7 +8,6 @@ import keras
 from keras import callbacks
 
 from spark_dl_ml._core.framework import EpochRecord
-from spark_dl_ml._core.metrics import direction_by_name
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras.backend import Peers
 from spark_dl_ml._train.epoch_timer import quality_metrics
@@ -48,12 +47,12 @@ def check_monitor(callback: Any, directions: Mapping[str, bool | None]) -> list[
             f"{problem}, so it does nothing unless another callback logs that. "
             + suggest(monitor, directions)
         ]
-    if callback.mode != "auto" or directions[monitor] is not None:
-        return []
-    problem = f"{name} monitors {monitor!r}, which does not say whether greater is better"
-    if (upward := direction_by_name(monitor)) is None:
-        raise ConfigError(f"{problem}. Give it mode='max' or mode='min'.")
-    return [f"{problem}. By its name, mode is taken as {'max' if upward else 'min'!r}."]
+    if callback.mode == "auto" and directions[monitor] is None:
+        raise ConfigError(
+            f"{name} monitors {monitor!r}, which does not say whether greater is better. Give it "
+            "mode='max' or mode='min'."
+        )
+    return []
 
 
 class Callbacks:
@@ -103,8 +102,7 @@ class Callbacks:
             # Keras would look for the direction among its metrics, under other names than ours.
             if getattr(each, "mode", None) == "auto" and getattr(each, "monitor", None) in logs:
                 upward = is_upward(each.monitor.removeprefix("val_"))
-                upward = direction_by_name(each.monitor) if upward is None else upward
-                each.mode = "max" if upward else "min"
+                each.mode = "auto" if upward is None else "max" if upward else "min"
             each.on_epoch_end(record["epoch"] - 1, logs)
         for name in logs.keys() - record.keys():
             with suppress(TypeError, ValueError):

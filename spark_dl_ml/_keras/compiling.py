@@ -120,14 +120,13 @@ def compile_for(network: keras.Model, setup: TrainSetup) -> Compiled:
     for index, given in assign_metrics(setup, objectives):
         # Each head gets a copy of its own.
         own = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(given, "metrics"))
-        metric = HeadMetric(own, setup.heads[index], objectives[index], config.threshold)
+        metric = HeadMetric(own, setup.heads[index], objectives[index], config)
         named[unique_name(setup, index, metric.title, named)] = metric
         per_head[index].append(metric)
     if named:
-        ours |= {
-            "metrics": outputs.arrange([each or None for each in per_head]),
-            "weighted_metrics": None,
-        }
+        ours |= {"metrics": None, "weighted_metrics": None}
+        kind = "weighted_metrics" if config.weighs_metrics else "metrics"
+        ours[kind] = outputs.arrange([each or None for each in per_head])
     internals.compile_unseen(network, **ours)
     internals.keep_to_this_rank(network)
     return Compiled(

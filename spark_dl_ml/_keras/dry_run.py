@@ -15,7 +15,7 @@ from spark_dl_ml._keras.callbacks import check_monitor
 from spark_dl_ml._keras.compiling import Compiled, has_own_loss
 from spark_dl_ml._keras.trainer import KerasTrainer
 from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._network.ignored import of_output, of_shadowed
+from spark_dl_ml._network.ignored import of_shadowed, untrained_output
 from spark_dl_ml._train.augmenting import try_augment
 
 # For more weights than this the optimizer is not tried, as its state would fill the driver.
@@ -25,6 +25,7 @@ _MOST_WEIGHTS_TO_UPDATE = 1 << 21
 def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunReport:
     if not network.trainable_weights:
         raise ConfigError("model has no trainable weights. To score it, use KerasModel.")
+    _check_weights_and_state(network, setup)
     setup = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(setup, "A Param"))
     config = setup.config
     if not setup.heads:
@@ -51,7 +52,7 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
         found.append(of_shadowed("learningRate", "a schedule sets rates of its own"))
     spare = [key for key in keys if key not in {head.key for head in setup.heads}]
     if spare and updates.without_gradient:
-        found.append(of_output(", ".join(spare), sorted(updates.without_gradient)))
+        raise untrained_output(", ".join(spare), sorted(updates.without_gradient))
     directions = {name: trainer.tracker.is_upward(name) for name in trainer.tracker.finish()}
     held_out = {f"val_{name}": up for name, up in directions.items() if setup.validates}
     for callback in config.callbacks + compiled.callbacks:
@@ -87,6 +88,21 @@ class _Updates:
             apply(grads, trainable_variables)
 
 
+def _check_weights_and_state(network: keras.Model, setup: TrainSetup) -> None:
+    for each in network.trainable_weights:
+        if each.dtype in ("bfloat16", "float16"):
+            raise WrongResult(
+                f"Weight {each.path!r} is {each.dtype}, which rounds most updates away. Build the "
+                f"model with the dtype 'mixed_{each.dtype}', and copy the weights with "
+                "set_weights. Frozen ones may stay as they are."
+            )
+    if setup.config.shuffle and forward.stateful_layers(network):
+        raise WrongResult(
+            "The model is stateful, but shuffle would mix the rows that it remembers. Set "
+            "shuffle=False."
+        )
+
+
 def _check_own_loss(network: keras.Model, setup: TrainSetup, batch: Batch) -> None:
     """Check a fit in which no output has a label."""
     if forward.has_call(network) and not has_own_loss(network):
@@ -115,13 +131,6 @@ def _check_outputs(compiled: Compiled, setup: TrainSetup, batch: Batch) -> list[
     outputs = forward.by_key(compiled.network, forward.run_once(compiled.network, batch.inputs))
     for loss, head, label in zip(compiled.losses, setup.heads, batch.labels, strict=False):
         output, name = outputs[head.key], loss.objective.name
-        values = forward.to_numpy(output)
-        if loss.objective.link == "probabilities" and ((values < 0) | (values > 1)).any():
-            raise ConfigError(
-                f"Loss {name} takes probabilities, but the model returns values from "
-                f"{values.min():.3g} to {values.max():.3g}. End it with a softmax or sigmoid, or "
-                "give the loss from_logits=True."
-            )
         if batch.weight is not None:
             pair = loss.aligned(ops.convert_to_tensor(label), output)
             if not len(loss.call(*(ops.cast(each, loss.dtype) for each in pair)).shape):

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from spark_dl_ml._core.framework import DeclaredInput
+from spark_dl_ml._core.framework import DeclaredInput, OwnCode
 from spark_dl_ml._core.heads import Link
 from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError
@@ -20,6 +20,8 @@ from spark_dl_ml._keras.precision import narrow
 from spark_dl_ml._loader.collator import as_one_value
 from spark_dl_ml._network.links import link_of
 from spark_dl_ml._predict.steps import without_tensors
+
+_CALLS_PREDICT_STEP = "_scores_with_predict_step"
 
 
 def float_type(network: keras.Model) -> str:
@@ -110,7 +112,17 @@ def _has_own_name(layer: Any) -> bool:
     )
 
 
+def as_scored(network: keras.Model, own_code: OwnCode) -> keras.Model:
+    """Have `call` go through the model's own `predict_step`, as Keras's `predict` does."""
+    if own_code == "all" and type(network).predict_step is not keras.Model.predict_step:
+        vars(network)[_CALLS_PREDICT_STEP] = True
+    return network
+
+
 def call(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
+    if _CALLS_PREDICT_STEP in vars(network):
+        x = as_given(network, inputs)
+        return network.predict_step(keras.utils.pack_x_y_sample_weight(x))
     return network(as_given(network, inputs), training=False)
 
 
@@ -133,7 +145,7 @@ def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
 
 
 def probe(network: keras.Model, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
-    if not has_call(network):
+    if not has_call(network) and _CALLS_PREDICT_STEP not in vars(network):
         raise ConfigError(f"{type(network).__name__} has no call. Add one, or set outputLayer.")
     with backend().recording_activations() as recorded:
         outputs = by_key(network, run_once(network, inputs))
@@ -158,6 +170,7 @@ def declared_rows(network: keras.Model) -> int | None:
 
 def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
     narrow(network, precision)
+    check_ids = backend().watch_ids(network)
     run = backend().callable(
         lambda inputs: by_key(network, call(network, inputs)),
         eager=network.run_eagerly,
@@ -166,18 +179,23 @@ def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[s
 
     def predict(inputs: Inputs) -> dict[str, np.ndarray]:
         with on_device_of(network):
-            return {key: to_numpy(value) for key, value in run(inputs).items()}
+            outputs = run(inputs)
+            check_ids()
+            return {key: to_numpy(value) for key, value in outputs.items()}
 
     return predict
 
 
 def step_predictor(network: keras.Model, precision: str, step: Any) -> Callable[[Inputs], Any]:
     narrow(network, precision)
+    check_ids = backend().watch_ids(network)
     run = backend().callable(lambda batch: step(network, batch), eager=True, learns=False)
 
     def predict(inputs: Inputs) -> Any:
         with on_device_of(network):
-            return without_tensors(run(as_one_value(inputs)), keras.ops.is_tensor, to_numpy)
+            returned = run(as_one_value(inputs))
+            check_ids()
+            return without_tensors(returned, keras.ops.is_tensor, to_numpy)
 
     return predict
 

@@ -50,6 +50,7 @@ class Keras(Framework):
     input_counts = staticmethod(forward.input_counts)
     declared_inputs = staticmethod(forward.declared_inputs)
     float_type = staticmethod(forward.float_type)
+    as_scored = staticmethod(forward.as_scored)
     probe = staticmethod(forward.probe)
     predictor = staticmethod(forward.predictor)
     step_predictor = staticmethod(forward.step_predictor)

@@ -7,7 +7,6 @@ import keras
 
 from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.framework import TrainSetup
-from spark_dl_ml._keras import forward
 from spark_dl_ml._keras.compiling import Compiled
 from spark_dl_ml._network import ignored
 
@@ -17,7 +16,7 @@ _HOOKS = [
     if name.startswith("on_") and "predict" not in name
 ]
 _OF_FIT = ("fit", "evaluate", "train_on_batch", "make_train_function", "make_test_function")
-_OF_PREDICT = ("predict", "predict_step", "predict_on_batch", "make_predict_function")
+_OF_PREDICT = ("predict", "predict_on_batch", "make_predict_function")
 
 
 def unused_methods(network: keras.Model, trains: bool) -> list[str]:
@@ -35,8 +34,6 @@ def in_the_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
     ):
         if value is not None and key in config.optimizer_params:
             yield ignored.of_shadowed(f"optimizerParams[{key!r}]", f"{param} is set")
-    if config.shuffle and forward.stateful_layers(network):
-        yield "The model is stateful, but shuffle mixes the rows that it remembers. Turn that off."
 
 
 def in_a_step(

@@ -1,10 +1,12 @@
 """The `metrics` Param as Keras's metrics."""
 
+from math import prod
 from typing import Any
 
 import keras
 from keras import metrics, ops
 
+from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import CLASSIFICATION, NAMES, direction_by_name
 from spark_dl_ml._core.objectives import Objective
@@ -53,9 +55,10 @@ def is_upward(name: str, metric: keras.Metric | None) -> bool | None:
 class HeadMetric(keras.Metric):
     """One head's metric. Keras updates it as any compiled one, but we read it and name it."""
 
-    def __init__(self, given: Any, head: Head, objective: Objective, threshold: float) -> None:
+    def __init__(self, given: Any, head: Head, objective: Objective, config: TrainConfig) -> None:
         super().__init__()
-        self._head, self._objective, self._threshold = head, objective, threshold
+        self._head, self._objective, self._threshold = head, objective, config.threshold
+        self._config = config
         self._classifies = isinstance(given, str) and given in CLASSIFICATION
         self._classes = (head.shape or (1,))[objective.class_axis]
         self._independent = (
@@ -67,20 +70,54 @@ class HeadMetric(keras.Metric):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         self.was_updated = True
+        weight = self._row_weights(y_true, sample_weight) if self._config.weighs_metrics else None
         if self._classifies:
-            counted = counted_positions(self._objective, y_true, y_pred)
-            weight = None if counted is None else ops.reshape(counted, (-1,))
-            self.inner.update_state(*self._by_class(y_true, y_pred), sample_weight=weight)
-        elif self._head.shape == ():
-            self.inner.update_state(ops.reshape(y_true, (-1, 1)), ops.reshape(y_pred, (-1, 1)))
+            y_true, y_pred, weight = self._by_position(y_true, y_pred, weight)
         else:
-            self.inner.update_state(y_true, y_pred)
+            y_true, y_pred, weight = self._as_values(y_true, y_pred, weight)
+        weighted = {} if weight is None else {"sample_weight": weight}
+        self.inner.update_state(y_true, y_pred, **weighted)
 
     def result(self) -> dict[str, Any]:
         return {}
 
     def reset_state(self) -> None:
         self.inner.reset_state()
+
+    def _row_weights(self, label: Any, weight: Any) -> Any:
+        """Return `weightCol`: the batch's weights without their factor from `classWeight`."""
+        if weight is None:  # A train_step did not pass them on.
+            raise ConfigError("weightCol weighs metrics. Pass sample_weight to compute_metrics.")
+        weight = ops.cast(weight, "float32")
+        if (by_class := self._config.class_weights) is None:
+            return weight
+        flat = ops.reshape(label, (ops.shape(label)[0], -1))
+        is_one_hot = prod(label.shape[1:]) > 1
+        classes = ops.argmax(flat, 1) if is_one_hot else ops.cast(flat[:, 0], "int32")
+        is_known = ops.logical_and(classes >= 0, classes < len(by_class))
+        factors = ops.convert_to_tensor([*by_class, 1], "float32")
+        return weight / ops.take(factors, ops.where(is_known, classes, len(by_class)))
+
+    def _as_values(self, label: Any, output: Any, weight: Any) -> tuple[Any, Any, Any]:
+        """Widen the output, since Keras rounds the label to its type. That drops its mask."""
+        if (mask := internals.mask_of(output)) is not None:
+            by_step = ops.transpose(ops.cast(mask, "float32"))
+            weight = ops.transpose(by_step if weight is None else by_step * weight)
+        if keras.backend.standardize_dtype(output.dtype) in ("bfloat16", "float16"):
+            output = ops.cast(output, "float32")
+        if self._head.shape == ():
+            return ops.reshape(label, (-1, 1)), ops.reshape(output, (-1, 1)), weight
+        return label, output, weight
+
+    def _by_position(self, label: Any, output: Any, weight: Any) -> tuple[Any, Any, Any]:
+        """Flatten the positions, each with its row's weight, or 0 if the loss leaves it out."""
+        counted = counted_positions(self._objective, label, output)
+        label, output = self._by_class(label, output)
+        if weight is not None:
+            weight = ops.repeat(weight, ops.shape(output)[0] // ops.shape(weight)[0])
+        if counted is not None:
+            weight = ops.reshape(counted, (-1,)) * (1 if weight is None else weight)
+        return label, output, weight
 
     def _named(self, name: str) -> keras.Metric:
         if name in _REGRESSION:

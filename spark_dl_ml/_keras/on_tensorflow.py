@@ -12,9 +12,9 @@ import psutil
 import tensorflow as tf
 
 from spark_dl_ml._core.heads import Link
-from spark_dl_ml._errors import PeerLost, warn
+from spark_dl_ml._errors import DataError, PeerLost, warn
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal
+from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal, on_device_of
 from spark_dl_ml._network.links import Activations
 from spark_dl_ml._worker.rank import Rank, batch_scheduling
 
@@ -111,6 +111,8 @@ class OnTensorFlow(Backend):
         ) -> None:
             if operation in _LINKS and tf.executing_eagerly():
                 recorded.note(outputs[0], _LINKS[operation])
+            elif operation == "Mul" and tf.executing_eagerly() and any(map(_stretches, inputs)):
+                return  # A sigmoid that is stretched over the labels' range.
             elif operation in _ARITHMETIC and tf.executing_eagerly():
                 floats = [x for x in inputs if tf.is_tensor(x) and x.dtype.is_floating and x.ndim]
                 if operation != "Sub" or not getattr(inputs[0], "ndim", 0):  # As in 1 - p.
@@ -139,6 +141,17 @@ class OnTensorFlow(Backend):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
 
+    def watch_ids(self, network: keras.Model) -> Callable[[], None]:
+        with on_device_of(network):
+            layers = internals.all_layers(network)
+            watched = [_Ids(e) for e in layers if type(e).call is keras.layers.Embedding.call]
+
+        def check() -> None:
+            for each in watched:
+                each.check()
+
+        return check
+
     def dense(self, gradient: Any) -> Any:
         return tf.convert_to_tensor(gradient)
 
@@ -163,6 +176,10 @@ class OnTensorFlow(Backend):
 
     def release(self) -> None:
         """Do nothing. TensorFlow never frees GPU memory, so its process ends instead."""
+
+
+def _stretches(factor: Any) -> bool:
+    return len(getattr(factor, "shape", ())) == 0 and bool(abs(factor) > 1)
 
 
 def _start_server(rank: Rank, listener: socket.socket) -> None:
@@ -197,6 +214,30 @@ def _keep_to_loopback(port: int) -> None:
             if each.status == psutil.CONN_LISTEN and each.laddr.port == port:
                 with socket.socket(fileno=os.dup(each.fd)) as listening:
                     listening.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
+class _Ids:
+    """Watches an embedding's ids. For one beyond it, a GPU gives zeros and XLA the last row."""
+
+    def __init__(self, layer: keras.layers.Embedding) -> None:
+        self._layer, self._look_up = layer, layer.call
+        # XLA drops assertions, so the step only keeps a note.
+        self._farthest = tf.Variable(0, trainable=False, dtype=tf.int64)
+        vars(layer)["call"] = self._call
+
+    def _call(self, inputs: Any) -> Any:
+        ids = tf.cast(getattr(inputs, "values", inputs), tf.int64)
+        ids = tf.maximum(ids, -1 - ids)  # Keras counts a negative one from the end.
+        self._farthest.assign(tf.maximum(self._farthest, tf.reduce_max(ids)))
+        return self._look_up(inputs)
+
+    def check(self) -> None:
+        if (farthest := int(self._farthest)) >= self._layer.input_dim:
+            self._farthest.assign(0)
+            raise DataError(
+                f"Embedding {self._layer.name!r} has {self._layer.input_dim} rows, but got an id "
+                f"that needs {farthest + 1}. Raise its input_dim, or map unknown ids to one."
+            )
 
 
 class _AllReduce:

@@ -41,6 +41,7 @@ class KerasTrainer(SteppingTrainer):
         self._network, self._objects = network, metadata["objects"]
         self._peers, self._setup, self._config = peers, setup, setup.config
         self._widen = precision.narrow(network, setup.config.precision)
+        self._check_ids = backend().watch_ids(network)
         with custom_objects.scope(self._objects):
             self.compiled = compile_for(network, setup)
         self.tracker, self._val_tracker = (
@@ -189,6 +190,7 @@ class KerasTrainer(SteppingTrainer):
         return self.tracker.summarize(self._network.train_step(data)), sums
 
     def _sync_loss(self) -> None:
+        self._check_ids()
         if len(recent := self.tracker.flush()):
             check_finite(recent, self._epoch, self._steps)
             self.running_loss = float(recent[-1])
@@ -204,6 +206,7 @@ class KerasTrainer(SteppingTrainer):
                 callbacks.all.on_test_batch_end(step, self._val_tracker.latest())
             if (step + 1) % STEPS_PER_SYNC == 0:
                 self._val_tracker.flush()
+        self._check_ids()
         scores = self._val_tracker.finish()
         callbacks.all.on_test_end(scores)
         return scores

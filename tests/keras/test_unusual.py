@@ -6,7 +6,7 @@ import pytest
 from keras import callbacks, layers
 
 from spark_dl_ml import ConfigError, KerasEstimator, KerasModel
-from tests.frames import assert_same_weights, blobs
+from tests.frames import assert_same_weights, blobs, values
 from tests.kits.keras_kit import LOSSES, mlp, share_right, train_plainly, weights
 from tests.tables import table
 
@@ -43,6 +43,9 @@ def test_a_callback_must_watch_something_whose_direction_is_known(rows):
     net = estimator(mlp(4, 3), loss=LOSSES["classes"], metrics=[share_right()])
     with pytest.raises(ConfigError, match="EarlyStopping monitors 'hits'.*mode='max'"):
         net.setCallbacks([callbacks.EarlyStopping("hits")]).fit(rows)
+    net.setMetrics([share_right("Accuracy_of_mine")])
+    with pytest.raises(ConfigError, match="does not say whether greater is better"):
+        net.setCallbacks([callbacks.EarlyStopping("accuracy_of_mine")]).fit(rows)
     with pytest.warns(UserWarning, match="ReduceLROnPlateau monitors 'val_loss', which this fit"):
         net.setCallbacks([callbacks.ReduceLROnPlateau()]).fit(rows)
 
@@ -65,17 +68,18 @@ class OwnLoss(keras.Model):
         return -self(data)
 
 
-def test_what_a_models_own_methods_pass_over_is_warned_of(rows):
-    with pytest.warns(UserWarning, match="does nothing|does not call") as said:
+def test_idle_params_are_warned_of_and_a_raw_output_is_that_of_predict_step(rows):
+    with pytest.warns(UserWarning, match="does nothing") as said:
         model = estimator(OwnLoss(), loss="mse", metrics=["mae"]).fit(rows)
     messages = " ".join(str(each.message) for each in said)
-    for words in ("loss does nothing", "metrics does nothing", "OwnLoss defines predict_step"):
+    for words in ("loss does nothing", "metrics does nothing"):
         assert words in messages
-    with pytest.warns(UserWarning, match="predict_step, which transform does not call"):
-        KerasModel(model=model.getModel())
+    expected = model.getModel().predict(X, verbose=0)
+    scorer = KerasModel(model=model.getModel())
+    np.testing.assert_allclose(values(scorer.transform(rows), "prediction"), expected, atol=1e-5)
 
 
-def test_shuffling_for_a_stateful_model_is_warned_of():
+def test_shuffling_for_a_stateful_model_is_refused():
     network = keras.Sequential([keras.Input((2, 2), batch_size=4), layers.GRU(1, stateful=True)])
-    with pytest.warns(UserWarning, match="stateful, but shuffle"):
+    with pytest.raises(ConfigError, match="stateful, but shuffle"):
         estimator(network, loss="mse", batchSize=4).fit(table(features=X[:8], label=np.ones(8)))
