@@ -97,6 +97,8 @@ def ragged(column: Column, lengths: Iterable[object]) -> DataError:
 
 
 def _typed(array: pa.Array, column: Column) -> pa.Array:
+    if column.encoded_as and pa.types.is_string(array.type):
+        return array  # Its encoding reads strings, whatever type the column had in fit.
     if column.free_type is not None:
         return array.cast(column.free_type, safe=False)
     if not column.nullable or column.kind != "scalar":

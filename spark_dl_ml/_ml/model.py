@@ -118,8 +118,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         if not isinstance(frame, pd.DataFrame):
             return self._predict_row(frame, "prediction")
         scoring = self._plan(Schema.of_pandas(frame, self._feature_names(), self._fields))
-        if isinstance(encoder := self.getPreprocess(), EncodeTable):
-            raw_table.warn_of_local_times(frame, encoder)
+        frame = raw_table.with_session_zone(frame, scoring.columns)
         with open_predictor(scoring, None, turn=0) as predict:
             return score_frame(scoring, predict, frame)
 
@@ -215,9 +214,8 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             names = [[column.name for column in spec.columns] for spec in inputs]
             model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])
         if (preprocess := fit.features.preprocess) and preprocess.encodes_table:
-            model._set(
-                preprocess=preprocess.load(), featuresCol=None, featuresCols=preprocess.names
-            )
+            encoder = preprocess.load()._for_scoring()
+            model._set(preprocess=encoder, featuresCol=None, featuresCols=preprocess.names)
         shapes = [None if spec.varies else spec.shape for spec in inputs]
         return model._set(
             device=None,
