@@ -188,6 +188,9 @@ class Planner:
             )
         match = InputMatch(specs, (), inputs.SAMPLE_ROWS)
         with suppress(ConfigError, DataError), self.builder.seeded():
+            if not self.config.preprocess_is_for_fit:  # Horovod's models call forward alone.
+                is_raw = self.task in ("raw", "auto")
+                network = framework.as_scored(network, "all" if is_raw else "hooks")
             match = inputs.match_choices(framework, network, [[s] for s in specs], self.sample)
         if not self.labels and self.task != "auto":
             match = replace(match, heads=tuple(replace(h, task=self.task) for h in match.heads))

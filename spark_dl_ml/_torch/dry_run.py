@@ -15,7 +15,14 @@ from spark_dl_ml._core.framework import DryRunReport, TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored
-from spark_dl_ml._torch import gathering, loss_parameters, packing, step_traits, strategies
+from spark_dl_ml._torch import (
+    gathering,
+    lightning_hooks,
+    loss_parameters,
+    packing,
+    step_traits,
+    strategies,
+)
 from spark_dl_ml._torch.autograd_graph import leaves, only_the_graph
 from spark_dl_ml._torch.buffers import allowing_single_row
 from spark_dl_ml._torch.callback import Callback
@@ -35,6 +42,11 @@ _LIGHTNING_TRAINING = ("training_step", "validation_step", "configure_optimizers
 
 
 def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport:
+    if hooks := lightning_hooks.batch_hooks(network):
+        raise WrongResult(
+            f"{type(network).__name__} defines {', '.join(hooks)}, which transform calls and this "
+            "fit would not. Use LightningEstimator."
+        )
     # A loss or a metric may hold tensors on the driver's GPU, or state that a call changes.
     setup = packing.copy_on_cpu(setup, "A Param")
     take_back = loss_parameters.lend(network, setup.config)
@@ -81,7 +93,8 @@ def _dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunRepor
 
 
 def unused_methods(network: nn.Module, trains: bool) -> list[str]:
-    names = (*_LIGHTNING_TRAINING, "predict_step") if trains else ("predict_step",)
+    names = [*_LIGHTNING_TRAINING] if trains else []
+    names += [] if lightning_hooks.package_of(network) else ["predict_step"]
     return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
 
 

@@ -28,6 +28,7 @@ from spark_dl_ml._torch import (
     forward,
     half_precision,
     layers,
+    lightning_hooks,
     loose_tensors,
     loss_parameters,
     packing,
@@ -61,6 +62,7 @@ class Torch(Framework):
     widen = staticmethod(half_precision.widen)
     step_predictor = staticmethod(forward.step_predictor)
     cut_at = staticmethod(layers.cut_at)
+    as_scored = staticmethod(lightning_hooks.as_scored)
     probe = staticmethod(forward.probe)
     parameter_names = staticmethod(forward.parameter_names)
     takes_by_name = staticmethod(forward.takes_by_name)
