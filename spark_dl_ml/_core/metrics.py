@@ -1,6 +1,5 @@
 """The metric names that all frameworks know, and which head each entry of `metrics` measures."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +10,6 @@ from spark_dl_ml._errors import ConfigError, suggest
 
 CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc", "pr_auc")
 NAMES = (*CLASSIFICATION, "mae", "mse", "rmse", "r2")
-
-_UPWARD = {*CLASSIFICATION, "acc", "fbeta", "iou", "r2"}
-_DOWNWARD = {"distance", "error", "loss", "mae", "mape", "mse", "rmse"}
 
 
 def classifies(head: Head, objective: Objective) -> bool:
@@ -44,11 +40,9 @@ def unique_name(setup: TrainSetup, label: int, metric: str, taken: Collection[st
     return f"{name}_{len(taken)}" if name in taken else name
 
 
-def direction_by_name(name: str) -> bool | None:
-    """Whether greater is better, where a word in a metric's name says so and none contradicts."""
-    words = set(re.split(r"[^a-z0-9]+", name.lower()))
-    upward, downward = bool(words & _UPWARD), bool(words & _DOWNWARD)
-    return upward if upward != downward else None
+def direction_by_name(name: str) -> bool:
+    """Whether greater is better, for a loss or one of `NAMES`."""
+    return name in (*CLASSIFICATION, "acc", "r2")
 
 
 def greater_is_better(

@@ -39,14 +39,6 @@ def of_methods(network: object, names: list[str], trains: bool) -> list[str]:
     ] * bool(names)
 
 
-def of_output(key: str, weights: list[str]) -> str:
-    untrained = f", so {', '.join(weights[:4])} will not train" if weights else ""
-    return (
-        f"The model's output {key!r} reaches no loss{untrained}. A loss gets only its label's "
-        "output: add a label for this one to labelCols, or join the outputs into one tensor."
-    )
-
-
 def untrained_output(key: str, weights: list[str]) -> WrongResult:
     """Refuse an output that `transform` would give, or a term of the loss that would be lost."""
     untrained = f", so {', '.join(weights[:4])} would not train" if weights else ""
