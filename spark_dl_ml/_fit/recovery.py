@@ -230,7 +230,7 @@ def _fingerprints(objects: dict[str, Any], dry_run: DryRun) -> dict[str, str]:
 
 
 def _hash_weights(weights: Iterable[np.ndarray]) -> str:
-    return _hash([hashlib.sha256(np.ascontiguousarray(each)).hexdigest() for each in weights])
+    return _hash([hashlib.sha256(each.tobytes()).hexdigest() for each in weights])
 
 
 def describe_map(extra: Mapping[Param, Any]) -> list[Any]:

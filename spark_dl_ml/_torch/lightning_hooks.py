@@ -39,14 +39,14 @@ def batch_hooks(module: nn.Module) -> list[str]:
     return sorted(_own_methods(module) & _OF_A_BATCH)
 
 
-def as_scored(module: nn.Module, own_code: OwnCode) -> nn.Module:
-    own = set() if own_code == "none" else _own_methods(module)
+def as_scored(network: nn.Module, own_code: OwnCode) -> nn.Module:
+    own = set() if own_code == "none" else _own_methods(network)
     has_step = "predict_step" in own and (own_code == "all" or "forward" not in own)
     if own.intersection(_AT_THE_START):
-        module = packing.duplicate(module)  # They may swap or merge its weights.
+        network = packing.duplicate(network)  # They may swap or merge its weights.
     elif not has_step and not own & _OF_A_BATCH:
-        return module
-    return _Predicting(module, has_step)
+        return network
+    return _Predicting(network, has_step)
 
 
 def _own_methods(module: nn.Module) -> set[str]:
