@@ -23,9 +23,18 @@ LENGTH, NEW_TOKENS = 12, 4
 PADDINGS, ADAPTERS = ["left", "right", "to length"], [None, "lora", "prompt"]
 WORDS = sorted({word for text in lm.TEXTS for word in text.split()})
 
+each_padding_and_adapter = pytest.mark.parametrize(
+    ("padding", "adapter"),
+    [
+        pytest.param(padding, each, marks=[pytest.mark.slow] * bool(each and padding != "left"))
+        for padding in PADDINGS
+        for each in ADAPTERS
+    ],
+)
 few = settings(max_examples=2)
 sentences = st.lists(st.sampled_from(WORDS), min_size=1, max_size=9).map(" ".join)
-batches = given(st.lists(sentences, min_size=2, max_size=6), st.sampled_from([None, 2, 3]))
+ROWS, SIZES = st.lists(sentences, min_size=2, max_size=6), st.sampled_from([None, 2, 3])
+batches = given(ROWS, SIZES)
 # Few batches are drawn, so this one makes sure of padding and of a cut.
 uneven = example(lm.TEXTS[:4], None)
 
@@ -70,8 +79,7 @@ def classifier(head, adapter):
     return network, transformers.pipeline("text-classification", network, tokenizer=tokenizer)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
-@pytest.mark.parametrize("padding", PADDINGS)
+@each_padding_and_adapter
 @pytest.mark.parametrize("head", ["encoder", "decoder"])
 @few
 @batches
@@ -85,8 +93,7 @@ def test_classes(head, padding, adapter, texts, size):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
-@pytest.mark.parametrize("padding", PADDINGS)
+@each_padding_and_adapter
 @few
 @batches
 @uneven
@@ -124,15 +131,11 @@ def embedder(pooling, adapter):
     return network, maker
 
 
-@pytest.mark.parametrize(
-    ("pooling", "adapter"),
-    [("mean", None), ("cls", None), ("lasttoken", None), ("max", "lora"), ("mean", "prompt")],
-)
-@pytest.mark.parametrize("padding", PADDINGS)
+@each_padding_and_adapter
 @few
-@batches
-@uneven
-def test_embeddings(padding, pooling, adapter, texts, size):
+@given(ROWS, SIZES, st.sampled_from(["mean", "cls", "lasttoken", "max", "weightedmean"]))
+@example(lm.TEXTS[:4], None, "cls")
+def test_embeddings(padding, adapter, texts, size, pooling):
     network, maker = embedder(pooling, adapter)
     model = TorchModel(model=network, preprocess=tokenize(padding))
     expected = maker.encode(texts, batch_size=1, normalize_embeddings=True)
@@ -140,8 +143,7 @@ def test_embeddings(padding, pooling, adapter, texts, size):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
-@pytest.mark.parametrize("padding", PADDINGS)
+@each_padding_and_adapter
 @few
 @batches
 @uneven
@@ -172,10 +174,7 @@ class Recurrent(nn.Module):
 
 @pytest.mark.parametrize(("is_masked", "length"), [(True, None), (True, 9), (False, None)])
 @settings(max_examples=8)
-@given(
-    st.lists(st.lists(st.integers(1, 5).map(float), min_size=1, max_size=9), min_size=2),
-    st.sampled_from([None, 2, 3]),
-)
+@given(st.lists(st.lists(st.integers(1, 5).map(float), min_size=1, max_size=9), min_size=2), SIZES)
 def test_sequences(is_masked, length, rows, size):
     network = Recurrent(is_masked)
     model = TorchModel(model=network, preprocess=PadSequences(length))

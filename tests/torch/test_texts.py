@@ -257,6 +257,18 @@ def test_each_row_stops_at_a_stop_string(options):
     assert found == tokenizer.backend_tokenizer.decode_batch([each.tolist() for each in expected])
 
 
+def test_a_saved_generator_keeps_its_config_and_says_why_a_row_has_no_text(spark, tmp_path):
+    network, tokenizer = lm.small_gpt2("LMHeadModel"), lm.small_tokenizer()
+    config = transformers.GenerationConfig(num_beams=3, max_new_tokens=4)
+    writer = TextGenerator(model=network, tokenizer=tokenizer, generateParams=config)
+    writer.setParams(handleInvalid="keep", errorCol="why").save(tmp_path / "writer")
+    rows = spark.createDataFrame([(" the" * 61,), ("No",)], ["features"]).coalesce(1)
+    long, short = TextGenerator.load(tmp_path / "writer").transform(rows).collect()
+    assert (long.prediction, short.why) == (None, None)
+    assert "more than the 60 tokens" in long.why
+    assert short.prediction == lm.alone(network, tokenizer, "No", max_new_tokens=4, num_beams=3)
+
+
 def test_a_decoder_that_takes_no_positions_is_not_padded():
     torch.manual_seed(0)
     sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
