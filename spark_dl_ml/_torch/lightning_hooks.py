@@ -15,7 +15,7 @@ from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._loader.collator import as_given_to_a_step
 from spark_dl_ml._network.ignored import own_methods
 from spark_dl_ml._predict.onnx import muted_logging
-from spark_dl_ml._torch import packing
+from spark_dl_ml._torch import loose_tensors, packing
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.")
@@ -43,7 +43,9 @@ def as_scored(network: nn.Module, own_code: OwnCode) -> nn.Module:
     own = set() if own_code == "none" else _own_methods(network)
     has_step = "predict_step" in own and (own_code == "all" or "forward" not in own)
     if own.intersection(_AT_THE_START):
-        network = packing.duplicate(network)  # They may swap or merge its weights.
+        device: Any = network.device
+        network = packing.duplicate(network).to(device)  # They may swap or merge its weights.
+        loose_tensors.move(network, device)
     elif not has_step and not own & _OF_A_BATCH:
         return network
     return _Predicting(network, has_step)
