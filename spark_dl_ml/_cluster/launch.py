@@ -91,7 +91,7 @@ def _explain(text: str) -> Exception:
             "What the workers return is larger than spark.driver.maxResultSize. Raise that, or for "
             "a fit set storePath."
         )
-    if "RESOURCE_EXHAUSTED" in text:
+    if "StatusCode.RESOURCE_EXHAUSTED" in text:
         return ConfigError(
             "Under Spark Connect the weights travel inside the query, which they make larger than "
             "spark.connect.grpc.maxInboundMessageSize or the client allows. Set storePath."

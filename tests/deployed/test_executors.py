@@ -241,6 +241,23 @@ class TestFractionsOfGpus:
         ]
 
 
+@pytest.mark.slow
+class TestHalvesOfCores:
+    @pytest.fixture(scope="class")
+    def spark(self):
+        with session({"spark.master": "local[2]", "spark.task.cpus": "0.5"}) as spark:
+            yield spark
+
+    @pytest.mark.one_framework
+    def test_four_tasks_have_two_cores(self, spark, df, estimator):
+        assert executors.cores(spark) == 2
+        (task,) = jobs.run(spark.range(0, 1, 1, 1), lambda _: task_resources(local=True))
+        assert (task.cores, task.core_amount) == (1, 0.5)
+        assert estimator(numWorkers=3).fit(df).history[0]["rows"] == 60
+        with pytest.raises(ConfigError, match="with 1 cores each.*only 2 tasks"):
+            estimator(numWorkers=3, coresPerWorker=1).fit(df)
+
+
 def dynamically(settings):
     """No executor at first. Spark may ask for three of one core, but only two can start."""
     own = {"enabled": "true", "shuffleTracking.enabled": "true", "maxExecutors": "3"}
