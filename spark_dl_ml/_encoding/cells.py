@@ -55,10 +55,10 @@ def _check_kind(cell: Any, encoding: AsNumbers | AsCategories) -> str:
 
 
 def _as_text(cell: Any, encoding: AsNumbers | AsCategories) -> str:
-    if isinstance(cell, str | Integral | date):
+    if isinstance(cell, str | np.bool_ | Integral | date):
         return str(cell)
-    if isinstance(encoding, AsNumbers):
-        return str(cell).replace(".", ",") if encoding.format == text.COMMA else str(cell)
+    if isinstance(encoding, AsNumbers):  # With an exponent it has only one reading.
+        return f"{float(cell):.17e}".replace(".", "," if encoding.format == text.COMMA else ".")
     if isinstance(cell, float) and abs(cell) > _EXACT_IN_A_FLOAT:
         raise ValueError(
             f"It now holds {cell}, a float that may have been rounded. pandas makes floats of "

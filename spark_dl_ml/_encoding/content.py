@@ -76,7 +76,9 @@ def _decimal_mark(name: str, texts: list[str], unit: str) -> str:
     is_open = is_point & is_comma & (point != comma)
     with_comma = np.array(["," in each for each in texts])
     if not is_open.any() or (needs_point and not needs_comma):
-        return text.POINT if (with_comma & is_point).any() and not needs_comma else ""
+        if (with_comma & is_point).any() and not needs_comma:
+            return text.POINT
+        return "" if is_open.any() or (np.fmin(point, comma) % 1 > 0).any() else text.WHOLE
     has_bare = (point == comma).any()
     if not (has_bare or with_comma.any()):
         return ""

@@ -15,8 +15,6 @@ from spark_dl_ml._errors import ConfigError
 
 ENCODING_FILE = "encoding.json"
 
-_OPTIONAL = ("format", "unit")
-
 
 class EncodeTable(Preprocessor):
     """Turns a raw table into `(numbers, categories)`, in a way that it learns in `fit`.
@@ -69,11 +67,7 @@ class EncodeTable(Preprocessor):
     def _with(self, encodings: Sequence[AsNumbers | AsCategories]) -> "EncodeTable":
         """Return the copy that a fit trains with."""
         learned = EncodeTable(self.categoricalCols)
-        # A checkpoint has a digest of these, which an idle key would change.
-        learned.columns = [
-            {key: value for key, value in asdict(each).items() if value or key not in _OPTIONAL}
-            for each in encodings
-        ]
+        learned.columns = list(map(asdict, encodings))
         learned._in_fit = True
         return learned
 

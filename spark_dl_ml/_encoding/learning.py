@@ -63,7 +63,9 @@ class EncodingLearner:
             return self._as_numbers(column, kind, content)
         if column.encoded_as == "categories":
             return self._as_categories(column, kind)
-        return self._as_numbers(column, kind, Content("times" if kind in TIMES else "numbers"))
+        if kind in TIMES:
+            return self._as_numbers(column, kind, Content("times"))
+        return self._as_numbers(column, kind, Content("numbers", text.WHOLE * column.is_integer))
 
     def _counts(self, column: Column) -> dict[Any, int]:
         order = [("counts", "descending"), ("values", "ascending")]
@@ -93,8 +95,7 @@ class EncodingLearner:
         extent, width = self.manifest.profile.extents[column.key], self._width(column, kind)
         holds, style = content.holds, (content.format, content.unit)
         values = read(self._cells(column, width), column.name, kind, holds, width, *style)
-        is_whole = column.is_integer or (kind == "string" and content == Content("numbers"))
-        may_be_ids = is_whole and holds == "numbers" and kind != "array" and not self.keeps_ids
+        may_be_ids = content == Content("numbers", text.WHOLE) and not self.keeps_ids
         if may_be_ids and self._are_ids(column):
             raise _Useless("id-like")
         has_nulls = np.isnan(values).any(0) | bool(extent.nulls)
@@ -152,8 +153,10 @@ class EncodingLearner:
     def _are_ids(self, column: Column) -> bool:
         """Whether whole numbers never repeat, where chance or their name would not explain it."""
         cells = [each for each in self._cells(column) if each is not None]
+        if len(cells) < 2 or len(set(cells)) < len(cells):
+            return False
         numbers = np.array(cells, float) if column.is_integer else text.to_numbers(cells)
-        if len(cells) < 2 or len(set(cells)) < len(cells) or (numbers != np.floor(numbers)).any():
+        if np.isnan(numbers).any():
             return False
         pairs_by_chance = len(cells) ** 2 / 2 / max(1, np.ptp(numbers))
         return pairs_by_chance > 10 or bool(_NAMED_LIKE_AN_ID.search(column.name))

@@ -14,7 +14,8 @@ FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1) | dict.fromkeys(
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"}
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d{1,3})?")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 # A second spelling is a category of its own from so many rows, and this share of the first one's.
 _OFTEN_ROWS = 20
 _OFTEN_SHARE = 0.1
@@ -29,8 +30,9 @@ def tidy(cell: Any) -> str | None:
 
 
 def folded(cell: Any) -> str | None:
-    """Also remove the case. None for any way to write a null."""
-    text = (tidy(cell) or "").casefold()
+    """Also remove the case, the typography and a final period. None for a null, however spelled."""
+    text = unicodedata.normalize("NFKC", tidy(cell) or "").casefold()
+    text = text.translate(_TYPOGRAPHY).removesuffix(".")
     return None if text in _MISSING else text
 
 

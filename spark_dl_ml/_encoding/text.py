@@ -2,6 +2,7 @@
 
 A cell such as `1,200` or `03/04/2024` has two readings, and its column's `format` chooses one.
 Where that is empty such a cell is unreadable, except that a lone point is a decimal point.
+Among whole numbers even that is in doubt.
 """
 
 import re
@@ -15,13 +16,13 @@ import pyarrow.compute as pc
 
 from spark_dl_ml._encoding.spellings import folded
 
-POINT, COMMA = "decimal point", "decimal comma"
+POINT, COMMA, WHOLE = "decimal point", "decimal comma", "whole"
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
 
 Cells = Sequence[str | None]
 
 # These can be categories, but no numbers or times.
-_BLANKS = {None, "none", "-", ".", "0000-00-00", "0000-00-00 00:00:00"}
+_BLANKS = {None, "none", "-", "0000-00-00", "0000-00-00 00:00:00"}
 _TIME = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<left>\w{1,9})[-/., ]+(?P<middle>\w{1,9})[-/., ]+(?P<right>\d{1,4})"
@@ -45,9 +46,13 @@ def to_numbers(cells: Cells, format: str = "", unit: str = "") -> np.ndarray:
     texts, values = np.array(cells, object), np.full(len(cells), np.nan)
     if format != COMMA and unit != "%":
         values[:] = pd.to_numeric(texts, errors="coerce")
-    if (rest := np.isnan(values) & pd.notna(texts)).any():
+    rest = np.isnan(values) & pd.notna(texts)
+    if format == WHOLE:
+        rest |= _to_numpy(pc.match_substring(pa.array(cells, pa.string()), ".").fill_null(False))
+    if rest.any():
         point, comma = number_readings(texts[rest], unit).values()
-        is_open = np.array(["," in each for each in texts[rest]]) & ~np.isnan(comma)
+        is_open = np.array([format == WHOLE or "," in each for each in texts[rest]])
+        is_open &= (point < comma) | (point > comma)
         only = np.where(np.isnan(point), comma, np.where(is_open, np.nan, point))
         values[rest] = {POINT: point, COMMA: comma}.get(format, only)
     return values
@@ -65,8 +70,9 @@ def number_readings(cells: Any, unit: str) -> dict[str, np.ndarray]:
     readings = {}
     for format, mark, other in ((POINT, ".", ","), (COMMA, ",", ".")):
         gap = rf"[{other}'\x{{2019}}\pZ]"
-        whole, part = rf"(?:[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|\d+)", rf"[{mark}]\d"
-        fitting = _matching(texts, rf"^[-+]?(?:{whole}(?:{part}*)?|{part}+)(?:[eE][-+]?\d+)?$")
+        grouped = rf"[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?"
+        ungrouped = rf"(\d+([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+        fitting = _matching(texts, f"^[-+]?({grouped}|{ungrouped})$")
         plain = pc.replace_substring(pc.replace_substring_regex(fitting, gap, ""), ",", ".")
         readings[format] = pd.to_numeric(_to_numpy(plain), errors="coerce").astype(np.float64)
     return readings

@@ -119,10 +119,6 @@ def with_session_zone(frame: pd.DataFrame, columns: Iterable[Column]) -> pd.Data
     return frame.assign(**{name: frame[name].dt.tz_localize(zone, **options) for name in names})
 
 
-def warn_of_local_times(frame: pd.DataFrame, encoder: EncodeTable) -> None:
-    """Replaced by `with_session_zone`."""
-
-
 def _column(field: types.StructField, key: str, encoded_as: EncodedAs) -> Column:
     column = Column(
         name=field.name, key=key, kind="free", dtype="float64", nullable=True, encoded_as=encoded_as

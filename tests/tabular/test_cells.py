@@ -20,7 +20,7 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=400)
 MANY = [str(each) for each in range(40)]
 CLEAN = {
-    "plan": RANDOM.choice(["Plus", "Café Pro", "none", None], 400).tolist(),
+    "plan": RANDOM.choice(["Plus", "Café d'Or", "none", None], 400).tolist(),
     "paid": RANDOM.choice(["true", "false"], 400).tolist(),
     "open": (RANDOM.random(400) > 0.5).tolist(),
     "sent": RANDOM.integers(2, size=400).tolist(),
@@ -124,6 +124,7 @@ def test_codes_and_bands_are_categories(cells):
         ("plan", lambda cell: cell and cell.upper()),
         ("plan", lambda cell: f" {cell}\u00a0" if cell else ""),
         ("plan", lambda cell: unicodedata.normalize("NFD", cell or "N/A")),
+        ("plan", lambda cell: cell and cell.replace("'", "\u2019").replace("P", "\uff30") + "."),
         ("paid", str.upper),
         ("paid", {"true": "Y", "false": "N"}.get),
         ("paid", {"true": "1", "false": "0"}.get),
@@ -132,6 +133,7 @@ def test_codes_and_bands_are_categories(cells):
         ("open", {True: "Yes", False: "No"}.get),
         ("open", int),
         ("sent", {1: "TRUE", 0: "FALSE"}.get),
+        ("sent", float),
         ("zip", int),
         ("spend", "{:,.2f}".format),
         ("spend", lambda cell: f"{cell:.2f}".replace(".", ",")),
@@ -185,7 +187,14 @@ def test_a_stray_cell_is_not_kept_or_shown_and_a_recurring_word_is_a_null():
 
 @pytest.mark.parametrize(
     ("name", "cell"),
-    [("spend", "much"), ("spend", "1,200"), ("spend", "5%"), ("at", "3/4/2024"), ("open", "2")],
+    [
+        ("spend", "much"),
+        ("spend", "1,200"),
+        ("spend", "5%"),
+        ("at", "3/4/2024"),
+        ("open", "2"),
+        ("sent", "1.200"),
+    ],
 )
 def test_an_unreadable_cell_costs_its_row(model, name, cell):
     rows = pd.DataFrame(CLEAN).astype({name: object})
