@@ -210,7 +210,12 @@ def _network(dry_run: DryRun, plan: TrainPlan) -> dict[str, Any]:
     found = {"network": settings, "input": plan.input_settings}
     if (preprocess := plan.collator.preprocess) and preprocess.encodes_table:
         classes = [spec.columns[0].class_values for spec in plan.collator.labels]
-        found["learned encoding"] = json.dumps([preprocess.load().columns, classes])
+        # These two follow from the rows, and checkpoints of format version 2 lack them.
+        columns = [
+            {key: value for key, value in column.items() if key not in ("format", "unit")}
+            for column in preprocess.load().columns
+        ]
+        found["learned encoding"] = json.dumps([columns, classes])
     return found
 
 
