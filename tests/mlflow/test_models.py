@@ -35,9 +35,11 @@ def assert_same_columns(found, scored):
 
 @contextmanager
 def served_without_spark(uri, folder):
-    def ask(records):
+    def ask(records, as_csv=False):
         body = json.dumps({"dataframe_records": records}, default=lambda time: time.isoformat())
-        request = Request(f"{url}/invocations", body.encode(), {"Content-Type": "application/json"})
+        body = pd.DataFrame(records).to_csv(index=False) if as_csv else body
+        headers = {"Content-Type": "text/csv" if as_csv else "application/json"}
+        request = Request(f"{url}/invocations", body.encode(), headers)
         return pd.DataFrame(json.load(urlopen(request))["predictions"])
 
     (folder / "pyspark.py").write_text("raise ImportError('There is no Spark here.')")
@@ -67,13 +69,14 @@ def test_raw_json_rows_are_served_with_class_names(run, tmp_path):
     columns["at"] = [each.astimezone(timezone(timedelta(hours=9))) for each in columns["at"]]
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     with served_without_spark(model.logModel("churn").model_uri, tmp_path) as ask:
-        found, alone = ask(records), ask(records[:1])
+        found, alone, of_csv = ask(records), ask(records[:1]), ask(records, as_csv=True)
         with pytest.raises(HTTPError) as refused:
             ask([records[0] | {"spend": "much"}])
-        assert "'spend' was of type" in refused.value.read().decode()
+        assert "'spend' held numbers in fit" in refused.value.read().decode()
     scored = model.transform(rows)
     assert found.predictedLabel.tolist() == values(scored, "predictedLabel").tolist()
     np.testing.assert_allclose(found.probability.tolist(), values(scored, "probability"), atol=1e-6)
+    np.testing.assert_allclose(of_csv.probability.tolist(), found.probability.tolist(), atol=1e-6)
     assert alone.probability[0] == pytest.approx(found.probability[0], abs=1e-6)
 
 
