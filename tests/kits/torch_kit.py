@@ -178,7 +178,7 @@ def constant_metric():
     from torchmetrics import Metric
 
     class Constant(Metric):
-        def update(self, output, label):
+        def update(self, output, label, sample_weight=None):
             pass
 
         def compute(self):

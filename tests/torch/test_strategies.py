@@ -71,7 +71,7 @@ def test_a_sharded_checkpoint_resumes_on_another_worker_count_and_strategy(rows,
     def fit(dies_in, **params):
         diary = Diary(tmp_path, at=dies_in)
         (tmp_path / "victim").unlink(missing_ok=True)
-        net = demanding(checkpointPath=tmp_path, maxRestarts=0, **params)
+        net = demanding(checkpointPath=tmp_path, maxRestarts=0, forceResume=True, **params)
         return net.setCallbacks([kit.after_epoch(diary)]).fit(rows)
 
     with pytest.raises(RuntimeError, match="Gave up"):
