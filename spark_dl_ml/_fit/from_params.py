@@ -23,7 +23,10 @@ from spark_dl_ml._storage.locations import Location
 
 def features_of(params: EstimatorParams, schema: Schema, framework: Framework) -> Features:
     passes_nulls = params.getHandleInvalid() == "pass"
-    return schema.features(params, framework, labels=label_names(params), passes_nulls=passes_nulls)
+    found = schema.features(
+        params, framework, labels=label_names(params), passes_nulls=passes_nulls
+    )
+    return replace(found, keeps_order=params._keeps_order)
 
 
 def label_names(params: EstimatorParams) -> list[str]:

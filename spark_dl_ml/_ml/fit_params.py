@@ -24,7 +24,7 @@ class ShowsFitParams(HasParams):
 
     def extractParamMap(self, extra: dict[Param, Any] | None = None) -> dict[Param, Any]:
         """Return all Params with their values, and the estimator's too."""
-        fitted = {Param(self, name, "As in fit."): v for name, v in self._fitted_with.items()}
+        fitted = {Param[Any](self, name, "As in fit."): v for name, v in self._fitted_with.items()}
         return fitted | super().extractParamMap(extra)
 
     def _note_fit(self, estimator: HasParams) -> None:

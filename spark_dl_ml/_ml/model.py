@@ -106,8 +106,8 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         """The values in a row, or with `preprocess` the feature columns. -1 if that is unknown."""
         if self.getPreprocess() is not None:
             return sum(map(len, self._feature_names()))
-        shapes = self.getInputShapes() or [None]
-        return -1 if None in shapes else sum(map(prod, shapes))
+        shapes: list[Any] = self.getInputShapes() or [None]
+        return -1 if None in shapes else sum(prod(each) for each in shapes)
 
     def predict(self, frame: Any) -> Any:
         """Score a pandas DataFrame in this process, and return the output columns.
@@ -205,7 +205,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         model._packed, model._heads, model.history = network, fit.plan.heads, fit.history
         model._fields = fit.source.schema.describe(fit.feature_columns)
         model._inputs = exporting.describe_inputs(inputs)
-        model._label_keys = fit.label_keys
+        model._label_keys, model._keeps_order = fit.label_keys, fit.features.keeps_order
         model._logged = fit.logger.for_model(fit.result.kept_epoch)
         tasks = {head.task for head in _with_task(fit.plan.heads)}
         keys = [column.key for spec in inputs for column in spec.columns]

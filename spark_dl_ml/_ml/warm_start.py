@@ -25,6 +25,7 @@ def going_on_from(fitted: Any, estimator: Any, source: Source) -> Any:
     groups = [group for group in _INHERITED if not any(map(own.isSet, group))]
     names = [name for group in groups for name in group]
     same_inputs = "featuresCol" in names or own._feature_names() == fitted._feature_names()
+    own._keeps_order = fitted._keeps_order and same_inputs
     if "preprocess" in names and same_inputs:
         names += [name for name in ("inputShapes", "inputTypes") if not own.isSet(name)]
     return own._set(**{name: fitted.getOrDefault(name) for name in names if fitted.isSet(name)})

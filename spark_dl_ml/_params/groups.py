@@ -169,8 +169,9 @@ class FeatureParams(HasParams):
     getFeaturesCol, setFeaturesCol = accessors(featuresCol)
 
     featuresCols = AutoParam(
-        "Instead of featuresCol: one model input per entry, in order. An inner list is joined "
-        "side by side into one input. A model with a single input gets all of them joined.",
+        "Instead of featuresCol: one model input per entry, by name where the model has that name, "
+        "and else in order. An inner list is joined side by side into one input. "
+        "A model with a single input gets all of them joined.",
         to.list_of(to.text_or_texts),
     )
     getFeaturesCols, setFeaturesCols = accessors(featuresCols)
@@ -222,7 +223,7 @@ class LabelParams(HasParams):
     )
     getLabelCols, setLabelCols = accessors(labelCols)
 
-    weightCol = AutoParam("How much each row counts in the loss.", to.text)
+    weightCol = AutoParam("How much each row counts in the loss and the metrics.", to.text)
     getWeightCol, setWeightCol = accessors(weightCol)
 
     classWeight = AutoParam(
@@ -401,6 +402,8 @@ class EstimatorParams(
 
     _config_fields: Mapping[str, Any] = {}
     """Fields of the `TrainConfig` that no Param sets. Horovod's estimators have some."""
+    _keeps_order = False
+    """Whether it goes on from a stored model that took its columns by position."""
 
     # The tabular stages change these.
     _excluded_columns: Sequence[str] = ()

@@ -205,7 +205,8 @@ class Runner:
 
     def _predict(self, cleaned: CleanedRows, reasons: Reasons) -> Iterator[Scored]:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
-        cut, preprocess = self._batches, self._spec.features.preprocess
+        cut: Callable[[CleanedRows, int, Reasons], Iterator[Converted]] = self._batches
+        preprocess = self._spec.features.preprocess
         if self._signature.per_token or (preprocess and not preprocess.may_pad):
             cut = self._unpadded_batches
         elif self._signature.inputs and (is_seen := self._sees_padding(cleaned)) is not None:

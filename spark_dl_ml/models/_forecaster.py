@@ -1,5 +1,7 @@
 """Forecasts from a window of the past."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -37,23 +39,25 @@ class Forecaster(parts.Sized):
         self.sizes = [len(each["mean"]) for each in data_summary["inputs"]]
         self.recurrent = nn.GRU(len(self.center) // self.steps, hidden, layers, batch_first=True)
         self.head = nn.Linear(hidden, sum(self.widths))
-        continued = _continued_series(data_summary, self.steps)
-        self.linear = nn.Linear(len(self.center), sum(self.widths), bias=bool(continued))
-        for weight in self.linear.parameters():
-            nn.init.zeros_(weight)
-        if continued:  # One that an earlier release stored lacks it too.
-            self.register_buffer("continued", torch.tensor(continued))
+        self.linear = nn.Linear(len(self.center), sum(self.widths), bias=False)
+        nn.init.zeros_(self.linear.weight)
+        if continued := _continued_series(data_summary, self.steps):
+            self.register_buffer("continued", torch.tensor(continued), persistent=False)
+            # The weights say which scaling they are for, so those of a stored fit keep theirs.
+            self.label_spread.zero_()
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        flat = self._standardized(inputs)
         if not hasattr(self, "continued"):
-            flat = self._standardized(inputs)
             return self._by_label(self._forecast(self._windows(flat), flat))
+        own_or = partial(torch.where, self.label_spread[0] == 0)  # An `if` would wait for a GPU.
         windows = self._windows(parts.side_by_side(inputs, self.center.dtype))
         spread, level = torch.std_mean(windows, 1, correction=0)
         spread = torch.maximum(spread, _LEAST_SPREAD * level.abs()).clamp(min=1e-20)
-        windows = (windows - level[:, None]) / spread[:, None]
-        output = self._forecast(windows, windows.flatten(1))
-        return self._linked(output * spread[:, self.continued] + level[:, self.continued])
+        own = (windows - level[:, None]) / spread[:, None]
+        output = self._forecast(own_or(own, self._windows(flat)), own_or(own.flatten(1), flat))
+        output = output * own_or(spread[:, self.continued], self.label_spread)
+        return self._linked(output + own_or(level[:, self.continued], self.label_center))
 
     def _windows(self, flat: Tensor) -> Tensor:
         """Arrange the inputs' values as (rows, steps, series)."""

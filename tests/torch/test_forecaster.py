@@ -46,10 +46,13 @@ def test_the_label_takes_the_scale_of_the_series_that_it_continues(continues):
     assert getattr(network, "continued", None) == (1 if continues else None)
 
 
-def test_a_stored_one_keeps_scaling_all_windows_alike():
+@pytest.mark.parametrize("stored", ["network", "weights"])
+def test_a_stored_one_keeps_scaling_all_windows_alike(stored):
     past, future = weekly(50, 0)
     network = fit(table(features=past, label=future)).getModel()
-    del network.continued
+    network.label_spread[:] = torch.tensor(future.std(0))  # As a checkpoint or a save sets it.
+    if stored == "network":
+        del network.continued
     scaled = torch.tensor((past - past.mean(0)) / past.std(0)).float()
     output = network.head(network.recurrent(scaled[..., None])[0][:, -1]) + network.linear(scaled)
     expected = output.detach().numpy() * future.std(0) + future.mean(0)
