@@ -73,3 +73,6 @@ def test_a_stored_model_keeps_the_order_that_it_was_trained_in():
     earlier = stored_again(model, without="keepsOrder")
     np.testing.assert_array_equal(scored(earlier), A - B)
     np.testing.assert_array_equal(scored(stored_again(earlier)), A - B)
+    tuned = estimator(["a", "b"]).setParams(model=earlier, learningRate=0).fit(ROWS)
+    assert tuned.history[0]["loss"] == pytest.approx(2 * abs(A - B).mean())
+    np.testing.assert_array_equal(scored(tuned), A - B)
