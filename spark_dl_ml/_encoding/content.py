@@ -41,7 +41,7 @@ def content_of(name: str, sample: text.Cells, others: text.Cells = ()) -> Conten
         return float(np.average(marked, weights=rows))
 
     def is_read(readings: dict[str, np.ndarray]) -> bool:
-        read = ~np.isnan(list(readings.values())).all(0)
+        read = ~np.logical_and(*map(np.isnan, readings.values()))
         return max(share(read), read.mean()) >= _NEARLY_ALL
 
     signs = Counter(_CURRENCY.findall("".join(texts))).most_common(1)

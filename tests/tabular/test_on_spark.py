@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
-from pyspark.ml.evaluation import MulticlassClassificationEvaluator
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator, RegressionEvaluator
 from pyspark.ml.feature import FeatureHasher, StringIndexer
 from pyspark.ml.tuning import CrossValidator
 from pyspark.sql import functions
@@ -170,6 +170,16 @@ def test_the_conversions_that_an_error_offers_work(spark, cell, choice, expected
     offered = re.findall(r"try_cast.*? AS double\)|regexp_replace.*?'\$3.*?'\)", str(refused.value))
     (found,) = frame(spark, **{"a `b`": [cell]}).selectExpr(offered[choice]).first()
     assert found == expected
+
+
+def test_a_huge_offset_survives_staging_and_scoring_and_importances_are_in_its_unit(spark):
+    rows = spark.range(0, 400, 1, 2).selectExpr("rand(0) x", "rand(1) noise")
+    rows = rows.selectExpr("*", "1.7e12 + x * 100 label")
+    fitted = TabularRegressor(**ENOUGH).fit(rows)
+    assert RegressionEvaluator().evaluate(fitted.transform(rows)) < 3
+    # Two uniform draws from 0 to 100 differ by this much, as a root mean square.
+    expected = [100 / np.sqrt(6), 0]
+    assert fitted.featureImportances(rows).importance.tolist() == pytest.approx(expected, abs=5)
 
 
 def test_a_halving_search(raw):
