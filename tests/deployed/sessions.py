@@ -19,4 +19,7 @@ def session(settings):
     try:
         yield spark
     finally:
+        # The first session's settings are the JVM's properties, which later ones would inherit.
+        for name in settings:
+            spark._jvm.System.clearProperty(name)
         spark.stop()
