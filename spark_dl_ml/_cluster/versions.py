@@ -11,7 +11,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._log import log
 from spark_dl_ml._version import __version__
 
-_NEEDED = ("spark_dl_ml", *ALWAYS, "dateutil", "tqdm", "typing_extensions")
+_NEEDED = ("spark_dl_ml", *ALWAYS, "tqdm", "typing_extensions")
 
 
 class SameRelease:

@@ -84,7 +84,7 @@ class RecoveryParams(HasParams):
     getMaxRestarts, setMaxRestarts = accessors(maxRestarts)
 
     timeout = AutoParam(
-        "The most seconds to wait for a silent worker, for executors under dynamic allocation, "
+        "The most seconds to wait for a silent worker, for executors to start, "
         "or for slots that cannot be counted.",
         to.number(2, closed=True),
         600,

@@ -1,7 +1,5 @@
 """Forecasts from a window of the past."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
@@ -50,7 +48,10 @@ class Forecaster(parts.Sized):
         flat = self._standardized(inputs)
         if not hasattr(self, "continued"):
             return self._by_label(self._forecast(self._windows(flat), flat))
-        own_or = partial(torch.where, self.label_spread[0] == 0)  # An `if` would wait for a GPU.
+
+        def own_or(own: Tensor, shared: Tensor) -> Tensor:
+            return torch.where(self.label_spread[0] == 0, own, shared)  # An `if` waits for a GPU.
+
         windows = self._windows(parts.side_by_side(inputs, self.center.dtype))
         spread, level = torch.std_mean(windows, 1, correction=0)
         spread = torch.maximum(spread, _LEAST_SPREAD * level.abs()).clamp(min=1e-20)
