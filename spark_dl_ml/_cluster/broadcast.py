@@ -8,9 +8,8 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import broadcast_cleaner, internals
-from spark_dl_ml._core.framework import Files
 from spark_dl_ml._storage import chunks
-from spark_dl_ml._storage.lazy_files import stays_on_disk
+from spark_dl_ml._storage.lazy_files import Files, stays_on_disk
 from spark_dl_ml._storage.shared_files import open_shared
 
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError, suggest
 
 CLASSIFICATION = ("accuracy", "precision", "recall", "f1", "auc", "pr_auc")

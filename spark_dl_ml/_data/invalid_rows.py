@@ -15,6 +15,11 @@ Reasons = dict[int, str]
 """Why rows are invalid, by their numbers."""
 
 
+def renumbered(reasons: Reasons, numbers: np.ndarray) -> Reasons:
+    """Take the reasons of some chosen rows to the `numbers` that those have among all."""
+    return {int(numbers[row]): reason for row, reason in reasons.items()}
+
+
 def without_invalid(
     function: Callable[[np.ndarray], T], rows: np.ndarray, reasons: Reasons | None = None
 ) -> Iterator[tuple[np.ndarray, T]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spark_dl_ml._core.framework import EpochRecord
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._data.columns import describe
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._log import log

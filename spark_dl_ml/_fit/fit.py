@@ -9,8 +9,9 @@ from spark_dl_ml._cluster import context, executors
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.progress import ProgressBar
 from spark_dl_ml._cluster.rank_task import resources_of
-from spark_dl_ml._core.framework import EpochRecord, Framework, PackedNetwork
+from spark_dl_ml._core.framework import Framework, PackedNetwork
 from spark_dl_ml._core.metrics import greater_is_better
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
 from spark_dl_ml._errors import Cancelled, ConfigError, SlotsLost, TrainingError, WorkerLost, warn

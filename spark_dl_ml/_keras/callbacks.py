@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import callbacks
 
-from spark_dl_ml._core.framework import EpochRecord
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras.backend import Peers
 from spark_dl_ml._train.epoch_timer import quality_metrics

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, losses, optimizers, packing
 from spark_dl_ml._keras.losses import RecordingLoss

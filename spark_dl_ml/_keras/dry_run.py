@@ -7,7 +7,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from spark_dl_ml._core.framework import DryRunReport, TrainSetup
+from spark_dl_ml._core.framework import DryRunReport
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._keras import forward, ignored, internals, optimizers, packing
 from spark_dl_ml._keras.backend import Peers

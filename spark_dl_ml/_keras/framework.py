@@ -9,9 +9,10 @@ from typing import Any
 import keras
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import DryRunReport, Files, Framework, Trainer, TrainSetup
+from spark_dl_ml._core.framework import DryRunReport, Framework
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.trainer import Trainer, TrainSetup
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import (
@@ -34,6 +35,7 @@ from spark_dl_ml._keras.compiling import Outputs
 from spark_dl_ml._keras.optimizers import describe_optimizer
 from spark_dl_ml._keras.trainer import KerasTrainer
 from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._worker import memory
 from spark_dl_ml._worker.rank import Rank
 

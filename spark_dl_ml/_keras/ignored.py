@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._keras.compiling import Compiled
 from spark_dl_ml._network import ignored
 

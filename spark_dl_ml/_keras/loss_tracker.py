@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import prefix
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Peers

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, SteppingTrainer, TrainSetup
 from spark_dl_ml._core.seeds import derive_seed
+from spark_dl_ml._core.trainer import EpochRecord, SavedState, SteppingTrainer, TrainSetup
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._keras import custom_objects, execution, optimizers, packing, precision, variables
 from spark_dl_ml._keras.augmenting import Augment
@@ -20,6 +20,7 @@ from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.gradients import GradientMean
 from spark_dl_ml._keras.loss_tracker import KerasLossTracker
 from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._train.epoch_timer import quality_metrics
 from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite
 

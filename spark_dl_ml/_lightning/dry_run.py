@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from spark_dl_ml._core.framework import DryRunReport, EpochRecord, TrainSetup
+from spark_dl_ml._core.framework import DryRunReport
+from spark_dl_ml._core.trainer import EpochRecord, TrainSetup
 from spark_dl_ml._errors import WrongResult
 from spark_dl_ml._lightning import assembly, old_hooks
 from spark_dl_ml._lightning.trainer import LightningTrainer

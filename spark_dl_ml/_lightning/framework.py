@@ -9,12 +9,13 @@ from typing import Any
 import lightning.pytorch
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files, Trainer, TrainSetup
+from spark_dl_ml._core.trainer import Trainer, TrainSetup
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._lightning import dry_run
 from spark_dl_ml._lightning.assembly import OURS
 from spark_dl_ml._lightning.trainer import LightningTrainer
 from spark_dl_ml._network.builder import check_keywords
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.framework import Torch
 from spark_dl_ml._torch.group import connect

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.framework import EpochRecord, Epochs, Files, SavedState, Trainer, TrainSetup
 from spark_dl_ml._core.seeds import derive_seed
+from spark_dl_ml._core.trainer import EpochRecord, Epochs, SavedState, Trainer, TrainSetup
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._lightning import assembly, old_hooks
 from spark_dl_ml._lightning.logged import Logged
 from spark_dl_ml._loader.collator import Batch, as_given_to_a_step
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import gathering, loose_tensors, packing, state, transfer
 from spark_dl_ml._torch.buffers import allowing_single_row, hold_frozen_statistics, unify_buffers
 from spark_dl_ml._torch.forward import Forward, augment

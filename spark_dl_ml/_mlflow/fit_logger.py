@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from numbers import Real
 from typing import Any
 
-from spark_dl_ml._core.framework import EpochRecord
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._errors import summarize, warn
 from spark_dl_ml._mlflow.async_logger import PATIENCE_SECONDS, logger_for

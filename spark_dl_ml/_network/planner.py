@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._core.config import TrainConfig, check_precision
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective, as_it_is, check_weights, target_type
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._data.columns import (
     Arrays,
     Column,

@@ -38,6 +38,9 @@ class LazyFile(ABC):
 
 Content = bytes | LazyFile
 
+Files = dict[str, Content]
+"""A network and the user's code, by file name: the same form travels and is saved."""
+
 
 @dataclass(frozen=True)
 class LocalFile(LazyFile):

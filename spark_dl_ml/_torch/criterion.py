@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.heads import Head, prefix
 from spark_dl_ml._core.objectives import Objective, target_type
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch.forward import Forward, float_type

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spark_dl_ml._core.framework import DryRunReport, TrainSetup
+from spark_dl_ml._core.framework import DryRunReport
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network import ignored

@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files, Framework, Predict, Trainer, TrainSetup
+from spark_dl_ml._core.framework import Framework, Predict
 from spark_dl_ml._core.heads import Head
 from spark_dl_ml._core.objectives import Objective
 from spark_dl_ml._core.pickling import CODE_FILE
+from spark_dl_ml._core.trainer import Trainer, TrainSetup
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._predict.onnx import Int8Predictor
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import (
     arithmetic,
     captured,

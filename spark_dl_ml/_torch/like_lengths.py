@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._data.columns import map_inputs
 from spark_dl_ml._data.lengths import lengths_in, like_lengths
 from spark_dl_ml._loader.collator import Batch

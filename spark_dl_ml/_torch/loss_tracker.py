@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.metrics import assign_metrics, unique_name
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._data.classes import weigh_by_class
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch.criterion import LabelLosses, StepOutput

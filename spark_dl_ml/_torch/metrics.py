@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.metrics import NAMES, classifies
 from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult, suggest
 from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.group import Group

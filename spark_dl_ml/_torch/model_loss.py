@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import WrongResult, outline
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._network.targets import MADE_LABELS

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from spark_dl_ml._core.framework import Files, SavedState, TrainSetup
+from spark_dl_ml._core.trainer import SavedState, TrainSetup
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import loose_tensors, loss_parameters, state, strategies
 from spark_dl_ml._torch.frozen_weights import FrozenWeights
 from spark_dl_ml._torch.group import Group

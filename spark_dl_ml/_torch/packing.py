@@ -13,9 +13,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from spark_dl_ml._core import pickling
-from spark_dl_ml._core.framework import Files
 from spark_dl_ml._errors import ConfigError, summarize
-from spark_dl_ml._storage.lazy_files import Content
+from spark_dl_ml._storage.lazy_files import Content, Files
 from spark_dl_ml._torch import captured, internals, weight_files
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import gathering
 from spark_dl_ml._torch.buffers import allowing_single_row

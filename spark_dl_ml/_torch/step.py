@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import channels_last, gathering, like_lengths

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spark_dl_ml._core.framework import TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import WrongResult
 from spark_dl_ml._loader.collator import Batch
 from spark_dl_ml._torch import channels_last, gathering, like_lengths, process

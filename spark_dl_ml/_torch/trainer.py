@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from spark_dl_ml._core.framework import EpochRecord, Files, SavedState, SteppingTrainer, TrainSetup
 from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._core.seeds import derive_seed, seed_python
+from spark_dl_ml._core.trainer import EpochRecord, SavedState, SteppingTrainer, TrainSetup
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import graphs, loose_tensors, state, transfer
 from spark_dl_ml._torch.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.builtin_modules import is_builtin

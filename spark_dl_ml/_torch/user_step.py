@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.framework import TrainSetup
 from spark_dl_ml._core.objectives import Objective
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError, WrongResult, outline
 from spark_dl_ml._loader.collator import Batch, as_given_to_a_step
 from spark_dl_ml._torch import loose_tensors, model_loss

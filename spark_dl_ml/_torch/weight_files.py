@@ -11,9 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from spark_dl_ml._core.framework import Files
 from spark_dl_ml._storage import lazy_files
-from spark_dl_ml._storage.lazy_files import Content, LocalFile
+from spark_dl_ml._storage.lazy_files import Content, Files, LocalFile
 from spark_dl_ml._torch import state
 
 _PART_BYTES = 1 << 27

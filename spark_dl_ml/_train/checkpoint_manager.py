@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from spark_dl_ml._core.framework import SavedState, Trainer, load_framework
+from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._core.trainer import SavedState, Trainer
 from spark_dl_ml._train.checkpoints import Checkpoint
 from spark_dl_ml._train.epochs import TrainProgress
 from spark_dl_ml._train.job import TrainJob

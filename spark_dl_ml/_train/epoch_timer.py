@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from spark_dl_ml._core.framework import EpochRecord, Trainer
+from spark_dl_ml._core.trainer import EpochRecord, Trainer
 from spark_dl_ml._loader.collator import Batch
 
 BOOKKEEPING = (

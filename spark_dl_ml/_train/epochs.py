@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import EpochRecord, Trainer
 from spark_dl_ml._core.seeds import derive_seed, seed_python
+from spark_dl_ml._core.trainer import EpochRecord, Trainer
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._loader.collator import Batch

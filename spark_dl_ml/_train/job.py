@@ -5,8 +5,8 @@ from typing import Literal
 
 from typing_extensions import Self
 
-from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._core.parallelism import Parallelism
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._loader.collator import Collator
 from spark_dl_ml._storage.store import FileStore

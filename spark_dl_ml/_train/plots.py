@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from spark_dl_ml._core.framework import EpochRecord
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, suggest
 

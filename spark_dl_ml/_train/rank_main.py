@@ -3,8 +3,9 @@
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 
-from spark_dl_ml._core.framework import Framework, Trainer, TrainSetup, load_framework
+from spark_dl_ml._core.framework import Framework, load_framework
 from spark_dl_ml._core.parallelism import SPLIT_NEEDS_OWN_GPUS
+from spark_dl_ml._core.trainer import Trainer, TrainSetup
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._loader.shard import Shard

@@ -19,7 +19,6 @@ from spark_dl_ml._cluster import broadcast, context, jobs
 from spark_dl_ml._cluster.failures import Failure
 from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._core.framework import Files
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError, summarize
@@ -27,6 +26,7 @@ from spark_dl_ml._loader import shard_plan
 from spark_dl_ml._loader.shard_plan import ShardReader
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._storage import delivery
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._storage.store import temporary_store
 from spark_dl_ml._train.job import Job, TrainJob
 from spark_dl_ml._transport.transport import J, RankMain, Rows, T, Transport

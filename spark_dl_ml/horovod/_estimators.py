@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from typing_extensions import Unpack
 
-from spark_dl_ml._core.framework import EpochRecord, load_framework
+from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._ml.model import NetworkModel

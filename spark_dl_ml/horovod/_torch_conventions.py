@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from torch import Tensor, nn
 
-from spark_dl_ml._core.framework import EpochRecord
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, summarize
 
 

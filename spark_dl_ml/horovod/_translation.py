@@ -9,8 +9,8 @@ from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession, functions
 from typing_extensions import Self
 
-from spark_dl_ml._core.framework import EpochRecord
 from spark_dl_ml._core.parallelism import Parallelism
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, reworded, warn
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel

@@ -4,7 +4,8 @@ from typing import Any, ClassVar
 
 from typing_extensions import Unpack
 
-from spark_dl_ml._core.framework import EpochRecord, load_framework
+from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._lightning.stages import LightningEstimator
 from spark_dl_ml._ml.model import NetworkModel

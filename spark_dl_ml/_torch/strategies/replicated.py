@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from torch import nn, optim
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files, TrainSetup
+from spark_dl_ml._core.trainer import TrainSetup
+from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.buffers import unify_buffers
 from spark_dl_ml._torch.gradients import Gradients, GradientSum, sparse_parameters

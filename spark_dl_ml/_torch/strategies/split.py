@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Files, TrainSetup
 from spark_dl_ml._core.pickling import CODE_FILE
+from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._storage.lazy_files import Content
+from spark_dl_ml._storage.lazy_files import Content, Files
 from spark_dl_ml._torch import packing, state, weight_files
 from spark_dl_ml._torch.gradients import sparse_parameters
 from spark_dl_ml._torch.group import Group, connect_to_itself
