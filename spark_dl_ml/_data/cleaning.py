@@ -54,8 +54,8 @@ def clean(
 
     for column in (each for each in columns if not each.nullable):
         others = f", a NaN, or a number that is infinite as {column.dtype}"
-        null = f"a null{others if 'float' in column.dtype else ''}"
-        drop(_invalid_rows(arrays[column.key]), f"Column {column.name!r} holds {null}.")
+        reason = f"Column {column.name!r} holds a null{others if 'float' in column.dtype else ''}."
+        drop(_invalid_rows(arrays[column.key]), reason)
         if size := (sizes or {}).get(column.key):
             found = _count_values(arrays[column.key])
             if column.kind == "vector":

@@ -12,7 +12,7 @@ import pyarrow as pa
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import Arrays, Column, Shapes, describe
 from spark_dl_ml._data.invalid_rows import REMEDY, Reasons, without_invalid
-from spark_dl_ml._data.preprocessor import Preprocessor, promise
+from spark_dl_ml._data.preprocessor import Preprocessor, as_scaled, promise
 from spark_dl_ml._data.scaled import Scaled, expanded
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, summarize
 
@@ -84,9 +84,11 @@ class Preprocess:
         except (ConfigError, DataError):
             raise
         except Exception as error:
+            given = f"a dict with the keys {list(self.names)}"
+            if not callable(self.load()):
+                given = "of which each function gets its own column, and no dict"
             raise ConfigError(
-                f"preprocess failed on a trial batch, a dict with the keys {list(self.names)}. "
-                + summarize(error)
+                f"preprocess failed on a trial batch, {given}. {summarize(error)}"
             ) from error
         columns = tuple(
             Column(
@@ -126,10 +128,9 @@ class Preprocess:
         try:
             return self._run(arrays)
         except InvalidRow as error:
-            raise DataError(
-                f"preprocess met an invalid value in {describe(self.columns)}. "
-                f"{str(error).rstrip('.')}. {REMEDY}"
-            ) from error
+            where = f"preprocess met an invalid value in {describe(self.columns)}. "
+            where = "" if self.encodes_table else where  # That names the one column itself.
+            raise DataError(f"{where}{str(error).rstrip('.')}. {REMEDY}") from error
 
     def _run(self, arrays: Arrays) -> dict[Any, Any]:
         given = [arrays[column.key] for column in self.columns]
@@ -182,11 +183,8 @@ def _functions(preprocess: Any) -> list[Any]:
 
 
 def _results(function: Any, given: Any) -> Mapping[Any, Any]:
-    if (scaling := promise(function, "scaling")) is not None:
-        values = np.ascontiguousarray(function.unscaled(given))
-        if values.dtype != np.uint8:
-            raise ConfigError(f"unscaled must return an array of uint8, not of {values.dtype}.")
-        return {0: Scaled(values, *(np.array(each, np.float32, ndmin=1) for each in scaling))}
+    if type(function).__call__ is Preprocessor.__call__:
+        return {0: as_scaled(function, given)}
     if isinstance(result := function(given), Mapping):
         return result
     return dict(enumerate(result if isinstance(result, tuple) else [result]))

@@ -142,7 +142,7 @@ def _refuse(name: str, held: str, cells: Any, invalid: np.ndarray) -> None:
     if invalid.any():
         raise InvalidRows(
             f"Column {name!r} held {held} in fit, but {cells[invalid.argmax()]!r:.40} cannot be "
-            "read as one, or could be two. Write it as in fit, or make it null.",
+            "read as one, or has two readings. Write it as in fit, or make it null.",
             invalid.tolist(),
         )
 

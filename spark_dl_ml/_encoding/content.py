@@ -115,8 +115,8 @@ def _order_of_days(name: str, texts: list[str]) -> str:
 def _unreadable(name: str, cell: str) -> DataError:
     return DataError(
         f"Column {name!r} holds numbers or times, but {cell!r:.40} cannot be read as one. Correct "
-        f"such cells, or convert the column, as with try_cast({_quoted(name)} AS double) or "
-        f"try_to_timestamp({_quoted(name)}, 'd/M/yy'), which make them nulls. {_OR_CATEGORIES}"
+        f"such cells, or make them null with df.replace(cell, None, {name!r}). If all have another "
+        f"format, convert them, as with to_timestamp({_quoted(name)}, 'd/M/yy'). {_OR_CATEGORIES}"
     )
 
 

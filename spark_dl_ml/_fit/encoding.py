@@ -1,5 +1,6 @@
 """A fit with `EncodeTable`: which columns it reads, and what it learns once they are staged."""
 
+import re
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -22,6 +23,9 @@ from spark_dl_ml._network.features import Features
 from spark_dl_ml._params.groups import EstimatorParams
 from spark_dl_ml._schema.lookup import Schema
 from spark_dl_ml._schema.raw_table import indexed_as, kind_of
+
+# The random numbers by which Spark's tuning splits the rows stay among their columns.
+_FOLDS = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")
 
 
 def with_table_columns(params: EstimatorParams, schema: Schema) -> tuple[Any, dict[str, str]]:
@@ -46,7 +50,7 @@ def with_table_columns(params: EstimatorParams, schema: Schema) -> tuple[Any, di
                     f"Column {name!r} is in both featuresCols and {param}. Choose one."
                 )
         return params, {}
-    fields = [field for field in schema.fields if field.name not in taken]
+    fields = [f for f in schema.fields if f.name not in taken and not _FOLDS.fullmatch(f.name)]
     unusable = {f.name: f.dataType.simpleString()[:40] for f in fields if not kind_of(f.dataType)}
     if not (names := [field.name for field in fields if field.name not in unusable]):
         raise _no_features(unusable)

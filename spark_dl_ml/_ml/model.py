@@ -262,6 +262,11 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         names = list(chain(*self._feature_names()))
         if isinstance(value, Row | Mapping):
             row = value.asDict(recursive=True) if isinstance(value, Row) else value
+        elif hasattr(value, "columns") or isinstance(value, pd.Series):
+            raise DataError(
+                "One row is a Vector, a Row or a dict. For a pandas DataFrame call predict, and "
+                "for one of Spark's call transform."
+            )
         elif len(names) == 1:
             row = {names[0]: value}
         else:

@@ -22,7 +22,7 @@ from spark_dl_ml._params.groups import FeatureParams
 from spark_dl_ml._predict.frames import plain_cells
 from spark_dl_ml._schema import raw_table, spark_types
 
-_OUTPUT_PARAMS = "predictionCol, probabilityCol or rawPredictionCol"
+_OUTPUT_PARAMS = "the Param that names it, such as predictionCol or errorCol"
 
 
 class Schema:

@@ -8,7 +8,6 @@ import numpy as np
 
 from spark_dl_ml._data import images
 from spark_dl_ml._data.preprocessor import Preprocessor
-from spark_dl_ml._data.scaled import Scaled, expanded
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
 from spark_dl_ml.preprocess._cells import Cells, only_column
 
@@ -61,9 +60,6 @@ class DecodeImages(Preprocessor):
             images.check_pixels(*self._shape)
         except ValueError as error:
             raise ConfigError(f"size cannot be {self.size!r}. {error}") from None
-
-    def __call__(self, columns: Cells) -> np.ndarray:
-        return expanded(Scaled(self.unscaled(columns), *self.scaling))
 
     @property
     def scaling(self) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]

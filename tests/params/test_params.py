@@ -46,7 +46,7 @@ def test_a_model_has_only_what_scoring_needs(df, estimator):
         "auto",
         "classification",
     )
-    assert not any(map(model.hasParam, ["model", "epochs", "loss", "labelCol", "storePath"]))
+    assert not any(map(model.hasParam, ["model", "epochs", "loss", "weightCol", "storePath"]))
 
 
 def test_a_copy_is_independent_and_none_restores_the_default(kit):

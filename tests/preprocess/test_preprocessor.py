@@ -101,9 +101,6 @@ class Bytes(Preprocessor):
     def unscaled(self, columns):
         return np.clip(10 * columns["features"] + 30, 0, 255).astype(np.uint8)
 
-    def __call__(self, columns):
-        pytest.fail("The device is to do the scaling.")
-
 
 def test_a_users_own_bytes_are_scaled_and_threads_change_no_weight(kit, estimator, conf, tmp_path):
     x, y = blobs()
@@ -120,7 +117,12 @@ def test_a_users_own_bytes_are_scaled_and_threads_change_no_weight(kit, estimato
 
 
 @pytest.mark.one_framework
-def test_unscaled_must_give_bytes(estimator, rows):
+def test_unscaled_must_give_bytes_that_its_scaling_suits(estimator, rows):
+    for scaling in (1 / 255, ([1, 2, 3], 0)):
+        (function := Bytes()).scaling = scaling
+        with pytest.raises(ConfigError, match=r"must be \(factor, offset\).*shape \[4\]"):
+            estimator(preprocess=function).fit(rows)
+
     class Floats(Bytes):
         def unscaled(self, columns):
             return columns["features"]
@@ -134,6 +136,8 @@ def test_a_subclass_of_a_helper_is_called_for_its_own_result():
     from spark_dl_ml import TorchModel
 
     class Inverted(DecodeImages):
+        threadSafe, scaling = True, DecodeImages(1).scaling
+
         def __call__(self, columns):
             return 1 - super().__call__(columns)
 

@@ -126,12 +126,15 @@ def test_cross_validation_on_string_labels(raw):
     net = TabularClassifier(**ENOUGH, labelIndexCol="index")
     best = CrossValidator(
         estimator=net,
-        estimatorParamMaps=[{net.featuresCols: ["joined"]}, {net.featuresCols: ["plan", "spend"]}],
+        estimatorParamMaps=[{net.featuresCols: ["joined"]}, {}],
         evaluator=MulticlassClassificationEvaluator(labelCol="index", metricName="accuracy"),
         numFolds=2,
         seed=0,
+        collectSubModels=True,
     ).fit(raw)
     assert best.avgMetrics[0] < 0.7 < 0.9 < best.avgMetrics[1]
+    # A fold's rows also have the random numbers that chose them.
+    assert best.subModels[0][1].getFeaturesCols() == best.bestModel.getFeaturesCols()
 
 
 @pytest.mark.parametrize("label", ["int(x * 5) + 1", "if(x < 0.5, -1.0d, 1.0d)"])

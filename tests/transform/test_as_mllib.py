@@ -79,6 +79,8 @@ def test_one_row_of_several_columns_needs_their_names(kit):
     assert model.predict({"b": 2.0, "a": 1.0}) == pytest.approx(expected, abs=1e-6)
     with pytest.raises(DataError, match="takes the columns .'a', 'b'.. Pass them as a dict"):
         model.predict([1.0, 2.0])
+    with pytest.raises(DataError, match="For a pandas DataFrame call predict"):
+        model.predictRaw(pd.DataFrame({"a": [1.0], "b": [2.0]}))
 
 
 @pytest.mark.one_framework
