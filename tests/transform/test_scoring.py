@@ -122,7 +122,12 @@ def test_each_label_has_its_loss_and_columns(spark, kit, estimator, keys, labels
 
 
 def test_a_head_without_a_label_comes_out_raw(df, kit, estimator):
-    model = estimator(model=kit.two_heads(), rawPredictionCol="", probabilityCol="p").fit(df)
+    network = kit.two_heads()
+    if kit.NAME == "torch":  # Weights that would not train are refused, unless they are frozen.
+        network.second.requires_grad_(False)
+    else:
+        network.layers[-1].trainable = False
+    model = estimator(model=network, rawPredictionCol="", probabilityCol="p").fit(df)
     scored = model.transform(df)
     assert scored.dtypes[2:] == [
         ("p", "vector"),
