@@ -49,8 +49,8 @@ class TrainConfig:
     precision: str
     gpu_fast_paths: bool
     memory_limit: int | None
-    weighs_metrics: bool = False
-    """Whether `weightCol` is set. Like the next, it is known once the fit is planned."""
+    weighs_metrics: bool = True
+    """Whether metrics take `weightCol`. Like the next, it is known once the fit is planned."""
     class_weights: tuple[float, ...] | None = None
     """`classWeight` by class. A batch's weights hold it as a factor, which metrics leave out."""
     # Only Horovod's estimators set these.

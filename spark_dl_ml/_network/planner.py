@@ -214,8 +214,9 @@ class Planner:
         check_precision(self.config.precision, float_type := framework.float_type(network))
         collator = self._collator(network, match, trained, labels)
         by_class = None if collator.class_weights is None else (*collator.class_weights.tolist(),)
-        config = replace(self.config, weighs_metrics=bool(self.weight), class_weights=by_class)
-        if config.metrics and self.weight and 0 in (by_class or ()):
+        is_weighted = self.config.weighs_metrics and bool(self.weight)
+        config = replace(self.config, weighs_metrics=is_weighted, class_weights=by_class)
+        if config.metrics and is_weighted and 0 in (by_class or ()):
             raise ConfigError(
                 "classWeight gives a class the weight 0, which hides its rows' weightCol from the "
                 "metrics. Give it a tiny weight, or filter its rows out."

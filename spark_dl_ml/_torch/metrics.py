@@ -59,10 +59,8 @@ class GatheredMetric:
             self._metric.reset()
         self.greater_is_better: bool | None = self._metric.higher_is_better
         self._binary = type(self._metric).__name__.startswith("Binary")
-        # Horovod's metrics, which take the outputs as they are, also leave the weights out.
-        is_horovods = hasattr(given, "takes_outputs_as_they_are")
-        self._flattens = head.size == 1 and not is_horovods
-        self._is_weighted = config.weighs_metrics and not is_horovods
+        self._flattens = head.size == 1 and not hasattr(given, "takes_outputs_as_they_are")
+        self._is_weighted = config.weighs_metrics
         # torchmetrics loses the spread of labels that have an offset.
         self._is_weighted |= isinstance(given, str) and given == "r2"
         if self._is_weighted:

@@ -104,7 +104,8 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
         }
         params |= where | backend._params | self._framework_params(workers)
         ours = self._ours()._set(**params | self._transformation_params(source.schema))
-        ours._config_fields = self._config_fields(workers) | {"preprocess_is_for_fit": True}
+        conventions = {"preprocess_is_for_fit": True, "weighs_metrics": False}
+        ours._config_fields = self._config_fields(workers) | conventions
         try:
             fitted = ours._fit_source(source)
             if len(fitted.history) == done:
