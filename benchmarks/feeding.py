@@ -11,8 +11,8 @@ from torch import nn
 from benchmarks import networks, pillow
 from benchmarks.harness import alternate, race, report, session, timed
 from spark_dl_ml import TorchEstimator, TorchModel
+from spark_dl_ml._worker.processes import in_warm_process
 from spark_dl_ml._worker.rank import Resources, nothing
-from spark_dl_ml._worker.warm import in_warm_process
 from spark_dl_ml.preprocess import DecodeImages
 
 PICTURES, BATCH_SIZE, EPOCHS = 2048, 128, 3

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from benchmarks.harness import peak_megabytes, report, timed
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
-from spark_dl_ml._loader import shard_plan
 from spark_dl_ml._storage import listing
 from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._train import shard_plan
 
 WORKERS, FILES, GROUPS_PER_FILE, GROUP_ROWS, TASKS = 1000, 100_000, 2, 500_000, 256
 

@@ -16,15 +16,14 @@ from petastorm.spark import SparkDatasetConverter, make_spark_converter
 
 from benchmarks import workload
 from benchmarks.harness import report, session, timed
+from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard
-from spark_dl_ml._schema.lookup import narrow
-from spark_dl_ml._sources.dataframe import FrameSource
+from spark_dl_ml._frames.schema import narrow
+from spark_dl_ml._frames.sources import FrameSource
+from spark_dl_ml._frames.transport import Rows, SharedStore
 from spark_dl_ml._storage.store import temporary_store
-from spark_dl_ml._transport.shared_store import SharedStore
-from spark_dl_ml._transport.transport import Rows
+from spark_dl_ml._train.shard import Shard
 
 
 def ours(rows: Rows, epochs: int) -> Iterator[torch.Tensor]:

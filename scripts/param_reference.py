@@ -1,10 +1,11 @@
 """Prints docs/reference/params.md from the Params' own documentation."""
 
-from spark_dl_ml._params import groups, tabular
-from spark_dl_ml._params.auto_param import AutoParam
-from spark_dl_ml._params.frameworks import KerasParams, LightningParams, TorchParams
-from spark_dl_ml._params.generation import GenerationParams
-from spark_dl_ml._tuning.params import SearchParams
+from spark_dl_ml._ml.params import groups
+from spark_dl_ml._ml.params.auto_param import AutoParam
+from spark_dl_ml._ml.params.frameworks import KerasParams, LightningParams, TorchParams
+from spark_dl_ml._ml.search import SearchParams
+from spark_dl_ml._tasks import tabular_params
+from spark_dl_ml._tasks.text_generator import GenerationParams
 
 INTRODUCTION = """\
 # Params
@@ -26,9 +27,9 @@ def main() -> None:
         groups.ModelOnlyParams,
         GenerationParams,
         SearchParams,
-        tabular.TableLabelParams,
-        tabular.PredictedLabelParams,
-        tabular.TableParams,
+        tabular_params.TableLabelParams,
+        tabular_params.PredictedLabelParams,
+        tabular_params.TableParams,
     )
     for group in [*groups.EstimatorParams.__mro__[::-1], groups.StepParams, *own]:
         settings = [member for member in vars(group).values() if isinstance(member, AutoParam)]

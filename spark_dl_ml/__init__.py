@@ -11,15 +11,19 @@ from spark_dl_ml._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
-    from spark_dl_ml._lightning.stages import LightningEstimator
     from spark_dl_ml._ml.doctor import doctor
+    from spark_dl_ml._ml.ensemble import EnsembleModel
     from spark_dl_ml._ml.run import run
-    from spark_dl_ml._tabular.estimators import TabularClassifier, TabularRegressor
-    from spark_dl_ml._tabular.models import TabularClassifierModel, TabularRegressorModel
+    from spark_dl_ml._ml.search import HalvingSearch, HalvingSearchModel
+    from spark_dl_ml._tasks.tabular import (
+        TabularClassifier,
+        TabularClassifierModel,
+        TabularRegressor,
+        TabularRegressorModel,
+    )
+    from spark_dl_ml._tasks.text_generator import TextGenerator
+    from spark_dl_ml._torch.lightning.stages import LightningEstimator
     from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
-    from spark_dl_ml._torch.text_generator import TextGenerator
-    from spark_dl_ml._tuning.ensemble import EnsembleModel
-    from spark_dl_ml._tuning.search import HalvingSearch, HalvingSearchModel
 
 __all__ = [
     "Callback",
@@ -47,17 +51,17 @@ __all__ = [
 
 # These are imported on first use, so that code which only trains or predicts needs no pyspark.
 _ON_SPARK = {
-    "EnsembleModel": "_tuning.ensemble",
-    "HalvingSearch": "_tuning.search",
-    "HalvingSearchModel": "_tuning.search",
+    "EnsembleModel": "_ml.ensemble",
+    "HalvingSearch": "_ml.search",
+    "HalvingSearchModel": "_ml.search",
     "KerasEstimator": "_keras.stages",
     "KerasModel": "_keras.stages",
-    "LightningEstimator": "_lightning.stages",
-    "TabularClassifier": "_tabular.estimators",
-    "TabularClassifierModel": "_tabular.models",
-    "TabularRegressor": "_tabular.estimators",
-    "TabularRegressorModel": "_tabular.models",
-    "TextGenerator": "_torch.text_generator",
+    "LightningEstimator": "_torch.lightning.stages",
+    "TabularClassifier": "_tasks.tabular",
+    "TabularClassifierModel": "_tasks.tabular",
+    "TabularRegressor": "_tasks.tabular",
+    "TabularRegressorModel": "_tasks.tabular",
+    "TextGenerator": "_tasks.text_generator",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.stages",
     "doctor": "_ml.doctor",
@@ -67,7 +71,7 @@ _ON_SPARK = {
 
 def _load_pyfunc(path: str) -> Any:
     """Load a pyfunc model. MLflow calls this by name, for all that `logModel` has ever logged."""
-    return import_module(f"{__name__}._mlflow.pyfunc_model").PyfuncModel(path)
+    return import_module(f"{__name__}._predict.pyfunc").PyfuncModel(path)
 
 
 def __getattr__(name: str) -> Any:

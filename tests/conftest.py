@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._transform import udf
-from spark_dl_ml._transport.shared_store import SharedStore
+from spark_dl_ml._frames.transport import SharedStore
+from spark_dl_ml._ml import udf
+from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._worker import gpus
 from tests import processes, simulated_gpu, tables, warm_daemon
 from tests.deployed.hosts import QUICK_JAVA

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spark_dl_ml._train.epoch_timer import quality_metrics
+from spark_dl_ml._train.timers import quality_metrics
 from tests.frames import assert_same_weights
 
 

@@ -13,7 +13,7 @@ import cloudpickle
 
 from spark_dl_ml._cluster.failures import CRASHED, Failure
 from spark_dl_ml._errors import WorkerLost
-from spark_dl_ml._worker import gpus, isolation
+from spark_dl_ml._worker import gpus, processes
 from spark_dl_ml._worker.rank import Rank, Resources, nothing
 
 # Forked from a server that has made the imports, a rank starts in a tenth of a second.
@@ -82,7 +82,7 @@ def _collect(pipes, receive):
 
 def _run(main, rank, pipe):
     if not gpus.visible():  # This process is as fresh as a child would be.
-        isolation.run_in_a_fresh_process = lambda main, rank: main(rank)
+        processes.run_in_a_fresh_process = lambda main, rank: main(rank)
     try:
         rank = replace(rank, send=lambda message: pipe.send(("message", message)))
         pipe.send(("result", cloudpickle.loads(main)(rank)))

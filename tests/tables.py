@@ -17,16 +17,16 @@ from spark_dl_ml._cluster import context
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.manifest import Manifest
+from spark_dl_ml._frames import transport as shared_store
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._frames.sources import Source
+from spark_dl_ml._frames.spark_types import from_parquet
+from spark_dl_ml._frames.transport import Rows
+from spark_dl_ml._ml import udf
 from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._predict.predictor import open_predictor
-from spark_dl_ml._schema.lookup import Schema
-from spark_dl_ml._schema.spark_types import from_parquet
-from spark_dl_ml._sources.source import Source
 from spark_dl_ml._storage.staging import FOLDERS, read_staged, stage_partition
-from spark_dl_ml._transform import udf
-from spark_dl_ml._transport import shared_store
-from spark_dl_ml._transport.transport import Rows
 from spark_dl_ml._worker.rank import Resources
 from spark_dl_ml.horovod import _translation
 from tests import processes

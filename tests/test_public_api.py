@@ -29,7 +29,8 @@ def arguments(function):
 
 
 def facts(thing):
-    yield f"module={thing.__module__}"
+    if "._" not in thing.__module__:  # Pickles have this name.
+        yield f"module={thing.__module__}"
     ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("spark_dl_ml")]
     if not ours or any("__init__" in vars(cls) for cls in ours):
         yield from (f"({each})" for each in arguments(thing))

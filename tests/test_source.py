@@ -48,7 +48,9 @@ def test_other_libraries_private_names_are_used_only_in_internals():
         if parts[0] != "spark_dl_ml" and (any(map(is_private, parts)) or "src" in parts):
             users.add(file)
     # The one other module has all that is needed of torchmetrics.
-    assert {file for file in users if not file.endswith("internals.py")} == {"_torch/metrics.py"}
+    assert {file for file in users if not file.endswith("internals.py")} == {
+        "_torch/training/metrics.py"
+    }
 
 
 @pytest.mark.parametrize("owner", [object(), "torch.nn", "torch.no_such_module"])

@@ -19,7 +19,7 @@ from pyspark.sql import SparkSession
 from spark_dl_ml import _dependencies
 from spark_dl_ml._cluster import internals
 from spark_dl_ml._cluster.internals import spark_context
-from spark_dl_ml._data.sizes import parse_size
+from spark_dl_ml._data.limits import parse_size
 from spark_dl_ml._errors import ConfigError
 
 ALLOW_UNENCRYPTED = "spark.dlml.allowUnencrypted"

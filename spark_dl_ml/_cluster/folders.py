@@ -23,7 +23,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession, functions
 
 from spark_dl_ml._cluster import context, internals
-from spark_dl_ml._storage import chunks, lazy_files
+from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import Content
 
 _CHUNKS_PER_UPLOAD = 32
@@ -213,7 +213,7 @@ class _ThroughFrames(Folder):
         """Write a save into this folder itself. The metadata comes last, so a half never loads."""
         self._empty("")
         for name, content in files.items():
-            left = chunks.split(content)
+            left = lazy_files.split(content)
             while some := list(islice(left, _CHUNKS_PER_UPLOAD)):
                 rows = pd.DataFrame(some, columns=["position", "content"])
                 writer = self._spark.createDataFrame(rows, _CHUNKS).coalesce(1).write
@@ -227,9 +227,11 @@ class _ThroughFrames(Folder):
 
     def read(self, name: str) -> Content:
         whole = self._spark.read.format("binaryFile").load(self._literal(name))
-        starts = functions.sequence(functions.lit(0), "length", functions.lit(chunks.CHUNK_BYTES))
+        starts = functions.sequence(
+            functions.lit(0), "length", functions.lit(lazy_files.CHUNK_BYTES)
+        )
         cut = whole.select(functions.explode(starts).alias("position"), "content")
-        content = f"substr(content, position + 1, {chunks.CHUNK_BYTES})"
+        content = f"substr(content, position + 1, {lazy_files.CHUNK_BYTES})"
         return _joined(cut.selectExpr("position", content), name)
 
     def read_metadata(self) -> str:
@@ -239,4 +241,4 @@ class _ThroughFrames(Folder):
 
 
 def _joined(rows: DataFrame, name: str) -> Content:
-    return lazy_files.written_by(partial(chunks.join, rows.toLocalIterator()), name)
+    return lazy_files.written_by(partial(lazy_files.join, rows.toLocalIterator()), name)

@@ -7,10 +7,12 @@ succeed, the Python worker stays warm, and the driver shows the error without a 
 import math
 import pickle
 import re
+import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -20,10 +22,35 @@ from pyspark.sql import DataFrame
 
 from spark_dl_ml._cluster import context, heartbeat, results, shipping, versions
 from spark_dl_ml._cluster.failures import Failure, root_cause
-from spark_dl_ml._cluster.interrupts import plain_ctrl_c
 from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost
-from spark_dl_ml._storage import chunks
-from spark_dl_ml._worker import caches, channel, memory
+from spark_dl_ml._storage import lazy_files
+from spark_dl_ml._worker import channel, environment, memory
+
+
+@contextmanager
+def plain_ctrl_c() -> Iterator[None]:
+    """Set PySpark's handler aside: it calls the JVM during a read, and Py4J loses the interrupt."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_sparks = str(getattr(handler, "__module__", "")).startswith("pyspark")
+    replaces = is_sparks and threading.current_thread() is threading.main_thread()
+    if replaces:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    except Exception as error:
+        if _follows_ctrl_c(error):  # Py4J may raise an error of its own while it cleans up.
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if replaces:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _follows_ctrl_c(error.__context__)
+    )
+
 
 T = TypeVar("T")
 
@@ -75,7 +102,7 @@ def run(
                 channel.listen(context.driver_host(spark), monitor.receive) as address,
                 heartbeat.every_second(monitor.poll),
             ):
-                size = chunks.SMALL_BYTES if merge else chunks.CHUNK_BYTES
+                size = lazy_files.SMALL_BYTES if merge else lazy_files.CHUNK_BYTES
                 # Only ranks return weights.
                 route = results.Route.of(spark, address, watch.timeout) if watch else results.PLAIN
                 task = partial(
@@ -175,7 +202,7 @@ def _run_task(
     chunk_bytes: int,
     batches: Iterator[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    caches.make_writable()
+    environment.make_writable()
     memory.freeze_imports()
     partition = context.task().partitionId()
     with closing(channel.Sender(address)) as sender, ExitStack() as stack:
@@ -211,4 +238,4 @@ def _merge_task(
     except final as error:
         result = Failure.of(error)
     deque(batches, maxlen=0)
-    yield from results.to_rows(0, pickle.dumps(result), chunks.CHUNK_BYTES)
+    yield from results.to_rows(0, pickle.dumps(result), lazy_files.CHUNK_BYTES)

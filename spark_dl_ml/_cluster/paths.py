@@ -13,8 +13,85 @@ from pyspark.sql import SparkSession
 from spark_dl_ml._cluster import context, internals
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._log import log
-from spark_dl_ml._storage import filesystems, hadoop_settings
+from spark_dl_ml._storage import filesystems
+from spark_dl_ml._storage.filesystems import split
 from spark_dl_ml._storage.locations import Location
+
+PATTERNS = {
+    "s3": r"^fs\.s3a?\.",
+    "gs": r"^fs\.gs\.encryption\.",
+    "abfs": r"^fs\.azure\.(account\.key|encryption)\.",
+    "hdfs": r"^(fs\.(defaultFS$|viewfs\.mounttable\.)|dfs\.(replication$|nameservices$|ha\.namen"
+    r"odes\.|namenode\.rpc-address|client\.(failover\.proxy\.provider|use\.datanode\.hostname)))",
+}
+"""By kind of store, the names of the settings that matter."""
+
+_IDENTITIES = {"access_key", "anonymous", "role_arn"}
+_S3_KEYS = {
+    "access.key": "access_key",
+    "secret.key": "secret_key",
+    "session.token": "session_token",
+}
+_S3A_ENCRYPTION = ("encryption.algorithm", "server-side-encryption-algorithm")
+# The same for the other connectors: EMR's, Google's and Azure's.
+_ENCRYPTION = (
+    r"fs\.(s3\.(serverSideEncryption\.kms\.keyId|cse\.enabled)|gs\.encryption\.key"
+    r"|azure\.encryption\.(encoded\.client-provided-key|context\.provider\.type))"
+)
+
+
+def inherited(url: str, settings: Mapping[str, str], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the settings add to the user's `own`."""
+    store, authority, _ = split(url)
+    if store == "gs":
+        return {}
+    if store == "hdfs":  # The driver and the workers are one user there, so nobody else need read.
+        return {"extra_conf": {**settings, "fs.permissions.umask-mode": "077"}}
+    if store == "abfs":
+        key = settings.get(f"fs.azure.account.key.{authority.partition('@')[2]}")
+        has_credentials = own.keys() & {"account_name", "account_key", "sas_token", "client_id"}
+        return {"account_key": key} if key and not has_credentials else {}
+    has_own_keys = url.startswith("s3:") and own.keys() & _IDENTITIES
+    # Spark's keys are for Spark's endpoint alone.
+    has_endpoint = "endpoint_override" in own or any(
+        n.startswith("AWS_ENDPOINT") for n in os.environ
+    )
+    is_sparks = _is_s3a(url, settings) and not has_own_keys and not has_endpoint
+    return _for_s3(authority, settings, own) if is_sparks else {}
+
+
+def encrypting_setting(url: str, settings: Mapping[str, str]) -> str | None:
+    """Name the setting by which Spark encrypts what it writes there, beyond the store's default."""
+    authority = split(url)[1]
+    pattern = rf"{_ENCRYPTION}(\.{re.escape(authority.partition('@')[2])})?"
+    names = [name for name in settings if re.fullmatch(pattern, name)]
+    harmless = {"", "false"}
+    if _is_s3a(url, settings):
+        of_bucket = settings.keys() & {f"fs.s3a.bucket.{authority}.{n}" for n in _S3A_ENCRYPTION}
+        names += sorted(of_bucket) or [f"fs.s3a.{name}" for name in _S3A_ENCRYPTION]
+        endpoint = _for_s3(authority, settings, {}).get("endpoint_override", "amazonaws.com")
+        if endpoint.endswith("amazonaws.com"):  # It encrypts every object at least so.
+            harmless.add("AES256")
+    return next((name for name in names if settings.get(name, "") not in harmless), None)
+
+
+def _is_s3a(url: str, settings: Mapping[str, str]) -> bool:
+    stands_for_s3a = url.startswith("s3:") and "S3A" in settings.get("fs.s3.impl", "S3A")
+    return url.startswith("s3a:") or stands_for_s3a
+
+
+def _for_s3(bucket: str, settings: Mapping[str, str], own: Mapping[str, Any]) -> dict[str, Any]:
+    def setting(name: str) -> str:
+        return settings.get(f"fs.s3a.bucket.{bucket}.{name}", settings.get(f"fs.s3a.{name}", ""))
+
+    options = {"region": setting("endpoint.region")}
+    if not own.keys() & _IDENTITIES:
+        options |= {option: setting(name) for name, option in _S3_KEYS.items()}
+    if setting("endpoint") not in ("", "s3.amazonaws.com"):
+        options["endpoint_override"] = setting("endpoint")
+        options["scheme"] = "http" if setting("connection.ssl.enabled") == "false" else ""
+    return {name: value for name, value in options.items() if value}
+
 
 _SHARED_MOUNTS = re.compile("nfs|autofs|fuse|lustre|cifs|smb|gpfs|ceph|beegfs|weka|panfs|virtiofs")
 
@@ -44,14 +121,14 @@ def locate(spark: SparkSession, given: str, options: Mapping[str, Any]) -> Locat
 
 def with_settings(spark: SparkSession, location: Location) -> Location:
     url, store = location.url, filesystems.split(location.url)[0]
-    if not (pattern := hadoop_settings.PATTERNS.get(store)):
+    if not (pattern := PATTERNS.get(store)):
         return location
     settings = context.hadoop_settings(spark, pattern)
-    options = hadoop_settings.inherited(url, settings, location.options)
+    options = inherited(url, settings, location.options)
     if store == "hdfs" and "kerb_ticket" not in location.options and not _has_kerberos(spark):
         # As in Spark's own tasks. libhdfs would be the process's user, which on YARN is `yarn`.
         options["user"] = _user(spark)
-    encrypted_by = hadoop_settings.encrypting_setting(url, settings)
+    encrypted_by = encrypting_setting(url, settings)
     return replace(location, inherited=options, encrypted_by=encrypted_by)
 
 

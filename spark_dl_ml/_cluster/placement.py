@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context, executors, jobs, spare_cores, versions
 from spark_dl_ml._errors import ConfigError, SlotsLost, WorkerLost, warn
-from spark_dl_ml._worker import network
+from spark_dl_ml._worker import rank
 
 # Where no setting says how many executors to expect, they have this long to register.
 _START_UP_SECONDS = 30
@@ -215,5 +215,5 @@ def _inspect(
     interface: str | None, packages: Sequence[str], task: jobs.Task | None
 ) -> dict[str, str | None]:
     if interface:
-        network.address_of(interface)
+        rank.address_of(interface)
     return versions.installed(packages)

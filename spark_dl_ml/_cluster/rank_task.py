@@ -13,9 +13,17 @@ from spark_dl_ml._cluster import context, executors, heartbeat, internals, jobs,
 from spark_dl_ml._cluster.failures import CRASHED
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._errors import PeerLost
-from spark_dl_ml._worker import gpus, network
+from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker.channel import Message
-from spark_dl_ml._worker.rank import IDLE_SECONDS, Rank, Resources, physical_cores
+from spark_dl_ml._worker.rank import (
+    IDLE_SECONDS,
+    LOOPBACK,
+    Rank,
+    Resources,
+    address_of,
+    choose_address,
+    physical_cores,
+)
 
 T = TypeVar("T")
 
@@ -148,7 +156,7 @@ class RankTask(Generic[T]):
 
     def _own_address(self, executor: str) -> str:
         if self.placement.interface:
-            return network.address_of(self.placement.interface)
+            return address_of(self.placement.interface)
         if self.driver_host is None:
-            return network.LOOPBACK
-        return network.choose_address(executor, self.driver_host)
+            return LOOPBACK
+        return choose_address(executor, self.driver_host)

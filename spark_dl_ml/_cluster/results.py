@@ -20,7 +20,7 @@ from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._errors import ConfigError, WorkerLost
-from spark_dl_ml._storage import chunks
+from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import scratch_folder
 from spark_dl_ml._worker import channel
 
@@ -120,7 +120,7 @@ class Uploads(ExitStack):
 
 
 def to_rows(partition: int, pickled: bytes, size: int) -> Iterator[pa.RecordBatch]:
-    for position, content in chunks.split(pickled, size):
+    for position, content in lazy_files.split(pickled, size):
         columns = [pa.array([partition], pa.int32()), [position], [content]]
         yield pa.RecordBatch.from_arrays(columns, ["partition", "position", "content"])
 
@@ -132,7 +132,7 @@ def from_rows(rows: Iterable[Sequence[Any]]) -> Iterator[Any]:
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     file.seek(0)
-    return iter(partial(file.read, chunks.CHUNK_BYTES), b"")
+    return iter(partial(file.read, lazy_files.CHUNK_BYTES), b"")
 
 
 def _digest(file: IO[bytes]) -> bytes:

@@ -14,8 +14,8 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context, internals
-from spark_dl_ml._core import own_source
 from spark_dl_ml._dependencies import version_of
+from spark_dl_ml._network import own_source
 
 # Spark puts a zip before all installed packages. So the zip has only this at its top, which steps
 # aside: an installed package is compiled already, and is the one that the cluster's owner chose.

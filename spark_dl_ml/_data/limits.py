@@ -1,5 +1,6 @@
-"""How large one row may be. Beyond these it is a mistake, and would only exhaust memory slowly."""
+"""Sizes in bytes, and how large one row may be before it is a mistake."""
 
+import re
 from math import prod
 
 from spark_dl_ml._errors import DataError
@@ -30,3 +31,11 @@ def check_bytes(what: str, size: int) -> None:
 def check_nesting(what: str, depth: int) -> None:
     if depth > NESTING:
         raise DataError(f"{what} is nested {depth} deep, but the limit is {NESTING}. Flatten it.")
+
+
+def parse_size(text: str, bare_unit: str = " ") -> int | None:
+    """Read a size such as "2g", which is 2 GiB. A bare number counts in `bare_unit`, or bytes."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?(b?)", text.strip().lower()):
+        unit = match[2] or (" " if match[3] else bare_unit)
+        return int(float(match[1]) * 1024 ** " kmgt".index(unit))
+    return None

@@ -7,13 +7,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import leaf_values, to_arrays
-from spark_dl_ml._data.classes import count_by_class
+from spark_dl_ml._data.arrays import count_by_class, leaf_values, to_arrays
 from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.digest import Digest
-from spark_dl_ml._data.manifest import Manifest, ValueRange
-from spark_dl_ml._data.moments import measure
+from spark_dl_ml._data.manifest import Manifest, ValueRange, measure
 from spark_dl_ml._data.preprocessing import Preprocess
 
 

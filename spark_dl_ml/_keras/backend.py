@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from spark_dl_ml._loader.shard import Accelerator
-from spark_dl_ml._network.links import Activations
+from spark_dl_ml._network.heads import Activations
+from spark_dl_ml._train.shard import Accelerator
 from spark_dl_ml._worker.rank import Rank
 
 

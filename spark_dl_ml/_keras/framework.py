@@ -8,34 +8,22 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import DryRunReport, Framework
-from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._core.trainer import Trainer, TrainSetup
+from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._keras import (
-    arithmetic,
-    dry_run,
-    exporting,
-    fingerprints,
-    forward,
-    ignored,
-    internals,
-    layers,
-    losses,
-    metrics,
-    packing,
-    subclasses,
-)
+from spark_dl_ml._keras import forward, internals, packing, scoring, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
-from spark_dl_ml._keras.callbacks import check_callback
-from spark_dl_ml._keras.compiling import Outputs
-from spark_dl_ml._keras.optimizers import describe_optimizer
-from spark_dl_ml._keras.trainer import KerasTrainer
-from spark_dl_ml._loader.collator import Batch
+from spark_dl_ml._keras.training import dry_run, fingerprints, losses, metrics
+from spark_dl_ml._keras.training.callbacks import check_callback
+from spark_dl_ml._keras.training.compiling import Outputs
+from spark_dl_ml._keras.training.optimizers import describe_optimizer
+from spark_dl_ml._keras.training.trainer import KerasTrainer
+from spark_dl_ml._network.framework import DryRunReport, Framework
+from spark_dl_ml._network.heads import Head
 from spark_dl_ml._storage.lazy_files import Files
+from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.objectives import Objective
+from spark_dl_ml._train.trainer import Trainer, TrainSetup
 from spark_dl_ml._worker import memory
 from spark_dl_ml._worker.rank import Rank
 
@@ -56,12 +44,12 @@ class Keras(Framework):
     probe = staticmethod(forward.probe)
     predictor = staticmethod(forward.predictor)
     step_predictor = staticmethod(forward.step_predictor)
-    cut_at = staticmethod(layers.cut_at)
+    cut_at = staticmethod(scoring.cut_at)
     declared_rows = staticmethod(forward.declared_rows)
-    unused_methods = staticmethod(ignored.unused_methods)
+    unused_methods = staticmethod(dry_run.unused_methods)
     settings_of = staticmethod(fingerprints.settings_of)
     trainable_weights = staticmethod(fingerprints.trainable_weights)
-    multiply_adds = staticmethod(arithmetic.multiply_adds)
+    multiply_adds = staticmethod(dry_run.multiply_adds)
     gpu_count = staticmethod(backend().gpu_count)
     has_bfloat16 = staticmethod(backend().has_bfloat16)
     multiplying = staticmethod(backend().multiplying)
@@ -126,7 +114,7 @@ class Keras(Framework):
 
     def export_onnx(self, network: keras.Model, inputs: Inputs, path: str) -> None:
         with on_cpu():
-            exporting.export_onnx(network, inputs, path)
+            scoring.export_onnx(network, inputs, path)
 
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         def resolve_loss(given: Any) -> Any:

@@ -3,9 +3,9 @@
 import os
 import sys
 
-from spark_dl_ml._core.framework import Framework
 from spark_dl_ml._dependencies import check_installed, release, version_of
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.framework import Framework
 
 _BACKENDS = ("tensorflow", "torch")
 

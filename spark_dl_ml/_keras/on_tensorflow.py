@@ -11,11 +11,10 @@ import keras
 import psutil
 import tensorflow as tf
 
-from spark_dl_ml._core.heads import Link
 from spark_dl_ml._errors import DataError, PeerLost, warn
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Backend, Peers, XlaRefusal, on_device_of
-from spark_dl_ml._network.links import Activations
+from spark_dl_ml._network.heads import Activations, Link
 from spark_dl_ml._worker.rank import Rank, batch_scheduling
 
 _LINKS: dict[str, Link] = {

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from spark_dl_ml._keras.backend import Backend, Peers
-from spark_dl_ml._torch import activations, device_errors, group, packing, process, state, transfer
+from spark_dl_ml._torch import forward, packing, process
+from spark_dl_ml._torch.training import group, state, transfer
 from spark_dl_ml._worker.rank import Rank
 
 
@@ -26,9 +27,9 @@ class OnTorch(Backend):
     multiplying = staticmethod(process.multiplying)
     accelerator = staticmethod(transfer.accelerator)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
-    explain = staticmethod(device_errors.explain)
+    explain = staticmethod(process.explain)
     reduce_on_cpu = staticmethod(packing.reduce_on_cpu)
-    recording_activations = staticmethod(activations.recording)
+    recording_activations = staticmethod(forward.recording)
     release = staticmethod(process.release)
 
     def device_name(self, gpu: int | None) -> str:

@@ -6,12 +6,12 @@ from typing import Any
 
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._params.frameworks import KerasParams
-from spark_dl_ml._params.groups import StepParams
-from spark_dl_ml._params.keywords import KerasKeywords, ModelKeywords
+from spark_dl_ml._ml.params.frameworks import KerasParams
+from spark_dl_ml._ml.params.groups import StepParams
+from spark_dl_ml._ml.params.keywords import KerasKeywords, ModelKeywords
+from spark_dl_ml._network.framework import load_framework
 
 
 class KerasModel(NetworkModel):

@@ -18,8 +18,8 @@ from spark_dl_ml._cluster import context, executors, versions
 from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._errors import ConfigError, TrainingError
-from spark_dl_ml._fit.from_params import store_path_of
-from spark_dl_ml._params.groups import EstimatorParams as Params
+from spark_dl_ml._ml.fit.from_params import store_path_of
+from spark_dl_ml._ml.params.groups import EstimatorParams as Params
 from spark_dl_ml._storage.store import FileStore, temporary_store
 from spark_dl_ml._version import __version__
 from spark_dl_ml._worker import gpus

@@ -7,27 +7,60 @@ from os import PathLike, fspath
 from typing import Any, Generic, TypeVar
 
 from pyspark.ml import Estimator, Model
-from pyspark.ml.param import Param
+from pyspark.ml.param import Param, Params
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
 from spark_dl_ml._cluster import paths
 from spark_dl_ml._cluster.job_pool import run_in_pool
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._errors import warn
-from spark_dl_ml._fit.fit import Fit
-from spark_dl_ml._fit.recovery import describe_map
-from spark_dl_ml._fit.workspace import Workspace
+from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._frames.petastorm import PetastormSource
+from spark_dl_ml._frames.sources import FrameSource, ParquetSource, Source
+from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.fit.recovery import describe_map
+from spark_dl_ml._ml.fit.tracking import FitLogger, MlflowRun, active_run
+from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._ml.params.cluster import ClusterParams
+from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
-from spark_dl_ml._ml.warm_start import going_on_from
-from spark_dl_ml._mlflow.fit_logger import FitLogger, MlflowRun, active_run
-from spark_dl_ml._params.cluster import ClusterParams
-from spark_dl_ml._params.groups import EstimatorParams
-from spark_dl_ml._sources.dataframe import FrameSource
-from spark_dl_ml._sources.parquet import ParquetSource
-from spark_dl_ml._sources.petastorm import PetastormSource
-from spark_dl_ml._sources.source import Source
+from spark_dl_ml._network.framework import load_framework
+
+# The Model's values hold for a group as long as the estimator sets none of it.
+_INHERITED = (("featuresCol", "featuresCols"), ("preprocess",), ("predictStep", "outputSchema"))
+
+
+def going_on_from(fitted: Any, estimator: Any, source: Source) -> Any:
+    """Return a copy of the estimator that has the Model's network, and Params where it has none."""
+    wanted = estimator._model_class
+    if not isinstance(fitted, wanted):
+        raise ConfigError(
+            f"model is a {type(fitted).__name__}, but {type(estimator).__name__} goes on only from "
+            f"a {wanted.__name__}. Of a Pipeline or a search, pass the stage that has the network."
+        )
+    _check_classes(fitted, source)
+    own = Params.copy(estimator)._set(model=fitted.getModel())
+    groups = [group for group in _INHERITED if not any(map(own.isSet, group))]
+    names = [name for group in groups for name in group]
+    same_inputs = "featuresCol" in names or own._feature_names() == fitted._feature_names()
+    own._keeps_order = fitted._keeps_order and same_inputs
+    if "preprocess" in names and same_inputs:
+        names += [name for name in ("inputShapes", "inputTypes") if not own.isSet(name)]
+    return own._set(**{name: fitted.getOrDefault(name) for name in names if fitted.isSet(name)})
+
+
+def _check_classes(fitted: NetworkModel, source: Source) -> None:
+    """Refuse a label that an indexer has numbered anew, as it does by frequency."""
+    for head in fitted._heads:
+        if head.label and head.class_names and source.schema.has(head.label):
+            now = source.schema.for_preprocess(head.label, "labelCol", "").class_names
+            if now and now != head.class_names[: len(now)]:
+                raise DataError(
+                    f"Column {head.label!r} numbers its classes as {list(now)[:8]}, but model was "
+                    f"fitted on {list(head.class_names)[:8]}. Index the new rows with the "
+                    "StringIndexerModel of the first fit."
+                )
+
 
 M = TypeVar("M", bound=NetworkModel)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from spark_dl_ml._core.framework import Framework
 from spark_dl_ml._data.columns import Inputs, TensorSpec, numpy_type
+from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._predict.onnx import check_export, require_onnx
 
 _ROWS = 5

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark.ml.param import Param
 
-from spark_dl_ml._params.auto_param import HasParams
-from spark_dl_ml._params.converters import is_json
+from spark_dl_ml._ml.params.auto_param import HasParams
+from spark_dl_ml._ml.params.converters import is_json
 
 
 class ShowsFitParams(HasParams):

@@ -14,44 +14,41 @@ from pyspark.ml.linalg import DenseVector
 from pyspark.sql import DataFrame, Row, types
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._core.config import check_precision
-from spark_dl_ml._core.framework import Framework, OwnCode, PackedNetwork, load_framework
-from spark_dl_ml._core.heads import UNNAMED, Head, Role
-from spark_dl_ml._core.pickling import (
+from spark_dl_ml._data import encode_table
+from spark_dl_ml._data.columns import check_size
+from spark_dl_ml._data.encode_table import ENCODING_FILE, EncodeTable
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._frames import raw_table
+from spark_dl_ml._frames.schema import Schema, narrow_features
+from spark_dl_ml._frames.sources import first_rows
+from spark_dl_ml._ml import exporting, plots, probing
+from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.fit.tracking import LoggedFit
+from spark_dl_ml._ml.fit_params import ShowsFitParams
+from spark_dl_ml._ml.outputs import plan_scoring, predict_step_of
+from spark_dl_ml._ml.params.groups import ModelParams, ScoringParams
+from spark_dl_ml._ml.params.keywords import ModelKeywords
+from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
+from spark_dl_ml._ml.transform import transform
+from spark_dl_ml._network import ignored
+from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import Framework, OwnCode, PackedNetwork, load_framework
+from spark_dl_ml._network.heads import UNNAMED, Head, Role
+from spark_dl_ml._network.inputs import adapted, match_inputs, sample_batch
+from spark_dl_ml._network.pickling import (
     CODE_FILE,
     PREDICT_STEP_FILE,
     PREPROCESS_FILE,
     Pickler,
     Unpickler,
 )
-from spark_dl_ml._data.columns import check_size
-from spark_dl_ml._dependencies import require
-from spark_dl_ml._encoding import encode_table
-from spark_dl_ml._encoding.encode_table import ENCODING_FILE, EncodeTable
-from spark_dl_ml._errors import ConfigError, DataError, warn
-from spark_dl_ml._fit.fit import Fit
-from spark_dl_ml._ml import exporting, probing
-from spark_dl_ml._ml.fit_params import ShowsFitParams
-from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
-from spark_dl_ml._mlflow.fit_logger import LoggedFit
-from spark_dl_ml._network import ignored
-from spark_dl_ml._network.adapting import adapted
-from spark_dl_ml._network.builder import NetworkBuilder
-from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.inputs import match_inputs, sample_batch
-from spark_dl_ml._params.groups import ModelParams, ScoringParams
-from spark_dl_ml._params.keywords import ModelKeywords
 from spark_dl_ml._predict.frames import score_frame
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
 from spark_dl_ml._predict.steps import PredictStep
-from spark_dl_ml._schema import raw_table
-from spark_dl_ml._schema.lookup import Schema, narrow_features
-from spark_dl_ml._sources.dataframe import first_rows
-from spark_dl_ml._train import plots
-from spark_dl_ml._transform.outputs import plan_scoring
-from spark_dl_ml._transform.predict_step import predict_step_of
-from spark_dl_ml._transform.transform import transform
+from spark_dl_ml._train.config import check_precision
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -141,8 +138,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         for Vectors. `options`, such as `registered_model_name`, go to `mlflow.pyfunc.log_model`.
         """
         require("mlflow", "logModel")
-        from spark_dl_ml._mlflow.flavor import log_model
-        from spark_dl_ml._mlflow.logged_model import with_own_record
+        from spark_dl_ml._ml.log_model import log_model, with_own_record
 
         if dataset is None and not self._fields:
             raise ConfigError(

@@ -14,11 +14,11 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from typing_extensions import Self
 
 from spark_dl_ml._cluster.folders import Folder, folder_at
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._core.pickling import CODE_FILE, holds_code
 from spark_dl_ml._errors import ConfigError, DataError, check_format
-from spark_dl_ml._params.auto_param import HasParams
-from spark_dl_ml._params.converters import is_json
+from spark_dl_ml._ml.params.auto_param import HasParams
+from spark_dl_ml._ml.params.converters import is_json
+from spark_dl_ml._network.framework import load_framework
+from spark_dl_ml._network.pickling import CODE_FILE, holds_code
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import Files
 

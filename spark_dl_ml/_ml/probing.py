@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from spark_dl_ml._core.framework import Framework
-from spark_dl_ml._core.heads import UNNAMED, Head
 from spark_dl_ml._data.columns import Arrays, Column, Shapes
 from spark_dl_ml._errors import ConfigError, DataError, WrongResult
+from spark_dl_ml._ml.params.groups import ModelParams
 from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import Framework
+from spark_dl_ml._network.heads import UNNAMED, Head
 from spark_dl_ml._network.inputs import dummy_batch, match_inputs
-from spark_dl_ml._params.groups import ModelParams
 from spark_dl_ml._predict.steps import PredictStep
 
 

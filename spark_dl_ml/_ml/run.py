@@ -9,18 +9,17 @@ from pyspark.sql import DataFrame, SparkSession
 
 from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._core.pickling import Pickled, Pickler, Unpickler
 from spark_dl_ml._data.manifest import count_rows
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError, WorkerLost, suggest
-from spark_dl_ml._fit.from_params import store_path_of
-from spark_dl_ml._fit.workspace import Workspace
-from spark_dl_ml._params.groups import EstimatorParams as Params
-from spark_dl_ml._sources.dataframe import FrameSource
-from spark_dl_ml._train.user_batches import DataJob
-from spark_dl_ml._train.user_function import Program, run_rank
+from spark_dl_ml._frames.sources import FrameSource
+from spark_dl_ml._ml.fit.from_params import store_path_of
+from spark_dl_ml._ml.fit.workspace import Workspace
+from spark_dl_ml._ml.params.groups import EstimatorParams as Params
+from spark_dl_ml._network.pickling import Pickled, Pickler, Unpickler
+from spark_dl_ml._train.user_function import DataJob, Program, run_rank
 from spark_dl_ml._worker.channel import Message
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Builds the user's network on the driver, and checks it against the columns and the loss."""
+"""A network in any framework: its inputs, its heads and its files."""

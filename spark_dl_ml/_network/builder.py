@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from spark_dl_ml._core.framework import Framework
-from spark_dl_ml._core.seeds import seed_python
 from spark_dl_ml._errors import ConfigError, suggest, summarize
+from spark_dl_ml._network.framework import Framework
+from spark_dl_ml._network.seeds import seed_python
 
 FILLED_IN = ("input_shapes", "num_classes", "data_summary")
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from spark_dl_ml._core.framework import DeclaredInput, Framework
-from spark_dl_ml._core.pickling import Pickled, Pickler
 from spark_dl_ml._data import limits
 from spark_dl_ml._data.columns import (
     Arrays,
@@ -20,6 +18,8 @@ from spark_dl_ml._data.columns import (
 )
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.framework import DeclaredInput, Framework
+from spark_dl_ml._network.pickling import Pickled, Pickler
 
 # What `preprocess` returns in one of these types, it probably chose them.
 _CHOSEN_TYPES = ("bool", "uint8", "int8", "int16", "int32")

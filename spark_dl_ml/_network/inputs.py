@@ -1,9 +1,10 @@
 """Matches the feature columns to a network's inputs, and finds its heads, with a sample batch."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice, product
 from math import prod
 from typing import Any, TypeVar
@@ -11,8 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._core.framework import Framework
-from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import (
     Arrays,
@@ -27,8 +26,12 @@ from spark_dl_ml._data.columns import (
 )
 from spark_dl_ml._data.limits import ROW_VALUES
 from spark_dl_ml._data.preprocessing import Preprocess
+from spark_dl_ml._data.preprocessor import Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError, WrongResult, summarize
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import Framework
+from spark_dl_ml._network.heads import Head
+from spark_dl_ml._network.pickling import Pickled, Pickler
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -247,3 +250,30 @@ def sample_batch(
         if rows.size:
             return to_arrays(table.take(np.resize(rows, SAMPLE_ROWS)), columns, shapes)
     return None
+
+
+def adapted(preprocess: Preprocess, load_network: Callable[[], Any]) -> Preprocess:
+    """Return `preprocess` as `forNetwork` makes it. That is the same object if none has that."""
+    network = cache(load_network)
+
+    def adapt(function: Any) -> Any:
+        # Unpacking a large network takes time, so it is done only for those that look at it.
+        is_ours = isinstance(function, Preprocessor)
+        looks = is_ours and type(function).forNetwork is not Preprocessor.forNetwork
+        return function.forNetwork(network()) if looks else function
+
+    given = preprocess.load()
+    made = {k: adapt(f) for k, f in given.items()} if isinstance(given, Mapping) else adapt(given)
+    if not network.cache_info().misses:
+        return preprocess
+    return replace(preprocess, load=Pickled(Pickler.dumps(made, "preprocess")))
+
+
+def for_a_fit(preprocess: Preprocess, network: Any) -> Preprocess:
+    """As `adapted`, but refuse one that cannot make a batch."""
+    if not (own := adapted(preprocess, lambda: network)).may_pad:
+        raise ConfigError(
+            "A fit pads its batches, but preprocess says that this network would take padding for "
+            "data, as a decoder's classifier does under prompt tuning. For that one, use LoRA."
+        )
+    return own

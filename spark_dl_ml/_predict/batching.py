@@ -16,8 +16,8 @@ from spark_dl_ml._data.cleaning import CleanedRows
 from spark_dl_ml._data.columns import Arrays, Shapes
 from spark_dl_ml._data.invalid_rows import Reasons, renumbered
 from spark_dl_ml._data.lengths import lengths_in, like_lengths
+from spark_dl_ml._data.prefetching import in_threads
 from spark_dl_ml._data.scaled import concatenated
-from spark_dl_ml._loader.prefetching import in_threads
 from spark_dl_ml._predict.loaded_network import NetworkSpec, Signature
 
 _MOST_INPUT_VALUES = 1 << 24

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrow_types import is_list, with_leaves
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._encoding.cells import from_cells
+from spark_dl_ml._data.encode_table import from_cells
 from spark_dl_ml._errors import DataError
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.predictor import Predictor, ScoringPlan

@@ -11,17 +11,17 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from spark_dl_ml._core.framework import Framework, OwnCode, Predict, load_framework
-from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
 from spark_dl_ml._data.invalid_rows import REMEDY, Reasons, without_invalid
 from spark_dl_ml._data.scaled import Scaled, expanded, moved
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow
-from spark_dl_ml._loader.shard import Accelerator
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import Framework, OwnCode, Predict, load_framework
+from spark_dl_ml._network.heads import Head
 from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._storage.lazy_files import Files
+from spark_dl_ml._train.shard import Accelerator
 from spark_dl_ml._worker import memory, server
 from spark_dl_ml._worker.rank import Resources
 

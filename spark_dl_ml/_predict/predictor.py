@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._core.heads import Head, Role
 from spark_dl_ml._data.arrays import list_array
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.prefetching import in_threads
 from spark_dl_ml._errors import ConfigError, warn
-from spark_dl_ml._loader.prefetching import in_threads
+from spark_dl_ml._network.heads import Head, Role
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.runner import BatchOutput, Runner, open_runner
 from spark_dl_ml._worker.rank import Resources

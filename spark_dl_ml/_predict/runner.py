@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._core.heads import Head
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Inputs, assemble_inputs
 from spark_dl_ml._data.invalid_rows import Reasons, renumbered
+from spark_dl_ml._data.prefetching import prefetch
 from spark_dl_ml._errors import ConfigError, DataError, warn
-from spark_dl_ml._loader.prefetching import prefetch
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import load_framework
+from spark_dl_ml._network.heads import Head
 from spark_dl_ml._network.inputs import sample_batch
 from spark_dl_ml._predict.batching import Batcher, Converted, row_lengths
 from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Scored, Signature
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._worker import gpus, server
 from spark_dl_ml._worker.memory import reusing_memory
+from spark_dl_ml._worker.processes import in_warm_process
 from spark_dl_ml._worker.rank import Resources, nothing, physical_cores
-from spark_dl_ml._worker.warm import in_warm_process
 
 _UNDECIDED = "The network returns NaN, or infinity for several classes, so a row has no class."
 

@@ -20,7 +20,7 @@ from spark_dl_ml._data import sharding
 from spark_dl_ml._data.manifest import Manifest, RowGroup
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import DataError
-from spark_dl_ml._storage.chunks import SMALL_BYTES, split
+from spark_dl_ml._storage.lazy_files import SMALL_BYTES, split
 from spark_dl_ml._storage.staging import FOLDERS, RowGroupWriter, in_groups
 from spark_dl_ml._storage.store import FileStore, temporary_store
 

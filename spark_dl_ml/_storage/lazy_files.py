@@ -3,14 +3,36 @@
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
-from spark_dl_ml._storage import chunks
+CHUNK_BYTES = 1 << 20
+SMALL_BYTES = 1 << 13
+"""For chunks that a task reads. Spark 3.5 hands it 10,000 rows at a time, however large."""
+
+
+class _Sliceable(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> bytes: ...
+
+
+def split(content: _Sliceable, size: int = CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:
+    """Yield each chunk with its position. Empty content gives one empty chunk."""
+    return ((start, content[start : start + size]) for start in range(0, len(content) or 1, size))
+
+
+def join(chunks: Iterable[Sequence[Any]], path: Path) -> None:
+    """Write a file from rows that end in a position and a chunk, whatever their order."""
+    with path.open("wb") as file:
+        for *_, position, chunk in chunks:
+            file.seek(position)
+            file.write(chunk)
+
 
 LARGE_BYTES = 1 << 26
 _STREAM_BYTES = 1 << 24
@@ -95,7 +117,7 @@ def save(content: Content, path: Path) -> None:
 
 
 def stream(content: Content, write: Callable[[bytes], object]) -> None:
-    for _, chunk in chunks.split(content, _STREAM_BYTES):
+    for _, chunk in split(content, _STREAM_BYTES):
         write(chunk)
 
 

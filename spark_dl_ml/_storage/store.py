@@ -1,6 +1,7 @@
 """A folder through which rows, weights and checkpoints pass between the driver and the workers."""
 
 import os
+import stat
 import subprocess
 import tempfile
 import time
@@ -14,9 +15,25 @@ import pyarrow as pa
 from pyarrow import fs
 
 from spark_dl_ml._errors import ConfigError, warn
-from spark_dl_ml._storage import lazy_files, permissions
+from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import Content, LazyFile, scratch_folder
 from spark_dl_ml._storage.locations import Location
+
+# Keeps local files from other users: only who may write in a folder may read what is in it.
+# Executors may run as another user than the driver. Then they write by a right that the umask, a
+# group or an ACL gives, and so keep that.
+
+
+def restrict(path: str, folder: str) -> None:
+    """Close `path` to the group and to others, unless they may write in `folder`."""
+    with suppress(OSError):  # A mounted object store has no modes to change.
+        status = os.stat(folder)
+        # In another user's folder, that user must read what this one writes.
+        if os.name == "posix" and status.st_uid == os.geteuid():
+            closed = 0 if status.st_mode & stat.S_IWGRP else stat.S_IRWXG
+            closed |= 0 if status.st_mode & stat.S_IWOTH else stat.S_IRWXO
+            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & ~closed)
+
 
 UNFINISHED = ".unfinished"
 _MARKER = "_owned_by_spark_dl_ml"
@@ -61,7 +78,7 @@ class FileStore:
             filesystem, path = self.location.filesystem, self._path(name).rstrip("/")
             if filesystem.type_name == "local" and not os.path.isdir(path):
                 filesystem.create_dir(path)
-                permissions.restrict(path, path)
+                restrict(path, path)
             # S3 needs none. pyarrow would ask about the bucket, which a user's keys may not do.
             elif filesystem.type_name != "s3":
                 filesystem.create_dir(path)
@@ -72,7 +89,7 @@ class FileStore:
         with self.explain_errors("write to"), create(path, compression=None) as stream:
             # A folder that the user made, as for checkpoints, may be open to all.
             if self.location.filesystem.type_name == "local":
-                permissions.restrict(path, os.path.dirname(path))
+                restrict(path, os.path.dirname(path))
             yield stream
 
     @contextmanager

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,44 @@ import numpy as np
 import torch
 from torch import nn
 
-from spark_dl_ml._core.heads import Link
+from spark_dl_ml._data.collator import Batch, as_one_value
 from spark_dl_ml._data.columns import Inputs, Shape, map_inputs
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._loader.collator import Batch, as_one_value
-from spark_dl_ml._network.links import link_of
+from spark_dl_ml._network.heads import Activations, Link, link_of
 from spark_dl_ml._predict.steps import without_tensors
-from spark_dl_ml._torch import activations, loose_tensors
+from spark_dl_ml._torch import internals, loose_tensors
 from spark_dl_ml._torch.half_precision import HALF_TYPES, is_half
 from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._train.augmenting import augmented
+
+_LINKS: dict[str, Link] = {
+    **dict.fromkeys(("softmax", "sigmoid", "hardsigmoid"), "probabilities"),
+    **dict.fromkeys(("log_softmax", "log_sigmoid_forward"), "log_probabilities"),
+}
+_ARITHMETIC = (
+    *("add", "mul", "div", "rsub", "mean", "sum", "maximum", "minimum", "amax", "clamp"),
+    *("cat", "stack", "view", "select", "slice", "squeeze", "unsqueeze"),
+)
+
+
+@contextmanager
+def recording() -> Iterator[Activations]:
+    activations = Activations(torch.clone)  # The network may go on to scale one in place.
+    with internals.operator_watcher()(partial(_note, activations)):
+        yield activations
+
+
+def _note(activations: Activations, operator: Any, arguments: Any, result: Any) -> None:
+    name = operator.__name__.partition(".")[0].strip("_")
+    if name in _LINKS:
+        tensor = result if isinstance(result, torch.Tensor) else result[0]
+        if not tensor.is_nested:
+            activations.note(tensor, _LINKS[name])
+    elif name == "mul" and any(isinstance(x, int | float) and abs(x) > 1 for x in arguments):
+        return  # A sigmoid that is stretched over the labels' range.
+    elif name in _ARITHMETIC and isinstance(result, torch.Tensor) and not result.is_nested:
+        operands = arguments[0] if name in ("cat", "stack") else arguments
+        activations.note_arithmetic(result, [x for x in operands if getattr(x, "ndim", 0)])
 
 
 class Forward:
@@ -132,7 +160,7 @@ def input_counts(network: nn.Module) -> range:
 def probe(network: nn.Module, inputs: Inputs) -> dict[str, tuple[Shape, Link | None]]:
     modes = {module: module.training for module in network.modules()}
     try:
-        with rolled_back(network.eval()), torch.no_grad(), activations.recording() as recorded:
+        with rolled_back(network.eval()), torch.no_grad(), recording() as recorded:
             outputs = Forward(network)(inputs)
     except NotImplementedError as error:
         if 'required "forward" function' not in str(error):

@@ -9,42 +9,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.framework import Framework, Predict
-from spark_dl_ml._core.heads import Head
-from spark_dl_ml._core.objectives import Objective
-from spark_dl_ml._core.pickling import CODE_FILE
-from spark_dl_ml._core.trainer import Trainer, TrainSetup
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.framework import Framework, Predict
+from spark_dl_ml._network.heads import Head
+from spark_dl_ml._network.pickling import CODE_FILE
 from spark_dl_ml._predict.onnx import Int8Predictor
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import (
-    arithmetic,
     captured,
     channels_last,
-    device_errors,
-    dry_run,
-    exporting,
-    fingerprints,
     forward,
     half_precision,
-    layers,
-    lightning_hooks,
     loose_tensors,
-    loss_parameters,
     packing,
     process,
+)
+from spark_dl_ml._torch.callback import Callback
+from spark_dl_ml._torch.scoring import exporting, layers, lightning_hooks
+from spark_dl_ml._torch.training import (
+    arithmetic,
+    dry_run,
+    fingerprints,
+    loss_parameters,
     spilling,
     state,
     transfer,
 )
-from spark_dl_ml._torch.callback import Callback
-from spark_dl_ml._torch.group import connect
-from spark_dl_ml._torch.losses import HeadLoss
-from spark_dl_ml._torch.metrics import check_metric
-from spark_dl_ml._torch.optimizers import describe_optimizer
-from spark_dl_ml._torch.trainer import TorchTrainer
+from spark_dl_ml._torch.training.group import connect
+from spark_dl_ml._torch.training.losses import HeadLoss
+from spark_dl_ml._torch.training.metrics import check_metric
+from spark_dl_ml._torch.training.optimizers import describe_optimizer
+from spark_dl_ml._torch.training.trainer import TorchTrainer
+from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.objectives import Objective
+from spark_dl_ml._train.trainer import Trainer, TrainSetup
 from spark_dl_ml._worker.rank import Rank
 
 
@@ -73,7 +72,7 @@ class Torch(Framework):
     has_bfloat16 = staticmethod(process.has_bfloat16)
     multiplying = staticmethod(process.multiplying)
     accelerator = staticmethod(transfer.accelerator)
-    explain = staticmethod(device_errors.explain)
+    explain = staticmethod(process.explain)
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
     outline = staticmethod(state.outline)
@@ -175,3 +174,7 @@ def _is_classifier(network: nn.Module, heads: Sequence[Head]) -> bool:
     kind = getattr(getattr(network, "config", None), "problem_type", None)
     is_named = type(network).__name__.endswith("Classification")
     return is_named and kind in (None, "single_label_classification") and heads[0].size > 1
+
+
+def load(variant: str | None) -> Framework:
+    return Torch()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # Importing the package's public names must not load torch.
     from torch import Tensor
 
-    from spark_dl_ml._torch.group import Group
+    from spark_dl_ml._torch.training.group import Group
 
 
 @dataclass
@@ -48,7 +48,7 @@ def gather(tensor: "Tensor") -> "Tensor":
     """
     if (step := running_step()) is None:
         return tensor
-    from spark_dl_ml._torch.all_gather import AllGather
+    from spark_dl_ml._torch.training.all_gather import AllGather
 
     whole = tensor if step.group.world == 1 else AllGather.apply(tensor, step.group, step.counts)
     step.gathered.append(whole)

@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
-from spark_dl_ml._core import pickling
 from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._network import pickling
 from spark_dl_ml._storage.lazy_files import Content, Files
 from spark_dl_ml._torch import captured, internals, weight_files
 

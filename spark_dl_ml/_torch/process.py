@@ -1,11 +1,16 @@
 """What torch keeps for the whole process: its threads, random state and GPU memory."""
 
 import gc
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
 
 import torch
+from torch import nn
 
+from spark_dl_ml._errors import summarize
 from spark_dl_ml._torch import internals
 
 
@@ -58,3 +63,49 @@ def release() -> None:
         gc.collect()
         internals.clear_cublas_workspaces()
         torch.cuda.empty_cache()
+
+
+_LIBRARIES = ("torch", "torchmetrics", "keras", "spark_dl_ml")
+
+
+def explain(error: Exception) -> str | None:
+    if "device-side assert" in str(device_error() or error):
+        return (
+            "A device-side assert was triggered on the GPU. Usually an id is beyond an embedding, "
+            "or a label beyond the classes. With device='cpu' the error names the line."
+        )
+    if "busy or unavailable" in str(error):
+        return (
+            "The GPU takes one process at a time, and another has it. If that is a warm one from "
+            "an earlier fit or transform, set spark.dlml.gpuIdleSeconds to 0."
+        )
+    cause: BaseException = error
+    while "same device" not in str(cause) or cause.__cause__:
+        if cause.__cause__ is None:
+            return None
+        cause = cause.__cause__
+    frames = [pair for pair in traceback.walk_tb(cause.__traceback__) if _is_the_users(pair[0])]
+    if not frames:
+        return None
+    frame, line = next((pair for pair in frames[::-1] if any(_cpu_tensors(pair[0]))), frames[-1])
+    names = " or ".join(map(repr, _cpu_tensors(frame))) or "A tensor"
+    return (
+        f"{names} in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line}) "
+        "is on the CPU, but the batch is on a GPU. Make it with device=x.device, or move it with "
+        f".to(x.device), where x is an input. {summarize(cause)}"
+    )
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+
+
+def _cpu_tensors(frame: FrameType) -> Iterator[str]:
+    """Yield the names under which the frame's code can reach a tensor on the CPU."""
+    used, owner = frame.f_code.co_names, frame.f_locals.get("self")
+    attributes = vars(owner) if isinstance(owner, nn.Module) else {}
+    values = {name: frame.f_globals.get(name) for name in used} | dict(frame.f_locals)
+    values |= {f"self.{name}": attributes.get(name) for name in used}
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.ndim:
+            yield name

@@ -4,9 +4,9 @@ from typing_extensions import Self, Unpack
 
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._params.frameworks import TorchParams
-from spark_dl_ml._params.groups import StepParams
-from spark_dl_ml._params.keywords import TorchKeywords
+from spark_dl_ml._ml.params.frameworks import TorchParams
+from spark_dl_ml._ml.params.groups import StepParams
+from spark_dl_ml._ml.params.keywords import TorchKeywords
 
 
 class TorchModel(NetworkModel):

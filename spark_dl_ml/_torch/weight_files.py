@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import Content, Files, LocalFile
-from spark_dl_ml._torch import state
+from spark_dl_ml._torch.training import state
 
 _PART_BYTES = 1 << 27
 _MOST_PARTS = 64  # A Model keeps each of them open.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from spark_dl_ml._data.collator import Batch, as_one_value
 from spark_dl_ml._data.columns import Inputs, map_inputs
 from spark_dl_ml._errors import ConfigError, outline, summarize
-from spark_dl_ml._loader.collator import Batch, as_one_value
 
 
 def augmented(

@@ -9,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.seeds import derive_seed, seed_python
-from spark_dl_ml._core.trainer import EpochRecord, Trainer
+from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
-from spark_dl_ml._loader.collator import Batch
-from spark_dl_ml._loader.passes import Passes
-from spark_dl_ml._loader.shard import Shard
-from spark_dl_ml._train.checkpoint_timer import CheckpointTimer
-from spark_dl_ml._train.epoch_timer import EpochTimer
+from spark_dl_ml._network.seeds import derive_seed, seed_python
+from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.shard import Passes, Shard
+from spark_dl_ml._train.timers import CheckpointTimer, EpochTimer
+from spark_dl_ml._train.trainer import EpochRecord, Trainer
 
 STEPS_PER_SYNC = 32
 """How often the loss is read, which waits for the device and for the other ranks."""

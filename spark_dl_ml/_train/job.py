@@ -5,12 +5,12 @@ from typing import Literal
 
 from typing_extensions import Self
 
-from spark_dl_ml._core.parallelism import Parallelism
-from spark_dl_ml._core.trainer import EpochRecord
+from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.manifest import Totals
-from spark_dl_ml._loader.collator import Collator
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train.checkpoints import Checkpoint, CheckpointFolder
+from spark_dl_ml._train.config import Parallelism
+from spark_dl_ml._train.trainer import EpochRecord
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,67 @@
 
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
+from typing import Any
 
-from spark_dl_ml._core.framework import Framework, load_framework
-from spark_dl_ml._core.parallelism import SPLIT_NEEDS_OWN_GPUS
-from spark_dl_ml._core.trainer import Trainer, TrainSetup
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
-from spark_dl_ml._loader.shard import Shard
-from spark_dl_ml._loader.shard_plan import ShardReader
-from spark_dl_ml._train.checkpoint_manager import CheckpointManager
-from spark_dl_ml._train.epochs import EpochLoop
+from spark_dl_ml._network.framework import Framework, load_framework
+from spark_dl_ml._train.checkpoints import Checkpoint
+from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS
+from spark_dl_ml._train.epochs import EpochLoop, TrainProgress
 from spark_dl_ml._train.job import TrainJob, TrainResult
-from spark_dl_ml._worker import gpus, isolation, memory
+from spark_dl_ml._train.shard import Shard
+from spark_dl_ml._train.shard_plan import ShardReader
+from spark_dl_ml._train.trainer import SavedState, Trainer, TrainSetup
+from spark_dl_ml._worker import gpus, memory, processes
 from spark_dl_ml._worker.rank import Rank, nothing
+
+
+class CheckpointManager:
+    def __init__(self, job: TrainJob, rank: Rank, trainer: Trainer) -> None:
+        self._job, self._rank, self._trainer, self._latest = job, rank, trainer, job.resume
+        self._framework = load_framework(job.framework, job.variant)
+
+    def begin(self, memory_limit: int, whole_passes: bool) -> TrainProgress:
+        """Start the trainer, from the checkpoint that the driver chose if there is one."""
+        if (resume := self._job.resume) is None:
+            progress = TrainProgress(memory_limit=memory_limit)
+            self._trainer.begin(progress.history, None)
+            return progress
+        first = self._read(resume, 0)
+        own = self._read(resume, self._rank.index) if resume.step and self._rank.index else first
+        progress = TrainProgress(**own["standing"])
+        if progress.stopped and self._job.checkpoints_for == "new drivers":
+            self._rank.warn(
+                "checkpointPath holds a fit that early stopping or a callback ended, so this one "
+                "trains no epoch and returns those weights. Choose another folder to start anew."
+            )
+        if not resume.step and whole_passes:
+            progress.memory_limit = memory_limit
+        saved = SavedState(
+            first=first["learner"],
+            others=(self._read(resume, part)["learner"] for part in range(1, resume.parts)),
+            own=own["learner"] if resume.step else None,
+        )
+        self._trainer.begin(progress.history, saved)
+        return progress
+
+    def write(self, progress: TrainProgress) -> None:
+        rank, checkpoints = self._rank, self._job.checkpoints
+        parts = rank.world if progress.step or self._trainer.is_sharded else 1
+        checkpoint = Checkpoint(len(progress.history), progress.step, self._job.attempt, parts)
+        if rank.index < parts:
+            # The format fixes these two keys.
+            state = {"standing": vars(progress), "learner": self._trainer.save(bool(progress.step))}
+            checkpoints.write(checkpoint, rank.index, partial(self._framework.write_state, state))
+        if rank.index == 0:
+            checkpoints.prune(checkpoint, self._latest)
+        self._latest = checkpoint
+
+    def _read(self, checkpoint: Checkpoint, part: int) -> Any:
+        with self._job.checkpoints.open(checkpoint, part) as stream:
+            return self._framework.read_state(stream)
+
 
 _BFLOAT16_HINT = (
     "This GPU has bfloat16. With precision='bf16', a ResNet trains about twice as fast and a "
@@ -32,8 +80,8 @@ def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
     is_unusual = on_gpu or has_peers or rank.threads != rank.resources.cores
     uses_up_process = is_unusual if job.initializes_once else (on_gpu and has_peers)
     if uses_up_process or job.parallelism.needs_fresh_process or job.owns_loop:
-        return isolation.run_in_a_fresh_process(main, rank)
-    return isolation.run_reusing_a_process(main, rank, (job.framework, job.variant))
+        return processes.run_in_a_fresh_process(main, rank)
+    return processes.run_reusing_a_process(main, rank, (job.framework, job.variant))
 
 
 def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:

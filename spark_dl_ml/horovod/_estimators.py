@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 
 from typing_extensions import Unpack
 
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._params import converters as to
-from spark_dl_ml._params.auto_param import AutoParam, accessors
-from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._ml.params import converters as to
+from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
+from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch import stages as torch_stages
-from spark_dl_ml._train.epoch_timer import quality_metrics
+from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._keywords import HorovodKerasKeywords, HorovodTorchKeywords
 from spark_dl_ml.horovod._models import KerasModel, TorchModel

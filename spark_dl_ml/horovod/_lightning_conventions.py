@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from spark_dl_ml._lightning.assembly import package_of
+from spark_dl_ml._torch.lightning.assembly import package_of
 from spark_dl_ml.horovod._params import ONLY_KEEPS_THE_BEST
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")

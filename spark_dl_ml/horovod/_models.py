@@ -11,17 +11,17 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from typing_extensions import Self
 
-from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._errors import ConfigError, DataError, reworded
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._ml.outputs import output_columns
+from spark_dl_ml._ml.params import converters as to
+from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
-from spark_dl_ml._params import converters as to
-from spark_dl_ml._params.auto_param import AutoParam, accessors
-from spark_dl_ml._schema.expressions import by_name
-from spark_dl_ml._schema.lookup import Schema
+from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch import stages as torch_stages
-from spark_dl_ml._transform.outputs import output_columns
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._wording import in_horovods_words
 
@@ -147,13 +147,13 @@ class TorchModel(HorovodModel, _params.HorovodTorchParams):
 
     def getOptimizer(self) -> Any:
         """Make an optimizer for `getModel()`, with the settings that it was given and no state."""
-        from spark_dl_ml._torch.optimizers import TorchOptimizerSpec
+        from spark_dl_ml._torch.training.optimizers import TorchOptimizerSpec
 
         kept = self.getOrDefault(self.optimizer)
         return kept and TorchOptimizerSpec(**kept).build(self.getModel())
 
     def _keep_optimizer(self, optimizer: Any, network: Any) -> Self:
-        from spark_dl_ml._torch.optimizers import describe_instance
+        from spark_dl_ml._torch.training.optimizers import describe_instance
 
         return self._set(optimizer=vars(describe_instance(optimizer, network)))
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from spark_dl_ml._params import converters as to
-from spark_dl_ml._params.auto_param import AutoParam, HasParams, accessors
+from spark_dl_ml._ml.params import converters as to
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams, accessors
 from spark_dl_ml.horovod._backend import SparkBackend
 from spark_dl_ml.horovod._stores import Store
 

@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import paths
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._params.secrets import Secrets
+from spark_dl_ml._ml.params.auto_param import Secrets
 from spark_dl_ml._storage.locations import Location, check_no_credentials
 
 

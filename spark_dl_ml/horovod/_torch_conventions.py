@@ -9,8 +9,8 @@ import torch
 import torchmetrics
 from torch import Tensor, nn
 
-from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._train.trainer import EpochRecord
 
 
 def as_horovod_gives(label: Tensor, output: Tensor, shape: Sequence[int] | None) -> Tensor:

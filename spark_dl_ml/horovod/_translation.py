@@ -9,18 +9,16 @@ from pyspark.ml.param import Param
 from pyspark.sql import DataFrame, SparkSession, functions
 from typing_extensions import Self
 
-from spark_dl_ml._core.parallelism import Parallelism
-from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, reworded, warn
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._frames.sources import FrameSource, ParquetSource, Source
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.persistence import HoldsObjects
-from spark_dl_ml._schema.lookup import Schema
-from spark_dl_ml._sources.dataframe import FrameSource
-from spark_dl_ml._sources.parquet import ParquetSource
-from spark_dl_ml._sources.source import Source
 from spark_dl_ml._storage import store
 from spark_dl_ml._train.checkpoints import CheckpointFolder
+from spark_dl_ml._train.config import Parallelism
+from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._backend import SparkBackend
 from spark_dl_ml.horovod._models import HorovodModel

@@ -4,16 +4,16 @@ from typing import Any, ClassVar
 
 from typing_extensions import Unpack
 
-from spark_dl_ml._core.framework import load_framework
-from spark_dl_ml._core.trainer import EpochRecord
 from spark_dl_ml._errors import ConfigError, warn
-from spark_dl_ml._lightning.stages import LightningEstimator
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._frames.sources import Source
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._params import converters as to
-from spark_dl_ml._params.auto_param import AutoParam, accessors
-from spark_dl_ml._schema.lookup import Schema
-from spark_dl_ml._sources.source import Source
-from spark_dl_ml._train.epoch_timer import quality_metrics
+from spark_dl_ml._ml.params import converters as to
+from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
+from spark_dl_ml._network.framework import load_framework
+from spark_dl_ml._torch.lightning.stages import LightningEstimator
+from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml.horovod import _estimators, _models
 from spark_dl_ml.horovod._keywords import HorovodLightningKeywords
 from spark_dl_ml.horovod._params import IgnoredParam, without_batch_axis

@@ -4,8 +4,8 @@ Each helper but `EncodeTable` takes the dict of a single column, so it can be th
 that column's values, so it can be part of a function of yours.
 """
 
+from spark_dl_ml._data.encode_table import EncodeTable
 from spark_dl_ml._data.preprocessor import Preprocessor
-from spark_dl_ml._encoding.encode_table import EncodeTable
 from spark_dl_ml.preprocess._images import DecodeImages
 from spark_dl_ml.preprocess._sequences import PadSequences
 from spark_dl_ml.preprocess._text import Tokenize

@@ -173,7 +173,7 @@ class Tokenize(Preprocessor):
         self, model: Any, batch: Mapping[str, Any], seed: int = 0, **options: Any
     ) -> list[str]:
         """A `predictStep` that writes a text for each row. `options` go to `model.generate`."""
-        from spark_dl_ml._torch.generation import generate
+        from spark_dl_ml._torch.scoring.generation import generate
 
         encoder = self._encoder
         # One that fills the length may have been cut, which the user has not asked for.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from spark_dl_ml import run
-from spark_dl_ml._core.framework import load_framework
+from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._worker.rank import physical_cores
 from tests.frames import blobs, frame
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from spark_dl_ml import ConfigError
-from spark_dl_ml._cluster import context, executors, placement, slot_watch
+from spark_dl_ml._cluster import context, executors, launch, placement
 from spark_dl_ml._cluster.placement import Placement
 from tests.tables import NO_SPARK
 
@@ -22,7 +22,7 @@ def cluster(conf, monkeypatch):
         return sum(each <= state.now for each in state.arrivals)
 
     conf["spark.master"] = "yarn"
-    for module in (placement, slot_watch):
+    for module in (placement, launch):
         monkeypatch.setattr(
             module, "time", SimpleNamespace(monotonic=lambda: state.now, sleep=sleep)
         )
@@ -60,7 +60,7 @@ def test_they_are_awaited_until_timeout_and_only_if_they_would_do(cluster, conf)
 
 def test_a_lone_worker_waits_for_its_executor_only_while_spark_is_idle(cluster):
     cluster.slots_each, cluster.is_busy = 0, True
-    watch = slot_watch.SlotWatch(NO_SPARK, workers(1, cores=2), None, _asked_at=0)
+    watch = launch.SlotWatch(NO_SPARK, workers(1, cores=2), None, _asked_at=0)
     cluster.now = 5000
     assert watch.reason_to_stop(False) is None
     cluster.now, cluster.is_busy = 5599, False

@@ -15,7 +15,7 @@ import spark_dl_ml
 from spark_dl_ml import ConfigError, run
 from spark_dl_ml._cluster import executors, jobs, versions
 from spark_dl_ml._cluster.rank_task import task_resources
-from spark_dl_ml._fit import fit
+from spark_dl_ml._ml.fit import fit
 from tests.deployed.sessions import session
 from tests.faults import Diary
 from tests.frames import assert_same_weights, blobs, values, wait_for

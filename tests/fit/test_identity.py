@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from spark_dl_ml import ConfigError, TrainingError
-from spark_dl_ml._fit import lease, recovery
+from spark_dl_ml._ml.fit import lease, recovery
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import fingerprints
@@ -170,7 +170,7 @@ def test_a_fingerprint_is_the_same_in_another_process(kit, tmp_path):
     code = f"""
         import random, sys
         from spark_dl_ml._train.fingerprints import Fingerprint
-        from spark_dl_ml._core.framework import load_framework
+        from spark_dl_ml._network.framework import load_framework
         from spark_dl_ml.preprocess import DecodeImages
         from tests.kits import {kit.NAME}_kit as kit
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from spark_dl_ml._fit import decisions
+from spark_dl_ml._ml.fit import decisions
 
 pytestmark = pytest.mark.one_framework
 

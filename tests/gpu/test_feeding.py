@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from spark_dl_ml import TorchEstimator, TorchModel
+from spark_dl_ml._ml import udf
 from spark_dl_ml._predict.loaded_network import LoadedNetwork
 from spark_dl_ml._predict.predictor import open_predictor
-from spark_dl_ml._torch.transfer import Gpu
-from spark_dl_ml._transform import udf
+from spark_dl_ml._torch.training.transfer import Gpu
 from spark_dl_ml.preprocess import DecodeImages, Tokenize
 from tests import pictures, simulated_gpu
 from tests.frames import assert_same_weights, blobs, values

@@ -15,9 +15,9 @@ from torch import distributed, nn
 
 from spark_dl_ml import ConfigError, TorchEstimator, TorchModel, TrainingError
 from spark_dl_ml._cluster import jobs
-from spark_dl_ml._torch.group import connect
+from spark_dl_ml._torch.training.group import connect
 from spark_dl_ml._worker import gpus
-from spark_dl_ml._worker.child import in_child
+from spark_dl_ml._worker.processes import in_child
 from spark_dl_ml._worker.rank import Rank, Resources
 from tests.frames import frame, values, wait_for
 from tests.kits.torch_kit import after_epoch, before_step, mlp, recommender

@@ -14,7 +14,7 @@ pl, torch = pytest.importorskip("lightning.pytorch"), pytest.importorskip("torch
 kit, modules = (pytest.importorskip(f"tests.{n}") for n in ("kits.torch_kit", "lightning.modules"))
 
 pytestmark = [
-    pytest.mark.imports("spark_dl_ml._lightning.framework"),
+    pytest.mark.imports("spark_dl_ml._torch.lightning.framework"),
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
 ]
 
@@ -189,7 +189,7 @@ def test_what_cannot_work_is_refused_on_the_driver(no_staging, params, words):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    from spark_dl_ml._core import framework
+    from spark_dl_ml._network import framework
 
     monkeypatch.setattr(framework, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=r"\[lightning\] extra"):

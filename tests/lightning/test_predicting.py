@@ -12,7 +12,7 @@ pl, torch = pytest.importorskip("lightning.pytorch"), pytest.importorskip("torch
 kit, modules = (pytest.importorskip(f"tests.{n}") for n in ("kits.torch_kit", "lightning.modules"))
 
 pytestmark = [
-    pytest.mark.imports("spark_dl_ml._lightning.framework"),
+    pytest.mark.imports("spark_dl_ml._torch.lightning.framework"),
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
     pytest.mark.filterwarnings("ignore:validation_step is not called"),
 ]

@@ -12,12 +12,12 @@ import pytest
 from PIL import Image
 from pyspark.sql import functions
 
+from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.columns import Column, TensorSpec
 from spark_dl_ml._data.digest import Digest
 from spark_dl_ml._data.manifest import Totals
-from spark_dl_ml._loader import shuffle_buffer
-from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._train import shuffle_buffer
+from spark_dl_ml._train.shard import Shard
 from spark_dl_ml.preprocess import DecodeImages
 from tests.frames import assert_same_weights, blobs, values, wait_for
 from tests.tables import table

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.columns import Column, TensorSpec
 from spark_dl_ml._data.manifest import Manifest, RowGroup, Totals
-from spark_dl_ml._loader import shard_plan
-from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard
-from spark_dl_ml._loader.shard_plan import PlannedReader
+from spark_dl_ml._train import shard_plan
+from spark_dl_ml._train.shard import Shard
+from spark_dl_ml._train.shard_plan import PlannedReader
 
 X = Column(name="x", key="x", kind="array", dtype="int64")
 Y = Column(name="y", key="y", kind="scalar", dtype="int64")

@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_dl_ml._loader.take import taker
+from spark_dl_ml._train.shuffle_buffer import taker
 
 
 @given(st.data(), st.sampled_from(["int16", "float32", "bool"]), st.integers(0, 3), st.booleans())

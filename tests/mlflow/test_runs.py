@@ -9,7 +9,7 @@ from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.tuning import CrossValidator
 
 from spark_dl_ml import HalvingSearch, TrainingError
-from spark_dl_ml._mlflow import async_logger
+from spark_dl_ml._ml.fit import tracking
 from tests.frames import run_script, wait_for
 
 pytestmark = pytest.mark.one_framework
@@ -118,7 +118,7 @@ def test_a_paused_trial_keeps_one_run(df, estimator, run):
 
 
 def test_a_silent_server_costs_a_warning(df, estimator, run, monkeypatch):
-    monkeypatch.setattr(async_logger, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")

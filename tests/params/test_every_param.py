@@ -14,10 +14,10 @@ import pytest
 
 import spark_dl_ml as dl
 import spark_dl_ml.horovod as hvd
-from spark_dl_ml._core.framework import load_framework
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._train.epoch_timer import quality_metrics
+from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._train.fingerprints import Fingerprint
+from spark_dl_ml._train.timers import quality_metrics
 from spark_dl_ml.horovod._params import IgnoredParam
 from tests.frames import blobs, frame
 from tests.params import changes
@@ -137,7 +137,7 @@ def test_what_only_the_keras_estimator_has(name):
 
 
 @pytest.mark.one_framework
-@pytest.mark.imports("spark_dl_ml._lightning.framework")
+@pytest.mark.imports("spark_dl_ml._torch.lightning.framework")
 def test_the_lightning_estimator(kit, tmp_path):
     def result_of(params):
         usual = {"model": modules.Classifier(), "epochs": 2, "batchSize": 30, "verbose": 0}

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 
 from spark_dl_ml import ConfigError
+from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.columns import Column, TensorSpec
 from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._loader.collator import Collator
-from spark_dl_ml._loader.shard import Shard
+from spark_dl_ml._train.shard import Shard
 from spark_dl_ml._worker.rank import physical_cores
 from spark_dl_ml.preprocess import DecodeImages, Preprocessor
 from tests import pictures

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from spark_dl_ml import DataError
-from spark_dl_ml._storage.globs import expand
-from spark_dl_ml._storage.listing import data_files, list_files
+from spark_dl_ml._storage.listing import data_files, expand, list_files
 from spark_dl_ml._storage.locations import Location
 
 

@@ -7,7 +7,8 @@ import pytest
 from pyarrow import fs
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._storage import hadoop_settings, hdfs
+from spark_dl_ml._cluster import paths
+from spark_dl_ml._storage import filesystems
 from spark_dl_ml._storage.locations import Location
 
 
@@ -83,7 +84,7 @@ IN_HOUSE = {"endpoint_override": "in-house", "access_key": "a", "secret_key": "b
     ],
 )
 def test_sparks_keys_go_only_to_the_place_that_spark_means(url, settings, own, expected):
-    assert hadoop_settings.inherited(url, settings, own) == expected
+    assert paths.inherited(url, settings, own) == expected
 
 
 ALGORITHM, OF_X = "fs.s3a.encryption.algorithm", "fs.s3a.bucket.x.encryption.algorithm"
@@ -110,14 +111,14 @@ AZURE_KEY = "fs.azure.encryption.encoded.client-provided-key"
 )
 def test_sparks_own_encryption_is_noticed(url, settings, encrypts):
     expected = next(iter(settings)) if encrypts else None
-    assert hadoop_settings.encrypting_setting(url, settings) == expected
+    assert paths.encrypting_setting(url, settings) == expected
 
 
 @pytest.mark.any_spark
 def test_sparks_jars_have_the_classes_that_libhdfs_loads_at_its_start(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", {"HADOOP_HOME": str(tmp_path)})
     monkeypatch.setattr(fs, "HadoopFileSystem", lambda *_, **__: None)
-    hdfs.connect("hdfs", "", {})
+    filesystems.connect_to_hdfs("hdfs", "", {})
     found = set()
     for jar in os.environ["CLASSPATH"].split(os.pathsep):
         with ZipFile(jar) as archive:

@@ -5,9 +5,9 @@ import stat
 
 import pytest
 
+from spark_dl_ml._frames.transport import SharedStore
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore, temporary_store
-from spark_dl_ml._transport.shared_store import SharedStore
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs modes")
 

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from spark_dl_ml import DataError, TabularClassifier, TabularRegressor
-from spark_dl_ml._encoding import text
-from spark_dl_ml._encoding.content import content_of
-from spark_dl_ml._encoding.encode_table import to_json
+from spark_dl_ml._data import table_cells
+from spark_dl_ml._data.encode_table import to_json
+from spark_dl_ml._data.table_learning import content_of
 from tests.frames import values
 from tests.tables import table
 from tests.tabular.customers import QUICK
@@ -49,8 +49,8 @@ def model():
 def read(cells):
     content = content_of("x", cells)
     if content.holds == "times":
-        return text.to_times(cells, content.format).tolist()
-    return text.to_numbers(cells, content.format, content.unit).tolist()
+        return table_cells.to_times(cells, content.format).tolist()
+    return table_cells.to_numbers(cells, content.format, content.unit).tolist()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from spark_dl_ml import ConfigError, DataError, TabularClassifier, TabularRegressor
-from spark_dl_ml._tabular.trainer import batch_size, epochs_and_steps
+from spark_dl_ml._tasks.tabular import batch_size, epochs_and_steps
 from spark_dl_ml.preprocess import EncodeTable
 from tests.frames import values
 from tests.params.changes import Change, Refused

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.profile import MOST_CATEGORIES, Profile
-from spark_dl_ml._encoding.columns import read, standardize
+from spark_dl_ml._data.table_columns import read, standardize
 
 COLUMN = Column(name="x", key="x", kind="free", dtype="int64", encoded_as="categories")
 

@@ -133,7 +133,8 @@ def test_a_callback_cannot_thaw_a_weight_in_half():
 def test_a_checkpoint_that_was_trained_in_half_resumes(dtype, tmp_path, monkeypatch):
     class AllowingHalf(Callback):
         def onTrainBegin(self, state):
-            importlib.import_module("spark_dl_ml._torch.step").trained_in_half = lambda _: []
+            step = importlib.import_module("spark_dl_ml._torch.training.step")
+            step.trained_in_half = lambda _: []
 
     network = mlp(4, 8, 3, batch_norm=True).to(dtype)
     network[0].requires_grad_(False)

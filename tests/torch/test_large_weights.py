@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from spark_dl_ml import Callback, TorchEstimator, TorchModel
-from spark_dl_ml._storage import lazy_files, shared_files
+from spark_dl_ml._cluster import broadcast
+from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._torch import packing, weight_files
-from spark_dl_ml._torch.spilling import spilling
+from spark_dl_ml._torch.training.spilling import spilling
 from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits import torch_kit as kit
 from tests.tables import table
@@ -175,7 +176,7 @@ def test_changing_mapped_weights_leaves_their_file_alone(monkeypatch):
 
 def test_an_executors_workers_share_one_file(monkeypatch, tmp_path):
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
-    first = shared_files.open_shared("a.safetensors", [b"wei", b"ghts"])
-    second = shared_files.open_shared("a.safetensors", iter(pytest.fail, None))
+    first = broadcast.open_shared("a.safetensors", [b"wei", b"ghts"])
+    second = broadcast.open_shared("a.safetensors", iter(pytest.fail, None))
     assert bytes(second) == b"weights"
     assert os.path.samefile(first.path, second.path)

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.pipeline import envelope
-from spark_dl_ml._torch.pipeline.cuts import Cuts, balanced
+from spark_dl_ml._torch.strategies import pipeline_step
+from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts, balanced
 from tests.faults import Diary, assert_same_fit
 from tests.frames import assert_same_weights
 from tests.kits import torch_kit as kit
@@ -255,7 +255,7 @@ def test_fewer_workers_take_cuts_that_were_tried():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_envelope_gives_back_what_fits_in(dtype):
     tensor = torch.randn(3, 5, 2).to(dtype).transpose(0, 1)
-    found = envelope.content(envelope.seal(tensor, 100, torch.float32))
+    found = pipeline_step.content(pipeline_step.seal(tensor, 100, torch.float32))
     torch.testing.assert_close(found, tensor, rtol=0, atol=0)
     with pytest.raises(ConfigError, match="has grown"):
-        envelope.seal(tensor, 40, torch.float32)
+        pipeline_step.seal(tensor, 40, torch.float32)

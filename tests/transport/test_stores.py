@@ -13,7 +13,7 @@ from pyspark.ml import Pipeline
 from pyspark.ml.tuning import ParamGridBuilder
 
 from spark_dl_ml import ConfigError
-from spark_dl_ml._fit import recovery
+from spark_dl_ml._ml.fit import recovery
 from spark_dl_ml._storage.locations import Location
 from tests.frames import assert_same_weights, blobs
 from tests.storage.settings import setting

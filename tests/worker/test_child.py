@@ -8,7 +8,7 @@ import pytest
 
 from spark_dl_ml._cluster.failures import Failure
 from spark_dl_ml._errors import Crashed, DataError, ForeignError, InvalidRows, TrainingError
-from spark_dl_ml._worker.child import in_child
+from spark_dl_ml._worker.processes import in_child
 
 
 def child(function, **options):

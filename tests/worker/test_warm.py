@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from spark_dl_ml._errors import Crashed
+from spark_dl_ml._worker.processes import in_warm_process
 from spark_dl_ml._worker.rank import Resources
-from spark_dl_ml._worker.warm import in_warm_process
 from tests.frames import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GPUs are used only on Linux")

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from spark_dl_ml._core.parallelism import Parallelism
 from spark_dl_ml._torch.strategies.replicated import Replicated
+from spark_dl_ml._train.config import Parallelism
 
 
 def choose(parallelism: Parallelism) -> type[Replicated]:

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch.blocks import blocks, has_weights, replace_forward, stacks
-from spark_dl_ml._torch.buffers import discarding_statistics
+from spark_dl_ml._torch.strategies.blocks import blocks, has_weights, replace_forward, stacks
+from spark_dl_ml._torch.training.buffers import discarding_statistics
 
 
 def plan(network: nn.Module) -> dict[nn.Module, Callable[..., Any]]:

@@ -2,19 +2,19 @@
 
 from torch import Tensor, nn, optim
 
-from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._torch import internals, rollback
-from spark_dl_ml._torch.gradients import Gradients, GradientSum
-from spark_dl_ml._torch.pipeline import module_state
-from spark_dl_ml._torch.pipeline.cuts import Cuts
-from spark_dl_ml._torch.pipeline.stage import Stage, emptied
+from spark_dl_ml._torch.strategies import pipeline_stage
+from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts
+from spark_dl_ml._torch.strategies.pipeline_stage import Stage, emptied
 from spark_dl_ml._torch.strategies.split import (
     Split,
+    SplitGradients,
     keep_padding,
     keep_unflattened,
     refuse_layerdrop,
 )
-from spark_dl_ml._torch.strategies.split_gradients import SplitGradients
+from spark_dl_ml._torch.training.gradients import Gradients, GradientSum
+from spark_dl_ml._train.config import TrainConfig
 
 
 class Pipelined(Split):
@@ -50,8 +50,8 @@ class Pipelined(Split):
     def before_checkpoint(self) -> None:
         """Give all ranks the buffers and attributes that any stage's steps have changed."""
         before, self._before = self._before, None
-        by_stage = self._group.gather(module_state.changes(self._network, before or {}))
-        module_state.apply(self._network, module_state.merge(by_stage), self._group.device)
+        by_stage = self._group.gather(pipeline_stage.changes(self._network, before or {}))
+        pipeline_stage.apply(self._network, pipeline_stage.merge(by_stage), self._group.device)
 
     def before_step(self) -> None:
         self._before = self._before or rollback.snapshot(self._network)

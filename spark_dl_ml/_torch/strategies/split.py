@@ -1,23 +1,27 @@
 """What the strategies share under which no rank has all weights, not even to load or save them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import prod
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
-from spark_dl_ml._core.config import TrainConfig
-from spark_dl_ml._core.pickling import CODE_FILE
-from spark_dl_ml._core.trainer import TrainSetup
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.pickling import CODE_FILE
 from spark_dl_ml._storage.lazy_files import Content, Files
-from spark_dl_ml._torch import packing, state, weight_files
-from spark_dl_ml._torch.gradients import sparse_parameters
-from spark_dl_ml._torch.group import Group, connect_to_itself
+from spark_dl_ml._torch import internals, packing, weight_files
 from spark_dl_ml._torch.strategies.replicated import Replicated
+from spark_dl_ml._torch.training import state
+from spark_dl_ml._torch.training.gradients import Gradients, scale_down, sparse_parameters
+from spark_dl_ml._torch.training.group import Group, connect_to_itself
+from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.trainer import TrainSetup
 
 
 class Split(Replicated, ABC):
@@ -106,3 +110,75 @@ def keep_unflattened(network: nn.Module) -> None:
 def keep_padding() -> None:
     """Keep a `TransformerEncoder` from validating on nested tensors, which cannot be exchanged."""
     torch.backends.mha.set_fastpath_enabled(False)
+
+
+class SplitGradients:
+    are_dense = True
+
+    def __init__(
+        self, copies: Mapping[nn.Parameter, int], group: Group, add_up: Callable[[], None]
+    ) -> None:
+        """`copies` says for each parameter how many ranks have the same piece as this one."""
+        self._copies, self._group, self._add_up = copies, group, add_up
+
+    def overlapping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __call__(self) -> None:
+        self._add_up()
+
+    def scale(self, factor: Tensor) -> None:
+        for values, _ in self._pieces():
+            values.mul_(factor.to(values.device))
+
+    def clip(self, max_norm: float) -> None:
+        pieces = self._pieces()
+        squares = [torch.linalg.vector_norm(values).double() ** 2 / n for values, n in pieces]
+        own = torch.stack(squares).sum().cpu() if pieces else torch.zeros((), dtype=torch.float64)
+        norm = self._group.sum(own).sqrt().float()
+        if pieces:
+            scale_down([values for values, _ in pieces], norm, max_norm)
+
+    def _pieces(self) -> list[tuple[Tensor, int]]:
+        return [
+            (state.piece_of(parameter.grad)["values"], copies)
+            for parameter, copies in self._copies.items()
+            if parameter.grad is not None
+        ]
+
+
+_NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "SparseAdam")
+
+
+class DTensorStrategy(Split):
+    @classmethod
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
+        if (name := config.optimizer.cls.__name__) in _NEED_WHOLE_TENSORS:
+            raise ConfigError(f"optimizer {name} cannot be combined with {cls.param}. Use 'zero1'.")
+        super().check(network, config)
+
+    def _mesh(self, *shape: int) -> DeviceMesh:
+        names = ("replicas", "parts")[-len(shape) :]
+        mesh = init_device_mesh(self._group.device.type, shape, mesh_dim_names=names)
+        self._group.share_timeout(mesh.get_all_groups())
+        return mesh
+
+    def _gradients(self, add_up: Callable[[], None]) -> Gradients:
+        world = self._group.world
+        copies = {each: world // _count_pieces(each) for each in self._network.parameters()}
+        return SplitGradients(copies, self._group, add_up)
+
+    def _whole(self, name: str, parameter: Tensor) -> Tensor:
+        if not isinstance(parameter, DTensor):
+            return parameter
+        return cast(DTensor, parameter.to(self._group.device)).full_tensor()
+
+
+def own_output(module: nn.Module, inputs: object, output: object) -> object:
+    """A forward hook that copies a view, as changing one in place would cut the backward pass."""
+    return output.clone() if isinstance(output, Tensor) and internals.is_view(output) else output
+
+
+def _count_pieces(tensor: Any) -> int:
+    axes = enumerate(getattr(tensor, "placements", ()))
+    return prod(tensor.device_mesh.size(axis) for axis, each in axes if hasattr(each, "dim"))

@@ -13,13 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._torch import state
-from spark_dl_ml._torch.gradients import Gradients, GradientSum
 from spark_dl_ml._torch.strategies import columns
-from spark_dl_ml._torch.strategies.dtensor import DTensorStrategy, own_output
-from spark_dl_ml._torch.strategies.split import keep_padding
+from spark_dl_ml._torch.strategies.split import DTensorStrategy, keep_padding, own_output
+from spark_dl_ml._torch.training import state
+from spark_dl_ml._torch.training.gradients import Gradients, GradientSum
+from spark_dl_ml._train.config import TrainConfig
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 

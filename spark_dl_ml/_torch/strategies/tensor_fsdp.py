@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.strategies.fsdp import Fsdp
 from spark_dl_ml._torch.strategies.tensor import TensorParallel, layer_styles
+from spark_dl_ml._train.config import TrainConfig
 
 
 class TensorFsdp(Fsdp, TensorParallel):

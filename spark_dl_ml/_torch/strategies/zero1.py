@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from spark_dl_ml._core.config import TrainConfig
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch.gradients import Gradients
 from spark_dl_ml._torch.strategies.replicated import Replicated
+from spark_dl_ml._torch.training.gradients import Gradients
+from spark_dl_ml._train.config import TrainConfig
 
 
 class Zero1(Replicated):

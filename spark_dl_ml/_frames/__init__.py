@@ -1,0 +1,1 @@
+"""From a DataFrame's columns to rows that ranks can read."""

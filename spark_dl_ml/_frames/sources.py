@@ -1,0 +1,139 @@
+"""Where a fit's rows come from: a DataFrame, which is staged, or Parquet that exists already."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+
+from pyspark.sql import DataFrame, SparkSession
+
+from spark_dl_ml._cluster import internals, jobs
+from spark_dl_ml._data.cleaning import CleanedRows, clean
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.manifest import Manifest, count_rows
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import DataError, warn
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._frames.spark_types import expressions, from_parquet
+from spark_dl_ml._frames.transport import Rows, Transport
+from spark_dl_ml._network.inputs import SAMPLE_ROWS
+from spark_dl_ml._storage.dataset import Dataset, Scan
+from spark_dl_ml._storage.locations import Location
+
+
+class Source(ABC):
+    spark: SparkSession
+    schema: Schema
+    location: Location | None = None
+    """Where the rows are, if we read them and Spark does not."""
+
+    @property
+    def identity(self) -> object:
+        """A value that is equal for two sources only if one can stand for the other."""
+        return self
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether even its first rows take work that staging would then repeat."""
+        return False
+
+    @abstractmethod
+    def first_rows(self, selection: Selection) -> CleanedRows | None:
+        """Fetch a few valid rows, for a dry run before staging."""
+
+    @abstractmethod
+    def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
+        """Check and count all rows, and keep them ready for the workers within this block."""
+
+
+def check_counts(manifest: Manifest, selection: Selection) -> None:
+    train, held_out = count_rows(manifest.train), count_rows(manifest.validation)
+    counts = f"{train} rows for training, {held_out} held out and {manifest.dropped} invalid"
+    if not train:
+        raise DataError(f"There is nothing to train on: the data has {counts}.")
+    if selection.validates and not held_out:
+        param = "validationIndicatorCol" if selection.indicator else "validationFraction"
+        raise DataError(
+            f"{param} holds out no rows: there are {counts}. Hold out more, or use more rows."
+        )
+    if manifest.dropped:
+        warn(
+            f"Dropped {manifest.dropped} of {train + held_out + manifest.dropped} rows, which have "
+            "null, NaN, infinite or corrupt values."
+        )
+
+
+# Operators that read all their input before they give a row, or that run the user's Python.
+_COSTLY = re.compile(r"Exchange|Aggregate|Sort|TakeOrdered|Window|Join|Python|InPandas|InArrow")
+
+
+class FrameSource(Source):
+    def __init__(self, dataset: DataFrame) -> None:
+        self.schema = Schema.of(dataset)
+        if dataset.isStreaming:
+            raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
+        self._dataset, self.spark = dataset, dataset.sparkSession
+
+    @property
+    def identity(self) -> object:
+        return type(self), self._dataset
+
+    @cached_property
+    def is_costly(self) -> bool:
+        # What lies below a cache is computed once, however often the cache is read.
+        plan = internals.physical_plan(self._dataset).partition("InMemoryRelation")[0]
+        return bool(_COSTLY.search(plan))
+
+    def first_rows(self, selection: Selection) -> CleanedRows | None:
+        return first_rows(self._dataset, selection.columns)
+
+    def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
+        return transport.stage(self._select(selection), selection)
+
+    def _select(self, selection: Selection) -> DataFrame:
+        return _select(self._dataset, selection.columns)
+
+
+def first_rows(dataset: DataFrame, columns: Sequence[Column]) -> CleanedRows | None:
+    frame = _select(dataset, columns).limit(SAMPLE_ROWS)
+    return next(filter(None, jobs.run(frame, partial(_sample_task, columns))), None)
+
+
+def _select(dataset: DataFrame, columns: Sequence[Column]) -> DataFrame:
+    wanted = expressions(dataset, columns)
+    return dataset.select(*(expression.alias(key) for key, expression in wanted.items()))
+
+
+def _sample_task(columns: Sequence[Column], task: jobs.Task) -> CleanedRows | None:
+    cleaned = (clean(batch, columns, drop_invalid=True) for batch in task.batches)
+    return next((each for each in cleaned if len(each.table)), None)
+
+
+_MOST_TASKS = 256
+
+
+class ParquetSource(Source):
+    def __init__(self, spark: SparkSession, location: Location) -> None:
+        self._dataset, self.spark, self.location = Dataset.find(location), spark, location
+        self.schema = Schema(from_parquet(self._dataset.schema), spark)
+
+    def first_rows(self, selection: Selection) -> CleanedRows | None:
+        batch = Scan(self._dataset, selection).first_batch()
+        return None if batch is None else clean(batch, selection.columns, drop_invalid=True)
+
+    @contextmanager
+    def open(self, selection: Selection, transport: Transport) -> Iterator[Rows]:
+        scan, tasks = Scan(self._dataset, selection), min(len(self._dataset.files), _MOST_TASKS)
+        parts = jobs.run(
+            self.spark.range(0, tasks, 1, tasks),
+            partial(_survey_task, scan, tasks),
+            merge=selection.merge,
+        )
+        yield Rows(Manifest.merged(selection.columns, parts), scan.without_listing.read)
+
+
+def _survey_task(scan: Scan, tasks: int, task: jobs.Task) -> Manifest:
+    files = scan.dataset.files
+    start, stop = (len(files) * (task.partition + edge) // tasks for edge in (0, 1))
+    return scan.survey(files[start:stop])

@@ -1,0 +1,1 @@
+"""What only training asks of Keras."""

@@ -1,0 +1,213 @@
+"""Makes the optimizer and its learning-rate schedule from the Params."""
+
+import inspect
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+from keras import ops
+from keras.optimizers import LossScaleOptimizer
+from keras.optimizers.schedules import CosineDecay, LearningRateSchedule, PolynomialDecay
+
+from spark_dl_ml._errors import ConfigError, suggest, summarize
+from spark_dl_ml._keras import internals
+from spark_dl_ml._network.builder import check_keywords
+from spark_dl_ml._train.config import TrainConfig
+
+
+class WarmUp(keras.optimizers.schedules.LearningRateSchedule):
+    """Rises to where `rate`, a number or a schedule, begins."""
+
+    def __init__(self, rate: Any, steps: int) -> None:
+        self._rate, self._steps = rate, steps
+
+    def __call__(self, step: Any) -> Any:
+        step = ops.cast(ops.convert_to_tensor(step), "float32")
+        rate = (
+            self._rate(ops.maximum(step - self._steps, 0)) if callable(self._rate) else self._rate
+        )
+        return ops.minimum(step / self._steps, 1) * ops.cast(ops.convert_to_tensor(rate), "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"rate": self._rate, "steps": self._steps}
+
+
+class WarmUpCallback(keras.callbacks.Callback):
+    def __init__(self, rate: float, steps: int) -> None:
+        super().__init__()
+        self._rate, self._steps, self._is_over = rate, steps, False
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        self._is_over = self._is_over or int(optimizer.iterations) > self._steps
+        if not self._is_over:
+            optimizer.learning_rate = self._rate * int(optimizer.iterations) / self._steps
+
+
+_SOME_STEPS = 100
+_NAMED = {
+    name.lower(): cls
+    for name, cls in vars(keras.optimizers).items()
+    if isinstance(cls, type)
+    and issubclass(cls, keras.Optimizer)
+    and cls not in (keras.Optimizer, LossScaleOptimizer)
+}
+
+
+@dataclass(frozen=True)
+class KerasOptimizerSpec:
+    """An optimizer's settings without its state. The fields' names are part of the saved format."""
+
+    cls: type[keras.Optimizer]
+    settings: dict[str, Any] = field(default_factory=dict)
+    no_decay: str | None = None
+    """The pattern of names that `exclude_from_weight_decay` was given."""
+    loss_scaling: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> "KerasOptimizerSpec":
+        if isinstance(given, str):
+            name = given.lower().replace("_", "")
+            if name not in _NAMED:
+                raise ConfigError(f"Unknown optimizer {given!r}. {suggest(given, _NAMED)}")
+            return cls(_NAMED[name])
+        if isinstance(given, type) and issubclass(given, keras.Optimizer):
+            return cls(given)
+        if isinstance(given, LossScaleOptimizer):
+            scaling = {
+                key: getattr(given, key) for key in ("initial_scale", "dynamic_growth_steps")
+            }
+            return replace(cls.of(given.inner_optimizer), loss_scaling=scaling)
+        if not isinstance(given, keras.Optimizer):
+            raise ConfigError(
+                f"optimizer must be a name, or a Keras class or instance, not {given!r}."
+            )
+        by_variable, no_decay = internals.without_decay(given)
+        if by_variable:
+            raise ConfigError(
+                "The optimizer's exclude_from_weight_decay has a var_list, but workers train "
+                "copies of those variables. Give var_names instead."
+            )
+        # On torch, a stock optimizer is a subclass that belongs to that backend.
+        kind = next(
+            c for c in type(given).__mro__ if not c.__module__.startswith("keras.src.backend")
+        )
+        return cls(
+            kind, given.get_config() | {"learning_rate": internals.learning_rate(given)}, no_decay
+        )
+
+    def changed(self, **settings: Any) -> "KerasOptimizerSpec":
+        return replace(self, settings=self.settings | settings)
+
+    def build(self) -> keras.Optimizer:
+        try:
+            optimizer = self.cls(**self.settings)
+        except Exception as error:
+            raise ConfigError(
+                f"Cannot make optimizer {self.cls.__name__}. Check optimizerParams, learningRate "
+                f"and maxGradNorm. {summarize(error)}"
+            ) from error
+        if self.no_decay:
+            optimizer.exclude_from_weight_decay(var_names=[self.no_decay])
+        return (
+            LossScaleOptimizer(optimizer, **self.loss_scaling) if self.loss_scaling else optimizer
+        )
+
+
+def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec:
+    """Describe the Params' optimizer, or else the compiled one, before any schedule."""
+    spec = KerasOptimizerSpec.of(config.optimizer or compiled or "adam").changed(
+        **config.optimizer_params
+    )
+    if config.learning_rate is not None:
+        spec = spec.changed(learning_rate=config.learning_rate)
+    if config.max_grad_norm is not None:
+        spec = spec.changed(global_clipnorm=config.max_grad_norm)
+    return spec
+
+
+def schedule(
+    config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
+) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
+    """Turn `warmup` and `lrScheduler` into a part of the optimizer, or into callbacks."""
+    warmup = config.warmup_steps(steps)
+    spec, callbacks = _after_warmup(config, spec, max(1, steps - warmup), validates)
+    if not warmup:
+        return spec, callbacks
+    rate = internals.learning_rate(replace(spec, loss_scaling=None).build())
+    if callbacks or (config.callbacks and not callable(rate)):  # They may set the rate.
+        return spec, [WarmUpCallback(rate, warmup), *callbacks]
+    return spec.changed(learning_rate=WarmUp(rate, warmup)), []
+
+
+def latest_rate(optimizer: keras.Optimizer) -> float:
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    rate = internals.learning_rate(inner)
+    return float(rate(max(0, int(inner.iterations) - 1))) if callable(rate) else rate
+
+
+def _after_warmup(
+    config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
+) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
+    given: Any = config.scheduler
+    if given is None:
+        return spec, []
+    if not isinstance(given, LearningRateSchedule):
+        given = _make_scheduler(config, spec.build(), steps, validates)
+    elif config.scheduler_params:
+        raise ConfigError("lrSchedulerParams is set, but lrScheduler is already built. Unset it.")
+    if isinstance(given, LearningRateSchedule):
+        return spec.changed(learning_rate=given), []
+    if isinstance(given, keras.callbacks.Callback):
+        return spec, [given]
+    raise ConfigError(
+        f"lrScheduler must return a Keras LearningRateSchedule or callback, but returned {given!r}."
+    )
+
+
+def ignores_learning_rate(config: TrainConfig, compiled: Any) -> bool:
+    """Whether a schedule gives the same rates from any `learningRate`."""
+
+    def rates(given: float) -> list[float]:
+        spec = describe_optimizer(config, compiled).changed(learning_rate=given)
+        spec, callbacks = _after_warmup(config, spec, _SOME_STEPS, validates=True)
+        rate = spec.settings["learning_rate"]
+        found = [float(rate(step)) if callable(rate) else rate for step in (0, _SOME_STEPS // 2)]
+        for each in callbacks + config.callbacks:
+            if isinstance(each, keras.callbacks.LearningRateScheduler):
+                takes = len(inspect.signature(each.schedule).parameters)
+                found = [float(each.schedule(*(0, earlier)[:takes])) for earlier in found]
+        return found
+
+    given = config.learning_rate
+    return bool(given and rates(given) == rates(given / 2))
+
+
+def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: bool) -> Any:
+    rate = internals.learning_rate(getattr(optimizer, "inner_optimizer", optimizer))
+    if callable(rate):
+        raise ConfigError(
+            "lrScheduler is set, but the optimizer has a schedule already. Set learningRate to "
+            "replace that one, or unset lrScheduler."
+        )
+    make: Any = config.scheduler
+    arguments, settings = [], dict[str, Any]()
+    if make == "cosine":
+        make, settings = CosineDecay, {"initial_learning_rate": rate, "decay_steps": steps}
+    elif make == "linear":
+        make = PolynomialDecay
+        settings = {"initial_learning_rate": rate, "decay_steps": steps, "end_learning_rate": 0.0}
+    elif make == "one_cycle":
+        rise = max(0, round(0.3 * steps) - 1)  # The peak is where torch has it.
+        make, settings = CosineDecay, {"initial_learning_rate": rate / 25, "warmup_target": rate}
+        settings |= {"warmup_steps": rise, "decay_steps": steps - rise}
+    elif make == "plateau":
+        make = keras.callbacks.ReduceLROnPlateau
+        settings = {"monitor": "val_loss" if validates else "loss"}
+    else:
+        arguments = [optimizer]
+    check_keywords("lrSchedulerParams", config.scheduler_params, make, strict=not arguments)
+    try:
+        return make(*arguments, **(settings | config.scheduler_arguments(make, steps)))
+    except Exception as error:
+        raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error

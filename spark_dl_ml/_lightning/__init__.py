@@ -1,1 +1,0 @@
-"""Lightning as a framework: its own Trainer runs the loop, on our batches and process group."""

@@ -1,1 +1,0 @@
-"""A rank's data loader: it reads a shard, shuffles it and makes batches. No Spark here."""

@@ -1,0 +1,1 @@
+"""A fit on the driver. No Model imports this."""

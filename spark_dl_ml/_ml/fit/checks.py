@@ -1,0 +1,68 @@
+"""What the driver tries before training: the GPUs, and what only the Model will do."""
+
+from dataclasses import replace
+
+from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import Framework
+from spark_dl_ml._predict.steps import PredictStep
+from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS, TrainConfig
+from spark_dl_ml._train.planner import TrainPlan
+from spark_dl_ml._worker import gpus
+from spark_dl_ml._worker.rank import Resources, nothing
+
+
+def check_device(shares_machine: bool, framework: Framework, config: TrainConfig) -> None:
+    """Check `device` against this machine. Ranks on others make the same checks when they start."""
+    if config.device == "cpu":
+        _check_params(config, on_gpu=False)
+    if config.device == "cpu" or not shares_machine:
+        return
+    listed = Resources(cores=1, gpu_address=None, local=True).usable_gpus(config.device)
+    found = framework.gpu_count() > 0
+    if found and not listed:
+        warn(
+            f"{framework.engine} finds a GPU, but nvidia-smi lists none, so this fit runs on the "
+            "CPU. On Linux, set CUDA_VISIBLE_DEVICES before Spark starts."
+        )
+    on_gpu = bool(listed) and gpus.confirm(found, config.device, framework.engine, nothing)
+    _check_params(config, on_gpu)
+    if on_gpu and config.parallelism.splits_weights and config.workers > len(listed):
+        raise ConfigError(SPLIT_NEEDS_OWN_GPUS)
+    if on_gpu:
+        framework.warn_of_hoarding()
+
+
+def _check_params(config: TrainConfig, on_gpu: bool) -> None:
+    config.check_device(on_gpu)
+    if config.parallelism.cpu_offload and not on_gpu:
+        warn("cpuOffload does nothing, since this fit runs on CPUs.")
+    if config.precision == "tf32" and not on_gpu:
+        warn("precision 'tf32' does nothing, since this fit runs on CPUs.")
+
+
+def try_scoring(
+    framework: Framework, plan: TrainPlan, features: Features, step: PredictStep | None
+) -> None:
+    specs, count = plan.collator.inputs, len(features.columns)
+    if preprocess := features.preprocess:
+        has_labels = len(preprocess.columns) > count
+        if (step is None and not has_labels) or plan.setup.config.preprocess_is_for_fit:
+            return
+        bare = replace(preprocess, columns=features.columns, names=preprocess.names[:count])
+        features = replace(
+            features, preprocess=bare.for_scoring(plan.made_targets, step is not None)
+        )
+    else:
+        entries = tuple(tuple(replace(c, keyword=None) for c in spec.columns) for spec in specs)
+        features = replace(features, entries=entries)
+    shapes = [None if spec.varies else spec.shape for spec in specs]
+    features = replace(features, shapes=shapes, types=[spec.dtype for spec in specs])
+    try:
+        features, sample = features.preprocessed(plan.sample)
+    except (ConfigError, DataError) as error:
+        raise ConfigError(
+            f"preprocess must give the same inputs without the labels, as in transform. {error}"
+        ) from error
+    if step:
+        step.match(framework, framework.copy(plan.network), features, sample)

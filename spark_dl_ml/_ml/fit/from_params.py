@@ -1,0 +1,221 @@
+"""Reads an estimator's Params into plain objects, which need no Spark and can be sent to ranks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from spark_dl_ml._cluster import context, paths
+from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.encode_table import EncodeTable
+from spark_dl_ml._data.preprocessing import label_columns
+from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames import raw_table
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.params import converters
+from spark_dl_ml._ml.params.frameworks import LightningParams, TorchParams
+from spark_dl_ml._ml.params.groups import EstimatorParams, StepParams
+from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import Framework
+from spark_dl_ml._network.targets import MADE_LABELS, Targets
+from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._train.config import Parallelism, TrainConfig
+
+
+def features_of(params: EstimatorParams, schema: Schema, framework: Framework) -> Features:
+    passes_nulls = params.getHandleInvalid() == "pass"
+    found = schema.features(
+        params, framework, labels=label_names(params), passes_nulls=passes_nulls
+    )
+    return replace(found, keeps_order=params._keeps_order)
+
+
+def label_names(params: EstimatorParams) -> list[str]:
+    names = list(filter(None, params._either("labelCol", "labelCols")))
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        raise ConfigError(f"labelCols names {name!r} twice. Copy the column under a new name.")
+    return names
+
+
+def selection_of(
+    params: EstimatorParams,
+    features: Features,
+    targets: Targets,
+    schema: Schema,
+    wants_moments: bool,
+) -> Selection:
+    if params.getValidationIndicatorCol() and params.getValidationFraction():
+        raise ConfigError(
+            "Both validationIndicatorCol and validationFraction are set. Set one to None."
+        )
+    labels = tuple(filter(None, targets.labels.values()))
+    given = features.preprocess.columns if features.preprocess else features.columns
+    encodes = bool(features.preprocess and features.preprocess.encodes_table)
+    counts_classes = len(labels) == 1 and not labels[0].encoded_as
+    return Selection(
+        features=features.columns,
+        preprocess=None if encodes else features.preprocess,
+        for_preprocess=given[len(features.columns) :],
+        labels=labels,
+        weight=targets.weight and targets.weight[1],
+        indicator=schema.scalar(
+            params.getValidationIndicatorCol(), "validationIndicatorCol", "held_out"
+        ),
+        validation_fraction=params.getValidationFraction(),
+        drop_invalid=params.getHandleInvalid() in ("skip", "keep"),
+        seed=params.getSeed(),
+        wants_moments=wants_moments,
+        wants_digest=bool(params.getCheckpointPath()),
+        wants_class_counts=targets.class_weight == "balanced" and counts_classes,
+        wants_profile=encodes,
+    )
+
+
+def store_path_of(params: EstimatorParams, spark: SparkSession) -> Location | None:
+    path = params.getStorePath() or context.setting(spark, "spark.dlml.storePath")
+    return paths.locate(spark, path, params.getStorageOptions()) if path else None
+
+
+def checkpoint_path_of(params: EstimatorParams, spark: SparkSession) -> Location | None:
+    path = params.getCheckpointPath()
+    return paths.locate(spark, path, params.getStorageOptions()) if path else None
+
+
+def config_of(params: EstimatorParams, spark: SparkSession) -> TrainConfig:
+    patience, monitor = params.getEarlyStoppingPatience(), params.getEarlyStoppingMetric()
+    validates = params.getValidationIndicatorCol() or params.getValidationFraction()
+    if patience is not None and monitor.startswith("val_") and not validates:
+        raise ConfigError(
+            f"earlyStoppingPatience is set and earlyStoppingMetric is {monitor!r}, but no rows "
+            "are held out. Set validationFraction or validationIndicatorCol."
+        )
+    limit = params.getMemoryLimit()
+    config = TrainConfig(
+        callbacks=params.getCallbacks(),
+        epochs=params.getEpochs(),
+        batch_size=params.getBatchSize(),
+        epoch_steps=params.getStepsPerEpoch(),
+        augment=params.getAugment(),
+        shuffle=params.getShuffle(),
+        seed=params.getSeed(),
+        patience=patience,
+        monitor=monitor,
+        greater_is_better=params.getGreaterIsBetter(),
+        threshold=params.getThreshold(),
+        workers=params.getNumWorkers(),
+        device=params.getDevice(),
+        precision=params.getPrecision(),
+        gpu_fast_paths=context.gpu_fast_paths(spark),
+        memory_limit=converters.to_bytes(limit) if limit else None,
+        **_of_the_step(params) | _of_the_framework(params),
+    )
+    return replace(config, **dict(params._config_fields))
+
+
+def _of_the_step(params: EstimatorParams) -> dict[str, Any]:
+    if not isinstance(params, StepParams):
+        return {}
+    loss, labels = params.getLoss(), max(1, len(label_names(params)))
+    losses = tuple(loss) if isinstance(loss, list | tuple) else (loss,) * labels
+    if len(losses) != labels:
+        raise ConfigError(
+            f"loss has {len(losses)} entries, but there are {labels} labels. Give one loss for "
+            "each entry of labelCols, or a single one for all."
+        )
+    return {
+        "losses": losses,
+        "loss_weights": tuple(params.getLossWeights() or ()) or None,
+        "optimizer": params.getOptimizer(),
+        "optimizer_params": params.getOptimizerParams(),
+        "learning_rate": params.getLearningRate(),
+        "scheduler": params.getLrScheduler(),
+        "scheduler_params": params.getLrSchedulerParams(),
+        "warmup": params.getWarmup(),
+        "metrics": params.getMetrics(),
+        "accumulation_steps": params.getAccumulationSteps(),
+        "max_grad_norm": params.getMaxGradNorm(),
+        "compile": params.getCompile(),
+    }
+
+
+def _of_the_framework(params: EstimatorParams) -> dict[str, Any]:
+    if isinstance(params, LightningParams):
+        return {"trainer_params": params.getTrainerParams()}
+    if not isinstance(params, TorchParams):
+        return {}
+    parallelism = Parallelism(
+        strategy=params.getStrategy(),
+        cpu_offload=params.getCpuOffload(),
+        activation_checkpointing=params.getActivationCheckpointing(),
+        tensor_plan=params.getTensorParallel(),
+        tensor_size=params.getTensorParallelSize(),
+        compression=params.getGradientCompression(),
+    )
+    factors = params.getLearningRateFactors()
+    return {"step": params.getTrainStep(), "rate_factors": factors, "parallelism": parallelism}
+
+
+def look_up(
+    params: EstimatorParams, schema: Schema, features: Features, has_own_loss: bool
+) -> tuple[Targets, Features]:
+    """Return the targets, and the features with the label columns that `preprocess` gets."""
+    function, names = params.getPreprocess(), label_names(params)
+    param = "labelCols" if params.isSet("labelCols") else "labelCol"
+    are_optional = has_own_loss and not (names and params.isSet(param))
+    if are_optional and isinstance(function, Preprocessor) and function.makesLabels:
+        names = []  # Whatever happens to be called "label" is none.
+    handed, problems = label_columns(function), {}
+    makes_labels = function and not isinstance(function, EncodeTable)
+    if isinstance(function, Mapping) and features.preprocess:
+        handed += [name for name in function if name not in features.preprocess.names]
+
+    def column(name: str, key: str) -> Column | None:
+        problems[name] = f"preprocess gets the column {name!r}. Leave that to {param}."
+        if name in handed:
+            return None
+        if params._indexes_classes:
+            del problems[name]
+            return raw_table.class_label(schema.field(name, param), key)
+        try:
+            found = schema.column(name, param, key)
+        except DataError as error:
+            problems[name] = str(error)
+            takes_any = callable(function) and not isinstance(function, Preprocessor)
+            if not schema.has(name) and (makes_labels or are_optional):
+                return None
+            if not (schema.has(name) and takes_any):
+                raise
+            handed.append(name)
+            return None
+        del problems[name]
+        return found
+
+    labels = {name: column(name, f"y{index}") for index, name in enumerate(names)}
+    if not names:
+        problems[MADE_LABELS] = "labelCol is '', but the loss needs a label. Set labelCol."
+        labels = {MADE_LABELS: None}
+        if not function and not has_own_loss:
+            raise ConfigError(f"{problems[MADE_LABELS]} Or compute the loss in a step of your own.")
+    weight = None
+    if name := params.getWeightCol():
+        problems |= {name: f"preprocess gets weightCol {name!r}."} if name in handed else {}
+        weight = name, None if name in handed else schema.scalar(name, "weightCol", "weight")
+    targets = Targets(
+        labels=labels,
+        weight=weight,
+        problems=problems,
+        are_optional=are_optional,
+        class_weight=params.getClassWeight(),
+    )
+    if features.preprocess:
+        raw = {
+            name: schema.for_preprocess(name, "preprocess", f"raw{index}")
+            for index, name in enumerate(dict.fromkeys(handed))
+            if name not in features.preprocess.names
+        }
+        features = replace(features, preprocess=features.preprocess.with_labels(raw))
+    return targets, features

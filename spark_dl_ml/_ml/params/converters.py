@@ -1,0 +1,173 @@
+"""Checks a Param's value as it is set. Each function raises a TypeError that says what it expects.
+
+JSON values stay JSON values, since CrossValidator saves its grid after these have seen it.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from spark_dl_ml._data.limits import parse_size
+from spark_dl_ml._errors import suggest
+from spark_dl_ml._storage.locations import check_no_credentials
+
+T = TypeVar("T")
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError("Expected a string.")
+    return value
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise TypeError("Expected a path.")
+    check_no_credentials(os.fspath(value))
+    return os.fspath(value)
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError("Expected True or False.")
+    return bool(value)
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
+    def convert(value: Any) -> int:
+        is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+        if not is_whole or isinstance(value, bool) or value < least:
+            raise TypeError(f"Expected a whole number of at least {least}.")
+        if value > most:
+            raise TypeError(f"Expected a whole number of at most {most}.")
+        return int(value)
+
+    return convert
+
+
+def verbosity(value: Any) -> int:
+    return int(value) if isinstance(value, bool) else whole(0)(value)
+
+
+def number(low: float, high: float = math.inf, *, closed: bool = False) -> Callable[[Any], float]:
+    def convert(value: Any) -> float:
+        given = (
+            float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+        )
+        if not (low < given < high or (closed and given in (low, high) and math.isfinite(given))):
+            lower = f"of at least {low}" if closed else f"above {low}"
+            upper = f" and {'at most' if closed else 'below'} {high}" if high < math.inf else ""
+            raise TypeError(f"Expected a number {lower}{upper}.")
+        return given
+
+    return convert
+
+
+def one_of(*options: str) -> Callable[[Any], str]:
+    def convert(value: Any) -> str:
+        if not isinstance(value, str) or value not in options:
+            raise TypeError(suggest(value, options))
+        return value
+
+    return convert
+
+
+def keywords(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError("Expected a dict of keyword arguments.")
+    return dict(value)
+
+
+def list_of(convert: Callable[[Any], T], *, empty: bool = False) -> Callable[[Any], list[T]]:
+    def convert_all(value: Any) -> list[T]:
+        if not isinstance(value, list | tuple | np.ndarray):
+            raise TypeError("Expected a list.")
+        if not len(value) and not empty:
+            raise TypeError("Expected a list that is not empty.")
+        return [convert(entry) for entry in value]
+
+    return convert_all
+
+
+def optional(convert: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    return lambda value: None if value is None else convert(value)
+
+
+def text_or_texts(value: Any) -> str | list[str]:
+    return value if isinstance(value, str) else list_of(text)(value)
+
+
+def shape(value: Any) -> list[int]:
+    try:
+        return list_of(whole(1), empty=True)(value)
+    except TypeError:
+        raise TypeError(
+            "Expected for each input a list of positive sizes, with no batch axis: [[1, 28, 28]]."
+        ) from None
+
+
+def function(value: Any) -> Callable[..., Any]:
+    if not callable(value) or isinstance(value, type):
+        raise TypeError("Expected a function, or an instance that can be called.")
+    return value
+
+
+def function_or_functions(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return function(value)
+    if not value:
+        raise TypeError("Expected a function, or a dict with one for some columns.")
+    return {name: function(each) for name, each in keywords(value).items()}
+
+
+def steps_or_fraction(value: Any) -> int | float:
+    with suppress(TypeError):
+        return whole(0)(value)
+    with suppress(TypeError):
+        return number(0, 1)(value)
+    raise TypeError("Expected a whole number of steps, or a fraction between 0 and 1.")
+
+
+def factors(value: Any) -> dict[Any, float]:
+    if not isinstance(value, Mapping):
+        raise TypeError("Expected a dict of numbers.")
+    return {key: number(0, closed=True)(each) for key, each in value.items()}
+
+
+def name_or_function(value: Any) -> Any:
+    if not isinstance(value, str) and not callable(value):
+        raise TypeError("Expected a name or a function.")
+    return value
+
+
+def size(value: Any) -> int | str:
+    if to_bytes(value) < 1024:
+        raise TypeError("Expected at least '1k'. A plain number counts bytes; '4g' is 4 GiB.")
+    return value if isinstance(value, str) else int(value)
+
+
+def to_bytes(value: Any) -> int:
+    """Read a size as Spark writes it: "2g" is 2 GiB."""
+    if not isinstance(value, str):
+        return whole(1)(value)
+    if not (result := parse_size(value)):
+        raise TypeError("Expected a number of bytes, or a size such as '512m' or '2g'.")
+    return result
+
+
+def is_json(value: object) -> bool:
+    """Whether it comes back from JSON as it is: a tuple, for one, does not."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(entry) for key, entry in value.items())
+    if type(value) is list:
+        return all(map(is_json, value))
+    return value is None or type(value) in (bool, int, float, str)

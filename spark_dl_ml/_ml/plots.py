@@ -1,0 +1,64 @@
+"""Learning curves and importances, with matplotlib."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from spark_dl_ml._dependencies import require
+from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._train.trainer import EpochRecord
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot_history(history: Sequence[EpochRecord], metric: str, ax: "Axes | None") -> "Axes":
+    if not history:
+        raise ConfigError("This model has no history, as it was not fitted here.")
+    if metric not in history[0]:
+        raise ConfigError(f"history has no {metric!r}. {suggest(metric, history[0])}")
+    ax = _by_epoch(metric, ax)
+    for name in filter(history[0].__contains__, (metric, f"val_{metric}")):
+        epochs = [each["epoch"] for each in history]
+        ax.plot(epochs, [each.get(name, math.nan) for each in history], marker=".", label=name)
+    ax.legend()
+    return ax
+
+
+def plot_trials(scores: Sequence[list[float]], best: int, metric: str, ax: "Axes | None") -> "Axes":
+    ax = _by_epoch(metric, ax)
+    for index, curve in enumerate(scores):
+        epochs = range(1, len(curve) + 1)
+        if index == best:
+            ax.plot(
+                epochs, curve, marker=".", linewidth=2, zorder=3, label=f"trial {best}, the best"
+            )
+        else:
+            ax.plot(epochs, curve, marker=".", linewidth=1, color="0.65")
+    ax.legend()
+    return ax
+
+
+def plot_importances(importances: pd.DataFrame, ax: "Axes | None") -> "Axes":
+    if not {"feature", "importance", "std"} <= set(importances.columns):
+        raise ConfigError("Pass a Spark DataFrame of rows, or what featureImportances returned.")
+    ax, upwards = ax or _new_axes(), importances[::-1]
+    ax.barh(upwards["feature"], upwards["importance"], xerr=upwards["std"])
+    ax.set(xlabel="growth of the error when the column is shuffled")
+    return ax
+
+
+def _new_axes() -> "Axes":
+    require("matplotlib", "A plot")
+    from matplotlib import pyplot
+
+    return pyplot.subplots()[1]
+
+
+def _by_epoch(metric: str, ax: "Axes | None") -> "Axes":
+    ax = ax or _new_axes()
+    ax.set(xlabel="epoch", ylabel=metric)
+    ax.locator_params(axis="x", integer=True)
+    return ax

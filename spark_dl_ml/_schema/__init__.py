@@ -1,1 +1,0 @@
-"""A DataFrame's schema: looking up the Params' columns, their types, and selecting them."""

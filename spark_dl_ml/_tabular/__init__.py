@@ -1,1 +1,0 @@
-"""The stages that fit a raw table in one line, as thin ones over `TorchEstimator`."""

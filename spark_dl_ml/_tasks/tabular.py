@@ -1,0 +1,208 @@
+"""The tabular stages, which take a table as it is."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+
+import pandas as pd
+from pyspark.sql import DataFrame, types
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._data.encode_table import EncodeTable
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames.sources import Source
+from spark_dl_ml._log import log
+from spark_dl_ml._ml import plots
+from spark_dl_ml._ml.estimator import BaseEstimator
+from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._tasks.importances import by_permutation
+from spark_dl_ml._tasks.tabular_params import (
+    ClassifierKeywords,
+    ClassifierParams,
+    PredictedLabelParams,
+    TableLabelParams,
+    TabularKeywords,
+    TabularParams,
+)
+from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
+from spark_dl_ml._train.config import TrainConfig
+
+VALIDATION_FRACTION = 0.1
+
+_EPOCHS = 40
+_STEPS_PER_PASS = 64
+# Where 40 passes would be more rows than this, there are fewer, but no fewer than _LEAST_PASSES.
+_ROWS_TO_SEE = 600_000
+_LEAST_PASSES = 2
+_LEAST_EPOCHS = 10
+_VALIDATION_ROWS = 20_000
+
+
+class TableTrainer(TorchEstimator, PredictedLabelParams):
+    _hides_categories = True
+
+    def _sized_for(self, config: TrainConfig, rows: int) -> TrainConfig:
+        if not self.isSet(self.batchSize):
+            config = replace(config, batch_size=batch_size(rows, config.workers))
+        if not self.isSet(self.epochs):
+            epochs, steps = epochs_and_steps(rows, config.batch_size)
+            config = replace(config, epochs=epochs, epoch_steps=steps)
+        sizes = config.epochs, config.steps_per_epoch(rows), config.batch_size
+        log.info("At most %d epochs of %d steps, of %d rows each (epochs, batchSize)", *sizes)
+        # Of a large table's held-out rows, each epoch needs only some.
+        wanted = max(_VALIDATION_ROWS, rows // 100)
+        is_random = not self.getValidationIndicatorCol()
+        return replace(
+            config, validation_steps=-(-wanted // config.batch_size) if is_random else None
+        )
+
+
+def batch_size(rows: int, workers: int) -> int:
+    """Choose a power of two that gives a small table enough steps, and a large one not too many."""
+    size = max(32, min(rows / _STEPS_PER_PASS, 256), min(math.sqrt(rows) / 2, 4096))
+    return max(2 ** round(math.log2(size)), workers)
+
+
+def epochs_and_steps(rows: int, batch: int) -> tuple[int, int | None]:
+    """Choose the epochs, and their steps if one is less than a pass over the rows."""
+    passes = min(_EPOCHS, max(_LEAST_PASSES, round(_ROWS_TO_SEE / rows)))
+    if passes >= _LEAST_EPOCHS:
+        return passes, None
+    return _LEAST_EPOCHS, -(-passes * -(-rows // batch) // _LEAST_EPOCHS)
+
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class TabularModel(TorchModel, TableLabelParams):
+    def featureImportances(
+        self,
+        dataset: DataFrame,
+        *,
+        weightCol: str | None = None,
+        repeats: int = 3,
+        maxRows: int = 100_000,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Measure on the cluster how much the error grows when a column's values are shuffled.
+
+        The result has `feature`, `importance` and its `std` over the `repeats`, most important
+        first. The error is log loss or RMSE, on at most `maxRows` random rows that have a label.
+        """
+        if not self._heads:
+            raise ConfigError(f"{type(self).__name__} has no network. Fit an estimator for one.")
+        return by_permutation(self, dataset, weightCol, repeats, maxRows, seed)
+
+    def plotImportances(
+        self, data: DataFrame | pd.DataFrame, top: int = 20, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Plot the `top` columns, of rows to measure on or of what `featureImportances` gave."""
+        importances = data if isinstance(data, pd.DataFrame) else self.featureImportances(data)
+        return plots.plot_importances(importances[:top], ax)
+
+
+class TabularClassifierModel(TabularModel, PredictedLabelParams):
+    """What `TabularClassifier.fit` returns: a `TorchModel` that also adds `predictedLabel`.
+
+    >>> model.transform(new).select("predictedLabel", "probability")
+    >>> model.featureImportances(test)
+    """
+
+
+class TabularRegressorModel(TabularModel):
+    """What `TabularRegressor.fit` returns: a `TorchModel` that takes the raw columns.
+
+    >>> model.transform(new).select("prediction")
+    >>> model.featureImportances(test)
+    """
+
+
+T = TypeVar("T", bound=TabularModel)
+
+
+class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
+    _framework = "torch"
+    _other_arguments = ()
+    _task: ClassVar[str]
+
+    def _fit_params(self, source: Source) -> TableTrainer:
+        # These import torch, which naming a stage must not.
+        from spark_dl_ml._tasks.tabular_step import train_step
+        from spark_dl_ml.models import TabularEnsemble
+
+        if not self.getLabelCol():
+            raise ConfigError(f"labelCol is '', but {type(self).__name__} needs a label.")
+        trainer = TableTrainer(
+            model=TabularEnsemble,
+            trainStep=train_step,
+            preprocess=EncodeTable(self.getCategoricalCols()),
+            optimizer="adamw",
+            optimizerParams={"betas": [0.9, 0.95], "weight_decay": 0.02},
+            learningRateFactors={"embed_*": 4},
+            lrScheduler="linear",
+            warmup=0.1,
+        )
+        values = {param.name: value for param, value in self.extractParamMap().items()}
+        if "threshold" in values and not self.isSet("threshold"):
+            del values["threshold"]  # Once set, even its default would clash with thresholds.
+        trainer._set(task=self._task, **{n: v for n, v in values.items() if trainer.hasParam(n)})
+        trainer.setHandleInvalid("keep")  # A fit drops the rows without a label or a weight.
+        if not self.getValidationIndicatorCol() and not self.getValidationFraction():
+            trainer.setValidationFraction(VALIDATION_FRACTION)
+        trainer._excluded_columns = self.getExcludeCols()
+        trainer._indexes_classes = self._task == "classification"
+        return trainer._resetUid(self.uid)
+
+    def _make_model(self, fit: Fit) -> T:
+        return super()._make_model(fit)._set(handleInvalid=self.getHandleInvalid())
+
+
+class TabularClassifier(TabularEstimator[TabularClassifierModel], ClassifierParams):
+    """Learns to predict a class from a raw table, with its strings, nulls and dates.
+
+    It needs no other stage and no tuning. `explainParams()` lists the Params.
+
+    >>> model = TabularClassifier(labelCol="churned").fit(customers)
+    >>> model.transform(new).select("predictedLabel", "probability")
+    """
+
+    _model_class = TabularClassifierModel
+    _task = "classification"
+
+    def __init__(self, **params: Unpack[ClassifierKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Unpack[ClassifierKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+
+class TabularRegressor(TabularEstimator[TabularRegressorModel]):
+    """Learns to predict a number from a raw table, with its strings, nulls and dates.
+
+    It needs no other stage and no tuning. `explainParams()` lists the Params.
+
+    >>> TabularRegressor(labelCol="price").fit(sales).transform(new).select("prediction")
+    """
+
+    _model_class = TabularRegressorModel
+    _task = "regression"
+
+    def __init__(self, **params: Unpack[TabularKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Unpack[TabularKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def _fit_params(self, source: Source) -> TableTrainer:
+        label = self.getLabelCol()
+        if label and source.schema.type_of(label, "labelCol") == types.StringType():
+            raise DataError(
+                f"labelCol names column {label!r}, which holds strings. Cast it to double, or for "
+                "classes use TabularClassifier."
+            )
+        return super()._fit_params(source)

@@ -1,0 +1,157 @@
+"""The stage that writes text with a Hugging Face language model."""
+
+from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from typing import Any, Literal, TypedDict
+
+import pandas as pd
+from pyspark.ml import Transformer
+from pyspark.sql import DataFrame
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._errors import ConfigError, warn
+from spark_dl_ml._ml.params import converters as to
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams, accessors
+from spark_dl_ml._ml.persistence import Persistent, SavedStage
+from spark_dl_ml._torch.stages import TorchModel
+
+
+def _generate_keywords(value: Any) -> dict[str, Any]:
+    """Keep a `GenerationConfig` as a dict, which can be saved."""
+    keywords = to.keywords({"generation_config": value} if _is_config(value) else value)
+    return {name: v.to_diff_dict() if _is_config(v) else v for name, v in keywords.items()}
+
+
+def _is_config(value: Any) -> bool:
+    return any(each.__name__ == "GenerationConfig" for each in type(value).__mro__)
+
+
+class GenerationParams(HasParams):
+    """TextGenerator"""
+
+    featuresCol = AutoParam("The prompts.", to.text, "features")
+    getFeaturesCol, setFeaturesCol = accessors(featuresCol)
+
+    predictionCol = AutoParam("What the model writes.", to.text, "prediction")
+    getPredictionCol, setPredictionCol = accessors(predictionCol)
+
+    maxNewTokens = AutoParam("The most tokens to write for a row.", to.whole(1), 64)
+    getMaxNewTokens, setMaxNewTokens = accessors(maxNewTokens)
+
+    generateParams = AutoParam(
+        "Keyword arguments for the model's generate, such as num_beams, or a GenerationConfig.",
+        _generate_keywords,
+        {},
+    )
+    getGenerateParams, setGenerateParams = accessors(generateParams)
+
+    seed = AutoParam("Seeds sampling, together with each prompt.", to.whole(0), 0)
+    getSeed, setSeed = accessors(seed)
+
+    handleInvalid = AutoParam(
+        "For a null or too long prompt: 'error', 'skip' the row, or 'keep' it with a null.",
+        to.one_of("error", "skip", "keep"),
+        "error",
+    )
+    getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
+
+    errorCol = AutoParam("Under 'keep': why a row has no text, and else null.", to.text)
+    getErrorCol, setErrorCol = accessors(errorCol)
+
+    inferenceBatchSize = AutoParam("Prompts per call of the model.", to.whole(1), 16)
+    getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
+
+    device = AutoParam("As for a TorchModel.", to.one_of("auto", "cpu", "cuda"), "auto")
+    getDevice, setDevice = accessors(device)
+
+    precision = AutoParam("As for a TorchModel.", to.one_of("fp32", "tf32", "bf16", "fp16"), "fp32")
+    getPrecision, setPrecision = accessors(precision)
+
+
+class GenerationKeywords(TypedDict, total=False):
+    featuresCol: str
+    predictionCol: str
+    maxNewTokens: int
+    generateParams: Mapping[str, Any]
+    seed: int
+    handleInvalid: Literal["error", "skip", "keep"]
+    errorCol: str
+    inferenceBatchSize: int
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["fp32", "tf32", "bf16", "fp16"]
+
+
+class TextGenerator(Transformer, GenerationParams, Persistent):
+    """Writes a string for each prompt, greedily unless `generateParams` say otherwise.
+
+    `model` is a Hugging Face model that has `generate`, or a `TorchModel` with one. `tokenizer` is
+    a tokenizer, its name or folder, or a `Tokenize`. The prompt is not repeated in the result.
+
+    >>> TextGenerator(model=tuned.getModel(), tokenizer=name, featuresCol="prompt").transform(df)
+    """
+
+    _other_arguments = ("model", "tokenizer")
+
+    def __init__(
+        self, *, model: Any = None, tokenizer: Any = None, **params: Unpack[GenerationKeywords]
+    ) -> None:
+        super().__init__()
+        self._set(**params)
+        self._model = TorchModel()
+        if model is None and tokenizer is None:
+            return
+        network = model.getModel() if isinstance(model, TorchModel) else model
+        if not hasattr(network, "generate") or tokenizer is None:
+            raise ConfigError(
+                "TextGenerator needs a tokenizer, and a model that has generate, such as an "
+                f"AutoModelForCausalLM. It got {tokenizer!r:.40} and a {type(network).__name__}."
+            )
+        tokenize = import_module("spark_dl_ml.preprocess").Tokenize
+        preprocess = tokenizer if isinstance(tokenizer, tokenize) else tokenize(tokenizer)
+        self._model = TorchModel(model=network, preprocess=preprocess, outputSchema="string")
+
+    def setParams(self, **params: Unpack[GenerationKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
+
+    def getModel(self) -> Any:
+        """Return a copy of the network, on the CPU."""
+        return self._model.getModel()
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Write the texts for a pandas DataFrame in this process."""
+        return self._scorer().predict(frame)
+
+    def logModel(self, name: str, **options: Any) -> Any:
+        """Log an MLflow pyfunc model, as `TorchModel.logModel` does."""
+        scorer = self._scorer()
+        column = {"name": self.getFeaturesCol(), "type": "string", "nullable": True, "metadata": {}}
+        scorer._fields = [column]
+        return scorer.logModel(name, **options)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        return self._scorer().transform(dataset)
+
+    def _scorer(self) -> TorchModel:
+        if (tokenize := self._model.getPreprocess()) is None:
+            raise ConfigError("TextGenerator has no network. Pass model and tokenizer.")
+        options = self.getGenerateParams()
+        if taken := {"max_new_tokens", "max_length"} & options.keys():
+            raise ConfigError(f"generateParams has {min(taken)!r}. Set maxNewTokens instead.")
+        config = options.get("generation_config") or {}
+        if self.isSet(self.seed) and not (config | options).get("do_sample"):
+            warn("seed does nothing, as generateParams has no do_sample.")
+        if self.isSet(self.maxNewTokens) or not config.get("max_new_tokens"):
+            options = options | {"max_new_tokens": self.getMaxNewTokens()}
+        tokenize = tokenize._for_prompts()
+        step = partial(tokenize.generate, seed=self.getSeed(), **options)
+        scorer = self._model.copy().setParams(preprocess=tokenize, predictStep=step)
+        shared = (param.name for param in self.params if scorer.hasParam(param.name))
+        return scorer._set(**{name: self.getOrDefault(name) for name in shared})
+
+    def _contents(self) -> SavedStage:
+        return SavedStage(params=self._values_to_save(), stages={"model": self._model})
+
+    def _restore(self, contents: SavedStage) -> None:
+        self._model = contents.stages["model"]

@@ -1,0 +1,145 @@
+"""Makes Lightning's `Trainer` for one rank, on the device and the process group that it has."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch.scoring import lightning_hooks
+from spark_dl_ml._torch.training.group import Group
+from spark_dl_ml._train.config import TrainConfig
+
+OURS = {
+    **dict.fromkeys(
+        ("accelerator", "devices", "num_nodes", "strategy"), "Set numWorkers and device."
+    ),
+    **dict.fromkeys(
+        ("max_epochs", "min_epochs", "min_steps", "fast_dev_run", "overfit_batches"),
+        "Set epochs and stepsPerEpoch.",
+    ),
+    **{name: f"Set the Param {name}." for name in ("precision", "callbacks")},
+    "use_distributed_sampler": "The rows are dealt out already.",
+}
+"""The Trainer's arguments that `trainerParams` cannot have, with what to do instead."""
+
+_QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+_PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+
+def package_of(module: Any) -> Any:
+    if package := lightning_hooks.package_of(module):
+        return package
+    raise ConfigError(
+        f"model must be a LightningModule, but is a {type(module).__name__}. Use TorchEstimator."
+    )
+
+
+def make_trainer(
+    package: Any,
+    group: Group,
+    config: TrainConfig,
+    callbacks: list[Any],
+    weigh: Callable[[Tensor], Tensor],
+    **overrides: Any,
+) -> Any:
+    """`weigh` gets each loss before its backward pass, and returns the one to use."""
+    if config.precision == "fp16" and not group.on_gpu:
+        raise ConfigError("Lightning has no precision 'fp16' on CPUs. Use 'bf16'.")
+    return package.Trainer(
+        **_QUIET | {"num_sanity_val_steps": 0} | config.trainer_params | overrides,
+        accelerator=group.device.type,
+        devices=1,
+        num_nodes=group.world,
+        strategy=_strategy(package, group, weigh),
+        precision=_PRECISIONS.get(config.precision, "32-true"),
+        max_epochs=config.epochs,
+        use_distributed_sampler=False,
+        callbacks=callbacks,
+    )
+
+
+def _strategy(package: Any, group: Group, weigh: Callable[[Tensor], Tensor]) -> Any:
+    strategies = package.strategies
+    base: Any = strategies.DDPStrategy if group.world > 1 else strategies.SingleDeviceStrategy
+
+    class Weighing(base):
+        def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return super().backward(weigh(closure_loss), *args, **kwargs)
+
+    if group.world == 1:
+        return Weighing(group.device)
+
+    class Connected(import_module(f"{package.__name__}.plugins.environments").LightningEnvironment):  # type: ignore[misc]
+        """Tells Lightning that the ranks run already, each as a node of its own."""
+
+        creates_processes_externally = True
+
+        def local_rank(self) -> int:
+            return 0
+
+        def node_rank(self) -> int:
+            return group.rank
+
+    return Weighing(
+        cluster_environment=Connected(),
+        timeout=timedelta(seconds=group.timeout),
+        find_unused_parameters=True,
+    )
+
+
+_WITH_OUTPUTS = ("training_epoch_end", "validation_epoch_end")
+OF_CALLBACKS = ("on_init_start", "on_init_end", "on_epoch_start", "on_epoch_end")
+
+
+@contextmanager
+def calling(package: Any, module: Any, callbacks: list[Any]) -> Iterator[Any]:
+    """Hide the module's old hooks for a block, and yield the callback that calls them."""
+    hooks = {name: getattr(module, name) for name in _WITH_OUTPUTS if hasattr(module, name)}
+    outputs: dict[str, list[Any]] = {name: [] for name in hooks}
+
+    def tell(name: str, *arguments: Any) -> None:
+        for callback in filter(lambda each: hasattr(each, name), callbacks):
+            getattr(callback, name)(*arguments)
+
+    def keep(name: str, output: Any) -> None:
+        if name in hooks and output is not None:
+            outputs[name].append(output)
+
+    def end(name: str, trainer: Any) -> None:
+        if name in hooks:
+            hooks[name](outputs[name])
+            outputs[name] = []
+        tell("on_epoch_end", trainer, module)
+
+    class OldHooks(package.Callback):
+        def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
+            tell("on_init_start", trainer)
+            tell("on_init_end", trainer)
+
+        def on_train_epoch_start(self, *arguments: Any) -> None:
+            tell("on_epoch_start", *arguments)
+
+        on_validation_epoch_start = on_train_epoch_start
+
+        def on_train_batch_end(self, _: Any, __: Any, output: Any, *___: Any) -> None:
+            keep("training_epoch_end", output)
+
+        def on_validation_batch_end(self, _: Any, __: Any, output: Any, *___: Any) -> None:
+            keep("validation_epoch_end", output)
+
+        def on_train_epoch_end(self, trainer: Any, _: Any) -> None:
+            end("training_epoch_end", trainer)
+
+        def on_validation_epoch_end(self, trainer: Any, _: Any) -> None:
+            end("validation_epoch_end", trainer)
+
+    vars(module).update(dict.fromkeys(hooks))
+    try:
+        yield OldHooks()
+    finally:
+        for name in hooks:
+            del vars(module)[name]

@@ -1,0 +1,29 @@
+"""The Spark ML stage for Lightning."""
+
+from typing_extensions import Self, Unpack
+
+from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.params.frameworks import LightningParams
+from spark_dl_ml._ml.params.keywords import LightningKeywords
+from spark_dl_ml._torch.stages import TorchModel
+
+
+class LightningEstimator(NetworkEstimator[TorchModel], LightningParams):
+    """Trains an unchanged LightningModule on a DataFrame, with Lightning's own `Trainer`.
+
+    The module's steps get each batch as a DataLoader would give it: `(features, label)`. What it
+    logs goes to `history`, and `fit` returns a `TorchModel`. `explainParams()` lists the Params.
+
+    >>> LightningEstimator(model=module, trainerParams={"gradient_clip_val": 1.0}).fit(train)
+    """
+
+    _framework = "lightning"
+    _model_class = TorchModel
+
+    def __init__(self, **params: Unpack[LightningKeywords]) -> None:
+        super().__init__()
+        self._set(**params)
+
+    def setParams(self, **params: Unpack[LightningKeywords]) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)

@@ -1,1 +1,0 @@
-"""Cuts a network into the stages of a pipeline, without a change to its code."""

@@ -1,0 +1,1 @@
+"""What only scoring asks of PyTorch."""

@@ -1,0 +1,144 @@
+"""Runs one stage's part of a step.
+
+Every stage runs the user's code from its beginning, and so makes masks and the like for itself. The
+blocks before its own return NaN at once. Its first block gets what the stage before has sent, and
+the call of the next stage's first block ends the run. If anything else crosses a cut, NaN shows it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._network.seeds import seed_python
+from spark_dl_ml._torch import internals, rollback
+from spark_dl_ml._torch.strategies.blocks import replace_forward
+from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts
+from spark_dl_ml._torch.training import state
+
+T = TypeVar("T")
+
+
+class _Reached(BaseException):
+    """Ends a run at the next stage. The user's `except Exception` lets it pass."""
+
+
+class Stage:
+    def __init__(self, network: nn.Module, cuts: Cuts, index: int) -> None:
+        self._cuts, self._calls = cuts, [network.get_submodule(name) for name in cuts.calls]
+        self._start, self._stop = cuts.starts[index], [*cuts.starts, None][index + 1]
+        self.is_last = self._stop is None
+        owners = {each: cuts.owner(name) for name, each in network.named_parameters()}
+        self.foreign = [each for each, owner in owners.items() if owner not in (None, index)]
+        """The parameters that only other stages have."""
+
+    def run(self, step: Callable[[], T], received: Tensor | None, seed: int) -> Tensor | T:
+        """Return what to send on, or in the last stage what `step` returns."""
+        self._position, self._received, self._seed = 0, received, seed
+        seed_python(seed)  # What a step draws for the inputs must hold for the labels too.
+        self._reseed()
+        with ExitStack() as stack:
+            for module in set(self._calls):
+                stack.callback(replace_forward(module, partial(self._call, module, module.forward)))
+            try:
+                result = step()
+            except _Reached as reached:
+                return reached.args[0]
+            finally:
+                self._received = None
+        self._expect(None)
+        return result
+
+    def _call(self, module: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        self._expect(module)
+        position, given = self._position, first_argument(args, kwargs)
+        self._position += 1
+        if position == self._stop:
+            raise _Reached(given)
+        if position == self._start and self._received is not None:
+            args, kwargs = with_first(args, kwargs, self._received)
+        if position >= self._start:
+            result = forward(*args, **kwargs)
+        else:
+            result, length = _nan_like(given), self._cuts.lengths[position]
+            result = result if length is None else (result, *[None] * (length - 1))
+        self._reseed()
+        return result
+
+    def _expect(self, module: nn.Module | None) -> None:
+        if module is not [*self._calls, None][self._position]:
+            raise ConfigError(
+                "strategy 'pipeline' needs each step to call the same blocks in the same order, "
+                "but this one does not. Use strategy 'fsdp' or 'zero1'."
+            )
+
+    def _reseed(self) -> None:
+        """Make a block's random numbers independent of whether the earlier ones have run."""
+        torch.default_generator.manual_seed(self._seed + self._position)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(self._seed + self._position)
+
+
+def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return next(iter([*args, *kwargs.values()]), None)
+
+
+def with_first(
+    args: tuple[Any, ...], kwargs: dict[str, Any], values: Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    first = _overwritten(first_argument(args, kwargs), values)
+    return ((first, *args[1:]), kwargs) if args else ((), kwargs | {next(iter(kwargs)): first})
+
+
+def emptied(parameter: Tensor) -> Tensor:
+    """Return what a stage has of another's parameter."""
+    return parameter.new_empty(0, *parameter.shape[1:])
+
+
+def _nan_like(given: Any) -> Tensor:
+    given = given if isinstance(given, Tensor) else torch.empty(())
+    return torch.full_like(
+        given, torch.nan, dtype=None if given.is_floating_point() else torch.float32
+    )
+
+
+def _overwritten(given: Any, received: Tensor) -> Tensor:
+    """Put values into the caller's own tensor, which it may add to the block's output."""
+    if not isinstance(given, Tensor) or internals.is_view(given) or isinstance(given, nn.Parameter):
+        return received.clone()
+    given.detach_().data = torch.empty_like(received)
+    return given.copy_(received)
+
+
+# The buffers and attributes that steps change, such as running statistics and counters. Each is
+# taken from the first stage that has changed it. A later one may have run that code on NaN.
+
+
+Changes = dict[tuple[str, str], Any]
+"""New values, by the module's name and the member's."""
+
+
+def changes(network: nn.Module, before: rollback.Snapshot) -> Changes:
+    names, found = {module: name for name, module in network.named_modules()}, Changes()
+    for module, member, value in rollback.changes(before):
+        if isinstance(value, Tensor) and member in internals.own_buffers(module):
+            found[names[module], member] = value.detach().to("cpu", copy=True)
+        elif state.is_setting(member, value) and member != "training":
+            found[names[module], member] = value
+    return found
+
+
+def merge(by_stage: Sequence[Changes]) -> Changes:
+    return {key: value for each in reversed(by_stage) for key, value in each.items()}
+
+
+def apply(network: nn.Module, merged: Changes, device: torch.device) -> None:
+    for (module, member), value in merged.items():
+        if isinstance(value, Tensor):
+            state.restore_buffers(network.get_submodule(module), {member: value}, device)
+        else:
+            setattr(network.get_submodule(module), member, value)

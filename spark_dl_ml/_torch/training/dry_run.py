@@ -1,0 +1,183 @@
+"""Runs a sample batch through the loss, metrics and optimizer, and finds what will not train."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spark_dl_ml._data.collator import Batch
+from spark_dl_ml._errors import ConfigError, WrongResult
+from spark_dl_ml._network import ignored
+from spark_dl_ml._network.framework import DryRunReport
+from spark_dl_ml._torch import gathering, packing, strategies
+from spark_dl_ml._torch.callback import Callback
+from spark_dl_ml._torch.forward import Forward, augment, by_key, widened
+from spark_dl_ml._torch.rollback import rolled_back
+from spark_dl_ml._torch.scoring import lightning_hooks
+from spark_dl_ml._torch.strategies import activation_checkpointing, fsdp, pipeline_trial
+from spark_dl_ml._torch.training import loss_parameters, step_traits
+from spark_dl_ml._torch.training.autograd_graph import leaves, only_the_graph
+from spark_dl_ml._torch.training.buffers import allowing_single_row
+from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses
+from spark_dl_ml._torch.training.group import Group
+from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
+from spark_dl_ml._torch.training.optimizers import shadowed_params
+from spark_dl_ml._train.augmenting import try_augment
+from spark_dl_ml._train.trainer import TrainSetup
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on")]
+_LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.", "spark_dl_ml")
+_LIGHTNING_TRAINING = ("training_step", "validation_step", "configure_optimizers")
+
+
+def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport:
+    if hooks := lightning_hooks.batch_hooks(network):
+        raise WrongResult(
+            f"{type(network).__name__} defines {', '.join(hooks)}, which transform calls and this "
+            "fit would not. Use LightningEstimator."
+        )
+    # A loss or a metric may hold tensors on the driver's GPU, or state that a call changes.
+    setup = packing.copy_on_cpu(setup, "A Param")
+    take_back = loss_parameters.lend(network, setup.config)
+    try:
+        return _dry_run(network, setup, batch)
+    finally:
+        take_back()
+
+
+def _dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport:
+    config = setup.config
+    setup = replace(setup, traits=step_traits.find(network, setup, batch))
+    tracker = TorchLossTracker(setup, Forward(network), Group(torch.device("cpu")))
+    if setup.rows_are_known:
+        tracker.check_room()
+    with rolled_back(network.eval()), torch.no_grad():
+        result, masses = tracker.criterion.evaluate(batch), tracker.criterion.masses(batch)
+        tracker.record(batch, [result], tracker.told_mass([result]) if masses is None else masses)
+    directions = tracker.directions
+    if config.augment:
+        try_augment(partial(augment, config.augment, Forward(network)), batch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Five rows give metrics much to complain about.
+        tracker.finish()
+    found = shadowed_params(config, network, config.steps(setup.rows))
+    strategies.choose(config.parallelism).check(network, config)
+    if config.parallelism.strategy == "pipeline":
+        cuts = pipeline_trial.cut(
+            network, partial(_results, tracker.criterion, batch), config.workers
+        )
+        setup = replace(setup, traits=replace(setup.traits, cuts=cuts))
+    if config.parallelism.strategy == "fsdp":
+        uncalled = fsdp.uncalled(network, partial(_results, tracker.criterion, setup.example))
+        setup = replace(setup, traits=replace(setup.traits, uncalled=uncalled))
+    if config.parallelism.activation_checkpointing:
+        activation_checkpointing.plan(network)
+    if not callable(config.step):  # A step may call them.
+        found += ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
+    for callback in config.callbacks:
+        found += ignored.of_hooks(callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS)
+    if isinstance(tracker.criterion, LabelLosses):
+        found += _untrained(network, tracker.criterion, batch)
+    else:
+        _check_step_trains(network, tracker.criterion, batch)
+    return DryRunReport(directions, found, setup.traits)
+
+
+def unused_methods(network: nn.Module, trains: bool) -> list[str]:
+    names = [*_LIGHTNING_TRAINING] if trains else []
+    names += [] if lightning_hooks.package_of(network) else ["predict_step"]
+    return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
+
+
+def _results(criterion: Criterion, batch: Batch) -> list[Tensor]:
+    with gathering.running(Group(torch.device("cpu"))):
+        result = criterion.evaluate(batch.map(copy.deepcopy))
+    return [*result.totals, *result.outputs, *(mean for mean, _ in result.figures.values())]
+
+
+def _untrained(network: nn.Module, losses: LabelLosses, batch: Batch) -> list[str]:
+    """Refuse what would get no gradient, by the autograd graph of a call in training mode.
+
+    Returns a warning for each output that has none, but that `transform` will not give either.
+    """
+    returned = None
+    with rolled_back(network.eval()), torch.no_grad():
+        scored = Forward(network)(batch.map(copy.deepcopy).inputs).keys()
+    # In training a network may need the other ranks, or a callback's help.
+    with rolled_back(network), only_the_graph():
+        with suppress(Exception):
+            returned = Forward(network.train()).unnamed(batch.inputs)
+        if returned is None:
+            return []
+        try:
+            totals = losses.compare(widened(by_key(returned)), batch).totals
+        except ConfigError:
+            raise
+        except Exception:
+            return []
+    names = {parameter: name for name, parameter in network.named_parameters()}
+    trained, found = leaves(totals), []
+    if not trained & names.keys():
+        raise WrongResult(
+            "The loss has no gradient for any weight, so nothing would train. Do not detach or "
+            "round the output. If the model recomputes activations, pass use_reentrant=False."
+        )
+    _refuse_foreign(trained, network)
+    for key, output in _entries(returned).items():
+        spare = leaves(output) - trained
+        is_a_loss = isinstance(output, Tensor) and output.requires_grad and not output.ndim
+        weights = [name for each, name in names.items() if each in spare]
+        if is_a_loss or (weights and key in scored):
+            raise ignored.untrained_output(key, weights)
+        if weights:
+            found.append(
+                f"The model's output {key!r} reaches no loss and no column, so "
+                f"{', '.join(weights[:4])} only cost time."
+            )
+    return found
+
+
+def _check_step_trains(network: nn.Module, criterion: Criterion, batch: Batch) -> None:
+    with rolled_back(network), torch.enable_grad():
+        network.train()
+        with allowing_single_row(network):
+            (total,) = criterion.evaluate(batch).totals
+        trained = leaves([total])
+        own = [each for each in network.parameters() if each in trained]
+        if not own:
+            raise WrongResult(
+                "The step's loss has no gradient for any of the model's weights. Compute it from "
+                "the model that the step is given, and do not detach it. If it recomputes "
+                "activations, pass use_reentrant=False."
+            )
+        try:  # A loss may object to a label's type only in its backward pass.
+            torch.autograd.grad(total, own[-1])
+        except RuntimeError as error:
+            if "dtype" in str(error):
+                raise
+    _refuse_foreign(trained, network)
+
+
+def _refuse_foreign(trained: set[Tensor], network: nn.Module) -> None:
+    foreign = sum(isinstance(each, nn.Parameter) for each in trained - set(network.parameters()))
+    if foreign:
+        raise WrongResult(
+            f"The loss depends on {foreign} parameter(s) that are neither the model's nor a loss "
+            "module's, and would not train: layers in a plain list or a closure, or those of your "
+            "instance, of which fit trains a copy. Make them part of the model, or freeze them."
+        )
+
+
+def _entries(returned: Any) -> dict[str, Any]:
+    if hasattr(returned, "_asdict"):
+        return returned._asdict()
+    if isinstance(returned, Mapping):
+        return {str(key): each for key, each in returned.items()}
+    listed = returned if isinstance(returned, tuple | list) else [returned]
+    return {str(place): each for place, each in enumerate(listed)}

@@ -1,0 +1,238 @@
+"""The ranks of one fit, connected by torch.distributed. With one rank every call does nothing."""
+
+import io
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+
+# Imported while a group exists, as making an optimizer would do, this keeps its ports open forever.
+import torch.distributed.nn
+from torch import distributed
+
+from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._torch import internals, process
+from spark_dl_ml._worker.environment import environment
+from spark_dl_ml._worker.rank import (
+    LOOPBACK,
+    Rank,
+    batch_scheduling,
+    interface_settings,
+    own_addresses,
+)
+from spark_dl_ml._worker.rendezvous import open_store
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._pending: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
+
+    @contextmanager
+    def running(self, on_gpu: bool) -> Iterator[None]:
+        if not on_gpu:
+            started = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - started
+            return
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        yield
+        end.record()
+        self._pending.append((start, end))
+        self._collect()
+
+    def read(self) -> float:
+        if self._pending:
+            self._pending[-1][1].synchronize()
+            self._collect()
+        return self._seconds
+
+    def _collect(self) -> None:
+        while self._pending and self._pending[0][1].query():
+            start, end = self._pending.popleft()
+            self._seconds += start.elapsed_time(end) / 1000
+
+
+T = TypeVar("T")
+
+_WITH_NCCL = "cpu:gloo,cuda:nccl"
+_SETTLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Group:
+    device: torch.device
+    rank: int = 0
+    world: int = 1
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    """Runs while this rank waits for the others."""
+    timeout: float = 600
+    handle: Any = None
+    """torch's process group, if this is only a part of all ranks."""
+
+    def part(self, handle: Any) -> "Group":
+        return replace(self, rank=handle.rank(), world=handle.size(), handle=handle)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def share_timeout(self, handles: list[Any]) -> None:
+        """Give new process groups our timeout. torch gives them half an hour."""
+        for handle in handles:
+            internals.set_group_timeout(handle, self.timeout)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over the ranks, in place."""
+        if self.world > 1:
+            with self.waiting():
+                distributed.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """Start `sum` beside other work, and return what waits for its end."""
+        with _talking():
+            work = distributed.all_reduce(tensor, group=self.handle, async_op=True)
+
+        def wait() -> None:
+            with self.waiting():
+                work.wait()
+
+        return wait
+
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Overwrite a tensor with one rank's."""
+        if self.world > 1:
+            with self.waiting():
+                distributed.broadcast(tensor, group=self.handle, group_src=source)
+
+    def share(self, values: Any) -> torch.Tensor:
+        """Return rank 0's array or tensor. The others' have its type and number of axes."""
+        tensor = torch.as_tensor(values).to(self.device)
+        self.broadcast(shape := torch.tensor(tensor.shape))
+        shared = tensor.new_empty(shape.tolist()) if self.rank else tensor.contiguous()
+        self.broadcast(shared.view(-1).view(torch.uint8))
+        return shared
+
+    def send(self, tensor: torch.Tensor, to: int) -> None:
+        with self.waiting():
+            distributed.send(tensor, group=self.handle, group_dst=to)
+
+    def receive(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        """Overwrite a tensor with what a rank sends."""
+        with self.waiting():
+            distributed.recv(tensor, group=self.handle, group_src=source)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Collect tensors or plain values. Unlike `all_gather_object`, this runs no peer's code."""
+        if self.world == 1:
+            return [value]
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        sizes = torch.zeros(self.world, dtype=torch.int64)
+        sizes[self.rank] = buffer.tell()
+        everything = torch.zeros(int(self.sum(sizes).sum()), dtype=torch.uint8)
+        parts = everything.split(sizes.tolist())
+        parts[self.rank].copy_(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8))
+        self.sum(everything)
+        return [torch.load(io.BytesIO(part.numpy().tobytes()), weights_only=True) for part in parts]
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        with _talking(), self.stopwatch.running(self.on_gpu):
+            yield
+
+
+@contextmanager
+def connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
+    process.claim(gpu, rank.threads)
+    try:
+        with _connect(rank, gpu) as group:
+            yield group
+    finally:
+        process.claim(None, rank.resources.cores)  # This process may serve other tasks.
+
+
+@contextmanager
+def _connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    if rank.listener is None:
+        yield Group(device)
+        return
+    # Groups that a strategy makes later read the same settings.
+    with environment(rank.network_settings()):
+        group = _join(rank, device)
+        try:
+            yield group
+        except BaseException as error:
+            # On a GPU this would wait for collectives that never finish. That process ends anyway.
+            if not group.on_gpu:
+                _leave()
+            if _is_lost_peer(error):
+                raise _blame(error) from error
+            raise
+        _leave()
+
+
+def _leave() -> None:
+    # Older versions join gloo's threads with the GIL held, which one that has just ended a
+    # collective may need in order to free its tensors.
+    if torch.__version__ < "2.13":
+        time.sleep(_SETTLE_SECONDS)
+    distributed.destroy_process_group()
+
+
+def _join(rank: Rank, device: torch.device) -> Group:
+    with _talking(), batch_scheduling():
+        # Under a secret prefix, a stranger who reaches the port cannot pose as a rank.
+        store = distributed.PrefixStore(rank.secret, open_store(rank))
+        # One executor may have a CPU build of torch.
+        store.set(f"device/{rank.index}", device.type)
+        devices = {store.get(f"device/{each}") for each in range(rank.world)}
+        distributed.init_process_group(
+            _WITH_NCCL if rank.own_gpus and devices == {b"cuda"} else "gloo",
+            store=distributed.PrefixStore("group", store),
+            rank=rank.index,
+            world_size=rank.world,
+            timeout=timedelta(seconds=rank.timeout),
+        )
+        group = Group(device, rank.index, rank.world, timeout=rank.timeout)
+        group.sum(torch.zeros(1, device=device))  # NCCL connects only on first use.
+    return group
+
+
+def connect_to_itself(device: torch.device) -> None:
+    """Make a group of one, for a lone rank whose strategy needs one."""
+    os.environ.update(interface_settings(own_addresses()[LOOPBACK]))
+    backend = _WITH_NCCL if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    """Recognize a lost peer in a collective that torch started within the user's code."""
+    return isinstance(error, distributed.DistError) or (
+        type(error) is RuntimeError and "gloo/transport" in str(error)
+    )
+
+
+def _blame(error: BaseException) -> Exception:
+    """Find the error to raise. A kernel's shows at a later call, which may well be a collective."""
+    return process.device_error() or PeerLost.of(str(error))
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, PeerLost):
+        raise
+    except RuntimeError as error:
+        raise _blame(error) from error

@@ -1,0 +1,195 @@
+"""The Params that say how to train, as a worker gets them."""
+
+import inspect
+import math
+from dataclasses import dataclass, field
+from math import gcd
+from typing import Any
+
+from spark_dl_ml._errors import ConfigError, suggest
+
+SPLIT_NEEDS_OWN_GPUS = (
+    "strategy 'fsdp', 'pipeline' and tensorParallel need a GPU for each worker, but some would "
+    "share one, and NCCL refuses that. Lower numWorkers to the number of GPUs, or set device to "
+    "'cpu'."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    strategy: str = "ddp"
+    cpu_offload: bool = False
+    activation_checkpointing: bool = False
+    tensor_plan: dict[str, str] = field(default_factory=dict)
+    tensor_size: int | None = None
+    compression: str | None = None
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.strategy in ("fsdp", "pipeline") or bool(self.tensor_plan)
+
+    @property
+    def needs_fresh_process(self) -> bool:
+        """DTensor's caches outlive a process group, and PowerSGD fails on CPUs if it sees a GPU."""
+        return self.splits_weights or self.compression == "powersgd"
+
+    def ranks_per_replica(self, workers: int) -> int:
+        """Count the ranks that share a replica. A restart may leave too few for `tensor_size`."""
+        if self.strategy == "pipeline":
+            return workers
+        return gcd(self.tensor_size or workers, workers) if self.tensor_plan else 1
+
+    def replicas(self, workers: int) -> int:
+        """Count the data-parallel replicas. Each has rows of its own, and consecutive ranks."""
+        return workers // self.ranks_per_replica(workers)
+
+    def check(self, workers: int, precision: str, compile: str) -> None:
+        split = "tensorParallel" if self.tensor_plan else f"strategy {self.strategy!r}"
+        rules = {
+            "cpuOffload needs strategy='fsdp'. Set that too.": (
+                self.cpu_offload and self.strategy != "fsdp"
+            ),
+            "tensorParallelSize is set, but tensorParallel is not. Name the layers to split.": (
+                self.tensor_size and not self.tensor_plan
+            ),
+            f"tensorParallelSize is {self.tensor_size}, which does not divide numWorkers, "
+            f"{workers}. Change one of them.": workers % (self.tensor_size or 1),
+            f"tensorParallel cannot be combined with strategy {self.strategy!r}. Use 'ddp' "
+            "or 'fsdp'.": self.tensor_plan and self.strategy not in ("ddp", "fsdp"),
+            "activationCheckpointing cannot be combined with strategy 'pipeline'. Unset it, and "
+            "raise accumulationSteps to save memory.": (
+                self.activation_checkpointing and self.strategy == "pipeline"
+            ),
+            f"gradientCompression cannot be combined with {split}. Unset it.": (
+                self.compression and self.splits_weights
+            ),
+            f"precision 'fp16' cannot be combined with {split}. Use 'bf16'.": (
+                precision == "fp16" and self.splits_weights
+            ),
+            "precision 'fp16' cannot be combined with gradientCompression 'powersgd', which would "
+            "remember an overflow. Use 'bf16'.": (
+                precision == "fp16" and self.compression == "powersgd"
+            ),
+            f"compile {compile!r} cannot be combined with strategy, tensorParallel, "
+            "activationCheckpointing or gradientCompression. Use 'auto'.": (
+                compile not in ("auto", "off") and self != Parallelism()
+            ),
+        }
+        for problem in filter(rules.get, rules):
+            raise ConfigError(problem)
+
+
+SCHEDULERS = ("cosine", "linear", "one_cycle", "plateau")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    losses: tuple[Any, ...] = ()
+    """One for each label. None leaves it to `step`, or to what a Keras model was compiled with."""
+    loss_weights: tuple[float, ...] | None = None
+    step: Any = None
+    """What computes the loss in place of `losses`: `trainStep`, or "model" for the network."""
+    optimizer: Any = None
+    optimizer_params: dict[str, Any] = field(default_factory=dict)
+    learning_rate: float | None = None
+    rate_factors: dict[str, float] = field(default_factory=dict)
+    scheduler: Any = None
+    scheduler_params: dict[str, Any] = field(default_factory=dict)
+    warmup: float = 0
+    metrics: list[Any] = field(default_factory=list)
+    accumulation_steps: int = 1
+    max_grad_norm: float | None = None
+    compile: str = "auto"
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    trainer_params: dict[str, Any] = field(default_factory=dict)
+    callbacks: list[Any]
+    epochs: int
+    batch_size: int
+    epoch_steps: int | None
+    """The steps of an epoch, if that is not one pass."""
+    augment: Any
+    shuffle: bool
+    seed: int
+    patience: int | None
+    monitor: str
+    greater_is_better: bool | None
+    """Whether early stopping wants `monitor` high. It is None until the user or the fit says."""
+    threshold: float
+    workers: int
+    device: str
+    precision: str
+    gpu_fast_paths: bool
+    memory_limit: int | None
+    weighs_metrics: bool = True
+    """Whether metrics take `weightCol`. Like the next, it is known once the fit is planned."""
+    class_weights: tuple[float, ...] | None = None
+    """`classWeight` by class. A batch's weights hold it as a factor, which metrics leave out."""
+    # Only Horovod's estimators set these.
+    validation_steps: int | None = None
+    label_shapes: tuple[tuple[int, ...], ...] | None = None
+    input_names: tuple[str, ...] | None = None
+    """The inputs' keys, if a step is to get a dict whatever `preprocess` returns."""
+    preprocess_is_for_fit: bool = False
+    """Whether the Model is to take the columns as they are."""
+
+    def __post_init__(self) -> None:
+        self.parallelism.check(self.workers, self.precision, self.compile)
+        if self.precision == "int8":
+            raise ConfigError("precision 'int8' is only for scoring. Set it on the fitted model.")
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.losses):
+            raise ConfigError(
+                f"lossWeights has {len(self.loss_weights)} entries, but there are "
+                f"{len(self.losses)} labels. Give one for each."
+            )
+        if self.scheduler is None and self.scheduler_params:
+            raise ConfigError("lrSchedulerParams is set, but lrScheduler is not. Set it too.")
+        if isinstance(self.scheduler, str) and self.scheduler not in SCHEDULERS:
+            raise ConfigError(
+                f"Unknown lrScheduler {self.scheduler!r}. {suggest(self.scheduler, SCHEDULERS)}"
+            )
+
+    def metrics_for(self, label: int) -> list[Any]:
+        """Return one label's metrics. `metrics` is one list for all labels, or a list for each."""
+        if not any(isinstance(entry, list | tuple) for entry in self.metrics):
+            return self.metrics
+        if len(self.metrics) != len(self.losses):
+            raise ConfigError(
+                f"metrics has {len(self.metrics)} lists, but there are {len(self.losses)} labels. "
+                "Give one list for each label, or a single flat list for all."
+            )
+        entry = self.metrics[label]
+        return list(entry) if isinstance(entry, list | tuple) else [entry]
+
+    def check_device(self, on_gpu: bool) -> None:
+        if self.compile == "cuda_graph" and not on_gpu:
+            raise ConfigError(
+                "compile is 'cuda_graph', but this fit runs on CPUs. Give it a GPU, or set compile "
+                "to 'auto'."
+            )
+
+    def steps(self, rows: int) -> int:
+        """Count the optimizer steps in the whole fit."""
+        return self.epochs * self.steps_per_epoch(rows)
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return self.epoch_steps or -(-rows // self.batch_size)
+
+    def warmup_steps(self, steps: int) -> int:
+        """Count the steps of the warm-up, in a fit of so many."""
+        return math.ceil(round(self.warmup * steps, 6) if self.warmup < 1 else self.warmup)
+
+    def scheduler_arguments(self, function: Any, steps: int) -> dict[str, Any]:
+        """Return `lrSchedulerParams`, and `total_steps` if nothing else gives the length."""
+        given = getattr(function, "keywords", {}) | self.scheduler_params
+        is_told = {"total_steps", "steps_per_epoch"} & given.keys()
+        asks = not is_told and "total_steps" in inspect.signature(function).parameters
+        return self.scheduler_params | ({"total_steps": steps} if asks else {})
+
+
+def check_precision(precision: str, float_type: str) -> None:
+    converts = float_type == "float32" or (float_type != "float64" and precision != "int8")
+    if precision != "fp32" and not converts:
+        raise ConfigError(
+            f"precision is {precision!r}, which is for a float32 network, but this one is "
+            f"{float_type}. Convert the network, or set precision to 'fp32'."
+        )

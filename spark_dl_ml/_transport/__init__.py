@@ -1,1 +1,0 @@
-"""How rows and weights reach the ranks: through a shared store, or else through Spark."""
