@@ -101,7 +101,7 @@ oldest = VENV=$(VENV)-oldest$(1) CONSTRAINTS=constraints-oldest-spark$(1).txt PY
 	EXTRAS=torch,keras,images,mlflow,test$(3)
 ON_OLDEST40 = $(call oldest,40,$(NEWER_PYTHON),$(comma)connect$(comma)onnx)
 comma = ,
-SPLIT = $(patsubst %,tests/torch/test_%.py,strategies tensor_parallel pipeline)
+SPLIT = $(patsubst %,tests/torch/strategies/test_%.py,strategies tensor_parallel pipeline)
 # On CPUs it needs torch 2.7.
 NO_FSDP = -k 'not (fsdp or axes or sharded)'
 test-oldest:
@@ -113,8 +113,8 @@ test-oldest:
 	$(MAKE) lane $(ON_OLDEST40) MARKERS="not keras" TESTS="tests/deployed/test_connect.py"
 
 # The fixtures were saved with newer libraries, whose files older ones need not read.
-CORE = tests/train/test_training.py tests/fit/test_recovery.py tests/predict/test_steps.py \
-	tests/ml/test_saving.py tests/mlflow/test_models.py tests/tabular/test_fitting.py tests/cluster \
+CORE = tests/train/test_training.py tests/ml/fit/test_recovery.py tests/predict/test_steps.py \
+	tests/ml/test_saving.py tests/ml/mlflow/test_models.py tests/tasks/test_tabular.py tests/cluster \
 	-k "not format_version_1"
 core: $(VENV)/.installed
 	$(RUN) $(call lane,$(USUAL) and not keras) $(CORE)

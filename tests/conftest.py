@@ -13,8 +13,8 @@ from spark_dl_ml._ml import udf
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._worker import gpus
 from tests import processes, simulated_gpu, tables, warm_daemon
+from tests.dataframes import blobs, frame
 from tests.deployed.hosts import QUICK_JAVA
-from tests.frames import blobs, frame
 
 ROOT = Path(__file__).parent.parent
 

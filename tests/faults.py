@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from spark_dl_ml._train.timers import quality_metrics
-from tests.frames import assert_same_weights
+from tests.dataframes import assert_same_weights
 
 
 @dataclass

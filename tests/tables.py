@@ -74,7 +74,7 @@ class Table:
 
 
 def table(partitions=None, **columns):
-    """As `frames.frame`."""
+    """As `dataframes.frame`."""
     arrays = {name: each for name, each in columns.items() if isinstance(each, np.ndarray)}
     vectors = {name for name, a in arrays.items() if a.ndim == 2 and a.dtype.kind == "f"}
     rows = pa.table(columns | {name: each.tolist() for name, each in arrays.items()})

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 import spark_dl_ml
-from tests.frames import run_script
+from tests.dataframes import run_script
 from tests.pages import GUIDE, PAGES, REFERENCE, ROOT, accuracy_in, code_blocks
 
 

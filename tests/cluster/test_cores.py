@@ -11,7 +11,7 @@ import pytest
 from spark_dl_ml import run
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._worker.rank import physical_cores
-from tests.frames import blobs, frame
+from tests.dataframes import blobs, frame
 
 WIDE = (4, 512, 512, 3)
 

@@ -7,9 +7,9 @@ import sys
 import warnings
 from pathlib import Path
 
+from tests.dataframes import blobs, frame, wait_for
 from tests.deployed.hosts import SETTINGS
 from tests.deployed.sessions import session
-from tests.frames import blobs, frame, wait_for
 from tests.kits import torch_kit as kit
 
 EPOCHS, STEPS = 4, 8

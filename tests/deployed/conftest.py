@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.deployed.hosts import Hosts
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,8 @@ import pytest
 from pyarrow import fs
 
 from spark_dl_ml._storage.locations import Location
+from tests.dataframes import wait_for
 from tests.deployed.hosts import QUICK_JAVA
-from tests.frames import wait_for
 
 INSTALLED = Path(os.environ.get("STORES", "unset")).absolute()
 HDFS_USER = "alice"

@@ -11,9 +11,9 @@ import threading
 import psutil
 import pytest
 
+from tests.dataframes import wait_for
 from tests.deployed.chaos_driver import EPOCHS, STEPS
 from tests.deployed.hosts import WORKERS
-from tests.frames import wait_for
 
 pytestmark = pytest.mark.spark
 

@@ -15,11 +15,11 @@ from pyspark.sql import SparkSession
 
 from spark_dl_ml import ConfigError, HalvingSearch, TabularClassifier, TrainingError, run
 from spark_dl_ml._cluster import folders, paths
+from tests.dataframes import assert_same_weights, frame, run_script, wait_for
 from tests.deployed.sessions import QUIET
 from tests.faults import Diary
-from tests.frames import assert_same_weights, frame, run_script, wait_for
 from tests.ml import test_saving
-from tests.tabular.customers import ENOUGH, customers
+from tests.tasks.customers import ENOUGH, customers
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,9 @@ from spark_dl_ml import ConfigError, run
 from spark_dl_ml._cluster import executors, jobs, versions
 from spark_dl_ml._cluster.rank_task import task_resources
 from spark_dl_ml._ml.fit import fit
+from tests.dataframes import assert_same_weights, blobs, values, wait_for
 from tests.deployed.sessions import session
 from tests.faults import Diary
-from tests.frames import assert_same_weights, blobs, values, wait_for
 from tests.pages import ROOT
 
 SMALL = {"spark.executor.memory": "600m"}

@@ -9,10 +9,10 @@ import pytest
 
 from spark_dl_ml import ConfigError, run
 from tests import own_loops
+from tests.dataframes import assert_same_weights, wait_for
 from tests.deployed.hosts import SETTINGS
 from tests.deployed.sessions import session
 from tests.faults import Diary
-from tests.frames import assert_same_weights, wait_for
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ import pytest
 from spark_dl_ml import ConfigError, TrainingError, doctor
 from spark_dl_ml._cluster import internals
 from spark_dl_ml._frames.transport import SharedStore
+from tests.dataframes import assert_same_weights, blobs
 from tests.deployed import stores
 from tests.deployed.sessions import session
 from tests.faults import Diary, assert_same_fit
-from tests.frames import assert_same_weights, blobs
 
 STORE = os.environ.get("STORE", "minio")
 on_hdfs = pytest.mark.skipif(STORE != "hdfs", reason="is particular to HDFS")

@@ -5,8 +5,8 @@ import pytest
 
 from spark_dl_ml._train.timers import quality_metrics
 from spark_dl_ml.preprocess import PadSequences
+from tests.dataframes import assert_same_weights, blobs, softmax, values
 from tests.faults import Diary
-from tests.frames import assert_same_weights, blobs, softmax, values
 from tests.tables import table
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:numWorkers is 2")]

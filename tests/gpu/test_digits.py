@@ -1,6 +1,6 @@
 import pytest
 
-from tests.frames import run_script
+from tests.dataframes import run_script
 from tests.pages import ROOT, accuracy_in
 
 

@@ -8,7 +8,7 @@ from benchmarks import fashion
 from spark_dl_ml import TorchEstimator
 from spark_dl_ml.preprocess import DecodeImages
 from tests import simulated_gpu
-from tests.frames import softmax, values
+from tests.dataframes import softmax, values
 from tests.kits.torch_kit import predict
 
 # The simulated GPU computes on one core.

@@ -12,7 +12,7 @@ from spark_dl_ml._predict.predictor import open_predictor
 from spark_dl_ml._torch.training.transfer import Gpu
 from spark_dl_ml.preprocess import DecodeImages, Tokenize
 from tests import pictures, simulated_gpu
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits import torch_kit
 from tests.kits.torch_kit import after_epoch, mlp, predict, weights
 from tests.tables import table

@@ -7,7 +7,7 @@ from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._train.timers import quality_metrics
-from tests.frames import assert_same_weights, blobs
+from tests.dataframes import assert_same_weights, blobs
 from tests.kits.torch_kit import Branching, mlp, weights
 from tests.tables import table
 

@@ -6,10 +6,10 @@ import torch
 
 from spark_dl_ml import LightningEstimator, TabularClassifier, TextGenerator, TorchEstimator, gather
 from spark_dl_ml.preprocess import Tokenize
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits import torch_kit
 from tests.tables import table
-from tests.tabular.customers import ENOUGH, customers
+from tests.tasks.customers import ENOUGH, customers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:numWorkers is 2")]
 
@@ -72,7 +72,7 @@ def test_lora_and_generation():
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_lightning(workers):
-    modules = pytest.importorskip("tests.lightning.modules")
+    modules = pytest.importorskip("tests.torch.lightning.modules")
     net = LightningEstimator(model=modules.Classifier, validationIndicatorCol="held", **SHORT)
     on_both(net.setParams(numWorkers=workers, earlyStoppingPatience=3), ROWS)
 

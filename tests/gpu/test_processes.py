@@ -19,7 +19,7 @@ from spark_dl_ml._torch.training.group import connect
 from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker.processes import in_child
 from spark_dl_ml._worker.rank import Rank, Resources
-from tests.frames import frame, values, wait_for
+from tests.dataframes import frame, values, wait_for
 from tests.kits.torch_kit import after_epoch, before_step, mlp, recommender
 
 pytestmark = pytest.mark.gpu

@@ -15,7 +15,7 @@ from spark_dl_ml._ml import udf
 from spark_dl_ml._predict.predictor import open_predictor
 from spark_dl_ml._train.timers import quality_metrics
 from spark_dl_ml.models import MLP, Forecaster, NeuralCF, TabularNet, TextEmbedder
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.torch_kit import after_epoch, mlp, predict, weights
 from tests.tables import HERE, table
 

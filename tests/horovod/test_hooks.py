@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spark_dl_ml.horovod as hvd
-from tests.frames import assert_same_weights, blobs
+from tests.dataframes import assert_same_weights, blobs
 from tests.tables import table
 
 X, Y = blobs(48)

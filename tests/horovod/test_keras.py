@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import spark_dl_ml.horovod as hvd
-from tests.frames import assert_same_weights, blobs, frame, values
+from tests.dataframes import assert_same_weights, blobs, frame, values
 
 pytestmark = pytest.mark.keras
 

@@ -6,7 +6,7 @@ from pyspark.ml import Pipeline, PipelineModel
 
 import spark_dl_ml.horovod.lightning as hvd
 from spark_dl_ml.horovod import Compression, SparkBackend, Store
-from tests.frames import assert_same_weights, blobs, frame, values
+from tests.dataframes import assert_same_weights, blobs, frame, values
 from tests.tables import table
 
 pl, torch = pytest.importorskip("pytorch_lightning"), pytest.importorskip("torch")

@@ -12,7 +12,7 @@ from pyspark.sql import types
 import spark_dl_ml.horovod as hvd
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml.horovod import lightning
-from tests.frames import assert_same_weights, blobs, frame, values
+from tests.dataframes import assert_same_weights, blobs, frame, values
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional

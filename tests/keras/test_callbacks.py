@@ -8,7 +8,7 @@ import pytest
 from keras import callbacks
 
 from spark_dl_ml import HalvingSearch, KerasEstimator
-from tests.frames import assert_same_weights, blobs
+from tests.dataframes import assert_same_weights, blobs
 from tests.kits.keras_kit import LOSSES, mlp, weights
 from tests.tables import table
 

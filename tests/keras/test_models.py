@@ -9,7 +9,7 @@ from keras import layers, ops
 
 from spark_dl_ml import ConfigError, DataError, KerasEstimator, KerasModel
 from spark_dl_ml._keras.forward import walk
-from tests.frames import assert_same_weights, blobs, frame, run_script, values
+from tests.dataframes import assert_same_weights, blobs, frame, run_script, values
 from tests.kits.keras_kit import mlp, predict, weights
 from tests.tables import table
 

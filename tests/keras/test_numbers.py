@@ -7,7 +7,7 @@ from keras import layers
 
 from spark_dl_ml import ConfigError, DataError, KerasEstimator, TrainingError
 from spark_dl_ml._keras.backend import backend
-from tests.frames import blobs
+from tests.dataframes import blobs
 from tests.kits.keras_kit import LOSSES, mlp, predict
 from tests.tables import table
 

@@ -6,8 +6,8 @@ import pytest
 from keras import layers, ops
 
 from spark_dl_ml import ConfigError, KerasEstimator, KerasModel
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.faults import Diary, assert_same_fit
-from tests.frames import assert_same_weights, blobs, values
 from tests.kits import keras_kit as kit
 from tests.tables import table
 

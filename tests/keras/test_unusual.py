@@ -6,7 +6,7 @@ import pytest
 from keras import callbacks, layers
 
 from spark_dl_ml import ConfigError, KerasEstimator, KerasModel
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.keras_kit import LOSSES, mlp, share_right, train_plainly, weights
 from tests.tables import table
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from spark_dl_ml import KerasEstimator
-from tests.frames import assert_same_weights, blobs, frame, values
+from tests.dataframes import assert_same_weights, blobs, frame, values
 from tests.kits.keras_kit import LOSSES, after_epoch, mlp, predict
 
 pytestmark = [pytest.mark.keras, pytest.mark.any_backend]

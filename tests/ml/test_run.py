@@ -9,7 +9,7 @@ import pytest
 from spark_dl_ml import ConfigError, DataError, TrainingError, run
 from spark_dl_ml.preprocess import Tokenize
 from tests import own_loops
-from tests.frames import assert_same_weights, frame
+from tests.dataframes import assert_same_weights, frame
 
 pytestmark = pytest.mark.usefixtures("spark")
 

@@ -13,7 +13,7 @@ from pyspark.ml.feature import StandardScaler
 
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml._cluster import folders
-from tests.frames import assert_same_weights, blobs, frame, values
+from tests.dataframes import assert_same_weights, blobs, frame, values
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

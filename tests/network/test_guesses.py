@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from spark_dl_ml import ConfigError, DataError
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.tables import table
 
 X, Y = blobs()

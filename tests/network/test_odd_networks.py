@@ -5,7 +5,7 @@ import pytest
 
 from spark_dl_ml import ConfigError, EnsembleModel
 from spark_dl_ml.preprocess import PadSequences
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.tables import table
 
 X, Y = blobs(24)

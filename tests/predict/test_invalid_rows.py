@@ -11,7 +11,7 @@ from spark_dl_ml._data.invalid_rows import without_invalid
 from spark_dl_ml._errors import InvalidRows
 from spark_dl_ml.preprocess import DecodeImages
 from tests import pictures
-from tests.frames import blobs, frame, values
+from tests.dataframes import blobs, frame, values
 from tests.tables import table
 
 KEEP = {"handleInvalid": "keep", "errorCol": "why", "device": "cpu"}

@@ -3,7 +3,7 @@ import pytest
 
 from spark_dl_ml import ConfigError
 from spark_dl_ml.preprocess import PadSequences
-from tests.frames import blobs, frame, values
+from tests.dataframes import blobs, frame, values
 
 onnxruntime = pytest.importorskip("onnxruntime")
 

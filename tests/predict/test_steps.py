@@ -6,7 +6,7 @@ import pytest
 from pyspark.ml.linalg import Vectors, VectorUDT
 
 from spark_dl_ml import ConfigError, DataError, EnsembleModel
-from tests.frames import blobs, frame, softmax, values
+from tests.dataframes import blobs, frame, softmax, values
 from tests.tables import table
 
 X, Y = blobs(9)

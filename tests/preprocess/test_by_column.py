@@ -9,7 +9,7 @@ from pyspark.ml.linalg import Vectors
 
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml.preprocess import PadSequences
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.tables import table
 
 X, Y = blobs(30)

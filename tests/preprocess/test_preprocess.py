@@ -12,7 +12,7 @@ from pyspark.ml.linalg import Vectors
 
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml.preprocess import DecodeImages, PadSequences
-from tests.frames import frame, values
+from tests.dataframes import frame, values
 from tests.pictures import plain
 
 BIG = 2**60 + 1  # No double holds it.

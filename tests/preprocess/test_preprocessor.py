@@ -19,8 +19,8 @@ from spark_dl_ml._train.shard import Shard
 from spark_dl_ml._worker.rank import physical_cores
 from spark_dl_ml.preprocess import DecodeImages, Preprocessor
 from tests import pictures
+from tests.dataframes import blobs, values
 from tests.faults import Diary
-from tests.frames import blobs, values
 from tests.tables import table
 
 WIDTH = 1 << 18  # So a row is 1 MiB.

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator, TorchModel
-from tests.frames import values
+from tests.dataframes import values
 from tests.tables import table
 
 A, B = np.arange(6.0), np.arange(6.0) ** 2

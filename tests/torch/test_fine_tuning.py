@@ -12,7 +12,7 @@ from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml.preprocess import DecodeImages, PadSequences
-from tests.frames import assert_same_weights, blobs
+from tests.dataframes import assert_same_weights, blobs
 from tests.kits import torch_kit as kit
 from tests.tables import table
 

@@ -6,7 +6,7 @@ import torch
 
 from spark_dl_ml import TorchEstimator, TorchModel
 from spark_dl_ml.models import Forecaster
-from tests.frames import values
+from tests.dataframes import values
 from tests.tables import table
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from spark_dl_ml import Callback, ConfigError, TorchEstimator
 from spark_dl_ml._torch.framework import Torch
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.torch_kit import mlp, predict, weights
 from tests.tables import table
 

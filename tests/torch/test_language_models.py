@@ -7,8 +7,8 @@ import torch
 
 from spark_dl_ml import ConfigError, DataError, TextGenerator, TorchEstimator
 from spark_dl_ml.preprocess import Tokenize
+from tests.dataframes import assert_same_weights, softmax, values
 from tests.faults import Diary
-from tests.frames import assert_same_weights, softmax, values
 from tests.kits import torch_kit as kit
 from tests.tables import table
 

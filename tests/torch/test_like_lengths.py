@@ -16,7 +16,7 @@ from spark_dl_ml._data.lengths import like_lengths as groups_of
 from spark_dl_ml._torch.training import like_lengths
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import PadSequences, Tokenize
-from tests.frames import assert_same_weights
+from tests.dataframes import assert_same_weights
 from tests.tables import table
 
 transformers = pytest.importorskip("transformers")

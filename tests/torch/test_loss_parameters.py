@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from tests.frames import assert_same_weights, blobs
+from tests.dataframes import assert_same_weights, blobs
 from tests.kits.torch_kit import mlp, weights
 from tests.tables import table
 

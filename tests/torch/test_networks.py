@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import Callback, ConfigError, TorchEstimator, TorchModel
-from tests.frames import assert_same_weights, blobs, frame, run_script, values
+from tests.dataframes import assert_same_weights, blobs, frame, run_script, values
 from tests.kits.torch_kit import mlp, predict, weights
 from tests.tables import table
 

@@ -17,8 +17,8 @@ from spark_dl_ml import (
     TrainingError,
     gather,
 )
+from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.faults import Diary, assert_same_fit
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.kits import torch_kit as kit
 from tests.tables import table
 

@@ -9,7 +9,7 @@ import torch
 from spark_dl_ml import ConfigError, DataError, TorchEstimator, TorchModel
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import DecodeImages, Tokenize
-from tests.frames import assert_same_weights, frame, softmax, values
+from tests.dataframes import assert_same_weights, frame, softmax, values
 from tests.kits.torch_kit import weights
 from tests.tables import table
 

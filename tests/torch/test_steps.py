@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from spark_dl_ml import Callback, ConfigError, HalvingSearch, TorchEstimator
 from spark_dl_ml._torch.training.group import Group
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.kits.torch_kit import mlp, predict, two_heads, weights
 from tests.tables import table
 

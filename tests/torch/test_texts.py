@@ -18,7 +18,7 @@ from spark_dl_ml import (
 )
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import Preprocessor, Tokenize, _encoder
-from tests.frames import assert_same_weights
+from tests.dataframes import assert_same_weights
 from tests.kits.torch_kit import weights
 from tests.tables import table
 

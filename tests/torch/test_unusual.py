@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassF1Score
 
 from spark_dl_ml import ConfigError, DataError, TorchEstimator, TorchModel
 from spark_dl_ml.models import NeuralCF, TabularNet
-from tests.frames import assert_same_weights, blobs, values
+from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.torch_kit import linear_then, mlp, predict, train_plainly, weights
 from tests.tables import table
 

@@ -10,7 +10,7 @@ from sklearn import metrics
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from tests.frames import blobs, softmax
+from tests.dataframes import blobs, softmax
 from tests.kits.torch_kit import mlp, predict
 from tests.tables import table
 

@@ -8,8 +8,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml._data.sharding import count_steps, step_sizes
+from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.faults import Diary, assert_same_fit
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
 from tests.tables import table
 
 X, Y = blobs(40)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.frames import assert_same_weights, frame, softmax, values
+from tests.dataframes import assert_same_weights, frame, softmax, values
 from tests.tables import table
 
 CASES = int(os.environ.get("RANDOM_FITS", 20))

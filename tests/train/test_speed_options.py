@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from spark_dl_ml import ConfigError, TrainingError
-from tests.frames import assert_same_weights, blobs, values, wait_for
+from tests.dataframes import assert_same_weights, blobs, values, wait_for
 
 
 @pytest.mark.any_backend

@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from sklearn.metrics import accuracy_score, f1_score, log_loss
 
 from spark_dl_ml import TrainingError
-from tests.frames import assert_same_weights, blobs, frame, softmax, values
+from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.tables import table
 
 

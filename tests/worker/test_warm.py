@@ -12,7 +12,7 @@ import pytest
 from spark_dl_ml._errors import Crashed
 from spark_dl_ml._worker.processes import in_warm_process
 from spark_dl_ml._worker.rank import Resources
-from tests.frames import wait_for
+from tests.dataframes import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GPUs are used only on Linux")
 
