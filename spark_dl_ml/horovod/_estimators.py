@@ -42,12 +42,9 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("torch")
         from spark_dl_ml.horovod import _torch_conventions as conventions
-        from spark_dl_ml.horovod._minibatch import Minibatch
 
-        count, given = (
-            len(self.getLabelCols()),
-            conventions.losses(self.getLoss(), self.getLossConstructors()),
-        )
+        count = len(self.getLabelCols())
+        given = conventions.losses(self.getLoss(), self.getLossConstructors())
         losses = list(given) if isinstance(given, list | tuple) else [given]
         losses *= count if len(losses) == 1 else 1
         shapes: list[Any] = [*(self.getLabelShapes() or ())] or [None] * count
@@ -58,7 +55,7 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
         weights = self.getLossWeights() or [1 / count] * count
         objective: dict[str, Any] = {"loss": losses, "lossWeights": weights}
         if function := self.getOrDefault("train_minibatch_fn"):
-            objective = {"trainStep": Minibatch(function, losses, weights, weighted)}
+            objective = {"trainStep": conventions.Minibatch(function, losses, weights, weighted)}
         return objective | {
             "optimizer": conventions.scaled(self.getOptimizer(), workers),
             "accumulationSteps": self.getBackwardPassesPerStep(),

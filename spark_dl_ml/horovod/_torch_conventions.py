@@ -1,19 +1,22 @@
-"""Horovod's way with Torch's losses, metrics, optimizers and history, in our terms."""
+"""Horovod's way with Torch's losses, steps, metrics, optimizers and history, in our terms."""
 
 import copy
+import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torchmetrics
 from torch import Tensor, nn
 
-from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._errors import ConfigError, WrongResult, outline, summarize
+from spark_dl_ml._torch.gathering import running_step
 from spark_dl_ml._train.trainer import EpochRecord
 
 
-def as_horovod_gives(label: Tensor, output: Tensor, shape: Sequence[int] | None) -> Tensor:
+def _as_horovod_gives(label: Tensor, output: Tensor, shape: Sequence[int] | None) -> Tensor:
     if shape is None and label.numel() == output.numel():
         shape = output.shape
     return label.to(output.dtype).reshape(label.shape if shape is None else shape)
@@ -35,7 +38,7 @@ class Loss:
             self.function.reduction = "none"
 
     def __call__(self, output: Tensor, label: Tensor) -> Tensor:
-        label = as_horovod_gives(label, output, self.label_shape)
+        label = _as_horovod_gives(label, output, self.label_shape)
         if isinstance(self.function, nn.Module):
             self.function.to(output.device)
         if self.divides_by_rows and not hasattr(self.function, "reduction"):
@@ -73,7 +76,7 @@ class _Mean(torchmetrics.Metric):
             self.add_state(name, torch.zeros((), dtype=torch.float64), "sum")
 
     def update(self, output: Tensor, label: Tensor) -> None:
-        value = self.function(output, as_horovod_gives(label, output, self.label_shape))
+        value = self.function(output, _as_horovod_gives(label, output, self.label_shape))
         self.total += float(value) * len(output)
         self.rows += len(output)
 
@@ -120,3 +123,87 @@ def history(records: list[EpochRecord], labels: Sequence[str], groups: int) -> l
         | ({"validation": stage(record, "val_")} if "val_loss" in record else {})
         for epoch, record in enumerate(records)
     ]
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """`train_minibatch_fn` as a `trainStep`.
+
+    The function runs its own backward pass, on a stand-in for the optimizer. The step then returns
+    a loss whose gradient is the one that the function left, which is averaged and applied as usual.
+    """
+
+    function: Any
+    losses: Sequence[Loss]
+    loss_weights: Sequence[float]
+    is_weighted: bool
+
+    def __call__(self, model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
+        *values, weight = batch if self.is_weighted else (*batch, None)
+        inputs, labels = values[: -len(self.losses)], values[-len(self.losses) :]
+        if not torch.is_grad_enabled():
+            return self._loss(*self._as_lists(model(*inputs), labels), weight)
+        parameters = [each for each in model.parameters() if each.requires_grad]
+        earlier = [each.grad for each in parameters]
+        optimizer = _Optimizer(parameters, len(batch[0]))
+        optimizer.zero_grad()
+        arguments = [model, optimizer, self._as_lists, self._loss, inputs, labels, weight]
+        # A later form also takes backward_passes_per_step and batch_idx. We do the accumulating.
+        more = len(inspect.signature(self.function).parameters) - len(arguments)
+        returned = self.function(*arguments, *(1, 0)[: max(0, more)])
+        gradients = [each.grad for each in parameters]
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            parameter.grad = gradient
+        if not isinstance(returned, tuple) or not torch.is_tensor(returned[-1]):
+            raise WrongResult(
+                f"trainStep must return (outputs, loss), but returned {outline(returned)}."
+            )
+        pairs = zip(parameters, gradients, strict=True)
+        zeros = [((p - p.detach()) * g).sum() for p, g in pairs if g is not None]
+        return sum(zeros, returned[-1].detach())
+
+    def _as_lists(self, outputs: Any, labels: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+        outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        triples = zip(labels, outputs, self.losses, strict=False)
+        return outputs, [
+            _as_horovod_gives(y, output, loss.label_shape) for y, output, loss in triples
+        ]
+
+    def _loss(self, outputs: Sequence[Tensor], labels: Sequence[Tensor], weight: Any = None) -> Any:
+        def mean(values: Tensor) -> Tensor:
+            if weight is None:
+                return values.mean()
+            return (values.reshape(len(weight), -1).mean(1) * weight).mean()
+
+        terms = zip(self.losses, self.loss_weights, outputs, labels, strict=False)
+        return sum(factor * mean(loss(output, label)) for loss, factor, output, label in terms)
+
+
+class _Optimizer:
+    def __init__(self, parameters: list[nn.Parameter], rows: int) -> None:
+        self._parameters, self._rows = parameters, rows
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def step(self) -> None:
+        """Do nothing: the update follows once the function has returned."""
+
+    def synchronize(self) -> None:
+        """Average the gradients now, as before clipping. Averaging them again changes nothing."""
+        if (step := running_step()) is None:
+            return
+        rows = self._rows * step.counts
+        share = rows / int(step.group.sum(torch.tensor(rows)))
+        for gradient in (each.grad for each in self._parameters if each.grad is not None):
+            step.group.sum(gradient.mul_(share) if rows else gradient.zero_())
+
+    def skip_synchronize(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise WrongResult(
+            f"trainStep uses the optimizer's {name}, but it has only zero_grad, step, synchronize "
+            "and skip_synchronize here. For more, write the loop and give it to spark_dl_ml.run."
+        )

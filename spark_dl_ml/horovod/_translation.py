@@ -1,8 +1,11 @@
 """Turns Horovod's Params into those of our estimators, and has these fit."""
 
 import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import pandas as pd
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param
@@ -22,8 +25,41 @@ from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._backend import SparkBackend
 from spark_dl_ml.horovod._models import HorovodModel
-from spark_dl_ml.horovod._transformation import Transformation
 from spark_dl_ml.horovod._wording import in_horovods_words
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Transformation:
+    """`transformation_fn` as a `preprocess` that also makes the labels. No Model keeps it."""
+
+    function: Callable[[pd.DataFrame], Any]
+    inputs: Sequence[str]
+    targets: Sequence[str]
+    """The labels and the weight."""
+    labelCols: Sequence[str]
+    """Those of them that are columns."""
+    edited: dict[str, tuple[Any, Any]]
+    """By field, its dtype and shape."""
+
+    def __call__(self, columns: dict[str, Any]) -> dict[int | str, np.ndarray]:
+        cells = {name: list(each) if np.ndim(each[0]) else each for name, each in columns.items()}
+        frame = self.function(pd.DataFrame(cells))
+        returned = getattr(frame, "keys", tuple)()
+        if missing := [name for name in (*self.inputs, *self.targets) if name not in returned]:
+            raise ConfigError(
+                f"transformation_fn must return a pandas DataFrame with the columns {missing} too."
+            )
+        inputs = (self._array(name, frame[name]) for name in self.inputs)
+        by_place: dict[Any, Any] = {
+            i: x[:, None] if x.ndim == 1 else x for i, x in enumerate(inputs)
+        }
+        return by_place | {name: self._array(name, frame[name]) for name in self.targets}
+
+    def _array(self, name: str, cells: Any) -> np.ndarray:
+        dtype, shape = self.edited.get(name, (None, None))
+        array = np.array(list(cells), dtype)
+        return array if shape is None or None in shape else array.reshape(len(array), *shape)
+
 
 M = TypeVar("M", bound=HorovodModel)
 
@@ -132,13 +168,11 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
         return self.getLabelCols() + list(filter(None, [self.getSampleWeightCol()]))
 
     def _transformation_params(self, schema: Schema) -> dict[str, Any]:
-        edited, removed = (
-            self.getTransformationEditFields() or (),
-            self.getTransformationRemovedFields() or (),
-        )
+        edited = self.getTransformationEditFields() or ()
+        removed = self.getTransformationRemovedFields() or ()
         if not (self.isSet(self.transformation_fn) or edited or removed):
             return {}
-        function = Transformation(
+        function = _Transformation(
             function=self.getOrDefault("transformation_fn") or pd.DataFrame,
             inputs=self._inputs(),
             targets=self._targets(),
