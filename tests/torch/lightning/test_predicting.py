@@ -9,7 +9,8 @@ from tests.dataframes import blobs, softmax, values
 from tests.tables import table
 
 pl, torch = pytest.importorskip("lightning.pytorch"), pytest.importorskip("torch")
-kit, modules = (pytest.importorskip(f"tests.{n}") for n in ("kits.torch_kit", "lightning.modules"))
+kit = pytest.importorskip("tests.kits.torch_kit")
+modules = pytest.importorskip("tests.torch.lightning.modules")
 
 pytestmark = [
     pytest.mark.imports("spark_dl_ml._torch.lightning.framework"),
