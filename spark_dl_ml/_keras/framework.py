@@ -14,6 +14,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, packing, scoring, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.training import dry_run, fingerprints, losses, metrics
+from spark_dl_ml._keras.training.backend import training_backend
 from spark_dl_ml._keras.training.callbacks import check_callback
 from spark_dl_ml._keras.training.compiling import Outputs
 from spark_dl_ml._keras.training.optimizers import describe_optimizer
@@ -153,7 +154,7 @@ class Keras(Framework):
         # Where Keras goes back to the logits, from_logits=True suits a last activation too.
         return [
             losses.objective_of(
-                loss, "probabilities" if has_logits and backend().recovers_logits else None
+                loss, "probabilities" if has_logits and training_backend().recovers_logits else None
             )
             for loss, has_logits in zip(outputs.losses(config), outputs.have_logits, strict=True)
         ]
@@ -167,7 +168,7 @@ class Keras(Framework):
 
     @contextmanager
     def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
-        with backend().connect(rank, gpu) as peers:
+        with training_backend().connect(rank, gpu) as peers:
             yield lambda files, setup: KerasTrainer(
                 peers, *packing.unpack_with_metadata(files), setup
             )

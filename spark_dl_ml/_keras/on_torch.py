@@ -1,24 +1,20 @@
-"""Keras on PyTorch: eager steps, and the same process group as TorchEstimator's."""
+"""Calls a Keras model on PyTorch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import torch
 
-from spark_dl_ml._keras.backend import Backend, Peers
+from spark_dl_ml._keras.backend import Backend
 from spark_dl_ml._torch import forward, packing, process
-from spark_dl_ml._torch.training import group, state, transfer
-from spark_dl_ml._worker.rank import Rank
+from spark_dl_ml._torch.training import transfer
 
 
 class OnTorch(Backend):
     initializes_once = False
     takes_strings = False
-    traces = False
-    recovers_logits = False
 
     gpu_count = staticmethod(torch.cuda.device_count)
     claim = staticmethod(process.claim)
@@ -49,29 +45,6 @@ class OnTorch(Backend):
             return function(*keras.tree.map_structure(to_tensor, arguments))
 
         return call
-
-    def reseed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-
-    def random_state(self) -> Any:
-        states = state.save_random(keras.ops.zeros(()).device)
-        return {name: each.numpy() for name, each in states.items()}  # TensorFlow may read it.
-
-    def set_random_state(self, saved: Any) -> None:
-        if saved:
-            states = {name: torch.tensor(each) for name, each in saved.items()}
-            state.restore_random(states, keras.ops.zeros(()).device)
-
-    def dense(self, gradient: Any) -> Any:
-        return gradient.to_dense()
-
-    def is_tracing(self) -> bool:
-        return False
-
-    @contextmanager
-    def connect(self, rank: Rank, gpu: int | None) -> Iterator[Peers]:
-        with group.connect(rank, gpu) as ranks, keras.device(self.device_name(gpu)):
-            yield Peers(ranks.rank, ranks.world, ranks.sum, ranks.stopwatch.read, gpu)
 
 
 BACKEND = OnTorch()

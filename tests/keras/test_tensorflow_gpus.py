@@ -50,10 +50,11 @@ def test_a_driver_that_holds_all_gpu_memory_is_warned(spark, config, monkeypatch
 
 @pytest.mark.parametrize(("own_gpus", "method"), [(True, "nccl"), (False, "ring")])
 def test_ranks_that_share_a_gpu_sum_in_a_ring(monkeypatch, own_gpus, method):
-    from spark_dl_ml._keras import on_tensorflow
+    from spark_dl_ml._keras.backend import backend
+    from spark_dl_ml._keras.training import on_tensorflow
 
     monkeypatch.setattr(on_tensorflow, "_start_server", lambda *_: None)
-    monkeypatch.setattr(on_tensorflow.BACKEND, "claim", lambda *_: None)
+    monkeypatch.setattr(backend(), "claim", lambda *_: None)
     monkeypatch.setattr(keras, "device", nullcontext)
     rank = Rank(
         index=0,

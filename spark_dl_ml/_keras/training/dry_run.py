@@ -12,8 +12,8 @@ from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._keras import forward, internals, packing
-from spark_dl_ml._keras.backend import Peers
 from spark_dl_ml._keras.training import optimizers
+from spark_dl_ml._keras.training.backend import Peers
 from spark_dl_ml._keras.training.callbacks import check_monitor
 from spark_dl_ml._keras.training.compiling import Compiled, has_own_loss
 from spark_dl_ml._keras.training.trainer import KerasTrainer

@@ -9,7 +9,8 @@ import numpy as np
 
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._keras import forward, internals
-from spark_dl_ml._keras.backend import Peers, XlaRefusal, backend
+from spark_dl_ml._keras.backend import backend
+from spark_dl_ml._keras.training.backend import Peers, XlaRefusal, training_backend
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.epochs import STEPS_PER_SYNC
 
@@ -24,7 +25,7 @@ class Execution:
 
     def __init__(self, function: Callable[..., Any], *, eager: bool, xla: bool) -> None:
         self._plain = backend().callable(function, eager=eager, learns=True)
-        self._xla = backend().with_xla(function) if xla and not eager else None
+        self._xla = training_backend().with_xla(function) if xla and not eager else None
 
     @property
     def uses_xla(self) -> bool:
@@ -52,7 +53,7 @@ def wants_xla(network: keras.Model, asked: bool, config: TrainConfig, peers: Pee
 def may_group_steps(network: keras.Model, config: TrainConfig, rows: int, example: Batch) -> bool:
     """Whether to run many steps in one call, as Keras's `steps_per_execution` does."""
     return (
-        backend().traces
+        training_backend().traces
         and config.compile == "auto"
         and config.steps(rows) >= _FEWEST_STEPS
         and config.batch_size * sum(each.nbytes for each in example.arrays) <= _LARGEST_BATCH_BYTES

@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.backend import Peers, backend
+from spark_dl_ml._keras.training.backend import Peers, training_backend
 from spark_dl_ml._train.config import TrainConfig
 
 
@@ -66,7 +66,9 @@ class GradientMean:
         parts = [
             ops.zeros(prod(variable.shape), dtype)
             if gradient is None
-            else ops.cast(ops.reshape(backend().dense(gradient), (prod(variable.shape),)), dtype)
+            else ops.cast(
+                ops.reshape(training_backend().dense(gradient), (prod(variable.shape),)), dtype
+            )
             for gradient, variable in zip(grads, variables, strict=True)
         ]
         tally = ops.convert_to_tensor([float(each is not None) for each in grads] + [1.0], dtype)
@@ -81,7 +83,7 @@ def _unflatten(buffer: Any, own: Sequence[Any], variables: Sequence[Any]) -> lis
     # Only in eager code can a variable be used on one rank and not on another.
     return [
         None
-        if own[index] is None and (backend().is_tracing() or not used[index])
+        if own[index] is None and (training_backend().is_tracing() or not used[index])
         else ops.cast(ops.reshape(flat[index], variable.shape), variable.dtype)
         for index, variable in enumerate(variables)
     ]

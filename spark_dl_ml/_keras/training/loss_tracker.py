@@ -9,8 +9,8 @@ from keras import ops
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.backend import Peers
 from spark_dl_ml._keras.forward import to_numpy
+from spark_dl_ml._keras.training.backend import Peers
 from spark_dl_ml._keras.training.compiling import Compiled
 from spark_dl_ml._keras.training.metrics import is_upward
 from spark_dl_ml._keras.training.variables import add_up_metrics, assign, values

@@ -12,9 +12,10 @@ from keras import ops
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs, map_inputs
 from spark_dl_ml._keras import custom_objects, forward, internals, packing
-from spark_dl_ml._keras.backend import Peers, backend
+from spark_dl_ml._keras.backend import backend
 from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.training import execution, optimizers, variables
+from spark_dl_ml._keras.training.backend import Peers, training_backend
 from spark_dl_ml._keras.training.callbacks import Callbacks
 from spark_dl_ml._keras.training.compiling import compile_for
 from spark_dl_ml._keras.training.gradients import GradientMean
@@ -35,7 +36,7 @@ class Augment:
         self._random = Pickler.find(function, keras.Layer | keras.random.SeedGenerator)
 
     def __call__(self, inputs: Inputs, seed: int) -> Inputs:
-        backend().reseed(seed)
+        training_backend().reseed(seed)
         states = [internals.global_seed_generator().state]
         for each in self._random:
             states += each.variables if isinstance(each, keras.Layer) else [each.state]
@@ -130,7 +131,7 @@ class KerasTrainer(SteppingTrainer):
             saved["epoch"] = {
                 "counts": (self._steps, self._rows, self._total_rows),
                 "scores": self.tracker.save(),
-                "random": backend().random_state(),
+                "random": training_backend().random_state(),
             }
         if self._peers.rank > 0:
             return saved
@@ -178,7 +179,7 @@ class KerasTrainer(SteppingTrainer):
             if self._setup.validates or self.compiled.losses:
                 self._test_step(self.compiled.data(self._setup.example))
             self.tracker.restore(left["scores"])
-            backend().set_random_state(left["random"])
+            training_backend().set_random_state(left["random"])
         else:
             variables.reseed(self._network, derive_seed(self._config.seed, self.replica, epoch))
         # A callback may change the learning rate now, which it has done already for this epoch.
@@ -207,7 +208,7 @@ class KerasTrainer(SteppingTrainer):
             data = self.compiled.data(self._setup.example.map(lambda _: next(parts)))
             return self.tracker.summarize(self._network.train_step(data))
 
-        return backend().for_each(step, stacks)
+        return training_backend().for_each(step, stacks)
 
     def _train_on(
         self, data: Any, rows: Any, earlier: list[Any], last: bool

@@ -10,8 +10,8 @@ import numpy as np
 
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.backend import Peers, backend
 from spark_dl_ml._keras.forward import to_numpy
+from spark_dl_ml._keras.training.backend import Peers, training_backend
 from spark_dl_ml._network.seeds import derive_seed
 
 
@@ -76,7 +76,7 @@ def discarding_statistics(network: keras.Model) -> Iterator[None]:
 
 def reseed(network: keras.Model, seed: int) -> None:
     """Reseed dropout and its kin, which keep their random state in the model's variables."""
-    backend().reseed(seed)
+    training_backend().reseed(seed)
     reseed_states(network.variables, seed)
 
 
