@@ -19,69 +19,8 @@ from spark_dl_ml._network.framework import DeclaredInput, OwnCode
 from spark_dl_ml._network.heads import Link, link_of
 from spark_dl_ml._predict.steps import without_tensors
 
-
-def flatten_with_path(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    """Use Keras's own where there is one, since saved models have its paths as their keys."""
-    return getattr(keras.tree, "flatten_with_path", walk)(nest)
-
-
-def walk(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    """List the leaves in the order of `keras.tree.flatten`, each after the keys that lead to it."""
-    if not keras.tree.is_nested(nest):
-        return [((), nest)]
-    if isinstance(nest, Mapping):
-        keys = list(nest) if isinstance(nest, OrderedDict) else sorted(nest)
-        parts = [(key, nest[key]) for key in keys]
-    else:
-        parts = list(enumerate(nest))
-    return [((key, *path), leaf) for key, part in parts for path, leaf in walk(part)]
-
-
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 _LINKS = ("softmax", "log_softmax", "sigmoid")
-
-
-def narrow(network: keras.Model, precision: str) -> Callable[[], None]:
-    """Changes the layers that have the plain float32 policy. Returns what changes them back."""
-    if precision not in _POLICIES:
-        return lambda: None
-    layers = internals.all_layers(network)
-    last = [layer for layer in layers if layer.weights][-1:]
-    outputs = {id(layer) for layer in [*internals.output_layers(network), *last]}
-    plain = [
-        layer
-        for layer in layers
-        if layer.dtype_policy.name == "float32"
-        and id(layer) not in outputs
-        and not _is_delicate(layer)
-    ]
-    # A layer without weights passes on the type that it gets, which keeps ids in floats exact.
-    passing = [layer for layer in plain if not layer.weights and layer.autocast]
-    computing = [layer for layer in plain if layer.weights]
-
-    if not computing:
-        warn("precision does nothing, as the model has no float32 layer with weights but its last.")
-
-    def apply(policy: str) -> None:
-        for layer in computing:
-            layer.dtype_policy = policy
-        for layer in passing:
-            layer.autocast = policy == "float32"
-
-    apply(_POLICIES[precision])
-    return lambda: apply("float32")
-
-
-def _is_delicate(layer: keras.Layer) -> bool:
-    """Whether it sees raw values, such as ids and large numbers, or makes probabilities."""
-    return (
-        isinstance(layer, keras.Model | keras.layers.InputLayer | keras.layers.Softmax)
-        or ".preprocessing." in type(layer).__module__
-        or any(isinstance(each, keras.layers.Embedding) for each in internals.all_layers(layer)[1:])
-        or getattr(getattr(layer, "activation", None), "__name__", None) in _LINKS
-    )
-
-
 _CALLS_PREDICT_STEP = "_scores_with_predict_step"
 
 
@@ -266,3 +205,61 @@ def to_numpy(tensor: Any) -> np.ndarray:
         tensor if isinstance(tensor, np.ndarray) else keras.ops.convert_to_numpy(tensor)
     )
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def narrow(network: keras.Model, precision: str) -> Callable[[], None]:
+    """Give the float32 layers a mixed policy. Return the function that undoes this."""
+    if precision not in _POLICIES:
+        return lambda: None
+    layers = internals.all_layers(network)
+    last = [layer for layer in layers if layer.weights][-1:]
+    outputs = {id(layer) for layer in [*internals.output_layers(network), *last]}
+    plain = [
+        layer
+        for layer in layers
+        if layer.dtype_policy.name == "float32"
+        and id(layer) not in outputs
+        and not _needs_float32(layer)
+    ]
+    # A layer without weights passes on the type that it gets, which keeps ids in floats exact.
+    passing = [layer for layer in plain if not layer.weights and layer.autocast]
+    computing = [layer for layer in plain if layer.weights]
+
+    if not computing:
+        warn("precision does nothing, as the model has no float32 layer with weights but its last.")
+
+    def apply(policy: str) -> None:
+        for layer in computing:
+            layer.dtype_policy = policy
+        for layer in passing:
+            layer.autocast = policy == "float32"
+
+    apply(_POLICIES[precision])
+    return lambda: apply("float32")
+
+
+def _needs_float32(layer: keras.Layer) -> bool:
+    """Whether it sees raw values, such as ids and large numbers, or makes probabilities."""
+    return (
+        isinstance(layer, keras.Model | keras.layers.InputLayer | keras.layers.Softmax)
+        or ".preprocessing." in type(layer).__module__
+        or any(isinstance(each, keras.layers.Embedding) for each in internals.all_layers(layer)[1:])
+        or getattr(getattr(layer, "activation", None), "__name__", None) in _LINKS
+    )
+
+
+def flatten_with_path(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Use Keras's own where there is one, since saved models have its paths as their keys."""
+    return getattr(keras.tree, "flatten_with_path", walk)(nest)
+
+
+def walk(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """List the leaves in the order of `keras.tree.flatten`, each after the keys that lead to it."""
+    if not keras.tree.is_nested(nest):
+        return [((), nest)]
+    if isinstance(nest, Mapping):
+        keys = list(nest) if isinstance(nest, OrderedDict) else sorted(nest)
+        parts = [(key, nest[key]) for key in keys]
+    else:
+        parts = list(enumerate(nest))
+    return [((key, *path), leaf) for key, part in parts for path, leaf in walk(part)]

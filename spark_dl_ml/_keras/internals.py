@@ -151,6 +151,11 @@ def wrapped_function(value: Any) -> dict[str, Any]:
     return {name: vars(value)[name] for name in ("_fn", "_fn_kwargs") if name in vars(value)}
 
 
+def inner_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """Return the optimizer within one that scales the loss, and any other as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def learning_rate(optimizer: keras.Optimizer) -> Any:
     """Return the learning rate as a number, or the schedule itself."""
     rate = _private(optimizer, "_learning_rate")

@@ -102,7 +102,7 @@ def _describe(
     with (
         _explained("saved"),
         custom_objects.LOCK,
-        subclasses.guessing_arguments(network) as guessed,
+        subclasses.with_arguments_from_attributes(network) as guessed,
     ):
         config, objects = custom_objects.describe(network, without_optimizers)
     metadata = {

@@ -85,7 +85,7 @@ def noting_arguments() -> Iterator[None]:
 
 
 @contextmanager
-def guessing_arguments(network: keras.Model) -> Iterator[bool]:
+def with_arguments_from_attributes(network: keras.Model) -> Iterator[bool]:
     """Take models' attributes for their arguments of those names. Yields whether any needs it."""
     unnoted = [each for each in internals.all_layers(network) if _has_lost_arguments(each)]
     with ExitStack() as stack:
@@ -93,12 +93,12 @@ def guessing_arguments(network: keras.Model) -> Iterator[bool]:
             kept = {name: vars(model)[name] for name in _parameters(model) if name in vars(model)}
             plain = {name: value for name, value in kept.items() if _is_plain(value, keras.Layer)}
             stack.enter_context(internals.with_arguments(model, plain))
-        stack.enter_context(telling_parts(network))
+        stack.enter_context(with_noted_parts(network))
         yield bool(unnoted)
 
 
 @contextmanager
-def telling_parts(network: keras.Layer) -> Iterator[None]:
+def with_noted_parts(network: keras.Layer) -> Iterator[None]:
     """Have `get_config` give the noted arguments that Keras drops, for a block."""
     with ExitStack() as stack:
         for model in internals.all_layers(network):

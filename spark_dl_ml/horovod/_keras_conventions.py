@@ -12,8 +12,7 @@ from spark_dl_ml.horovod._params import ONLY_KEEPS_THE_BEST
 def scaled_rate(optimizer: Any, workers: int) -> float | None:
     if optimizer is None:
         raise ConfigError("optimizer is required, unless model is compiled.")
-    built = keras.optimizers.get(optimizer)
-    rate = internals.learning_rate(getattr(built, "inner_optimizer", built))
+    rate = internals.learning_rate(internals.inner_optimizer(keras.optimizers.get(optimizer)))
     if callable(rate) and workers > 1:
         raise ConfigError(
             "The optimizer has a schedule, which cannot be multiplied by num_proc. Use a "

@@ -83,3 +83,10 @@ def test_shuffling_for_a_stateful_model_is_refused():
     network = keras.Sequential([keras.Input((2, 2), batch_size=4), layers.GRU(1, stateful=True)])
     with pytest.raises(ConfigError, match="stateful, but shuffle"):
         estimator(network, loss="mse", batchSize=4).fit(table(features=X[:8], label=np.ones(8)))
+
+
+def test_a_schedule_that_is_built_leaves_learning_rate_without_effect(rows):
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.25, decay_steps=1, decay_rate=1)
+    net = estimator(mlp(4, 3), loss=LOSSES["classes"], learningRate=0.5, lrScheduler=schedule)
+    with pytest.warns(UserWarning, match="learningRate does nothing, since lrScheduler"):
+        assert net.fit(rows).history[0]["learning_rate"] == 0.25

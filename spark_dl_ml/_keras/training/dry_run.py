@@ -12,14 +12,12 @@ from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._keras import forward, internals, packing
-from spark_dl_ml._keras.training import optimizers
 from spark_dl_ml._keras.training.backend import Peers
 from spark_dl_ml._keras.training.callbacks import check_monitor
 from spark_dl_ml._keras.training.compiling import Compiled, has_own_loss
 from spark_dl_ml._keras.training.trainer import KerasTrainer
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.framework import DryRunReport
-from spark_dl_ml._network.ignored import of_shadowed, untrained_output
 from spark_dl_ml._train.augmenting import try_augment
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.trainer import TrainSetup
@@ -31,64 +29,6 @@ _HOOKS = [
 ]
 _OF_FIT = ("fit", "evaluate", "train_on_batch", "make_train_function", "make_test_function")
 _OF_PREDICT = ("predict", "predict_on_batch", "make_predict_function")
-
-
-def unused_methods(network: keras.Model, trains: bool) -> list[str]:
-    names = _OF_FIT + _OF_PREDICT if trains else _OF_PREDICT
-    return [name for name in ignored.own_methods(network, ("keras.",)) if name in names]
-
-
-def in_the_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
-    yield from ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
-    for callback in config.callbacks:
-        yield from ignored.of_hooks(callback, ignored.own_methods(callback, ("keras.",)), _HOOKS)
-    for key, param, value in (
-        ("learning_rate", "learningRate", config.learning_rate),
-        ("global_clipnorm", "maxGradNorm", config.max_grad_norm),
-    ):
-        if value is not None and key in config.optimizer_params:
-            yield ignored.of_shadowed(f"optimizerParams[{key!r}]", f"{param} is set")
-
-
-def in_a_step(
-    compiled: Compiled, setup: TrainSetup, weighted: bool, applied: bool
-) -> Iterator[str]:
-    """Warn of Params that `train_step` passed over. `applied` says if it used the optimizer."""
-    config = setup.config
-    computed = [loss for loss in compiled.losses if loss.value is not None]
-    tuning: dict[str, Any] = {
-        "optimizer": config.optimizer,
-        "optimizerParams": config.optimizer_params,
-        "learningRate": config.learning_rate,
-        "lrScheduler": config.scheduler,
-        "maxGradNorm": config.max_grad_norm,
-    }
-    passed_over = {
-        "loss": any(each is not None for each in config.losses) and not computed,
-        "lossWeights": config.loss_weights and not computed,
-        "weightCol": weighted and computed and not any(loss.was_weighted for loss in computed),
-        "metrics": not all(metric.was_updated for metric in compiled.metrics.values()),
-        **{param: value and not applied for param, value in tuning.items()},
-    }
-    for param in filter(passed_over.get, passed_over):
-        yield f"{param} does nothing, since the model's train_step or compute_loss passes it over."
-
-
-def multiply_adds(network: keras.Model, inputs: Inputs) -> list[int]:
-    """Take each weight matrix once for each position of the input that its layer was built for."""
-    first: Any = next(iter(keras.tree.flatten(inputs)), None)
-    rows, length = (*getattr(first, "shape", ()), 1, 1)[:2]
-    counts = []
-    for layer in internals.all_layers(network):
-        if len(internals.all_layers(layer)) > 1 or isinstance(layer, keras.layers.Embedding):
-            continue
-        shape = (layer.get_build_config() or {}).get("input_shape") or ()
-        axes = [size or length for size in shape[1:-1] if isinstance(size, int | None)]
-        matrices = [math.prod(each.shape) for each in layer.weights if len(each.shape) > 1]
-        counts += [rows * math.prod(axes) * size for size in matrices]
-    return counts
-
-
 # For more weights than this the optimizer is not tried, as its state would fill the driver.
 _MOST_WEIGHTS_TO_UPDATE = 1 << 21
 
@@ -115,15 +55,11 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
         )
     _check_divisible(compiled, setup)
     applied = any(each is optimizer for each in updates.by)
-    found = [*in_a_step(compiled, setup, batch.weight is not None, applied)]
-    found += in_the_params(network, config)
-    if optimizers.ignores_learning_rate(
-        config, internals.compile_arguments(network).get("optimizer")
-    ):
-        found.append(of_shadowed("learningRate", "a schedule sets rates of its own"))
+    found = [*_unused_by_step(compiled, setup, batch.weight is not None, applied)]
+    found += _unused_in_params(network, config)
     spare = [key for key in keys if key not in {head.key for head in setup.heads}]
     if spare and updates.without_gradient:
-        raise untrained_output(", ".join(spare), sorted(updates.without_gradient))
+        raise ignored.untrained_output(", ".join(spare), sorted(updates.without_gradient))
     directions = {name: trainer.tracker.is_upward(name) for name in trainer.tracker.finish()}
     held_out = {f"val_{name}": up for name, up in directions.items() if setup.validates}
     for callback in config.callbacks + compiled.callbacks:
@@ -236,3 +172,62 @@ def _check_divisible(compiled: Compiled, setup: TrainSetup) -> None:
                 "ignore_class or mean_with_sample_weight), which beside other labels cannot be "
                 f"averaged over the parts of a batch. Train on one label, {remedy}."
             )
+
+
+def unused_methods(network: keras.Model, trains: bool) -> list[str]:
+    names = _OF_FIT + _OF_PREDICT if trains else _OF_PREDICT
+    return [name for name in ignored.own_methods(network, ("keras.",)) if name in names]
+
+
+def _unused_in_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
+    yield from ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
+    for callback in config.callbacks:
+        yield from ignored.of_hooks(callback, ignored.own_methods(callback, ("keras.",)), _HOOKS)
+    for key, param, value in (
+        ("learning_rate", "learningRate", config.learning_rate),
+        ("global_clipnorm", "maxGradNorm", config.max_grad_norm),
+    ):
+        if value is not None and key in config.optimizer_params:
+            yield ignored.of_shadowed(f"optimizerParams[{key!r}]", f"{param} is set")
+    is_built = isinstance(config.scheduler, keras.optimizers.schedules.LearningRateSchedule)
+    if is_built and config.learning_rate is not None:
+        yield ignored.of_shadowed("learningRate", "lrScheduler sets rates of its own")
+
+
+def _unused_by_step(
+    compiled: Compiled, setup: TrainSetup, weighted: bool, applied: bool
+) -> Iterator[str]:
+    """Warn of Params that `train_step` passed over. `applied` says if it used the optimizer."""
+    config = setup.config
+    computed = [loss for loss in compiled.losses if loss.value is not None]
+    tuning: dict[str, Any] = {
+        "optimizer": config.optimizer,
+        "optimizerParams": config.optimizer_params,
+        "learningRate": config.learning_rate,
+        "lrScheduler": config.scheduler,
+        "maxGradNorm": config.max_grad_norm,
+    }
+    passed_over = {
+        "loss": any(each is not None for each in config.losses) and not computed,
+        "lossWeights": config.loss_weights and not computed,
+        "weightCol": weighted and computed and not any(loss.was_weighted for loss in computed),
+        "metrics": not all(metric.was_updated for metric in compiled.metrics.values()),
+        **{param: value and not applied for param, value in tuning.items()},
+    }
+    for param in filter(passed_over.get, passed_over):
+        yield f"{param} does nothing, since the model's train_step or compute_loss passes it over."
+
+
+def multiply_adds(network: keras.Model, inputs: Inputs) -> list[int]:
+    """Take each weight matrix once for each position of the input that its layer was built for."""
+    first: Any = next(iter(keras.tree.flatten(inputs)), None)
+    rows, length = (*getattr(first, "shape", ()), 1, 1)[:2]
+    counts = []
+    for layer in internals.all_layers(network):
+        if len(internals.all_layers(layer)) > 1 or isinstance(layer, keras.layers.Embedding):
+            continue
+        shape = (layer.get_build_config() or {}).get("input_shape") or ()
+        axes = [size or length for size in shape[1:-1] if isinstance(size, int | None)]
+        matrices = [math.prod(each.shape) for each in layer.weights if len(each.shape) > 1]
+        counts += [rows * math.prod(axes) * size for size in matrices]
+    return counts

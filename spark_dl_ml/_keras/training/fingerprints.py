@@ -42,7 +42,7 @@ def trainable_weights(network: keras.Model) -> Iterator[np.ndarray]:
 
 
 def _layer(layer: keras.Layer) -> list[Any]:
-    with custom_objects.LOCK, packing.uncompiled(layer), subclasses.telling_parts(layer):
+    with custom_objects.LOCK, packing.uncompiled(layer), subclasses.with_noted_parts(layer):
         config, _ = custom_objects.describe(
             layer, partial(keras.saving.serialize_keras_object, layer)
         )

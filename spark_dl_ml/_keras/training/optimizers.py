@@ -1,6 +1,5 @@
 """Makes the optimizer and its learning-rate schedule from the Params."""
 
-import inspect
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,37 +13,6 @@ from spark_dl_ml._keras import internals
 from spark_dl_ml._network.builder import check_keywords
 from spark_dl_ml._train.config import TrainConfig
 
-
-class WarmUp(keras.optimizers.schedules.LearningRateSchedule):
-    """Rises to where `rate`, a number or a schedule, begins."""
-
-    def __init__(self, rate: Any, steps: int) -> None:
-        self._rate, self._steps = rate, steps
-
-    def __call__(self, step: Any) -> Any:
-        step = ops.cast(ops.convert_to_tensor(step), "float32")
-        rate = (
-            self._rate(ops.maximum(step - self._steps, 0)) if callable(self._rate) else self._rate
-        )
-        return ops.minimum(step / self._steps, 1) * ops.cast(ops.convert_to_tensor(rate), "float32")
-
-    def get_config(self) -> dict[str, Any]:
-        return {"rate": self._rate, "steps": self._steps}
-
-
-class WarmUpCallback(keras.callbacks.Callback):
-    def __init__(self, rate: float, steps: int) -> None:
-        super().__init__()
-        self._rate, self._steps, self._is_over = rate, steps, False
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        self._is_over = self._is_over or int(optimizer.iterations) > self._steps
-        if not self._is_over:
-            optimizer.learning_rate = self._rate * int(optimizer.iterations) / self._steps
-
-
-_SOME_STEPS = 100
 _NAMED = {
     name.lower(): cls
     for name, cls in vars(keras.optimizers).items()
@@ -134,14 +102,14 @@ def schedule(
     spec, callbacks = _after_warmup(config, spec, max(1, steps - warmup), validates)
     if not warmup:
         return spec, callbacks
-    rate = internals.learning_rate(replace(spec, loss_scaling=None).build())
+    rate = internals.learning_rate(internals.inner_optimizer(spec.build()))
     if callbacks or (config.callbacks and not callable(rate)):  # They may set the rate.
         return spec, [WarmUpCallback(rate, warmup), *callbacks]
     return spec.changed(learning_rate=WarmUp(rate, warmup)), []
 
 
 def latest_rate(optimizer: keras.Optimizer) -> float:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = internals.inner_optimizer(optimizer)
     rate = internals.learning_rate(inner)
     return float(rate(max(0, int(inner.iterations) - 1))) if callable(rate) else rate
 
@@ -165,26 +133,8 @@ def _after_warmup(
     )
 
 
-def ignores_learning_rate(config: TrainConfig, compiled: Any) -> bool:
-    """Whether a schedule gives the same rates from any `learningRate`."""
-
-    def rates(given: float) -> list[float]:
-        spec = describe_optimizer(config, compiled).changed(learning_rate=given)
-        spec, callbacks = _after_warmup(config, spec, _SOME_STEPS, validates=True)
-        rate = spec.settings["learning_rate"]
-        found = [float(rate(step)) if callable(rate) else rate for step in (0, _SOME_STEPS // 2)]
-        for each in callbacks + config.callbacks:
-            if isinstance(each, keras.callbacks.LearningRateScheduler):
-                takes = len(inspect.signature(each.schedule).parameters)
-                found = [float(each.schedule(*(0, earlier)[:takes])) for earlier in found]
-        return found
-
-    given = config.learning_rate
-    return bool(given and rates(given) == rates(given / 2))
-
-
 def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: bool) -> Any:
-    rate = internals.learning_rate(getattr(optimizer, "inner_optimizer", optimizer))
+    rate = internals.learning_rate(internals.inner_optimizer(optimizer))
     if callable(rate):
         raise ConfigError(
             "lrScheduler is set, but the optimizer has a schedule already. Set learningRate to "
@@ -211,3 +161,34 @@ def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: 
         return make(*arguments, **(settings | config.scheduler_arguments(make, steps)))
     except Exception as error:
         raise ConfigError(f"Cannot make the lrScheduler. {summarize(error)}") from error
+
+
+class WarmUp(LearningRateSchedule):
+    """Rises to where `rate`, a number or a schedule, begins."""
+
+    def __init__(self, rate: Any, steps: int) -> None:
+        self._rate, self._steps = rate, steps
+
+    def __call__(self, step: Any) -> Any:
+        step = ops.cast(ops.convert_to_tensor(step), "float32")
+        rate = (
+            self._rate(ops.maximum(step - self._steps, 0)) if callable(self._rate) else self._rate
+        )
+        return ops.minimum(step / self._steps, 1) * ops.cast(ops.convert_to_tensor(rate), "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"rate": self._rate, "steps": self._steps}
+
+
+class WarmUpCallback(keras.callbacks.Callback):
+    """The warm-up beside other callbacks, which can set a rate only if it is no schedule."""
+
+    def __init__(self, rate: float, steps: int) -> None:
+        super().__init__()
+        self._rate, self._steps, self._is_over = rate, steps, False
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        optimizer = internals.inner_optimizer(self.model.optimizer)
+        self._is_over = self._is_over or int(optimizer.iterations) > self._steps
+        if not self._is_over:
+            optimizer.learning_rate = self._rate * int(optimizer.iterations) / self._steps

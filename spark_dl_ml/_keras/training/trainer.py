@@ -28,32 +28,6 @@ from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite
 from spark_dl_ml._train.timers import quality_metrics
 from spark_dl_ml._train.trainer import EpochRecord, SavedState, SteppingTrainer, TrainSetup
 
-
-class Augment:
-    def __init__(self, function: Any) -> None:
-        is_layer = isinstance(function, keras.Layer)
-        self._function = partial(function, training=True) if is_layer else function
-        self._random = Pickler.find(function, keras.Layer | keras.random.SeedGenerator)
-
-    def __call__(self, inputs: Inputs, seed: int) -> Inputs:
-        training_backend().reseed(seed)
-        states = [internals.global_seed_generator().state]
-        for each in self._random:
-            states += each.variables if isinstance(each, keras.Layer) else [each.state]
-        variables.reseed_states(states, seed)
-        return augmented(self._function, map_inputs(_writable, inputs), _like)
-
-
-def _writable(values: Any) -> np.ndarray:
-    return np.array(to_numpy(values))
-
-
-def _like(new: Any, old: np.ndarray) -> np.ndarray:
-    new = to_numpy(new)
-    keeps_kind = (new.dtype.kind == "f") == (old.dtype.kind == "f")
-    return np.ascontiguousarray(new, old.dtype if keeps_kind else None)
-
-
 _XLA_HINT = (
     "The model has jit_compile=True, which Keras sets by itself on a machine with a GPU, so XLA "
     "stayed off. On one worker, the Spark setting spark.dlml.gpuFastPaths turns it on."
@@ -93,7 +67,7 @@ class KerasTrainer(SteppingTrainer):
             and execution.may_group_steps(network, self._config, setup.rows, setup.example)
         )
         self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
-        self._augment = self._config.augment and Augment(self._config.augment)
+        self._augment = self._config.augment and _Augment(self._config.augment)
         self._restored, self.replica = False, peers.rank
         self._epoch = self._steps = self._rows = self._total_rows = 0
         self._best: list[np.ndarray] = []
@@ -285,3 +259,30 @@ class KerasTrainer(SteppingTrainer):
         self._widen()
         with custom_objects.scope(self._objects):
             return packing.pack(self._network, {})
+
+
+class _Augment:
+    """Calls `augment` with NumPy arrays, and seeds the Keras layers that it uses."""
+
+    def __init__(self, function: Any) -> None:
+        is_layer = isinstance(function, keras.Layer)
+        self._function = partial(function, training=True) if is_layer else function
+        self._random = Pickler.find(function, keras.Layer | keras.random.SeedGenerator)
+
+    def __call__(self, inputs: Inputs, seed: int) -> Inputs:
+        training_backend().reseed(seed)
+        states = [internals.global_seed_generator().state]
+        for each in self._random:
+            states += each.variables if isinstance(each, keras.Layer) else [each.state]
+        variables.reseed_states(states, seed)
+        return augmented(self._function, map_inputs(_writable, inputs), _like)
+
+
+def _writable(values: Any) -> np.ndarray:
+    return np.array(to_numpy(values))
+
+
+def _like(new: Any, old: np.ndarray) -> np.ndarray:
+    new = to_numpy(new)
+    keeps_kind = (new.dtype.kind == "f") == (old.dtype.kind == "f")
+    return np.ascontiguousarray(new, old.dtype if keeps_kind else None)

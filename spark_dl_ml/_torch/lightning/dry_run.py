@@ -14,7 +14,7 @@ from spark_dl_ml._network import ignored
 from spark_dl_ml._network.framework import DryRunReport
 from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.lightning import assembly
+from spark_dl_ml._torch.lightning import assembly, old_hooks
 from spark_dl_ml._torch.lightning.trainer import LightningTrainer
 from spark_dl_ml._torch.scoring.lightning_hooks import LIBRARIES
 from spark_dl_ml._torch.training.group import Group
@@ -51,10 +51,8 @@ def dry_run(network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
         )
     if {"predict_step", "forward"} <= {*own} and any(head.task != "raw" for head in setup.heads):
         found.append("predict_step does nothing beside task, whose columns come from forward.")
-    hooks = [
-        *(name for name in vars(package.Callback) if name.startswith("on_")),
-        *assembly.OF_CALLBACKS,
-    ]
+    hooks = [name for name in vars(package.Callback) if name.startswith("on_")]
+    hooks += old_hooks.OF_CALLBACKS
     for callback in config.callbacks:
         if not isinstance(callback, package.Callback):
             raise WrongResult(

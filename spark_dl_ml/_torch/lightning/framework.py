@@ -15,7 +15,7 @@ from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.framework import Torch
 from spark_dl_ml._torch.lightning import dry_run
-from spark_dl_ml._torch.lightning.assembly import OURS
+from spark_dl_ml._torch.lightning.assembly import SET_BY_PARAMS
 from spark_dl_ml._torch.lightning.trainer import LightningTrainer
 from spark_dl_ml._torch.training.group import connect
 from spark_dl_ml._train.config import TrainConfig
@@ -33,8 +33,8 @@ class Lightning(Torch):
 
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         check_keywords("trainerParams", config.trainer_params, lightning.pytorch.Trainer)
-        for name in config.trainer_params.keys() & OURS.keys():
-            raise ConfigError(f"trainerParams cannot have {name!r}. {OURS[name]}")
+        for name in config.trainer_params.keys() & SET_BY_PARAMS.keys():
+            raise ConfigError(f"trainerParams cannot have {name!r}. {SET_BY_PARAMS[name]}")
         if config.batch_size < config.workers:
             raise ConfigError(
                 f"batchSize is {config.batch_size}, but under Lightning each of the "

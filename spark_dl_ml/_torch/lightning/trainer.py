@@ -19,7 +19,7 @@ from spark_dl_ml._network.seeds import derive_seed
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import gathering, internals, loose_tensors, packing
 from spark_dl_ml._torch.forward import Forward, augment
-from spark_dl_ml._torch.lightning import assembly
+from spark_dl_ml._torch.lightning import assembly, old_hooks
 from spark_dl_ml._torch.training import state, transfer
 from spark_dl_ml._torch.training.buffers import (
     allowing_single_row,
@@ -32,7 +32,7 @@ from spark_dl_ml._train.epochs import STEPS_PER_SYNC
 from spark_dl_ml._train.trainer import EpochRecord, Epochs, SavedState, Trainer, TrainSetup
 
 
-class Logged:
+class _Logged:
     """Stands in for `self.log`. A value that differed by rank could steer the ranks apart."""
 
     def __init__(self, module: Any, group: Group) -> None:
@@ -101,7 +101,7 @@ class LightningTrainer(Trainer):
     def __init__(self, group: Group, module: Any, setup: TrainSetup) -> None:
         self._group, self._module, self._setup, self._config = group, module, setup, setup.config
         self._package, self.replica = assembly.package_of(module), group.rank
-        self._forward, self._logged = Forward(module, device=group.device), Logged(module, group)
+        self._forward, self._logged = Forward(module, device=group.device), _Logged(module, group)
         self._resume: bytes | None = None
         self._best: dict[str, Any] | None = None
         self._losses: list[Tensor] = []  # Those of the running step.
@@ -126,9 +126,8 @@ class LightningTrainer(Trainer):
 
     def save(self, within_epoch: bool) -> Any:
         with TemporaryDirectory() as folder:
-            self._trainer.save_checkpoint(
-                file := Path(folder, "lightning.ckpt"), weights_only=False
-            )
+            file = Path(folder, "lightning.ckpt")
+            self._trainer.save_checkpoint(file, weights_only=False)
             return {"lightning": file.read_bytes(), "best": self._best} if file.exists() else {}
 
     def fit(self, epochs: Epochs, **overrides: Any) -> None:
@@ -145,30 +144,22 @@ class LightningTrainer(Trainer):
                 stack.enter_context(block)
             self._running = stack.enter_context(gathering.running(self._group))
             given = self._config.callbacks
-            callbacks = [
-                *given,
-                stack.enter_context(assembly.calling(self._package, module, given)),
-            ]
+            old = stack.enter_context(old_hooks.calling(self._package, module, given))
             overrides |= {"enable_checkpointing": True}  # Or our own callback would be refused.
             overrides |= {} if epochs.validation_steps else {"limit_val_batches": 0}
             self._trainer = assembly.make_trainer(
                 self._package,
                 self._group,
                 self._config,
-                [*callbacks, self._callback()],
+                [*given, old, self._callback()],
                 self._weigh,
                 **overrides,
             )
             done, steps = len(self._history), epochs.validation_steps
-            self._trainer.fit(
-                module,
-                _Loader(lambda: self._values(epochs.training_batches()), epochs.steps),
-                _Loader(lambda: self._values(epochs.validation_batches()), steps)
-                if steps
-                else None,
-                ckpt_path=resume,
-                weights_only=False,
-            )
+            training = _Loader(lambda: self._values(epochs.training_batches()), epochs.steps)
+            held_out = _Loader(lambda: self._values(epochs.validation_batches()), steps)
+            loaders = training, held_out if steps else None
+            self._trainer.fit(module, *loaders, ckpt_path=resume, weights_only=False)
         if len(self._history) == done:
             raise ConfigError("Lightning's Trainer ran no epoch. Check trainerParams.")
         epochs.begin()  # None follows. The last checkpoint gets the weights as they are now.
@@ -179,11 +170,8 @@ class LightningTrainer(Trainer):
 
     def end_epoch(self, history: list[EpochRecord]) -> bool:
         trainer = self._trainer
-        return any(
-            self._group.gather(
-                bool(trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step)
-            )
-        )
+        stops = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
+        return any(self._group.gather(bool(stops)))
 
     def keep_weights(self) -> None:
         self._best = state.save_weights(self._module, copy=True)
@@ -260,10 +248,9 @@ class LightningTrainer(Trainer):
         for each in self._trainer.lr_scheduler_configs:
             is_by_epoch = each.reduce_on_plateau and each.interval == "epoch"
             if is_by_epoch and each.scheduler.last_epoch < len(self._history) // each.frequency:
-                for name in {each.monitor, each.monitor.removesuffix("_epoch")} & {
-                    *self._history[-1]
-                }:
-                    each.scheduler.step(self._history[-1][name])
+                last = self._history[-1]
+                for name in {each.monitor, each.monitor.removesuffix("_epoch")} & last.keys():
+                    each.scheduler.step(last[name])
 
     @property
     def _is_past_the_epochs(self) -> bool:
