@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 
-from spark_dl_ml._cluster.failures import CRASHED, Failure
+from spark_dl_ml._cluster.results import CRASHED, Failure
 from spark_dl_ml._errors import WorkerLost
 from spark_dl_ml._worker import gpus, processes
 from spark_dl_ml._worker.rank import Rank, Resources, nothing

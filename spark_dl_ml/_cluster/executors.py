@@ -1,11 +1,18 @@
-"""What an executor has for its tasks, as far as Spark's settings and slots tell."""
+"""An executor's cores, GPUs and memory: what Spark gives a task, and what more a fit may take."""
 
 import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from pyspark.sql import SparkSession
 
 from spark_dl_ml._cluster import context, internals
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._worker.rank import IDLE_SECONDS, Resources, physical_cores
 
 _LEAST_OVERHEAD = 384 << 20
 # The part of spark.executor.memory that each cluster manager adds for Python, if it enforces any.
@@ -49,19 +56,44 @@ def cores(spark: SparkSession) -> int:
     return math.ceil(round(total, 6)) // max(1, count(spark))
 
 
-def cores_for_a_gpu_task(spark: SparkSession) -> int:
+def most_slots(spark: SparkSession, cores_per_task: float) -> int | None:
+    """Count the tasks that dynamic allocation could ever run at once, if it has a known limit."""
+    most = int(context.number(spark, "spark.dynamicAllocation.maxExecutors"))
+    return most * int(cores(spark) / cores_per_task) or None
+
+
+def resources_of(spark: SparkSession) -> Callable[[], Resources]:
+    """On the driver, make the function with which a task finds out its `Resources`."""
+    idle_seconds = context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS)
+    gpu_cores = _cores_for_a_gpu_task(spark)
+    return partial(task_resources, context.is_local(spark), idle_seconds, gpu_cores)
+
+
+def task_resources(
+    local: bool, idle_seconds: float = IDLE_SECONDS, gpu_cores: int = 0
+) -> Resources:
+    """Describe what Spark gave to the task that calls this."""
+    task = context.task()
+    assigned = task.resources().get("gpu")
+    return Resources(
+        cores=max(1, int(task.cpus())),
+        core_amount=float(getattr(task, "cpuAmount", task.cpus)()),  # Fractions came in Spark 4.3.
+        gpu_address=assigned.addresses[0] if assigned and assigned.addresses else None,
+        gpu_cores=gpu_cores,
+        local=local,
+        owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
+        idle_seconds=idle_seconds,
+        adopt_files=internals.files_for_another_process(),
+    )
+
+
+def _cores_for_a_gpu_task(spark: SparkSession) -> int:
     """Return a task's share of the cores, where GPUs limit the tasks and the rest would idle."""
     of_task, of_executor = (
         context.number(spark, f"spark.{each}.resource.gpu.amount") for each in ("task", "executor")
     )
     given = context.number(spark, "spark.executor.cores")
     return int(given * of_task / of_executor) if of_executor else 0
-
-
-def most_slots(spark: SparkSession, cores_per_task: float) -> int | None:
-    """Count the tasks that dynamic allocation could ever run at once, if it has a known limit."""
-    most = int(context.number(spark, "spark.dynamicAllocation.maxExecutors"))
-    return most * int(cores(spark) / cores_per_task) or None
 
 
 def python_memory(spark: SparkSession) -> int | None:
@@ -96,3 +128,67 @@ def check_room_to_score(spark: SparkSession, weights: int) -> None:
 def _python_memory_setting(spark: SparkSession) -> str:
     own = "spark.executor.pyspark.memory"
     return own if context.size(spark, own) else "spark.executor.memoryOverhead"
+
+
+def can_reserve_cores(spark: SparkSession) -> bool:
+    """Whether a profile gets cores on the present executors, and not new executors of its own."""
+    return context.takes_profiles(spark) and not context.is_elastic(spark)
+
+
+def spare_cores(spark: SparkSession, workers: int, fits: int) -> int:
+    """Return the most cores that a rank can take, while so many fits run side by side."""
+    each = cores(spark)
+    if context.is_local(spark):
+        return min(each, physical_cores()) // (workers * fits)
+    if can_reserve_cores(spark):
+        return each // math.ceil(workers * fits / max(1, count(spark)))
+    # Spark may put them all on one executor. Only the ranks of one fit can count each other there.
+    return each if fits == 1 else each // (workers * fits)
+
+
+@dataclass(eq=False)
+class _Claim:
+    cores: float
+    is_unknown_to_spark: bool
+
+
+_claims: list[_Claim] = []
+_claims_changed = threading.Condition()
+
+
+@contextmanager
+def claim_cores(spark: SparkSession, amount: float, is_unknown_to_spark: bool) -> Iterator[None]:
+    """Hold cores for a stage of ranks, so that two fits do not use the same ones.
+
+    Spark queues tasks for the cores that it hands out. This queues stages that take more.
+    """
+    claim = _Claim(amount, is_unknown_to_spark)
+
+    def must_wait() -> bool:
+        together = [*_claims, claim]
+        if len(together) == 1 or not any(each.is_unknown_to_spark for each in together):
+            return False
+        slots = context.count_slots(spark) or math.inf
+        return sum(each.cores for each in together) > slots * task_core_amount(spark)
+
+    with _claims_changed:
+        while must_wait():
+            _claims_changed.wait(1)  # Executors may be added too.
+        _claims.append(claim)
+    try:
+        yield
+    finally:
+        with _claims_changed:
+            _claims.remove(claim)
+            _claims_changed.notify_all()
+
+
+def count_running_stages() -> int:
+    """Count the stages of ranks that this process is running."""
+    return len(_claims)
+
+
+def has_spark_to_itself(spark: SparkSession) -> bool:
+    """Whether a fit that starts now is alone. In another thread it is usually one of many."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return context.is_classic(spark) and is_main and not _claims and not spark.streams.active

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import context, heartbeat, results, shipping, versions
-from spark_dl_ml._cluster.failures import Failure, root_cause
+from spark_dl_ml._cluster import context, heartbeat, results, versions
+from spark_dl_ml._cluster.results import Failure, root_cause
 from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._worker import channel, environment, memory
@@ -94,7 +94,7 @@ def run(
     With `merge` an executor makes one result of them, since all might not fit the driver.
     """
     spark = frame.sparkSession
-    shipping.ship(spark)
+    versions.ship(spark)
     with plain_ctrl_c(), context.cancellable(spark) as cancel, results.Uploads() as uploads:
         monitor = _JobMonitor(watch, receive, cancel, uploads)
         try:

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_dl_ml._cluster import context, executors, jobs, meeting, spare_cores
-from spark_dl_ml._cluster.failures import CRASHED
-from spark_dl_ml._cluster.meeting import Host
+from spark_dl_ml._cluster import context, executors, jobs, rendezvous
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._cluster.rank_task import RankTask, resources_of
+from spark_dl_ml._cluster.rendezvous import Host, RankTask
+from spark_dl_ml._cluster.results import CRASHED
 from spark_dl_ml._errors import (
     ConfigError,
     DataError,
@@ -49,7 +48,7 @@ class SlotWatch:
         if self.host and not self.host.have_all_come:
             # Another fit will give its slots back. With slots, but no task yet, Spark is still at
             # the stages before this one.
-            is_queued = slots >= workers and spare_cores.count_running() > 1
+            is_queued = slots >= workers and executors.count_running_stages() > 1
             return self._while_gathering(slots, not is_queued and (has_started or not slots))
         if slots < workers:
             return PeerLost(_LOST) if has_started else SlotsLost(_LOST)
@@ -102,11 +101,11 @@ def launch(
     workers = placement.workers
     gathers = placement.gathers(spark)
     # Spark's barrier answers only after a second. Tasks on this machine surely reach the driver.
-    host = meeting.Host(workers) if gathers or context.shares_machine(spark) else None
+    host = rendezvous.Host(workers) if gathers or context.shares_machine(spark) else None
     task = RankTask(
         main=main,
         placement=placement,
-        resources=resources_of(spark),
+        resources=executors.resources_of(spark),
         executor_cores=executors.cores(spark),
         python_memory=executors.python_memory(spark),
         driver_host=(

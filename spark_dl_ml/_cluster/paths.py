@@ -13,9 +13,7 @@ from pyspark.sql import SparkSession
 from spark_dl_ml._cluster import context, internals
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._log import log
-from spark_dl_ml._storage import filesystems
-from spark_dl_ml._storage.filesystems import split
-from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._storage.locations import Location, split
 
 PATTERNS = {
     "s3": r"^fs\.s3a?\.",
@@ -120,7 +118,7 @@ def locate(spark: SparkSession, given: str, options: Mapping[str, Any]) -> Locat
 
 
 def with_settings(spark: SparkSession, location: Location) -> Location:
-    url, store = location.url, filesystems.split(location.url)[0]
+    url, store = location.url, split(location.url)[0]
     if not (pattern := PATTERNS.get(store)):
         return location
     settings = context.hadoop_settings(spark, pattern)

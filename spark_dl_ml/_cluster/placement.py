@@ -9,7 +9,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context, executors, jobs, spare_cores, versions
+from spark_dl_ml._cluster import context, executors, jobs, versions
 from spark_dl_ml._errors import ConfigError, SlotsLost, WorkerLost, warn
 from spark_dl_ml._worker import rank
 
@@ -27,7 +27,7 @@ class Placement:
     timeout: float
     cores: int | None = None
     """`coresPerWorker`."""
-    spare_cores: int | None = None
+    executors: int | None = None
     """The most cores for a rank, where `cores` is unset and Spark's own choice is not kept."""
     useful_threads: int | None = None
     """The most of those that its network takes. `preprocess` takes them all."""
@@ -38,7 +38,7 @@ class Placement:
         """Ask for more cores or a whole GPU for each rank, where Spark's other tasks get less."""
         gpus = self._gpus_of_an_executor(spark)
         usual_gpus = context.number(spark, "spark.task.resource.gpu.amount")
-        cores = self.cores or (spare_cores.can_reserve(spark) and self.spare_cores) or 0
+        cores = self.cores or (executors.can_reserve_cores(spark) and self.spare_cores) or 0
         if gpus and usual_gpus < 1:
             cores = cores or int(context.number(spark, "spark.executor.cores")) // gpus
         elif cores <= executors.task_core_amount(spark):
@@ -57,7 +57,7 @@ class Placement:
         """Take `useful` cores for each rank, or all, as one of so many fits that share Spark."""
         if self.cores or self._gpus_of_an_executor(spark):
             return self
-        spare = spare_cores.for_each_rank(spark, self.workers, fits) if fits else 0
+        spare = executors.spare_cores(spark, self.workers, fits) if fits else 0
         spare = max(spare, int(executors.task_core_amount(spark)))
         cores = spare if wants_all else min(useful, spare)
         wider = replace(self, spare_cores=cores, useful_threads=useful)
@@ -68,7 +68,7 @@ class Placement:
         usual = executors.task_core_amount(spark)
         cores = self.cores or self.spare_cores or usual
         is_beyond_sparks = cores > usual and not self.profile(spark)
-        return spare_cores.claimed(spark, cores * self.workers, is_beyond_sparks)
+        return executors.claim_cores(spark, cores * self.workers, is_beyond_sparks)
 
     def gathers(self, spark: SparkSession) -> bool:
         """Whether the ranks need an ordinary stage, since a barrier stage brings no executors."""

@@ -16,9 +16,9 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, functions
 
 from spark_dl_ml._cluster import broadcast, context, jobs
-from spark_dl_ml._cluster.failures import Failure
 from spark_dl_ml._cluster.launch import launch
 from spark_dl_ml._cluster.placement import Placement
+from spark_dl_ml._cluster.results import Failure
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError, summarize

@@ -12,8 +12,8 @@ from pyspark import sql
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession, functions, types
 
-from spark_dl_ml._cluster import context, shipping, versions
-from spark_dl_ml._cluster.rank_task import resources_of
+from spark_dl_ml._cluster import context, versions
+from spark_dl_ml._cluster.executors import resources_of
 from spark_dl_ml._data.arrow_types import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._frames.spark_types import expressions
@@ -110,7 +110,7 @@ def _call(
 
 def opener(spark: SparkSession, scoring: ScoringPlan) -> Callable[[], Any]:
     """Return the function with which a task opens its predictor."""
-    shipping.ship(spark)
+    versions.ship(spark)
     return partial(_start, versions.SameRelease(), scoring, resources_of(spark))
 
 

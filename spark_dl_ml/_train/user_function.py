@@ -167,7 +167,7 @@ def _call(program: Program, job: DataJob | None, read: ShardReader | None, rank:
 
 def _as_torchrun(rank: Rank) -> None:
     """Set torchrun's environment, in which each rank is a node with one process and one GPU."""
-    from spark_dl_ml._worker.rendezvous import open_store
+    from spark_dl_ml._worker.torch_store import open_store
 
     host, port = rank.addresses[0]
     settings = {

@@ -19,7 +19,7 @@ import psutil
 from spark_dl_ml._errors import Crashed
 from spark_dl_ml._worker import gpus, server
 from spark_dl_ml._worker.rank import Rank, Resources, nothing
-from spark_dl_ml._worker.rpc import Connection, Remote
+from spark_dl_ml._worker.server import Connection, Remote
 
 # Calls a function in a fresh Python process, which ends with the task, even one that is killed.
 # `multiprocessing` would leave a helper process behind, and would import the Spark worker's main

@@ -8,7 +8,7 @@ import pytest
 
 from spark_dl_ml import ConfigError
 from spark_dl_ml._cluster import heartbeat
-from spark_dl_ml._cluster.meeting import AtDriver, Host
+from spark_dl_ml._cluster.rendezvous import AtDriver, Host
 from spark_dl_ml._worker.channel import Sender, listen
 
 

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from spark_dl_ml._cluster.shipping import write_archive
+from spark_dl_ml._cluster.versions import write_archive
 from tests.pages import ROOT
 
 COPY = """
 import pathlib, sys
-from spark_dl_ml._core import own_source
+from spark_dl_ml._network import own_source
 print(own_source.__file__)
 own_source.copy_into(pathlib.Path(sys.argv[1]))
 """

@@ -14,7 +14,7 @@ from pyspark import TaskContext
 import spark_dl_ml
 from spark_dl_ml import ConfigError, run
 from spark_dl_ml._cluster import executors, jobs, versions
-from spark_dl_ml._cluster.rank_task import task_resources
+from spark_dl_ml._cluster.executors import task_resources
 from spark_dl_ml._ml.fit import fit
 from tests.dataframes import assert_same_weights, blobs, values, wait_for
 from tests.deployed.sessions import session

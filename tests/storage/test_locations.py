@@ -8,7 +8,7 @@ from pyarrow import fs
 
 from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._cluster import paths
-from spark_dl_ml._storage import filesystems
+from spark_dl_ml._storage import locations
 from spark_dl_ml._storage.locations import Location
 
 
@@ -118,7 +118,7 @@ def test_sparks_own_encryption_is_noticed(url, settings, encrypts):
 def test_sparks_jars_have_the_classes_that_libhdfs_loads_at_its_start(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", {"HADOOP_HOME": str(tmp_path)})
     monkeypatch.setattr(fs, "HadoopFileSystem", lambda *_, **__: None)
-    filesystems.connect_to_hdfs("hdfs", "", {})
+    locations.connect_to_hdfs("hdfs", "", {})
     found = set()
     for jar in os.environ["CLASSPATH"].split(os.pathsep):
         with ZipFile(jar) as archive:

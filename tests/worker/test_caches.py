@@ -19,7 +19,7 @@ def in_a_worker(tmp_path):
         own = {"HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path), "USER": "driver"}
         own |= {"SPARK_LOCAL_DIRS": str(tmp_path / "container")}
         own |= {name: os.environ[name] for name in ("PATH", "PYTHONPATH")}
-        start = "from spark_dl_ml._worker import caches; caches.make_writable()"
+        start = "from spark_dl_ml._worker import environment; environment.make_writable()"
         command = [sys.executable, "-c", f"{start}\n{code}"]
         return subprocess.check_output(command, env=own | settings, text=True)
 

@@ -6,7 +6,7 @@ import pandas as pd
 import psutil
 import pytest
 
-from spark_dl_ml._cluster.failures import Failure
+from spark_dl_ml._cluster.results import Failure
 from spark_dl_ml._errors import Crashed, DataError, ForeignError, InvalidRows, TrainingError
 from spark_dl_ml._worker.processes import in_child
 

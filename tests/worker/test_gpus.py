@@ -11,7 +11,7 @@ import pytest
 
 from spark_dl_ml import ConfigError
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._cluster.rank_task import RankTask
+from spark_dl_ml._cluster.rendezvous import RankTask
 from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker import rank as network
 from spark_dl_ml._worker.rank import Rank, Resources

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from spark_dl_ml._cluster import context, executors
+from spark_dl_ml._cluster.executors import resources_of
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.progress import ProgressBar
-from spark_dl_ml._cluster.rank_task import resources_of
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
 from spark_dl_ml._errors import Cancelled, ConfigError, SlotsLost, TrainingError, WorkerLost, warn

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._cluster import context, spare_cores
+from spark_dl_ml._cluster import context, executors
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._frames.sources import Source, check_counts
@@ -31,7 +31,7 @@ class Workspace(ExitStack):
 
     def check(self, spark: SparkSession, placement: Placement, packages: tuple[str, ...]) -> None:
         """Check one more fit's placement."""
-        self._fits, self._is_alone = self._fits + 1, spare_cores.has_spark_to_itself(spark)
+        self._fits, self._is_alone = self._fits + 1, executors.has_spark_to_itself(spark)
         if (placement, packages) not in self._checked:
             placement.check(spark, packages)
             self._checked.add((placement, packages))

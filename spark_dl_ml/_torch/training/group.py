@@ -26,7 +26,7 @@ from spark_dl_ml._worker.rank import (
     interface_settings,
     own_addresses,
 )
-from spark_dl_ml._worker.rendezvous import open_store
+from spark_dl_ml._worker.torch_store import open_store
 
 
 class Stopwatch:

@@ -1,22 +1,28 @@
-"""Turns a Spark task into a rank: it finds its resources and the others, and takes its threads."""
+"""How the tasks of a stage find each other: by Spark's barrier, or else through the driver.
 
-import os
+Spark refuses a barrier stage under dynamic allocation. There an ordinary stage's tasks hold their
+slots until all have come, and those that still wait make Spark ask for executors.
+"""
+
+import json
 import socket
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Generic, TypeVar
+from itertools import count
+from typing import Any, Generic, Protocol, TypeVar
 
-from pyspark.sql import SparkSession
+from pyspark import BarrierTaskContext
 
-from spark_dl_ml._cluster import context, executors, heartbeat, internals, jobs, meeting
-from spark_dl_ml._cluster.failures import CRASHED
+from spark_dl_ml._cluster import context, heartbeat, jobs
 from spark_dl_ml._cluster.placement import Placement
-from spark_dl_ml._errors import PeerLost
+from spark_dl_ml._cluster.results import CRASHED
+from spark_dl_ml._errors import ConfigError, PeerLost
 from spark_dl_ml._worker import gpus
-from spark_dl_ml._worker.channel import Message
+from spark_dl_ml._worker.channel import Message, Sender
 from spark_dl_ml._worker.rank import (
-    IDLE_SECONDS,
     LOOPBACK,
     Rank,
     Resources,
@@ -25,32 +31,110 @@ from spark_dl_ml._worker.rank import (
     physical_cores,
 )
 
+_LONGEST_PAUSE = 0.5
+
+# Two stages that gathered at once could each hold half of the slots for ever.
+_gathering = threading.Lock()
+
+
+class Meeting(Protocol):
+    """A task's view. All tasks make the same calls."""
+
+    def hosts(self) -> list[str]: ...
+
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+    def wait_for_all(self) -> None: ...
+
+
+class AtBarrier:
+    def __init__(self) -> None:
+        self._barrier = BarrierTaskContext.get()
+
+    def hosts(self) -> list[str]:
+        return [each.address.rsplit(":", 1)[0] for each in self._barrier.getTaskInfos()]
+
+    def all_gather(self, value: Any) -> list[Any]:
+        try:
+            return list(map(json.loads, self._barrier.allGather(json.dumps(value))))
+        except Exception as error:
+            raise PeerLost(f"The ranks did not all start. {error}") from error
+
+    def wait_for_all(self) -> None:
+        self._barrier.barrier()
+
+
+class AtDriver:
+    def __init__(self, driver: Sender, rank: int, attempt: int, timeout: float) -> None:
+        self._driver, self._timeout = driver, timeout
+        self._identity, self._rounds = {"rank": rank, "attempt": attempt}, count()
+
+    def hosts(self) -> list[str]:
+        return self.all_gather(socket.gethostname())
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Ask until all have given a value. The driver decides when that has taken too long."""
+        question = self._identity | {"round": next(self._rounds), "value": value}
+        pause, answered = 0.01, time.monotonic()
+        while not (everyone := self._driver.ask(question)):
+            if self._driver.has_given_up:
+                raise ConfigError(
+                    "Without a barrier stage, workers meet through a port of the driver's Python, "
+                    "but a task cannot reach it. Check spark.driver.host and the firewall, turn "
+                    "off spark.dynamicAllocation.enabled, or set numWorkers to 1."
+                )
+            answered = answered if everyone is None else time.monotonic()
+            if time.monotonic() > answered + self._timeout:
+                raise PeerLost(f"The driver was silent for {self._timeout:g} seconds.")
+            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+        return everyone
+
+    def wait_for_all(self) -> None:
+        self.all_gather(None)
+
+
+class Host:
+    """The driver's side of `AtDriver`."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._attempts: dict[int, int] = {}
+        self._rounds: dict[int, dict[int, Any]] = {}
+        self._has_turn = False
+        self.has_lost_a_rank = False
+
+    @property
+    def have_all_come(self) -> bool:
+        return len(self._attempts) == self._workers
+
+    @contextmanager
+    def taking_turn(self) -> Iterator[None]:
+        """Wait until no other stage gathers. The turn ends once this one's tasks have all come."""
+        self._has_turn = _gathering.acquire()
+        try:
+            yield
+        finally:
+            self._end_turn()
+
+    def answer(self, question: Message) -> list[Any]:
+        """Return all ranks' values for a round, or none while some are missing."""
+        rank, attempt = question["rank"], question["attempt"]
+        if self._attempts.setdefault(rank, attempt) != attempt:  # Spark has begun the stage anew.
+            self.has_lost_a_rank = True
+            return []
+        if self.have_all_come:
+            self._end_turn()
+        values = self._rounds.setdefault(question["round"], {})
+        values[rank] = question["value"]
+        return [values[each] for each in sorted(values)] if len(values) == self._workers else []
+
+    def _end_turn(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            _gathering.release()
+
+
 T = TypeVar("T")
-
-
-def resources_of(spark: SparkSession) -> Callable[[], Resources]:
-    """On the driver, make the function with which a task finds out its `Resources`."""
-    idle_seconds = context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS)
-    gpu_cores = executors.cores_for_a_gpu_task(spark)
-    return partial(task_resources, context.is_local(spark), idle_seconds, gpu_cores)
-
-
-def task_resources(
-    local: bool, idle_seconds: float = IDLE_SECONDS, gpu_cores: int = 0
-) -> Resources:
-    """Describe what Spark gave to the task that calls this."""
-    task = context.task()
-    assigned = task.resources().get("gpu")
-    return Resources(
-        cores=max(1, int(task.cpus())),
-        core_amount=float(getattr(task, "cpuAmount", task.cpus)()),  # Fractions came in Spark 4.3.
-        gpu_address=assigned.addresses[0] if assigned and assigned.addresses else None,
-        gpu_cores=gpu_cores,
-        local=local,
-        owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
-        idle_seconds=idle_seconds,
-        adopt_files=internals.files_for_another_process(),
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,13 +197,13 @@ class RankTask(Generic[T]):
             rank = replace(rank, slot=slot, listener=listener)
             return self.main(self._meet(rank, others)), warned
 
-    def _meeting(self, task: jobs.Task) -> meeting.Meeting:
+    def _meeting(self, task: jobs.Task) -> Meeting:
         if not self.meets_at_driver:
-            return meeting.AtBarrier()
+            return AtBarrier()
         attempt = context.task().taskAttemptId()
-        return meeting.AtDriver(task.driver, task.partition, attempt, self.placement.timeout)
+        return AtDriver(task.driver, task.partition, attempt, self.placement.timeout)
 
-    def _meet(self, rank: Rank, others: meeting.Meeting) -> Rank:
+    def _meet(self, rank: Rank, others: Meeting) -> Rank:
         """Exchanges addresses, GPUs and executors with the other ranks."""
         assert rank.listener is not None
         address, owner = rank.listener.getsockname(), rank.resources.owner
