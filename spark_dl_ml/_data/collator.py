@@ -1,6 +1,7 @@
 """The `Batch` that a step is given, and the `Collator` that makes it from cleaned rows."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from math import prod
@@ -16,11 +17,12 @@ from spark_dl_ml._data.columns import (
     Shapes,
     TensorSpec,
     assemble_inputs,
+    concatenated,
+    expanded,
     map_inputs,
     numpy_type,
 )
 from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._data.scaled import concatenated, expanded
 
 # A smaller piece of a batch is not worth a thread.
 _PIECE_BYTES = 1 << 22
@@ -190,3 +192,24 @@ def as_given_to_a_step(values: Sequence[Any], keys: Sequence[str] | None) -> Any
 
 def as_one_value(inputs: Inputs) -> Any:
     return inputs if isinstance(inputs, dict) else as_given_to_a_step(inputs, None)
+
+
+def lengths_in(mask: np.ndarray) -> np.ndarray:
+    """Return where each row's padding begins. It is at least 1, as no network takes less."""
+    return np.maximum(1, ((mask != 0) * np.arange(1, mask.shape[1] + 1)).max(1))
+
+
+def like_lengths(
+    descending: np.ndarray, call_tokens: float, most_tokens: float = math.inf
+) -> Iterator[slice]:
+    """Cut rows that are sorted by length into groups, each to be padded to its first.
+
+    A call of the network costs as much as `call_tokens`, so a group ends where the next would
+    save more padding than that.
+    """
+    start = 0
+    while start < len(descending):
+        longest = descending[start]
+        padding = np.cumsum(longest - descending[start:])
+        rows = min(np.searchsorted(padding, call_tokens, "right"), most_tokens / longest)
+        yield slice(start, start := start + max(1, int(rows)))

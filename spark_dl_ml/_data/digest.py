@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.arrays import is_list
 
 _BLOCK_VALUES = 1 << 17
 

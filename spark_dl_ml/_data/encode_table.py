@@ -1,8 +1,8 @@
 """The `preprocess` that takes a raw table, and its form as JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from datetime import date
 from decimal import Decimal
 from functools import cached_property
@@ -15,9 +15,190 @@ import pandas as pd
 import pyarrow as pa
 
 from spark_dl_ml._data import table_cells
-from spark_dl_ml._data.preprocessor import Preprocessor
-from spark_dl_ml._data.table_columns import TIMES, AsCategories, AsNumbers
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._data.preprocessing import Preprocessor
+from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
+
+TIMES = ("date", "timestamp", "timestamp_ntz")
+
+# Beyond about this many spreads from the centre, a value grows only as its logarithm.
+_SOFT_LIMIT = 5
+_MICROS_PER_DAY = 86_400e6
+_INVALID = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsCategories:
+    """Index 0 is for rare and unseen values, and the `values` count from 1."""
+
+    name: str
+    type: str
+    values: list[Any]
+    """None among them stands for null."""
+    counts: list[int]
+    """The training rows of each index."""
+    indexed_as: str = ""
+    """A digest of the labels that the values stand for, if they come from a `StringIndexer`."""
+
+    def __call__(self, cells: Any) -> np.ndarray:
+        if isinstance(cells, np.ndarray):
+            cells = [cell if cell == cell else None for cell in cells.tolist()]  # NaN is a null.
+        found = {cell: self._index_of(cell) for cell in set(cells)}
+        indices = np.fromiter(map(found.get, cells), np.int64)
+        _refuse(self.name, f"{self.type}s", cells, indices == _INVALID)
+        return indices[:, None]
+
+    def takes(self, kind: str) -> bool:
+        """Whether it can read a column of this type."""
+        if kind in (self.type, "string") or (self._are_flags and kind in ("number", "boolean")):
+            return True
+        return kind == "number" and not any(isinstance(self._meaning(v), str) for v in self.values)
+
+    def _index_of(self, cell: Any) -> int:
+        if cell in self._indices or (self.type != "string" and not isinstance(cell, str)):
+            return self._indices.get(cell, 0)
+        for spell, indices in self._by_spelling:
+            if (key := spell(cell)) in indices:
+                return indices[key]
+        return _INVALID if self.type != "string" and isinstance(key, str) else 0
+
+    def _meaning(self, cell: Any) -> Any:
+        return table_cells.meaning(cell, self._are_flags)
+
+    @cached_property
+    def _are_flags(self) -> bool:
+        return self.type != "number" and table_cells.are_flags(self.values)
+
+    @cached_property
+    def _indices(self) -> dict[Any, int]:
+        return {value: index for index, value in enumerate(self.values, start=1)}
+
+    @cached_property
+    def _by_spelling(self) -> list[tuple[Callable[[Any], Any], dict[Any, int]]]:
+        """Ever looser ways to match a cell. In a tie the null wins, and then the commonest."""
+        values = sorted(self.values, key=lambda value: value is not None)[::-1]
+        return [
+            (spell, {spell(value): self._indices[value] for value in values})
+            for spell in (table_cells.tidy, table_cells.folded, self._meaning)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsNumbers:
+    """Gives a column's standardized values, and then a flag for each that was ever null."""
+
+    name: str
+    type: str
+    holds: str
+    """Whether the column holds "numbers" or "times"."""
+    width: int
+    places: list[int]
+    """Which of the values that `read` gives are used."""
+    center: list[float]
+    spread: list[float]
+    flagged: list[int]
+    """The places whose nulls get a flag."""
+    quantiles: list[list[float]]
+    """For each result, increasing values that cut the training rows into bins. Empty if wide."""
+    unreadable: list[str] = field(default_factory=list)
+    """The words that recur among the training rows' numbers or times, and stand for a null."""
+    format: str = ""
+    unit: str = ""
+    """How its strings are written: see `text`."""
+
+    def __call__(self, cells: Any, in_fit: bool = False) -> np.ndarray:
+        """A fit takes any word for a null, since it cannot know beforehand which ones recur."""
+        values = read(cells, self.name, self.type, self.holds, self.width, self.format, self.unit)
+        invalid = np.zeros(len(values), bool)
+        if isinstance(cells, list) and self.type != "array":
+            for row in np.flatnonzero(np.isnan(values[:, 0])):
+                word = table_cells.folded(cells[row])
+                if self._is_flag and word in table_cells.FLAGS:
+                    values[row] = table_cells.FLAGS[word]
+                else:
+                    invalid[row] = word is not None and self._is_lost(word, in_fit)
+        if self.type == "boolean":
+            invalid |= ~np.isin(np.nan_to_num(values[:, 0]), (0, 1))
+        written = " ".join(filter(None, [self.holds, self.unit and f"in {self.unit}"]))
+        _refuse(self.name, written + f" ({self.format})" * bool(self.format), cells, invalid)
+        scaled = standardize(values[:, self.places], self.center, self.spread)
+        return np.concatenate([scaled, np.isnan(values[:, self.flagged])], 1, dtype=np.float32)
+
+    def takes(self, kind: str) -> bool:
+        """Whether it can read a column of this type."""
+        if kind == self.type or "array" in (kind, self.type):
+            return kind == self.type
+        if kind in TIMES:
+            return (self.type, self.holds) == ("string", "times")
+        is_plain = self.holds == "numbers" and self.unit != "%"
+        return {"string": True, "number": is_plain, "boolean": self._is_flag}[kind]
+
+    def _is_lost(self, word: str, in_fit: bool) -> bool:
+        if table_cells.is_blank(word) or word in map(table_cells.folded, self.unreadable):
+            return False
+        return not in_fit or table_cells.has_number(word)
+
+    @cached_property
+    def _is_flag(self) -> bool:
+        """Whether training had only 0 and 1."""
+        if self.type == "boolean" or self.holds != "numbers" or not self.places:
+            return self.type == "boolean"
+        ends = standardize(np.array([0.0, 1.0]), self.center[0], self.spread[0])
+        return self.quantiles[0] == ends.tolist()
+
+
+def _refuse(name: str, held: str, cells: Any, invalid: np.ndarray) -> None:
+    if invalid.any():
+        raise InvalidRows(
+            f"Column {name!r} held {held} in fit, but {cells[invalid.argmax()]!r:.40} cannot be "
+            "read as one, or has two readings. Write it as in fit, or make it null.",
+            invalid.tolist(),
+        )
+
+
+def standardize(values: np.ndarray, center: Any, spread: Any) -> np.ndarray:
+    """Scale the values so that none is huge. A null becomes the centre, which is 0."""
+    with np.errstate(over="ignore"):
+        scaled = np.nan_to_num((values - center) / spread).clip(-1e6, 1e6)
+    return (_SOFT_LIMIT * np.arcsinh(scaled / _SOFT_LIMIT)).astype(np.float32)
+
+
+def read(
+    cells: Any, name: str, kind: str, holds: str, width: int, format: str = "", unit: str = ""
+) -> np.ndarray:
+    """Return a row of doubles for each cell, with NaN for a null. Strings come as a list."""
+    if kind == "array":
+        return _rows(cells, name, width)
+    is_text = isinstance(cells, list)
+    if holds == "times":
+        return _calendar(table_cells.to_times(cells, format, kind == "date") if is_text else cells)
+    return (table_cells.to_numbers(cells, format, unit) if is_text else np.array(cells, float))[
+        :, None
+    ]
+
+
+def _calendar(cells: np.ndarray) -> np.ndarray:
+    """Return the time in days, the day of the year, of the month and of the week, and the hour."""
+    times = cells.astype("datetime64[us]")
+    day = times.astype("datetime64[D]")
+    parts = [
+        times.astype(np.int64) / _MICROS_PER_DAY,
+        *((day - day.astype(f"datetime64[{unit}]")).astype(np.int64) for unit in "YM"),
+        (day.astype(np.int64) + 3) % 7,
+        (times - day).astype(np.int64) / _MICROS_PER_DAY * 24,
+    ]
+    return np.where(np.isnat(times)[:, None], np.nan, np.column_stack(parts))
+
+
+def _rows(cells: Sequence[Any], name: str, width: int) -> np.ndarray:
+    wrong = [cell is not None and len(cell) != width for cell in cells]
+    if any(wrong):
+        found = len(cells[wrong.index(True)])
+        raise InvalidRows(
+            f"Column {name!r} had {width} values a row in fit, but has {found}.", wrong
+        )
+    null = np.full(width, np.nan)
+    return np.array([null if cell is None else cell for cell in cells], np.float64)
+
 
 ENCODING_FILE = "encoding.json"
 

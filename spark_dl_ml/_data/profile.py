@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import DataError
 

@@ -14,8 +14,7 @@ from pyspark.sql import SparkSession, types
 
 from spark_dl_ml._cluster import context
 from spark_dl_ml._data.columns import Column, EncodedAs
-from spark_dl_ml._data.encode_table import EncodeTable
-from spark_dl_ml._data.table_columns import AsNumbers
+from spark_dl_ml._data.encode_table import AsNumbers, EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames import spark_types
 

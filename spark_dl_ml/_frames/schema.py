@@ -10,7 +10,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession, types
 
 from spark_dl_ml._data import limits
-from spark_dl_ml._data.arrow_types import plain
+from spark_dl_ml._data.arrays import plain
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import EncodeTable
 from spark_dl_ml._data.preprocessing import Preprocess, label_columns

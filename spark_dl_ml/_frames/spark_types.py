@@ -10,7 +10,7 @@ from pyspark import sql
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 
-from spark_dl_ml._data.arrow_types import is_list, plain
+from spark_dl_ml._data.arrays import is_list, plain
 from spark_dl_ml._data.columns import Column
 
 _DTYPES: dict[type[types.DataType], str] = {

@@ -16,7 +16,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import AnyType, Array, Object, Property
 
-from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._dependencies import ALWAYS
 from spark_dl_ml._ml.fit.tracking import CLAIMED_TAG, LoggedFit, active_run

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession, functions, types
 
 from spark_dl_ml._cluster import context, versions
 from spark_dl_ml._cluster.executors import resources_of
-from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._frames.spark_types import expressions
 from spark_dl_ml._ml.outputs import finish, udf_type

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrow_types import from_text, to_text
+from spark_dl_ml._data.arrays import from_text, to_text
 from spark_dl_ml._data.columns import Shape
 from spark_dl_ml._errors import ConfigError
 

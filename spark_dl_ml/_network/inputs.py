@@ -25,8 +25,7 @@ from spark_dl_ml._data.columns import (
     numpy_type,
 )
 from spark_dl_ml._data.limits import ROW_VALUES
-from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.preprocessing import Preprocess, Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError, WrongResult, summarize
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework

@@ -10,14 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_dl_ml._data.arrays import to_arrays
-from spark_dl_ml._data.arrow_types import is_list
-from spark_dl_ml._data.cleaning import CleanedRows
-from spark_dl_ml._data.columns import Arrays, Shapes
-from spark_dl_ml._data.invalid_rows import Reasons, renumbered
-from spark_dl_ml._data.lengths import lengths_in, like_lengths
+from spark_dl_ml._data.arrays import is_list, to_arrays
+from spark_dl_ml._data.cleaning import CleanedRows, Reasons, renumbered
+from spark_dl_ml._data.collator import lengths_in, like_lengths
+from spark_dl_ml._data.columns import Arrays, Shapes, concatenated
 from spark_dl_ml._data.prefetching import in_threads
-from spark_dl_ml._data.scaled import concatenated
 from spark_dl_ml._predict.loaded_network import NetworkSpec, Signature
 
 _MOST_INPUT_VALUES = 1 << 24

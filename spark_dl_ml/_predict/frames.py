@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_dl_ml._data.arrow_types import is_list, with_leaves
+from spark_dl_ml._data.arrays import is_list, with_leaves
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import from_cells
 from spark_dl_ml._errors import DataError

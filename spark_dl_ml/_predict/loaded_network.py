@@ -11,9 +11,17 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs, map_inputs
-from spark_dl_ml._data.invalid_rows import REMEDY, Reasons, without_invalid
-from spark_dl_ml._data.scaled import Scaled, expanded, moved
+from spark_dl_ml._data.cleaning import REMEDY, Reasons, without_invalid
+from spark_dl_ml._data.columns import (
+    Arrays,
+    Inputs,
+    Scaled,
+    TensorSpec,
+    assemble_inputs,
+    expanded,
+    map_inputs,
+    moved,
+)
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework, OwnCode, Predict, load_framework

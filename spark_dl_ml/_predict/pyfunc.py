@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from spark_dl_ml._data import encode_table
-from spark_dl_ml._data.arrow_types import from_text, to_text
+from spark_dl_ml._data.arrays import from_text, to_text
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import ENCODING_FILE
 from spark_dl_ml._data.preprocessing import Preprocess

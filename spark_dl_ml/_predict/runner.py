@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from spark_dl_ml._data.arrays import to_arrays
-from spark_dl_ml._data.cleaning import CleanedRows, clean
+from spark_dl_ml._data.cleaning import CleanedRows, Reasons, clean, renumbered
 from spark_dl_ml._data.columns import Inputs, assemble_inputs
-from spark_dl_ml._data.invalid_rows import Reasons, renumbered
 from spark_dl_ml._data.prefetching import prefetch
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._network.features import Features

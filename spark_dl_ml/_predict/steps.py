@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import list_array
-from spark_dl_ml._data.arrow_types import is_list
+from spark_dl_ml._data.arrays import is_list, list_array
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs
 from spark_dl_ml._errors import InvalidRow, WrongResult, outline
 from spark_dl_ml._network.features import Features

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from spark_dl_ml._data.arrow_types import plain
+from spark_dl_ml._data.arrays import plain
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import Manifest, RowGroup
 from spark_dl_ml._data.selection import Selection

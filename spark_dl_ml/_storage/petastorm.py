@@ -13,8 +13,7 @@ from math import prod
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import list_array, to_arrays
-from spark_dl_ml._data.arrow_types import with_leaves
+from spark_dl_ml._data.arrays import list_array, to_arrays, with_leaves
 from spark_dl_ml._data.columns import Column, Shapes
 from spark_dl_ml._data.manifest import RowGroup
 from spark_dl_ml._errors import ConfigError

@@ -128,8 +128,8 @@ class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
 
     def _fit_params(self, source: Source) -> TableTrainer:
         # These import torch, which naming a stage must not.
-        from spark_dl_ml._tasks.tabular_step import train_step
         from spark_dl_ml.models import TabularEnsemble
+        from spark_dl_ml.models._table import train_step
 
         if not self.getLabelCol():
             raise ConfigError(f"labelCol is '', but {type(self).__name__} needs a label.")

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from spark_dl_ml._data import sharding
 from spark_dl_ml._data.collator import Batch, Collator
+from spark_dl_ml._data.columns import expanded, moved
 from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._data.prefetching import in_threads, prefetch
-from spark_dl_ml._data.scaled import expanded, moved
 from spark_dl_ml._train import shuffle_buffer
 from spark_dl_ml._train.shuffle_buffer import taker
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrow_types import is_list, large
+from spark_dl_ml._data.arrays import is_list, large
 from spark_dl_ml._data.prefetching import prefetch
 from spark_dl_ml._storage.lazy_files import scratch_folder
 

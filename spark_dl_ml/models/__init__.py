@@ -5,9 +5,8 @@ Pass the class as `model`: it is sized from the data, and `modelParams` takes it
 >>> TorchEstimator(model=MLP, loss="cross_entropy").fit(df)
 """
 
-from spark_dl_ml.models._dense import MLP, TabularNet
+from spark_dl_ml.models._dense import MLP, NeuralCF, TabularNet
 from spark_dl_ml.models._forecaster import Forecaster
-from spark_dl_ml.models._recommender import NeuralCF
 from spark_dl_ml.models._table import TabularEnsemble
 from spark_dl_ml.models._text import TextEmbedder
 

@@ -2,15 +2,104 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spark_dl_ml._errors import ConfigError
-from spark_dl_ml.models import _parts as parts
+from spark_dl_ml._errors import ConfigError, warn
+
+Summary = dict[str, Any]
+
+_MANY_IDS = 100_000
+_MOST_IDS = 50_000_000
+_LINKS: dict[str, Any] = {
+    "log_probabilities": lambda logits: logits.log_softmax(1),
+    "probabilities": torch.sigmoid,
+}
 
 
-class MLP(parts.Sized):
+class Sized(nn.Module):
+    """Standardizes its inputs, and gives an output for each label, on that label's scale."""
+
+    center: Tensor
+    spread: Tensor
+    label_center: Tensor
+    label_spread: Tensor
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__()
+        self.widths = [label["outputs"] for label in summary["labels"]]
+        self.links = [label["link"] for label in summary["labels"]]
+        means, stds = list[float](), list[float]()
+        for label in summary["labels"]:
+            scaled = label["kind"] == "values"
+            means += label["mean"] if scaled else [0.0] * label["outputs"]
+            stds += label["std"] if scaled else [1.0] * label["outputs"]
+        self.register_buffer("center", torch.tensor(joined(summary, "mean")))
+        self.register_buffer("spread", torch.tensor([std or 1.0 for std in joined(summary, "std")]))
+        self.register_buffer("label_center", torch.tensor(means))
+        self.register_buffer("label_spread", torch.tensor([std or 1.0 for std in stds]))
+
+    def _standardized(self, inputs: Sequence[Tensor]) -> Tensor:
+        return (side_by_side(inputs, self.center.dtype) - self.center) / self.spread
+
+    def _by_label(self, output: Tensor) -> Tensor | tuple[Tensor, ...]:
+        return self._linked(output * self.label_spread + self.label_center)
+
+    def _linked(self, output: Tensor) -> Tensor | tuple[Tensor, ...]:
+        heads = output.split(self.widths, 1)
+        linked = [_LINKS.get(k, Tensor.clone)(h) for k, h in zip(self.links, heads, strict=True)]
+        return linked[0] if len(linked) == 1 else tuple(linked)
+
+
+def joined(summary: Summary, name: str) -> list[Any]:
+    """List an entry for each value of all inputs."""
+    return [value for each in summary["inputs"] for value in each[name]]
+
+
+def side_by_side(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([each.reshape(each.shape[0], -1).to(dtype) for each in inputs], 1)
+
+
+def dense_layers(
+    inputs: int, hidden: int | Sequence[int], outputs: int, dropout: float
+) -> nn.Sequential:
+    sizes = [inputs, *([hidden] if isinstance(hidden, int) else hidden)]
+    layers = [(nn.Linear(*pair), nn.ReLU(), nn.Dropout(dropout)) for pair in pairwise(sizes)]
+    return nn.Sequential(
+        *(each for three in layers for each in three), nn.Linear(sizes[-1], outputs)
+    )
+
+
+def embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
+    """Make the embedding for the ids at this place. Its last row is for any that is out of range.
+
+    All rows start as zeros, so an id that training never sees keeps zeros.
+    """
+    least, most = joined(summary, "min")[place], joined(summary, "max")[place]
+    count = max(joined(summary, "categories")[place], int(most) + 1)
+    if least < 0 or most != int(most) or count > _MOST_IDS:
+        raise ConfigError(
+            f"Feature {place} has values from {least:g} to {most:g}, but ids are whole numbers "
+            "that count from 0. Index the column with StringIndexer."
+        )
+    usual = joined(summary, "mean")[place] + 20 * joined(summary, "std")[place]
+    if most > max(_MANY_IDS, min(10 * summary.get("rows", most), usual)):
+        warn(
+            f"Feature {place} has ids up to {most:,.0f}, of which few occur, and each number up to "
+            "that gets an embedding. Index the column with StringIndexer to save memory and time."
+        )
+    zeros = torch.zeros(count + 1, size)
+    return nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=count)
+
+
+def look_up(layer: Any, ids: Tensor) -> Tensor:
+    unknown = layer.padding_idx
+    return layer(torch.where((ids < 0) | (ids > unknown), unknown, ids))
+
+
+class MLP(Sized):
     """A multilayer perceptron over all the features, which it standardizes.
 
     >>> TorchEstimator(model=MLP, modelParams={"hidden": [64]}, loss="cross_entropy")
@@ -19,19 +108,16 @@ class MLP(parts.Sized):
     __module__ = "spark_dl_ml.models"
 
     def __init__(
-        self,
-        data_summary: parts.Summary,
-        hidden: int | Sequence[int] = (128, 64),
-        dropout: float = 0.0,
+        self, data_summary: Summary, hidden: int | Sequence[int] = (128, 64), dropout: float = 0.0
     ) -> None:
         super().__init__(data_summary)
-        self.layers = parts.dense_layers(len(self.center), hidden, sum(self.widths), dropout)
+        self.layers = dense_layers(len(self.center), hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         return self._by_label(self.layers(self._standardized(inputs)))
 
 
-class TabularNet(parts.Sized):
+class TabularNet(Sized):
     """An MLP with an embedding for each categorical feature.
 
     Those are the ones that Spark's metadata marks, as `StringIndexer` and `VectorIndexer` do, also
@@ -44,7 +130,7 @@ class TabularNet(parts.Sized):
 
     def __init__(
         self,
-        data_summary: parts.Summary,
+        data_summary: Summary,
         hidden: int | Sequence[int] = (128, 64),
         dropout: float = 0.0,
         embeddingSize: int = 8,
@@ -62,16 +148,50 @@ class TabularNet(parts.Sized):
         self.ids = [place for place, is_id in enumerate(marked) if is_id]
         self.numbers = [place for place, is_id in enumerate(marked) if not is_id]
         self.embeddings = nn.ModuleList(
-            parts.embedding(data_summary, place, embeddingSize) for place in self.ids
+            embedding(data_summary, place, embeddingSize) for place in self.ids
         )
         width = len(self.numbers) + len(self.ids) * embeddingSize
-        self.layers = parts.dense_layers(width, hidden, sum(self.widths), dropout)
+        self.layers = dense_layers(width, hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        ids = parts.side_by_side(inputs, torch.int64)
+        ids = side_by_side(inputs, torch.int64)
         pairs = zip(self.embeddings, self.ids, strict=True)
-        embedded = [parts.look_up(layer, ids[:, place]) for layer, place in pairs]
+        embedded = [look_up(layer, ids[:, place]) for layer, place in pairs]
         # Slices, since a list as an index is copied from the CPU, which a CUDA graph cannot do.
         flat, edges = self._standardized(inputs), pairwise([-1, *self.ids, len(self.center)])
         numbers = [flat[:, before + 1 : after] for before, after in edges]
         return self._by_label(self.layers(torch.cat([*numbers, *embedded], 1)))
+
+
+class NeuralCF(Sized):
+    """Predicts a rating or a click from two features: a user's id and an item's.
+
+    It adds a linear map of the two embeddings' product, as in matrix factorization, to an MLP over
+    both. An id beyond those that training saw counts as an average one.
+
+    >>> TorchEstimator(model=NeuralCF, featuresCols=["user", "item"], loss="mse")
+    """
+
+    __module__ = "spark_dl_ml.models"
+
+    def __init__(
+        self,
+        data_summary: Summary,
+        embeddingSize: int = 16,
+        hidden: int | Sequence[int] = (32,),
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__(data_summary)
+        if len(self.center) != 2:
+            raise ConfigError(
+                f"NeuralCF takes a user's id and an item's, but the features have "
+                f"{len(self.center)} values. Use TabularNet for more."
+            )
+        self.users, self.items = (embedding(data_summary, i, embeddingSize) for i in (0, 1))
+        self.product = nn.Linear(embeddingSize, sum(self.widths), bias=False)
+        self.layers = dense_layers(2 * embeddingSize, hidden, sum(self.widths), dropout)
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        ids = side_by_side(inputs, torch.int64)
+        user, item = look_up(self.users, ids[:, 0]), look_up(self.items, ids[:, 1])
+        return self._by_label(self.product(user * item) + self.layers(torch.cat([user, item], 1)))

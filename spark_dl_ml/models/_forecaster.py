@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml.models import _parts as parts
+from spark_dl_ml.models import _dense as parts
 
 # A label continues a series if their means and spreads differ by less than this share of the
 # spread, and every other series differs by so many times as much.

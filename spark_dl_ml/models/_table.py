@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml.models._parts import Summary
+from spark_dl_ml.models._dense import Summary
 
 # A category of so many training rows is hidden half of the time, and a commoner one less often.
 _HIDDEN_ROWS = 3
@@ -162,3 +163,22 @@ def _is_huge_offset(mean: float, std: float) -> bool:
 
 def _average_of(name: str) -> str:
     return f"average_{name.replace('.', '_')}"
+
+
+def train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
+    """Return each row's loss. Members train each by itself, but only their mean is validated."""
+    numbers, categories, label = batch[:3]
+    mean, members = network(numbers, categories, with_members=True)
+    outputs = members if network.training else mean[None]
+    if network.classifies:
+        labels = label[:, None].expand(-1, len(outputs))
+        by_member = functional.cross_entropy(outputs.permute(1, 2, 0), labels, reduction="none")
+        losses = by_member.mean(1)
+    else:
+        losses = ((outputs[:, :, 0] - label) / network.label_scale[1]).square().mean(0)
+    if not network.training:
+        return losses
+    # A Gaussian prior on the embeddings. In a regression it weighs in relative to the noise.
+    squares = network.embed_bins.square().sum() + network.embed_categories.square().sum()
+    prior = squares / network.rows
+    return losses + prior * (1 if network.classifies else losses.detach())

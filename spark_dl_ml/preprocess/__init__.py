@@ -5,7 +5,7 @@ that column's values, so it can be part of a function of yours.
 """
 
 from spark_dl_ml._data.encode_table import EncodeTable
-from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml.preprocess._images import DecodeImages
 from spark_dl_ml.preprocess._sequences import PadSequences
 from spark_dl_ml.preprocess._text import Tokenize

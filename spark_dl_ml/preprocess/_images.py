@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._data import images
-from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
 from spark_dl_ml.preprocess._cells import Cells, only_column
 

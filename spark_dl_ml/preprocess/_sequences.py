@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from spark_dl_ml._data import limits
-from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml.preprocess._cells import Cells, only_column
 

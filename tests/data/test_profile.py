@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_dl_ml._data.columns import Column
+from spark_dl_ml._data.encode_table import read, standardize
 from spark_dl_ml._data.profile import MOST_CATEGORIES, Profile
-from spark_dl_ml._data.table_columns import read, standardize
 
 COLUMN = Column(name="x", key="x", kind="free", dtype="int64", encoded_as="categories")
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_dl_ml import DataError, InvalidRow
-from spark_dl_ml._data.invalid_rows import without_invalid
+from spark_dl_ml._data.cleaning import without_invalid
 from spark_dl_ml._errors import InvalidRows
 from spark_dl_ml.preprocess import DecodeImages
 from tests import pictures

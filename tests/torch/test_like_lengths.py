@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from spark_dl_ml import Callback, TorchEstimator, TorchModel
-from spark_dl_ml._data.lengths import like_lengths as groups_of
+from spark_dl_ml._data.collator import like_lengths as groups_of
 from spark_dl_ml._torch.training import like_lengths
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import PadSequences, Tokenize

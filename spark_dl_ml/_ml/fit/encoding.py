@@ -9,12 +9,10 @@ from pyspark.ml.param import Params
 
 from spark_dl_ml._data import encode_table
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.encode_table import EncodeTable
+from spark_dl_ml._data.encode_table import AsCategories, AsNumbers, EncodeTable
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._data.table_columns import AsCategories, AsNumbers
-from spark_dl_ml._data.table_labels import indexed, renames
-from spark_dl_ml._data.table_learning import EncodingLearner, sample_of
+from spark_dl_ml._data.table_learning import EncodingLearner, indexed, renames, sample_of
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.raw_table import indexed_as, kind_of
 from spark_dl_ml._frames.schema import Schema

@@ -10,8 +10,7 @@ from pyspark.sql import SparkSession
 from spark_dl_ml._cluster import context, paths
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import EncodeTable
-from spark_dl_ml._data.preprocessing import label_columns
-from spark_dl_ml._data.preprocessor import Preprocessor
+from spark_dl_ml._data.preprocessing import Preprocessor, label_columns
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames import raw_table

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from spark_dl_ml._data.collator import Batch
+from spark_dl_ml._data.collator import Batch, lengths_in, like_lengths
 from spark_dl_ml._data.columns import map_inputs
-from spark_dl_ml._data.lengths import lengths_in, like_lengths
 from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._torch.training.criterion import Criterion
 from spark_dl_ml._train.trainer import TrainSetup
