@@ -20,8 +20,8 @@ from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._frames.schema import narrow
-from spark_dl_ml._frames.sources import FrameSource
-from spark_dl_ml._frames.transport import Rows, SharedStore
+from spark_dl_ml._ml.fit.sources import FrameSource
+from spark_dl_ml._ml.fit.transport import Rows, SharedStore
 from spark_dl_ml._storage.store import temporary_store
 from spark_dl_ml._train.shard import Shard
 
@@ -84,7 +84,10 @@ def main(folder: str) -> None:
         drop_invalid=False,
         seed=0,
     )
-    with temporary_store(None) as store, source.open(selection, SharedStore(spark, store)) as rows:
+    with (
+        temporary_store(None) as store,
+        source.open(selection, SharedStore(source.engine, store)) as rows,
+    ):
         for epochs, baseline in best.items():
             seconds = seconds_for(partial(ours, rows), epochs)
             report(f"{epochs} epoch(s): BatchedDataLoader, best of 1, 2, 4 threads", baseline, "s")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from spark_dl_ml._frames.transport import SharedStore
 from spark_dl_ml._ml import udf
+from spark_dl_ml._ml.fit.transport import SharedStore
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._worker import gpus
 from tests import processes, simulated_gpu, tables, warm_daemon
@@ -77,13 +77,6 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {marker.kwargs['count']} GPUs")
         if marker.kwargs.get("real") and simulated_gpu.IS_ON:
             pytest.skip("needs a real GPU")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def tables_stand_for_frames():
-    with pytest.MonkeyPatch.context() as patch:
-        tables.install(patch)
-        yield
 
 
 @pytest.fixture(scope="session")

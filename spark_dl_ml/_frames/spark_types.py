@@ -130,6 +130,11 @@ def expressions(dataset: DataFrame, columns: Iterable[Column]) -> dict[str, sql.
     return result
 
 
+def select(dataset: DataFrame, columns: Iterable[Column]) -> DataFrame:
+    wanted = expressions(dataset, columns)
+    return dataset.select(*(expression.alias(key) for key, expression in wanted.items()))
+
+
 def by_name(name: str) -> sql.Column:
     """Refer to a column by a name that is not parsed, whatever is in it."""
     return functions.col(f"`{name.replace('`', '``')}`")

@@ -14,10 +14,10 @@ from typing_extensions import Self
 from spark_dl_ml._cluster import paths
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._errors import ConfigError, DataError, warn
-from spark_dl_ml._frames.petastorm import PetastormSource
-from spark_dl_ml._frames.sources import FrameSource, ParquetSource, Source
 from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.fit.petastorm import PetastormSource
 from spark_dl_ml._ml.fit.recovery import describe_map
+from spark_dl_ml._ml.fit.sources import FrameSource, ParquetSource, Source
 from spark_dl_ml._ml.fit.tracking import FitLogger, MlflowRun, active_run
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.model import NetworkModel

@@ -21,8 +21,8 @@ from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema, narrow_features
-from spark_dl_ml._frames.sources import first_rows
 from spark_dl_ml._ml import exporting, plots, probing
+from spark_dl_ml._ml.engine import Engine
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.tracking import LoggedFit
 from spark_dl_ml._ml.fit_params import ShowsFitParams
@@ -165,7 +165,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         if dataset is not None:
             features = self._features(Schema.of(dataset), "error")
             features = narrow_features(features, self._network.float_type)
-            first = first_rows(dataset, features.columns)
+            first = Engine.of(dataset.sparkSession).first_rows(dataset, features.columns)
             sample = first and sample_batch(first.table, features.columns, first.shapes)
             if not sample:
                 raise DataError("The first rows of dataset are all invalid. Filter them out.")

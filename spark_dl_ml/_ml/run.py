@@ -14,8 +14,8 @@ from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError, WorkerLost, suggest
-from spark_dl_ml._frames.sources import FrameSource
 from spark_dl_ml._ml.fit.from_params import store_path_of
+from spark_dl_ml._ml.fit.sources import FrameSource
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.params.groups import EstimatorParams as Params
 from spark_dl_ml._network.pickling import Pickled, Pickler, Unpickler
@@ -119,7 +119,7 @@ def _on_rows(main: Any, source: FrameSource, params: Params, placement: Placemen
         seed=0,
     )
     with Workspace() as workspace:
-        transport = workspace.transport(source.spark, store_path_of(params, source.spark))
+        transport = workspace.transport(source.engine, store_path_of(params, source.spark))
         rows = workspace.rows(source, selection, transport)
         check_all_get_rows(count_rows(rows.manifest.train), placement.workers)
         job = DataJob(

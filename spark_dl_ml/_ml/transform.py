@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from spark_dl_ml._cluster import broadcast, context, executors
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
-from spark_dl_ml._ml import udf
+from spark_dl_ml._ml.engine import Engine
 from spark_dl_ml._ml.outputs import plan_scoring, with_label_index
 from spark_dl_ml._ml.params import unused
 from spark_dl_ml._ml.params.groups import OutputParams
@@ -37,7 +37,8 @@ def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame
     scoring = plan_for_tasks(models, params, dataset)
     Schema.of(dataset).check_free(output.name for output in scoring.outputs)
     log.info("transform adds %s (task)", {each.name: each.head.task for each in scoring.outputs})
-    scored = udf.score(dataset, scoring) if scoring.outputs else dataset
+    engine = Engine.of(dataset.sparkSession)
+    scored = engine.score(dataset, scoring) if scoring.outputs else dataset
     return with_label_index(scored, params, scoring.networks[0].heads[0])
 
 
@@ -58,7 +59,7 @@ def plan_for_tasks(
         for index, model in enumerate(models)
     ]
     for spec in networks:
-        if spec.device != "cpu" and context.shares_machine(spark):
+        if spec.device != "cpu" and Engine.of(spark).shares_machine:
             load_framework(spec.framework).warn_of_hoarding()
     check_alike([spec.heads for spec in networks])
     unused.warn_of_output_params(params, networks[0].heads)

@@ -10,11 +10,11 @@ from typing_extensions import Self, Unpack
 
 from spark_dl_ml._data.encode_table import EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._frames.sources import Source
 from spark_dl_ml._log import log
 from spark_dl_ml._ml import plots
 from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._tasks.importances import by_permutation
 from spark_dl_ml._tasks.tabular_params import (
     ClassifierKeywords,

@@ -14,8 +14,8 @@ from typing_extensions import Self
 
 from spark_dl_ml._errors import ConfigError, reworded, warn
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.sources import FrameSource, ParquetSource, Source
 from spark_dl_ml._ml.estimator import NetworkEstimator
+from spark_dl_ml._ml.fit.sources import FrameSource, ParquetSource, Source
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.persistence import HoldsObjects
 from spark_dl_ml._storage import store

@@ -6,7 +6,7 @@ from typing_extensions import Unpack
 
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.sources import Source
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, accessors

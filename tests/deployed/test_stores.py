@@ -10,7 +10,7 @@ import pytest
 
 from spark_dl_ml import ConfigError, TrainingError, doctor
 from spark_dl_ml._cluster import internals
-from spark_dl_ml._frames.transport import SharedStore
+from spark_dl_ml._ml.fit.transport import SharedStore
 from tests.dataframes import assert_same_weights, blobs
 from tests.deployed import stores
 from tests.deployed.sessions import session

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from spark_dl_ml import TorchEstimator, TorchModel
-from spark_dl_ml._ml import udf
 from spark_dl_ml._predict.loaded_network import LoadedNetwork
 from spark_dl_ml._predict.predictor import open_predictor
 from spark_dl_ml._torch.training.transfer import Gpu
@@ -15,7 +14,7 @@ from tests import pictures, simulated_gpu
 from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits import torch_kit
 from tests.kits.torch_kit import after_epoch, mlp, predict, weights
-from tests.tables import table
+from tests.tables import NO_SPARK, table
 
 pytestmark = pytest.mark.gpu
 
@@ -84,7 +83,7 @@ def test_scoring_hands_over_bytes_and_copies_them_to_the_gpu(monkeypatch):
     handed, copied, call, put = [], [], LoadedNetwork.predict, Gpu.put
     monkeypatch.setattr(LoadedNetwork, "predict", lambda *a: handed.extend(a[1]) or call(*a))
     monkeypatch.setattr(Gpu, "put", lambda gpu, array: copied.append(array) or put(gpu, array))
-    monkeypatch.setattr(udf, "score", lambda _, scoring: scoring)
+    monkeypatch.setattr(NO_SPARK, "score", lambda _, scoring: scoring)
     scoring = TorchModel(model=convolution(nn.Flatten), preprocess=DECODE).transform(IMAGES)
     with open_predictor(scoring, None, turn=0) as score:
         list(score(IMAGES.select(scoring.columns)))

@@ -11,13 +11,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from spark_dl_ml import TorchEstimator, TorchModel, TrainingError
-from spark_dl_ml._ml import udf
 from spark_dl_ml._predict.predictor import open_predictor
 from spark_dl_ml._train.timers import quality_metrics
 from spark_dl_ml.models import MLP, Forecaster, NeuralCF, TabularNet, TextEmbedder
 from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.torch_kit import after_epoch, mlp, predict, weights
-from tests.tables import HERE, table
+from tests.tables import HERE, NO_SPARK, table
 
 pytestmark = pytest.mark.gpu
 
@@ -138,7 +137,7 @@ def test_tasks_share_a_network_that_has_left_the_cache(tmp_path, monkeypatch):
                 file.write(".")
 
     scorings = []
-    monkeypatch.setattr(udf, "score", lambda _, scoring: scorings.append(scoring))
+    monkeypatch.setattr(NO_SPARK, "score", lambda _, scoring: scorings.append(scoring))
     for _ in range(9):
         TorchModel(model=Counted(4, 3), device="cuda").transform(ROWS)
     (tmp_path / "loads").write_text("")
@@ -154,7 +153,7 @@ def test_outside_spark_a_model_uses_the_gpu_in_the_callers_process(monkeypatch):
         def forward(self, x):
             return x * 0 + os.getpid() * x.is_cuda
 
-    monkeypatch.setattr(udf, "score", lambda _, scoring: scoring)
+    monkeypatch.setattr(NO_SPARK, "score", lambda _, scoring: scoring)
     scoring = TorchModel(model=Where()).transform(ROWS)
     with open_predictor(scoring, None, turn=0) as predict:
         ((_, found),) = predict(ROWS.select(scoring.columns)[:1])

@@ -153,6 +153,6 @@ def test_add_loss_needs_no_label_and_validates():
 def test_without_a_label_a_model_needs_a_loss_of_its_own_and_takes_no_weights(no_staging):
     rows = table(features=X, w=Y)
     with pytest.raises(ConfigError, match="no loss of its own"):
-        KerasEstimator(model=kit.mlp(4, 3)).fit(rows)
+        KerasEstimator(model=kit.mlp(4, 3), inputShapes=[[4]]).fit(rows)
     with pytest.raises(ConfigError, match="weightCol weighs"):
-        KerasEstimator(model=with_add_loss(), weightCol="w").fit(rows)
+        KerasEstimator(model=with_add_loss(), weightCol="w", inputShapes=[[4]]).fit(rows)

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from spark_dl_ml._frames.transport import SharedStore
+from spark_dl_ml._ml.fit.transport import SharedStore
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore, temporary_store
 

@@ -126,7 +126,6 @@ def test_augmentation_warm_up_and_a_slower_backbone_in_a_grid_and_then_new_rows(
 )
 def test_factors_without_an_effect_are_refused(no_staging, factors, words):
     x, y = blobs()
+    net = TorchEstimator(model=kit.mlp(4, 3), loss="cross_entropy", inputShapes=[[4]])
     with pytest.raises(ConfigError, match=words):
-        TorchEstimator(model=kit.mlp(4, 3), loss="cross_entropy", learningRateFactors=factors).fit(
-            table(features=x, label=y)
-        )
+        net.setLearningRateFactors(factors).fit(table(features=x, label=y))

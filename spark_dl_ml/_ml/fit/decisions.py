@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from spark_dl_ml._data.columns import describe
 from spark_dl_ml._data.manifest import Manifest, count_rows
-from spark_dl_ml._frames.transport import Transport
 from spark_dl_ml._log import log
+from spark_dl_ml._ml.fit.transport import Transport
 from spark_dl_ml._train.planner import TrainPlan
 from spark_dl_ml._train.trainer import EpochRecord
 

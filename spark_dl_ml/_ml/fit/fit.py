@@ -12,11 +12,11 @@ from spark_dl_ml._cluster.progress import ProgressBar
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import count_rows
 from spark_dl_ml._errors import Cancelled, ConfigError, SlotsLost, TrainingError, WorkerLost, warn
-from spark_dl_ml._frames.sources import Source
 from spark_dl_ml._log import log, phase
 from spark_dl_ml._ml.fit import decisions, encoding, from_params, lease, narrowing
 from spark_dl_ml._ml.fit.checks import check_device, try_scoring
 from spark_dl_ml._ml.fit.recovery import Recovery, next_attempt
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.outputs import output_columns, predict_step_of
@@ -91,8 +91,8 @@ class Fit:
         interface, timeout = params.getNetworkInterface(), params.getTimeout()
         cores = params.getCoresPerWorker()
         self._placement = Placement(config.workers, config.device, interface, timeout, cores)
-        check_device(context.shares_machine(spark), framework, config)
-        self.workspace.check(spark, self._placement, framework.packages)
+        check_device(self.source.engine.shares_machine, framework, config)
+        self.workspace.check(self.source.engine, self._placement, framework.packages)
         self._store_path = from_params.store_path_of(params, spark)
         checkpoints = from_params.checkpoint_path_of(params, spark)
         places = self.source.location, self._store_path, checkpoints
@@ -112,7 +112,7 @@ class Fit:
     @memory.releasing_memory()
     def stage(self) -> None:
         """Put the rows and the starting weights where ranks get them, and make the ranks' job."""
-        self._transport = self.workspace.transport(self.source.spark, self._store_path)
+        self._transport = self.workspace.transport(self.source.engine, self._store_path)
         plan = self._stage_rows(self._narrowed)
         # Only real rows may have shown that the network takes doubles or integers.
         wider = narrowing.for_network(self._dry_run, plan.network)
@@ -267,7 +267,7 @@ class Fit:
         if self.framework.initializes_once:  # Fewer threads are not worth a new process.
             useful = max(useful, executors.task_cores(spark))
         fits, wants_all = self.workspace.fits_that_share_spark, self._job.preprocesses_in_threads
-        return self._placement.with_spare_cores(spark, useful, fits, wants_all)
+        return self.source.engine.with_spare_cores(self._placement, useful, fits, wants_all)
 
     def _launch_with_restarts(self, until: int | None, receive: Receiver) -> TrainResult:
         restarts, most = 0, self.params.getMaxRestarts()
@@ -288,5 +288,5 @@ class Fit:
                 if restarts > most:
                     problem = f"{lost.args[0]} Gave up after {most} restarts (maxRestarts)."
                     raise TrainingError(problem, lost.rank, lost.traceback) from lost.__cause__
-                self._placement = self._placement.after_losing(self.source.spark, lost)
+                self._placement = self.source.engine.after_losing(self._placement, lost)
                 warn(f"Training restarts on {self.workers} worker(s). {lost.args[0][:300]}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import narrow, narrow_features
-from spark_dl_ml._frames.sources import Source
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._network.inputs import dummy_batch, sample_batch
 from spark_dl_ml._train.dry_run import DryRun
 from spark_dl_ml._train.planner import TrainPlan

@@ -2,14 +2,12 @@
 
 from contextlib import ExitStack
 
-from pyspark.sql import SparkSession
-
-from spark_dl_ml._cluster import context, executors
+from spark_dl_ml._cluster import executors
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._frames.sources import Source, check_counts
-from spark_dl_ml._frames.through_spark import ThroughSpark
-from spark_dl_ml._frames.transport import Rows, SharedStore, Transport
+from spark_dl_ml._ml.engine import Engine
+from spark_dl_ml._ml.fit.sources import Source, check_counts
+from spark_dl_ml._ml.fit.transport import Rows, SharedStore, ThroughSpark, Transport
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import temporary_store
 
@@ -29,19 +27,19 @@ class Workspace(ExitStack):
         """The number of its fits, or 0 if others may be at work too."""
         return self._fits if self._is_alone else 0
 
-    def check(self, spark: SparkSession, placement: Placement, packages: tuple[str, ...]) -> None:
+    def check(self, engine: Engine, placement: Placement, packages: tuple[str, ...]) -> None:
         """Check one more fit's placement."""
-        self._fits, self._is_alone = self._fits + 1, executors.has_spark_to_itself(spark)
+        self._fits, self._is_alone = self._fits + 1, executors.has_spark_to_itself(engine.spark)
         if (placement, packages) not in self._checked:
-            placement.check(spark, packages)
+            engine.check(placement, packages)
             self._checked.add((placement, packages))
 
-    def transport(self, spark: SparkSession, parent: Location | None) -> Transport:
+    def transport(self, engine: Engine, parent: Location | None) -> Transport:
         """Choose how rows and weights reach the ranks. `parent` is `storePath`, if that is set."""
         url = parent.url if parent else None
         if url not in self._transports:
-            kind = SharedStore if parent or context.shares_machine(spark) else ThroughSpark
-            self._transports[url] = kind(spark, self.enter_context(temporary_store(parent)))
+            kind = SharedStore if parent or engine.shares_machine else ThroughSpark
+            self._transports[url] = kind(engine, self.enter_context(temporary_store(parent)))
         return self._transports[url]
 
     def rows(self, source: Source, selection: Selection, transport: Transport) -> Rows:

@@ -1,14 +1,12 @@
-"""The transport for a cluster without `storePath`, whose machines share no folder.
-
-Rows travel through Spark's shuffle. Weights go out as a broadcast, and come back as the ranks'
-results.
-"""
+"""How rows, weights and checkpoints pass between the driver and the ranks."""
 
 import uuid
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar, TypeVar
 
 import pyarrow as pa
 from pyspark import StorageLevel
@@ -22,29 +20,98 @@ from spark_dl_ml._cluster.results import Failure
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError, summarize
-from spark_dl_ml._frames.transport import J, RankMain, Rows, T, Transport
+from spark_dl_ml._frames.spark_types import select
+from spark_dl_ml._ml.engine import Engine
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
 from spark_dl_ml._storage import delivery
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._storage.store import temporary_store
+from spark_dl_ml._storage.staging import FOLDERS, read_staged, stage_partition
+from spark_dl_ml._storage.store import FileStore, temporary_store
 from spark_dl_ml._train import shard_plan
 from spark_dl_ml._train.job import Job, TrainJob
-from spark_dl_ml._train.shard_plan import ShardReader
+from spark_dl_ml._train.shard_plan import RowReader, ShardReader
 from spark_dl_ml._worker.channel import Receiver
 from spark_dl_ml._worker.rank import Rank
+
+J = TypeVar("J", bound=Job)
+T = TypeVar("T")
+
+RankMain = Callable[[J, ShardReader, Rank], T]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A fit's checked rows: where they are, and the function that reads them from there."""
+
+    manifest: Manifest
+    read: RowReader
+
+
+@dataclass(frozen=True)
+class Transport(ABC):
+    engine: Engine
+    store: FileStore
+    """The driver's folder, for as long as the fit lasts."""
+    is_shared: ClassVar[bool]
+    """Whether ranks reach `store` too, so that a checkpoint there outlasts a lost rank."""
+
+    @abstractmethod
+    def stage(self, dataset: DataFrame, selection: Selection) -> AbstractContextManager[Rows]:
+        """Check and count the rows, and keep them ready for the ranks within this block."""
+
+    @abstractmethod
+    def launch(
+        self, main: RankMain[J, T], job: J, rows: Rows, placement: Placement, receive: Receiver
+    ) -> list[T]:
+        """Call `main` on every rank. Afterwards the files that they wrote are in `job.store`."""
+
+
+class SharedStore(Transport):
+    """Uses a folder that the driver and all ranks reach."""
+
+    is_shared = True
+
+    @contextmanager
+    def stage(self, dataset: DataFrame, selection: Selection) -> Iterator[Rows]:
+        for folder in FOLDERS.values():
+            self.store.make_folder(folder)
+        write = partial(stage_partition, selection=selection, store=self.store)
+        parts = self.engine.map_partitions(dataset, selection.columns, write, selection.merge)
+        yield Rows(Manifest.merged(selection.columns, parts), partial(read_staged, self.store))
+
+    def launch(
+        self, main: RankMain[J, T], job: J, rows: Rows, placement: Placement, receive: Receiver
+    ) -> list[T]:
+        world, name = job.parallelism.replicas(placement.workers), f"shards-{uuid.uuid4().hex}"
+        job.store.write({name: shard_plan.write(rows.manifest, world, job.shuffle_seed)})
+        read = shard_plan.PlannedReader(partial(_open_plan, job.store, name), world, rows.read)
+        return self.engine.launch(placement, partial(main, job, read), receive)
+
+
+def _open_plan(store: FileStore, name: str) -> AbstractContextManager[pa.NativeFile]:
+    store.check_reachable()
+    return store.open(name)
+
 
 # Of the weights' size: they, Adam's two moments, and the best epoch's weights.
 _CHECKPOINT_COPIES = 4
 
 
 class ThroughSpark(Transport):
+    """For a cluster without `storePath`, whose machines share no folder.
+
+    Rows travel through Spark's shuffle. Weights go out as a broadcast, and come back as the ranks'
+    results.
+    """
+
     is_shared = False
 
     @contextmanager
-    def stage(self, selected: DataFrame, selection: Selection) -> Iterator[Rows]:
+    def stage(self, dataset: DataFrame, selection: Selection) -> Iterator[Rows]:
         # Both passes must see the same partitions, which a sort, for one, draws anew each time.
         # Spark caches by query plan, so a column of its own keeps these rows from another fit's.
-        own = selected.withColumn(f"fit_{uuid.uuid4().hex}", functions.lit(uuid.uuid4().hex[:12]))
+        mark = f"fit_{uuid.uuid4().hex}", functions.lit(uuid.uuid4().hex[:12])
+        own = select(dataset, selection.columns).withColumn(*mark)
         try:
             cached = own.persist(StorageLevel.DISK_ONLY)
         except PySparkException as error:
@@ -72,13 +139,12 @@ class ThroughSpark(Transport):
             world = job.parallelism.replicas(placement.workers)
             plan = shard_plan.write(rows.manifest, world, job.shuffle_seed)
             read = shard_plan.PlannedReader(partial(pa.BufferReader, plan), world, rows.read)
-        with closing(
-            broadcast.share(self.spark, job.store.get({n: n for n in job.files}))
-        ) as shared:
+        spark, names = self.engine.spark, {name: name for name in job.files}
+        with closing(broadcast.share(spark, job.store.get(names))) as shared:
             local = partial(_from_local_disk, main, job, read, shared)
-            results = launch(self.spark, placement, local, receive, inbox, _bytes_to_return(job))
-        for _, files in results:
-            job.store.write(files)
+            results = launch(spark, placement, local, receive, inbox, _bytes_to_return(job))
+        for _, added in results:
+            job.store.write(added)
         return [result for result, _ in results]
 
 

@@ -1,32 +1,36 @@
 """Where a fit's rows come from: a DataFrame, which is staged, or Parquet that exists already."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import partial
 
 from pyspark.sql import DataFrame, SparkSession
 
-from spark_dl_ml._cluster import internals, jobs
+from spark_dl_ml._cluster import jobs
 from spark_dl_ml._data.cleaning import CleanedRows, clean
-from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import DataError, warn
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.spark_types import expressions, from_parquet
-from spark_dl_ml._frames.transport import Rows, Transport
-from spark_dl_ml._network.inputs import SAMPLE_ROWS
+from spark_dl_ml._frames.spark_types import from_parquet
+from spark_dl_ml._ml.engine import Engine
+from spark_dl_ml._ml.fit.transport import Rows, Transport
 from spark_dl_ml._storage.dataset import Dataset, Scan
 from spark_dl_ml._storage.locations import Location
 
+_MOST_TASKS = 256
+
 
 class Source(ABC):
-    spark: SparkSession
+    engine: Engine
     schema: Schema
     location: Location | None = None
     """Where the rows are, if we read them and Spark does not."""
+
+    @property
+    def spark(self) -> SparkSession:
+        return self.engine.spark
 
     @property
     def identity(self) -> object:
@@ -64,58 +68,31 @@ def check_counts(manifest: Manifest, selection: Selection) -> None:
         )
 
 
-# Operators that read all their input before they give a row, or that run the user's Python.
-_COSTLY = re.compile(r"Exchange|Aggregate|Sort|TakeOrdered|Window|Join|Python|InPandas|InArrow")
-
-
 class FrameSource(Source):
     def __init__(self, dataset: DataFrame) -> None:
         self.schema = Schema.of(dataset)
         if dataset.isStreaming:
             raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
-        self._dataset, self.spark = dataset, dataset.sparkSession
+        self._dataset, self.engine = dataset, Engine.of(dataset.sparkSession)
 
     @property
     def identity(self) -> object:
         return type(self), self._dataset
 
-    @cached_property
+    @property
     def is_costly(self) -> bool:
-        # What lies below a cache is computed once, however often the cache is read.
-        plan = internals.physical_plan(self._dataset).partition("InMemoryRelation")[0]
-        return bool(_COSTLY.search(plan))
+        return self.engine.is_costly(self._dataset)
 
     def first_rows(self, selection: Selection) -> CleanedRows | None:
-        return first_rows(self._dataset, selection.columns)
+        return self.engine.first_rows(self._dataset, selection.columns)
 
     def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
-        return transport.stage(self._select(selection), selection)
-
-    def _select(self, selection: Selection) -> DataFrame:
-        return _select(self._dataset, selection.columns)
-
-
-def first_rows(dataset: DataFrame, columns: Sequence[Column]) -> CleanedRows | None:
-    frame = _select(dataset, columns).limit(SAMPLE_ROWS)
-    return next(filter(None, jobs.run(frame, partial(_sample_task, columns))), None)
-
-
-def _select(dataset: DataFrame, columns: Sequence[Column]) -> DataFrame:
-    wanted = expressions(dataset, columns)
-    return dataset.select(*(expression.alias(key) for key, expression in wanted.items()))
-
-
-def _sample_task(columns: Sequence[Column], task: jobs.Task) -> CleanedRows | None:
-    cleaned = (clean(batch, columns, drop_invalid=True) for batch in task.batches)
-    return next((each for each in cleaned if len(each.table)), None)
-
-
-_MOST_TASKS = 256
+        return transport.stage(self._dataset, selection)
 
 
 class ParquetSource(Source):
     def __init__(self, spark: SparkSession, location: Location) -> None:
-        self._dataset, self.spark, self.location = Dataset.find(location), spark, location
+        self._dataset, self.engine, self.location = Dataset.find(location), Engine(spark), location
         self.schema = Schema(from_parquet(self._dataset.schema), spark)
 
     def first_rows(self, selection: Selection) -> CleanedRows | None:

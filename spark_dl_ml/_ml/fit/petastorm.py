@@ -19,9 +19,9 @@ from spark_dl_ml._cluster import context
 from spark_dl_ml._data.manifest import Manifest, RowGroup
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._frames.sources import FrameSource
-from spark_dl_ml._frames.spark_types import from_parquet
-from spark_dl_ml._frames.transport import Rows, Transport
+from spark_dl_ml._frames.spark_types import from_parquet, select
+from spark_dl_ml._ml.fit.sources import FrameSource
+from spark_dl_ml._ml.fit.transport import Rows, Transport
 from spark_dl_ml._storage import petastorm
 from spark_dl_ml._storage.dataset import Dataset, open_file
 from spark_dl_ml._storage.locations import Location
@@ -56,7 +56,7 @@ class PetastormSource(FrameSource):
         notes: dict[int, Manifest | Exception]
         with context.notes_by_partition(self.spark) as (notes, note):
             schema = from_parquet(petastorm.stored_schema(selection.columns))
-            cleaned = self._select(selection).mapInArrow(
+            cleaned = select(self._dataset, selection.columns).mapInArrow(
                 partial(_clean, selection, store, note), schema
             )
             converter = _convert(cleaned, f"{store.location.url}/{uuid.uuid4().hex}")
