@@ -27,17 +27,9 @@ from spark_dl_ml._torch import (
 )
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.scoring import exporting, layers, lightning_hooks
-from spark_dl_ml._torch.training import (
-    arithmetic,
-    dry_run,
-    fingerprints,
-    loss_parameters,
-    spilling,
-    state,
-    transfer,
-)
+from spark_dl_ml._torch.training import dry_run, fingerprints, inspection, spilling, state, transfer
 from spark_dl_ml._torch.training.group import connect
-from spark_dl_ml._torch.training.losses import HeadLoss
+from spark_dl_ml._torch.training.losses import HeadLoss, check_apart
 from spark_dl_ml._torch.training.metrics import check_metric
 from spark_dl_ml._torch.training.optimizers import describe_optimizer
 from spark_dl_ml._torch.training.trainer import TorchTrainer
@@ -76,7 +68,7 @@ class Torch(Framework):
     is_out_of_memory = staticmethod(process.is_out_of_memory)
     release = staticmethod(process.release)
     outline = staticmethod(state.outline)
-    multiply_adds = staticmethod(arithmetic.multiply_adds)
+    multiply_adds = staticmethod(inspection.multiply_adds)
     write_state = staticmethod(state.write)
     read_state = staticmethod(state.read)
     adopt = staticmethod(captured.adopt)
@@ -130,7 +122,7 @@ class Torch(Framework):
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         with process.seeded(config.seed):  # A loss's class may draw parameters.
             losses = tuple(each() if isinstance(each, type) else each for each in config.losses)
-        loss_parameters.check_apart(losses, model)
+        check_apart(losses, model)
         config = _with_own_step(replace(config, losses=losses))
         for index, loss in enumerate(config.losses):
             if config.step is None:

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Importing the package's public names must not load torch.
     from torch import Tensor
 
-    from spark_dl_ml._torch.training.group import Group
-
 
 @dataclass
 class RunningStep:
-    group: "Group"
+    group: Any
+    """The `Group` of the ranks that have the other rows."""
     counts: bool = True
     """False for a made-up row, with which a rank that has none keeps in step."""
     gathered: list["Tensor"] = field(default_factory=list)
@@ -25,7 +24,7 @@ _running: ContextVar[RunningStep | None] = ContextVar("running step", default=No
 
 
 @contextmanager
-def running(group: "Group", counts: bool = True) -> Iterator[RunningStep]:
+def running(group: Any, counts: bool = True) -> Iterator[RunningStep]:
     token = _running.set(step := RunningStep(group, counts))
     try:
         yield step
@@ -48,9 +47,7 @@ def gather(tensor: "Tensor") -> "Tensor":
     """
     if (step := running_step()) is None:
         return tensor
-    from spark_dl_ml._torch.training.all_gather import AllGather
-
-    whole = tensor if step.group.world == 1 else AllGather.apply(tensor, step.group, step.counts)
+    whole = step.group.gather_rows(tensor, step.counts)
     step.gathered.append(whole)
     return whole
 

@@ -2,10 +2,9 @@
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 
 import safetensors.torch
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import Content, Files, LocalFile
-from spark_dl_ml._torch.training import state
 
 _PART_BYTES = 1 << 27
 _MOST_PARTS = 64  # A Model keeps each of them open.
@@ -72,19 +70,16 @@ class StoredTensor:
         """Return a tensor of its shape and type. It takes no memory until it is written to."""
         return torch.empty(self.shape, dtype=self._read((0,), 0, 0).dtype)
 
-    @torch.no_grad()
-    def fill(self, tensor: Tensor) -> None:
-        """Read this rank's piece of the tensor."""
-        piece = state.piece_of(tensor)
-        if not self.shape:
-            state.fill(piece, {"offset": [], "values": self._read((), 0, self.nbytes)})
-        elif prod(piece["values"].shape):
-            first, row_bytes = piece["offset"][0], self.nbytes // self.shape[0]
-            stop, step = first + len(piece["values"]), max(_READ_BYTES // row_bytes, 1)
-            for row in range(first, stop, step):
-                rows, rest = min(step, stop - row), self.shape[1:]
-                values = self._read((rows, *rest), row * row_bytes, rows * row_bytes)
-                state.fill(piece, {"offset": [row, *[0] * len(rest)], "values": values})
+    def rows(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield a range of its rows in small runs, each with the number of its first row."""
+        row_bytes = self.nbytes // self.shape[0]
+        most = max(_READ_BYTES // row_bytes, 1)
+        for row in range(start, stop, most):
+            count = min(most, stop - row)
+            yield row, self._read((count, *self.shape[1:]), row * row_bytes, count * row_bytes)
+
+    def whole(self) -> Tensor:
+        return self._read(self.shape, 0, self.nbytes)
 
     def _read(self, shape: tuple[int, ...], start: int, size: int) -> Tensor:
         """Have safetensors read a range of the bytes, as if it were a file of its own."""

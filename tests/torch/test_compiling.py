@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._torch.training.builtin_modules import is_builtin
+from spark_dl_ml._torch.training.inspection import is_builtin
 from tests.dataframes import assert_same_weights
 from tests.kits.torch_kit import Branching, mlp, weights
 

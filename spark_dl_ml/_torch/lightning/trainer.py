@@ -27,7 +27,7 @@ from spark_dl_ml._torch.training.buffers import (
     unify_buffers,
 )
 from spark_dl_ml._torch.training.group import Group
-from spark_dl_ml._torch.training.means import Means
+from spark_dl_ml._torch.training.metrics import Means
 from spark_dl_ml._train.epochs import STEPS_PER_SYNC
 from spark_dl_ml._train.trainer import EpochRecord, Epochs, SavedState, Trainer, TrainSetup
 

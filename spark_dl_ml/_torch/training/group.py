@@ -14,7 +14,7 @@ import torch
 
 # Imported while a group exists, as making an optimizer would do, this keeps its ports open forever.
 import torch.distributed.nn
-from torch import distributed
+from torch import Tensor, distributed
 
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._torch import internals, process
@@ -145,6 +145,10 @@ class Group:
         self.sum(everything)
         return [torch.load(io.BytesIO(part.numpy().tobytes()), weights_only=True) for part in parts]
 
+    def gather_rows(self, tensor: Tensor, is_real: bool) -> Tensor:
+        """Return this rank's rows and then all other ranks' real ones. Gradients flow back."""
+        return tensor if self.world == 1 else _AllGather.apply(tensor, self, is_real)
+
     @contextmanager
     def waiting(self) -> Iterator[None]:
         with _talking(), self.stopwatch.running(self.on_gpu):
@@ -236,3 +240,28 @@ def _talking() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise _blame(error) from error
+
+
+class _AllGather(torch.autograd.Function):
+    """Each rank fills its own part of a tensor of zeros, so one sum serves for unequal parts."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, counts: bool) -> Tensor:
+        sizes = torch.zeros(group.world, dtype=torch.int64)
+        sizes[group.rank] = len(tensor) * counts
+        ends = group.sum(sizes).cumsum(0).tolist()
+        ctx.group, ctx.counts, ctx.rows, ctx.total = group, counts, len(tensor), ends[-1]
+        ctx.start, ctx.stop = start, stop = [0, *ends][group.rank], ends[group.rank]
+        whole = tensor.new_zeros(ctx.total, *tensor.shape[1:])
+        whole[start:stop] = tensor[: stop - start]
+        group.sum(whole)
+        return torch.cat([tensor, whole[:start], whole[stop:]])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        own, others = gradient[: ctx.rows], gradient[ctx.rows :]
+        if not ctx.counts:
+            ctx.group.sum(gradient.new_zeros(ctx.total, *gradient.shape[1:]))
+            return torch.zeros_like(own), None, None
+        whole = torch.cat([others[: ctx.start], own, others[ctx.start :]])
+        return ctx.group.sum(whole)[ctx.start : ctx.stop], None, None

@@ -11,8 +11,7 @@ from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.training.criterion import LabelLosses, StepOutput
 from spark_dl_ml._torch.training.group import Group
-from spark_dl_ml._torch.training.means import Means
-from spark_dl_ml._torch.training.metrics import GatheredMetric
+from spark_dl_ml._torch.training.metrics import GatheredMetric, Means
 from spark_dl_ml._torch.training.user_step import criterion_of
 from spark_dl_ml._train.metrics import assign_metrics, unique_name
 from spark_dl_ml._train.trainer import TrainSetup

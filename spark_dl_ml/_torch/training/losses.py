@@ -1,16 +1,19 @@
 """Losses as sums, so that ranks and micro-batches add up to exactly one batch's mean."""
 
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._errors import ConfigError, WrongResult, suggest
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._torch import loose_tensors
-from spark_dl_ml._torch.training.builtin_modules import is_builtin
+from spark_dl_ml._torch import half_precision, loose_tensors
+from spark_dl_ml._torch.captured import is_captured
+from spark_dl_ml._torch.training.inspection import is_builtin
+from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.objectives import Objective
 
 _NAMED: dict[str, tuple[type[nn.Module], Any]] = {
@@ -158,3 +161,40 @@ def _is_torchs_own(loss: nn.Module) -> bool:
 
 def _name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
+
+
+def named(losses: Sequence[Any]) -> dict[str, nn.Parameter]:
+    """Return those that train, under the names that they have on the network."""
+    pairs = _modules(losses).named_parameters()
+    return {f"loss_{name}".replace(".", "_"): each for name, each in pairs if each.requires_grad}
+
+
+def check_apart(losses: Sequence[Any], model: Any) -> None:
+    if isinstance(model, nn.Module) and {*named(losses).values()} & {*model.parameters()}:
+        raise ConfigError(
+            "The loss holds parameters of model, but fit trains a copy of that. Use trainStep, "
+            "which is given the copy."
+        )
+
+
+def lend(network: nn.Module, config: TrainConfig) -> Callable[[], None]:
+    """Put them on the network, and return the function that takes them off."""
+    half_precision.widen(_modules(config.losses))
+    parameters = named(config.losses)
+    if parameters and (config.parallelism.splits_weights or is_captured(network)):
+        raise WrongResult(
+            "A loss module's parameters cannot be trained with a network that is split among "
+            "workers, scripted or exported. Freeze them, or make them part of the model."
+        )
+    for name, parameter in parameters.items():  # As a layer, a Sequential would call the loss.
+        network.register_parameter(name, parameter)
+
+    def take_back() -> None:
+        for name in parameters:
+            delattr(network, name)
+
+    return take_back
+
+
+def _modules(losses: Sequence[Any]) -> nn.Module:
+    return nn.ModuleList(each for each in losses if isinstance(each, nn.Module))

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import loose_tensors, strategies
+from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.half_precision import HALF_TYPES
-from spark_dl_ml._torch.strategies import activation_checkpointing
-from spark_dl_ml._torch.training import loss_parameters, state
+from spark_dl_ml._torch.training import losses, state, strategies
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.optimizers import Schedule, factors_by_name
+from spark_dl_ml._torch.training.strategies import activation_checkpointing
 from spark_dl_ml._train.trainer import SavedState, TrainSetup
 
 
@@ -79,7 +79,7 @@ class ModelState:
     def _prepare(self) -> None:
         """Make the changes to the network that must come before a strategy splits it."""
         network, parallelism = self.network, self._config.parallelism
-        self._take_back = loss_parameters.lend(network, self._config)
+        self._take_back = losses.lend(network, self._config)
         loose_tensors.move(network, self._group.device)
         factors = factors_by_name(self._config.rate_factors, network)
         named = network.named_parameters()

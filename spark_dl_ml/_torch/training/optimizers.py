@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import check_keywords
-from spark_dl_ml._torch.training import loss_parameters
+from spark_dl_ml._torch.training import losses
 from spark_dl_ml._train.config import TrainConfig
 
 
@@ -189,7 +189,7 @@ def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
     elif isinstance(given, type) and issubclass(given, optim.Optimizer):
         spec = TorchOptimizerSpec(given)
     elif isinstance(given, optim.Optimizer):
-        spec = describe_instance(given, model, loss_parameters.named(config.losses))
+        spec = describe_instance(given, model, losses.named(config.losses))
     else:
         raise ConfigError(f"optimizer must be a name, or a torch class or instance, not {given!r}.")
     if issubclass(spec.cls, optim.LBFGS):

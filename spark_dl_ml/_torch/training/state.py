@@ -13,6 +13,7 @@ from torch import Tensor, nn, optim
 
 from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.half_precision import is_half
+from spark_dl_ml._torch.weight_files import StoredTensor
 
 Piece = dict[str, Any]
 
@@ -59,6 +60,17 @@ def fill(target: Piece, source: Piece) -> None:
         into = into.narrow(axis, start - ours, length)
         origin = origin.narrow(axis, start - theirs, length)
     into.copy_(origin)
+
+
+def read_piece(tensor: Tensor, stored: StoredTensor) -> None:
+    """Fill this rank's piece of a tensor from a file, and read only the rows that it has."""
+    piece = piece_of(tensor)
+    if not tensor.ndim:
+        piece["values"].copy_(stored.whole())
+    elif piece["values"].numel():
+        first = piece["offset"][0]
+        for row, values in stored.rows(first, first + len(piece["values"])):
+            fill(piece, {"offset": [row, *[0] * (tensor.ndim - 1)], "values": values})
 
 
 def save_weights(network: nn.Module, copy: bool = False) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.callback import Callback, TrainingState
 from spark_dl_ml._torch.forward import Forward, augment
-from spark_dl_ml._torch.training import graphs, state, transfer
+from spark_dl_ml._torch.training import cuda_graphs, state, transfer
 from spark_dl_ml._torch.training.buffers import hold_frozen_statistics
-from spark_dl_ml._torch.training.builtin_modules import is_builtin
-from spark_dl_ml._torch.training.graphs import ReplayedStep
+from spark_dl_ml._torch.training.cuda_graphs import ReplayedStep
 from spark_dl_ml._torch.training.group import Group
+from spark_dl_ml._torch.training.inspection import is_builtin
 from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.training.model_state import ModelState
 from spark_dl_ml._torch.training.step import Step, splits_by_length
@@ -97,12 +97,15 @@ class TorchTrainer(SteppingTrainer):
         if (
             self._step is None
             or self._config.callbacks
-            or graphs.outdated_by_seeding(self._network)
+            or cuda_graphs.outdated_by_seeding(self._network)
         ):
             self._step = None  # Its memory is free for the new one.
             self._step = self._make_step()
         watches = self._picks_graphs and type(self._step) is Step and not self.hint
-        watch, schedule = graphs.IdleDetector() if watches else None, self._model_state.schedule
+        watch, schedule = (
+            cuda_graphs.IdleDetector() if watches else None,
+            self._model_state.schedule,
+        )
         for step, batch in enumerate(map(self._agreed, batches), start=self._steps + 1):
             self._step(batch)
             if watch and step % STEPS_PER_SYNC == 0:
@@ -158,7 +161,7 @@ class TorchTrainer(SteppingTrainer):
 
     def _make_step(self) -> Step:
         if self._config.parallelism.strategy == "pipeline":  # Its import takes seconds.
-            from spark_dl_ml._torch.strategies.pipeline_step import PipelinedStep
+            from spark_dl_ml._torch.training.pipeline_step import PipelinedStep
 
             return PipelinedStep(self._model_state, self._tracker, self._setup)
         replays = self._config.compile == "cuda_graph" or (

@@ -18,9 +18,9 @@ from spark_dl_ml._errors import ConfigError, WrongResult, outline
 from spark_dl_ml._network.targets import MADE_LABELS
 from spark_dl_ml._torch import loose_tensors
 from spark_dl_ml._torch.forward import Forward, by_key, forward_parameters
-from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts
 from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses, StepOutput, output_for
-from spark_dl_ml._torch.training.means import as_number, total_of
+from spark_dl_ml._torch.training.metrics import as_number, total_of
+from spark_dl_ml._torch.training.strategies.pipeline_stage import Cuts
 from spark_dl_ml._train.objectives import Objective
 from spark_dl_ml._train.timers import BOOKKEEPING
 from spark_dl_ml._train.trainer import TrainSetup

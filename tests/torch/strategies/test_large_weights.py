@@ -15,6 +15,7 @@ from spark_dl_ml import Callback, TorchEstimator, TorchModel
 from spark_dl_ml._cluster import broadcast
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._torch import packing, weight_files
+from spark_dl_ml._torch.training import state
 from spark_dl_ml._torch.training.spilling import spilling
 from tests.dataframes import assert_same_weights, blobs, frame, softmax, values
 from tests.kits import torch_kit as kit
@@ -161,7 +162,7 @@ def test_parts_give_back_each_tensor_whole_or_by_rows(monkeypatch, seed):
     assert len(files) > 1
     by_rows = {name: each.empty() for name, each in weight_files.index(files).items()}
     for name, each in weight_files.index(files).items():
-        each.fill(by_rows[name])
+        state.read_piece(by_rows[name], each)
     plain = {n: t for each in files.values() for n, t in safetensors.torch.load(each).items()}
     for found in (weight_files.read(files), by_rows, plain):
         torch.testing.assert_close(found, tensors, rtol=0, atol=0)

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.strategies import pipeline_step
-from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts, balanced
+from spark_dl_ml._torch.training import pipeline_step
+from spark_dl_ml._torch.training.strategies.pipeline_stage import Cuts, balanced
 from tests.dataframes import assert_same_weights
 from tests.faults import Diary, assert_same_fit
 from tests.kits import torch_kit as kit

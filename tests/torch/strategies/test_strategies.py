@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._torch.strategies import activation_checkpointing
 from spark_dl_ml._torch.training import state
+from spark_dl_ml._torch.training.strategies import activation_checkpointing
 from tests.dataframes import assert_same_weights, blobs, softmax, values
 from tests.faults import Diary, assert_same_fit
 from tests.kits import torch_kit as kit

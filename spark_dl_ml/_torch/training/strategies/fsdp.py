@@ -14,16 +14,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.rollback import rolled_back
-from spark_dl_ml._torch.strategies.blocks import blocks, stacks
-from spark_dl_ml._torch.strategies.split import (
+from spark_dl_ml._torch.training import state
+from spark_dl_ml._torch.training.gradients import Gradients
+from spark_dl_ml._torch.training.group import Group
+from spark_dl_ml._torch.training.strategies.blocks import blocks, stacks
+from spark_dl_ml._torch.training.strategies.split import (
     DTensorStrategy,
     keep_unflattened,
     own_output,
     refuse_layerdrop,
 )
-from spark_dl_ml._torch.training import state
-from spark_dl_ml._torch.training.gradients import Gradients
-from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._train.config import TrainConfig
 
 
@@ -183,6 +183,3 @@ def _units(network: nn.Module, uncalled: frozenset[str]) -> Iterator[nn.Module]:
             found.append(module)
     uses = count(network)
     return (unit for unit in found if all(uses[key] == n for key, n in count(unit).items()))
-
-
-STRATEGY = Fsdp

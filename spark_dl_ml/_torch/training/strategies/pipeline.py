@@ -3,17 +3,16 @@
 from torch import Tensor, nn, optim
 
 from spark_dl_ml._torch import internals, rollback
-from spark_dl_ml._torch.strategies import pipeline_stage
-from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts
-from spark_dl_ml._torch.strategies.pipeline_stage import Stage, emptied
-from spark_dl_ml._torch.strategies.split import (
+from spark_dl_ml._torch.training.gradients import Gradients, GradientSum
+from spark_dl_ml._torch.training.strategies import pipeline_stage
+from spark_dl_ml._torch.training.strategies.pipeline_stage import Cuts, Stage, emptied
+from spark_dl_ml._torch.training.strategies.split import (
     Split,
     SplitGradients,
     keep_padding,
     keep_unflattened,
     refuse_layerdrop,
 )
-from spark_dl_ml._torch.training.gradients import Gradients, GradientSum
 from spark_dl_ml._train.config import TrainConfig
 
 
@@ -63,6 +62,3 @@ class Pipelined(Split):
         whole = parameter.contiguous() if is_own else parameter.new_empty(self._shapes[name])
         self._group.broadcast(whole, owner)
         return whole
-
-
-STRATEGY = Pipelined

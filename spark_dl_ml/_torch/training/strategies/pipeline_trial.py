@@ -11,11 +11,17 @@ from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._torch.rollback import rolled_back, snapshot
-from spark_dl_ml._torch.strategies import pipeline_stage
-from spark_dl_ml._torch.strategies.blocks import entries, has_weights, stacks
-from spark_dl_ml._torch.strategies.pipeline_cuts import Cuts, balanced
-from spark_dl_ml._torch.strategies.pipeline_stage import Stage, emptied, first_argument, with_first
-from spark_dl_ml._torch.training.autograd_graph import leaves, only_the_graph
+from spark_dl_ml._torch.training.inspection import leaves, only_the_graph
+from spark_dl_ml._torch.training.strategies import pipeline_stage
+from spark_dl_ml._torch.training.strategies.blocks import entries, has_weights, stacks
+from spark_dl_ml._torch.training.strategies.pipeline_stage import (
+    Cuts,
+    Stage,
+    balanced,
+    emptied,
+    first_argument,
+    with_first,
+)
 
 
 class CannotCut(Exception):

@@ -7,8 +7,8 @@ from torch import nn, optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._torch.strategies.replicated import Replicated
 from spark_dl_ml._torch.training.gradients import Gradients
+from spark_dl_ml._torch.training.strategies.ddp import Replicated
 from spark_dl_ml._train.config import TrainConfig
 
 
@@ -49,6 +49,3 @@ class Zero1(Replicated):
     def _place(self) -> None:
         super()._place()
         self._frozen = {n for n, each in self._network.named_parameters() if not each.requires_grad}
-
-
-STRATEGY = Zero1

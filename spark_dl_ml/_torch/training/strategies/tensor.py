@@ -8,16 +8,18 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn, optim
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._torch.strategies import columns
-from spark_dl_ml._torch.strategies.split import DTensorStrategy, keep_padding, own_output
 from spark_dl_ml._torch.training import state
 from spark_dl_ml._torch.training.gradients import Gradients, GradientSum
+from spark_dl_ml._torch.training.strategies import columns
+from spark_dl_ml._torch.training.strategies.fsdp import Fsdp
+from spark_dl_ml._torch.training.strategies.split import DTensorStrategy, keep_padding, own_output
 from spark_dl_ml._train.config import TrainConfig
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
@@ -110,4 +112,21 @@ def layer_styles(network: nn.Module, config: TrainConfig) -> dict[str, str]:
     return styles
 
 
-STRATEGY = TensorParallel
+class TensorFsdp(Fsdp, TensorParallel):
+    param = "tensorParallel with strategy 'fsdp'"
+
+    @classmethod
+    def check(cls, network: nn.Module, config: TrainConfig) -> None:
+        super().check(network, config)
+        for name, style in layer_styles(network, config).items():
+            layer, workers = network.get_submodule(name), config.workers
+            is_cut_twice = (style == "colwise") == isinstance(layer, nn.Linear)
+            rows = len(layer.get_parameter("weight"))
+            if is_cut_twice and rows % workers and torch.__version__ < "2.8":
+                raise ConfigError(
+                    f"Before torch 2.8, {cls.param} needs numWorkers, {workers}, to divide the "
+                    f"{rows} rows of the weight of {name!r}. Leave it out."
+                )
+
+    def _place(self) -> None:
+        self._shard(self._split_layers()["replicas"])

@@ -20,13 +20,13 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import gathering
 from spark_dl_ml._torch.forward import float_type
 from spark_dl_ml._torch.rollback import rolled_back
-from spark_dl_ml._torch.strategies.pipeline import Pipelined
 from spark_dl_ml._torch.training.buffers import allowing_single_row
 from spark_dl_ml._torch.training.criterion import StepOutput
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.training.model_state import ModelState
 from spark_dl_ml._torch.training.step import Step
+from spark_dl_ml._torch.training.strategies.pipeline import Pipelined
 from spark_dl_ml._train.trainer import TrainSetup
 
 _TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)

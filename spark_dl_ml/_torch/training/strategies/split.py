@@ -16,10 +16,10 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.pickling import CODE_FILE
 from spark_dl_ml._storage.lazy_files import Content, Files
 from spark_dl_ml._torch import internals, packing, weight_files
-from spark_dl_ml._torch.strategies.replicated import Replicated
 from spark_dl_ml._torch.training import state
 from spark_dl_ml._torch.training.gradients import Gradients, scale_down, sparse_parameters
 from spark_dl_ml._torch.training.group import Group, connect_to_itself
+from spark_dl_ml._torch.training.strategies.ddp import Replicated
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.trainer import TrainSetup
 
@@ -50,16 +50,16 @@ class Split(Replicated, ABC):
         network = packing.assemble(files[CODE_FILE], empty)[0]
         assert network is not None
         for name in empty.keys() - dict(network.named_parameters()):
-            stored[name].fill(empty.pop(name))
+            state.read_piece(empty.pop(name), stored[name])
         unsplit = WeakValueDictionary(empty)
         empty.clear()
         yield network
         for name, parameter in network.named_parameters():
             if name in stored:
-                stored[name].fill(parameter)
+                state.read_piece(parameter, stored[name])
             # A closure or a list may still have the one that splitting has replaced.
             if (replaced := unsplit.get(name, parameter)) is not parameter:
-                stored[name].fill(replaced)
+                state.read_piece(replaced, stored[name])
 
     @torch.no_grad()
     def pack(self, initial: Files) -> Files:
