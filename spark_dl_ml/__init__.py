@@ -10,7 +10,8 @@ from spark_dl_ml._torch.gathering import gather
 from spark_dl_ml._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from spark_dl_ml._keras.stages import KerasEstimator, KerasModel
+    from spark_dl_ml._keras.model import KerasModel
+    from spark_dl_ml._keras.stages import KerasEstimator
     from spark_dl_ml._ml.doctor import doctor
     from spark_dl_ml._ml.ensemble import EnsembleModel
     from spark_dl_ml._ml.run import run
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
     )
     from spark_dl_ml._tasks.text_generator import TextGenerator
     from spark_dl_ml._torch.lightning.stages import LightningEstimator
-    from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
+    from spark_dl_ml._torch.model import TorchModel
+    from spark_dl_ml._torch.stages import TorchEstimator
 
 __all__ = [
     "Callback",
@@ -55,7 +57,7 @@ _ON_SPARK = {
     "HalvingSearch": "_ml.search",
     "HalvingSearchModel": "_ml.search",
     "KerasEstimator": "_keras.stages",
-    "KerasModel": "_keras.stages",
+    "KerasModel": "_keras.model",
     "LightningEstimator": "_torch.lightning.stages",
     "TabularClassifier": "_tasks.tabular",
     "TabularClassifierModel": "_tasks.tabular",
@@ -63,7 +65,7 @@ _ON_SPARK = {
     "TabularRegressorModel": "_tasks.tabular",
     "TextGenerator": "_tasks.text_generator",
     "TorchEstimator": "_torch.stages",
-    "TorchModel": "_torch.stages",
+    "TorchModel": "_torch.model",
     "doctor": "_ml.doctor",
     "run": "_ml.run",
 }

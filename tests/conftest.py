@@ -71,7 +71,7 @@ def pytest_collection_finish(session):
 
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("gpu"):
-        if not load_framework(framework_of(item)).gpu_count():
+        if not load_framework(framework_of(item)).device.gpu_count():
             pytest.skip(f"{framework_of(item)} finds no GPU")
         if len(gpus.visible()) < marker.kwargs.get("count", 1):
             pytest.skip(f"needs {marker.kwargs['count']} GPUs")

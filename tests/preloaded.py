@@ -7,7 +7,7 @@ from importlib import import_module
 from spark_dl_ml._worker import gpus
 
 _BY_FRAMEWORK = {
-    "torch": ("torch._dynamo", "torchmetrics", "spark_dl_ml._torch.framework"),
+    "torch": ("torch._dynamo", "torchmetrics", "spark_dl_ml._torch.training.framework"),
     "keras": ("keras",),
 }
 

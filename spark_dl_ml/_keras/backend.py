@@ -2,27 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import keras
 
+from spark_dl_ml._network.device import Device
 from spark_dl_ml._network.heads import Activations
-from spark_dl_ml._train.shard import Accelerator
 
 
 class Backend(ABC):
+    device: Device
     initializes_once: bool
     takes_strings: bool
-
-    @abstractmethod
-    def gpu_count(self) -> int: ...
-
-    @abstractmethod
-    def claim(self, gpu: int | None, cores: int | None) -> None:
-        """Take a device, as `Framework.claim` does. The driver leaves `cores` open."""
 
     @abstractmethod
     def device_name(self, gpu: int | None) -> str:
@@ -32,10 +26,6 @@ class Backend(ABC):
     def device_of(self, variable: keras.Variable) -> str: ...
 
     @abstractmethod
-    def seeded(self, seed: int) -> AbstractContextManager[None]:
-        """Seed the backend's own random numbers for a block. Keras's layers draw from Python's."""
-
-    @abstractmethod
     def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
         """Compile `function`, to be called with nests of arrays and tensors, and flags."""
 
@@ -43,34 +33,13 @@ class Backend(ABC):
     def recording_activations(self) -> AbstractContextManager[Activations]:
         """Notes the results of the sigmoids and softmaxes that run eagerly in a block."""
 
-    @abstractmethod
-    def has_bfloat16(self) -> bool: ...
-
-    def multiplying(self, precision: str) -> AbstractContextManager[None]:
-        return nullcontext()  # TensorFlow takes TensorFloat-32 by itself.
-
-    def accelerator(self, gpu: int) -> Accelerator | None:
-        return None
-
-    @abstractmethod
-    def is_out_of_memory(self, error: Exception) -> bool: ...
-
-    def explain(self, error: Exception) -> str | None:
-        return None
-
     def watch_ids(self, network: keras.Model) -> Callable[[], None]:
         """Return what raises if an id was beyond an embedding, unless the lookup itself does."""
         return lambda: None
 
-    def warn_of_hoarding(self) -> None:
-        return None
-
     def reduce_on_cpu(self, value: object) -> Any:
         """Say how to pickle a tensor that would otherwise need its GPU to load. Else None."""
         return None
-
-    @abstractmethod
-    def release(self) -> None: ...
 
 
 @cache
@@ -80,7 +49,7 @@ def backend() -> Backend:
 
 def on_cpu() -> AbstractContextManager[None]:
     """Keep a block on the CPU, as the driver takes no GPU."""
-    backend().claim(None, cores=None)
+    backend().device.claim(None, cores=None)
     return keras.device(backend().device_name(None))
 
 

@@ -19,6 +19,8 @@ from spark_dl_ml._network.framework import DeclaredInput, OwnCode
 from spark_dl_ml._network.heads import Link, link_of
 from spark_dl_ml._predict.steps import without_tensors
 
+OF_PREDICT = ("predict", "predict_on_batch", "make_predict_function")
+
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 _LINKS = ("softmax", "log_softmax", "sigmoid")
 _CALLS_PREDICT_STEP = "_scores_with_predict_step"

@@ -1,38 +1,24 @@
 """Keras as a `Framework`."""
 
-import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import keras
 
-from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
-from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._keras import forward, internals, packing, scoring, subclasses
+from spark_dl_ml._keras import forward, packing, scoring, subclasses
 from spark_dl_ml._keras.backend import backend, on_cpu
-from spark_dl_ml._keras.training import dry_run, fingerprints, losses, metrics
-from spark_dl_ml._keras.training.backend import training_backend
-from spark_dl_ml._keras.training.callbacks import check_callback
-from spark_dl_ml._keras.training.compiling import Outputs
-from spark_dl_ml._keras.training.optimizers import describe_optimizer
-from spark_dl_ml._keras.training.trainer import KerasTrainer
-from spark_dl_ml._network.framework import DryRunReport, Framework
-from spark_dl_ml._network.heads import Head
+from spark_dl_ml._network.framework import Framework
+from spark_dl_ml._network.ignored import own_methods
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._train.config import TrainConfig
-from spark_dl_ml._train.objectives import Objective
-from spark_dl_ml._train.trainer import Trainer, TrainSetup
-from spark_dl_ml._worker import memory
-from spark_dl_ml._worker.rank import Rank
 
 
 class Keras(Framework):
     name = "keras"
     variant = keras.backend.backend()
     packages = ("keras", keras.backend.backend())
+    device = backend().device
     initializes_once = backend().initializes_once
     takes_strings = backend().takes_strings
     pickler, unpickler = packing.KerasPickler, packing.KerasUnpickler
@@ -47,59 +33,21 @@ class Keras(Framework):
     step_predictor = staticmethod(forward.step_predictor)
     cut_at = staticmethod(scoring.cut_at)
     declared_rows = staticmethod(forward.declared_rows)
-    unused_methods = staticmethod(dry_run.unused_methods)
-    settings_of = staticmethod(fingerprints.settings_of)
-    trainable_weights = staticmethod(fingerprints.trainable_weights)
-    multiply_adds = staticmethod(dry_run.multiply_adds)
-    gpu_count = staticmethod(backend().gpu_count)
-    has_bfloat16 = staticmethod(backend().has_bfloat16)
-    multiplying = staticmethod(backend().multiplying)
-    accelerator = staticmethod(backend().accelerator)
-    claim = staticmethod(backend().claim)
-    warn_of_hoarding = staticmethod(backend().warn_of_hoarding)
-    explain = staticmethod(backend().explain)
-    is_out_of_memory = staticmethod(backend().is_out_of_memory)
-    release = staticmethod(backend().release)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Model)
 
+    def unused_methods(self, network: keras.Model) -> list[str]:
+        return [name for name in own_methods(network, ("keras.",)) if name in forward.OF_PREDICT]
+
     @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        with on_cpu(), backend().seeded(seed), subclasses.noting_arguments():
+    def building(self, seed: int) -> Iterator[None]:
+        with on_cpu(), backend().device.seeded(seed), subclasses.noting_arguments():
             yield
 
     def copy(self, network: keras.Model) -> keras.Model:
         with on_cpu():
             return packing.duplicate(network)[0]
-
-    def outline(self, network: keras.Model) -> list[str]:
-        """List the layers without their names, which Keras numbers through the whole process."""
-
-        def name(value: Any) -> str:
-            is_plain = value is None or isinstance(value, str | float)
-            return str(value) if is_plain else getattr(value, "__name__", type(value).__name__)
-
-        parts = [
-            value
-            for layer in internals.all_layers(network)
-            for value in (layer, getattr(layer, "activation", None), getattr(layer, "rate", None))
-        ]
-        for optimizer in internals.all_optimizers(network):
-            parts += [optimizer, internals.learning_rate(optimizer)]
-        parts += keras.tree.flatten(internals.compile_arguments(network).get("loss"))
-        return [*map(name, parts), *(f"{list(each.shape)}" for each in network.weights)]
-
-    def learning_rates(self, value: object) -> list[Any]:
-        return (
-            [value.get_config().get("learning_rate")] if isinstance(value, keras.Optimizer) else []
-        )
-
-    def write_state(self, state: Any, stream: Any) -> None:
-        pickle.dump(state, stream, protocol=5)
-
-    def read_state(self, stream: Any) -> Any:
-        return pickle.loads(stream.read())
 
     def unpack(self, files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
         with on_cpu():
@@ -116,59 +64,3 @@ class Keras(Framework):
     def export_onnx(self, network: keras.Model, inputs: Inputs, path: str) -> None:
         with on_cpu():
             scoring.export_onnx(network, inputs, path)
-
-    def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
-        def resolve_loss(given: Any) -> Any:
-            if isinstance(given, Mapping):
-                return {key: resolve_loss(each) for key, each in given.items()}
-            return None if given is None else losses.resolve(given)
-
-        if config.compile not in ("auto", "off"):
-            raise ConfigError(
-                f"compile is {config.compile!r}, which is for TorchEstimator. Use 'auto' or 'off'. "
-                "For XLA, compile the model with jit_compile=True."
-            )
-        for callback in config.callbacks:
-            check_callback(callback)
-        with on_cpu():
-            if config.optimizer is not None:
-                describe_optimizer(config, None).build()
-            # Names are looked up here, where the user's own are registered.
-            return replace(
-                config,
-                losses=tuple(map(resolve_loss, config.losses)),
-                metrics=keras.tree.map_structure(metrics.resolve, config.metrics),
-            )
-
-    def may_compute_loss(self, config: TrainConfig, model: Any) -> bool:
-        compiled = self.is_network(model) and internals.compile_arguments(model).get("loss")
-        return not compiled and all(loss is None for loss in config.losses)
-
-    def takes_whole_batch(self, network: keras.Model, config: TrainConfig) -> bool:
-        return not forward.has_call(network)
-
-    def objectives(
-        self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
-    ) -> list[Objective]:
-        outputs = Outputs(network, inputs, heads)
-        # Where Keras goes back to the logits, from_logits=True suits a last activation too.
-        return [
-            losses.objective_of(
-                loss, "probabilities" if has_logits and training_backend().recovers_logits else None
-            )
-            for loss, has_logits in zip(outputs.losses(config), outputs.have_logits, strict=True)
-        ]
-
-    def dry_run(self, network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunReport:
-        with memory.releasing_memory():
-            return dry_run.dry_run(network, setup, batch)
-
-    def objective_of(self, loss: Any) -> Objective:
-        return losses.objective_of(None if isinstance(loss, Mapping) else loss, None)
-
-    @contextmanager
-    def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
-        with training_backend().connect(rank, gpu) as peers:
-            yield lambda files, setup: KerasTrainer(
-                peers, *packing.unpack_with_metadata(files), setup
-            )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import keras
@@ -24,10 +24,7 @@ _ARITHMETIC = (
 )
 
 
-class OnTensorFlow(Backend):
-    initializes_once = True
-    takes_strings = True
-
+class _Device:
     def gpu_count(self) -> int:
         return len(tf.config.list_physical_devices("GPU"))
 
@@ -41,13 +38,10 @@ class OnTensorFlow(Backend):
                 tf.config.threading.set_intra_op_parallelism_threads(cores)
                 tf.config.threading.set_inter_op_parallelism_threads(cores)
 
-    def has_bfloat16(self) -> bool:
-        details = map(
-            tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU")
-        )
-        return any(each.get("compute_capability", (0, 0)) >= (8, 0) for each in details)
+    def release(self) -> None:
+        """Do nothing. TensorFlow never frees GPU memory, so its process ends instead."""
 
-    def warn_of_hoarding(self) -> None:
+    def warn_if_gpu_memory_is_taken(self) -> None:
         grows = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
         if grows or not internals.tensorflow_has_started():
             return
@@ -62,12 +56,11 @@ class OnTensorFlow(Backend):
                 "TF_FORCE_GPU_ALLOW_GROWTH=true before you build a model."
             )
 
-    def device_name(self, gpu: int | None) -> str:
-        return "cpu:0" if gpu is None else "gpu:0"  # No other is visible.
-
-    def device_of(self, variable: keras.Variable) -> str:
-        device = tf.DeviceSpec.from_string(variable.value.device)
-        return f"{device.device_type.lower()}:{device.device_index}"
+    def has_bfloat16(self) -> bool:
+        details = map(
+            tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU")
+        )
+        return any(each.get("compute_capability", (0, 0)) >= (8, 0) for each in details)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -77,6 +70,31 @@ class OnTensorFlow(Backend):
             yield
         finally:
             tf.random.set_seed(before)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, tf.errors.ResourceExhaustedError)
+
+    def explain(self, error: Exception) -> str | None:
+        return None
+
+    def accelerator(self, gpu: int) -> None:
+        return None
+
+    def multiplying(self, precision: str) -> AbstractContextManager[None]:
+        return nullcontext()  # TensorFlow takes TensorFloat-32 by itself.
+
+
+class OnTensorFlow(Backend):
+    device = _Device()
+    initializes_once = True
+    takes_strings = True
+
+    def device_name(self, gpu: int | None) -> str:
+        return "cpu:0" if gpu is None else "gpu:0"  # No other is visible.
+
+    def device_of(self, variable: keras.Variable) -> str:
+        device = tf.DeviceSpec.from_string(variable.value.device)
+        return f"{device.device_type.lower()}:{device.device_index}"
 
     def callable(self, function: Callable[..., Any], *, eager: bool, learns: bool) -> Any:
         def to_tensor(value: Any) -> Any:
@@ -111,9 +129,6 @@ class OnTensorFlow(Backend):
         finally:
             internals.tensorflow("framework.op_callbacks", "remove_op_callback")(note)
 
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, tf.errors.ResourceExhaustedError)
-
     def watch_ids(self, network: keras.Model) -> Callable[[], None]:
         with on_device_of(network):
             layers = internals.all_layers(network)
@@ -124,9 +139,6 @@ class OnTensorFlow(Backend):
                 each.check()
 
         return check
-
-    def release(self) -> None:
-        """Do nothing. TensorFlow never frees GPU memory, so its process ends instead."""
 
 
 def _stretches(factor: Any) -> bool:

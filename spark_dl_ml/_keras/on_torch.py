@@ -9,24 +9,15 @@ import torch
 
 from spark_dl_ml._keras.backend import Backend
 from spark_dl_ml._torch import forward, packing, process
-from spark_dl_ml._torch.training import transfer
 
 
 class OnTorch(Backend):
+    device = process
     initializes_once = False
     takes_strings = False
 
-    gpu_count = staticmethod(torch.cuda.device_count)
-    claim = staticmethod(process.claim)
-    seeded = staticmethod(process.seeded)
-    has_bfloat16 = staticmethod(process.has_bfloat16)
-    multiplying = staticmethod(process.multiplying)
-    accelerator = staticmethod(transfer.accelerator)
-    is_out_of_memory = staticmethod(process.is_out_of_memory)
-    explain = staticmethod(process.explain)
     reduce_on_cpu = staticmethod(packing.reduce_on_cpu)
     recording_activations = staticmethod(forward.recording)
-    release = staticmethod(process.release)
 
     def device_name(self, gpu: int | None) -> str:
         # Weights that Keras puts on "cpu:0" are copies, which get no gradient.

@@ -18,7 +18,7 @@ import keras
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._keras import custom_objects, internals, subclasses
 from spark_dl_ml._keras.backend import backend
-from spark_dl_ml._keras.training.optimizers import KerasOptimizerSpec
+from spark_dl_ml._keras.optimizer_spec import KerasOptimizerSpec
 from spark_dl_ml._network import pickling
 from spark_dl_ml._storage.lazy_files import Files
 

@@ -18,13 +18,15 @@ from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.petastorm import PetastormSource
 from spark_dl_ml._ml.fit.recovery import describe_map
 from spark_dl_ml._ml.fit.sources import FrameSource, ParquetSource, Source
-from spark_dl_ml._ml.fit.tracking import FitLogger, MlflowRun, active_run
+from spark_dl_ml._ml.fit.to_model import make_model
+from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.workspace import Workspace
+from spark_dl_ml._ml.mlflow_runs import MlflowRun, active_run
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params.cluster import ClusterParams
 from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
-from spark_dl_ml._network.framework import load_framework
+from spark_dl_ml._train.framework import load_training
 
 # The Model's values hold for a group as long as the estimator sets none of it.
 _INHERITED = (("featuresCol", "featuresCols"), ("preprocess",), ("predictStep", "outputSchema"))
@@ -156,12 +158,10 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
         logger = FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
         workspace.callback(logger.close)
         own = self._fit_params(source)
-        return Fit(
-            own, load_framework(self._framework), source, workspace, logger, self._grid_point
-        )
+        return Fit(own, load_training(self._framework), source, workspace, logger, self._grid_point)
 
     def _make_model(self, fit: Fit) -> M:
-        model = self._model_class._from_fit(fit.params, fit, fit.collect())
+        model = make_model(self._model_class, fit, fit.collect())
         model._note_fit(self)
         return model
 

@@ -19,7 +19,7 @@ from mlflow.types.schema import AnyType, Array, Object, Property
 from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._dependencies import ALWAYS
-from spark_dl_ml._ml.fit.tracking import CLAIMED_TAG, LoggedFit, active_run
+from spark_dl_ml._ml.mlflow_runs import CLAIMED_TAG, LoggedFit, active_run
 from spark_dl_ml._network import own_source
 from spark_dl_ml._predict import pyfunc
 from spark_dl_ml._predict.frames import column_type

@@ -23,19 +23,24 @@ from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema, narrow_features
 from spark_dl_ml._ml import exporting, plots, probing
 from spark_dl_ml._ml.engine import Engine
-from spark_dl_ml._ml.fit.fit import Fit
-from spark_dl_ml._ml.fit.tracking import LoggedFit
 from spark_dl_ml._ml.fit_params import ShowsFitParams
+from spark_dl_ml._ml.mlflow_runs import LoggedFit
 from spark_dl_ml._ml.outputs import plan_scoring, predict_step_of
-from spark_dl_ml._ml.params.groups import ModelParams, ScoringParams
+from spark_dl_ml._ml.params.groups import ModelParams
 from spark_dl_ml._ml.params.keywords import ModelKeywords
 from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
 from spark_dl_ml._ml.transform import transform
 from spark_dl_ml._network import ignored
-from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.builder import build_network, check_model
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.framework import Framework, OwnCode, PackedNetwork, load_framework
-from spark_dl_ml._network.heads import UNNAMED, Head, Role
+from spark_dl_ml._network.framework import (
+    Framework,
+    OwnCode,
+    PackedNetwork,
+    check_precision,
+    load_framework,
+)
+from spark_dl_ml._network.heads import UNNAMED, Head, Role, with_task
 from spark_dl_ml._network.inputs import adapted, match_inputs, sample_batch
 from spark_dl_ml._network.pickling import (
     CODE_FILE,
@@ -48,7 +53,6 @@ from spark_dl_ml._predict.frames import score_frame
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
 from spark_dl_ml._predict.steps import PredictStep
-from spark_dl_ml._train.config import check_precision
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -90,7 +94,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         heads = self._heads or probing.heads_of_made_up_columns(
             load_framework(self._framework), self._as_scored, self
         )
-        (first, *_), task = _with_task(heads), self.getTask()
+        (first, *_), task = with_task(heads), self.getTask()
         return list(self._named(first if task == "auto" else replace(first, task=task)).classes)
 
     @property
@@ -193,35 +197,6 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             path
         )
 
-    @classmethod
-    def _from_fit(cls, estimator: ScoringParams, fit: Fit, network: PackedNetwork) -> Self:
-        # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
-        model = estimator._copyValues(cls()._resetUid(estimator.uid))
-        inputs = fit.plan.collator.inputs
-        model._packed, model._heads, model.history = network, fit.plan.heads, fit.history
-        model._fields = fit.source.schema.describe(fit.feature_columns)
-        model._inputs = exporting.describe_inputs(inputs)
-        model._label_keys, model._keeps_order = fit.label_keys, fit.features.keeps_order
-        model._logged = fit.logger.for_model(fit.result.kept_epoch)
-        tasks = {head.task for head in _with_task(fit.plan.heads)}
-        keys = [column.key for spec in inputs for column in spec.columns]
-        if keys != [each.key for each in fit.feature_columns] and model.getPreprocess() is None:
-            # Columns went to inputs by name. Now order is enough.
-            names = [[column.name for column in spec.columns] for spec in inputs]
-            model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])
-        if (preprocess := fit.features.preprocess) and preprocess.encodes_table:
-            encoder = preprocess.load()._for_scoring()
-            model._set(preprocess=encoder, featuresCol=None, featuresCols=preprocess.names)
-        shapes = [None if spec.varies else spec.shape for spec in inputs]
-        return model._set(
-            device=None,
-            precision=None,
-            task=tasks.pop() if len(tasks) == 1 else "auto",
-            inputShapes=None if set(shapes) == {None} else shapes,
-            inputTypes=[spec.dtype for spec in inputs],
-            inferenceBatchSize=model.getInferenceBatchSize() or fit.plan.fixed_rows,
-        )
-
     @property
     def _network(self) -> PackedNetwork:
         if self._packed is None:
@@ -245,7 +220,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         framework = load_framework(self._framework)
         if not framework.is_network(network := framework.adopt(model)):
             raise ConfigError(f"model must be a built {framework.name} network, not {network!r}.")
-        for warning in ignored.of_methods(network, framework.unused_methods(network, False), False):
+        for warning in ignored.of_methods(network, framework.unused_methods(network), False):
             warn(warning, stacklevel=3)
         self._set(
             inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
@@ -376,7 +351,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             framework.cut_at(self.getModel(), layer)  # It refuses a layer that is not there.
             return [Head(key=UNNAMED, shape=None, is_layer=True)]
         if self._heads:
-            chosen = () if task == "auto" else _with_task(self._heads)
+            chosen = () if task == "auto" else with_task(self._heads)
             return [replace(head, task=task) if head in chosen else head for head in self._heads]
         if self._fields and {f["name"] for f in self._fields} <= {c.name for c in features.columns}:
             raise ConfigError(
@@ -439,11 +414,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             )
             self._packed = PackedNetwork(framework.name, files, contents.facts["floatType"])
         else:
-            network = NetworkBuilder(framework, framework.adopt(model), {}, seed=0).build({})
+            check_model(framework, model := framework.adopt(model), {})
+            network = build_network(framework, model, {}, seed=0)
             framework.restore(network, files)
             self._take(network)
-
-
-def _with_task(heads: Sequence[Head]) -> Sequence[Head]:
-    """Return the heads that `task` is for: those with a label, or all if none has one."""
-    return [head for head in heads if head.label is not None] or heads

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, suggest
-from spark_dl_ml._train.trainer import EpochRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def plot_history(history: Sequence[EpochRecord], metric: str, ax: "Axes | None") -> "Axes":
+def plot_history(history: Sequence[dict[str, Any]], metric: str, ax: "Axes | None") -> "Axes":
     if not history:
         raise ConfigError("This model has no history, as it was not fitted here.")
     if metric not in history[0]:

@@ -6,7 +6,7 @@ from typing import Any
 from spark_dl_ml._data.columns import Arrays, Column, Shapes
 from spark_dl_ml._errors import ConfigError, DataError, WrongResult
 from spark_dl_ml._ml.params.groups import ModelParams
-from spark_dl_ml._network.builder import NetworkBuilder
+from spark_dl_ml._network.builder import seeded
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.heads import UNNAMED, Head
@@ -20,8 +20,8 @@ def heads_of(
     """Find the heads of a network that was trained elsewhere. That takes `inputShapes`."""
     if (made_up := _by_input_shapes(features)) is None:
         return (Head(key=UNNAMED, shape=None),)
-    with NetworkBuilder(framework, network := load(), {}, seed=0).seeded():
-        return match_inputs(framework, network, *made_up, batch_rows).heads
+    with seeded(framework, 0):
+        return match_inputs(framework, load(), *made_up, batch_rows).heads
 
 
 def heads_of_made_up_columns(
@@ -48,8 +48,8 @@ def try_step(
     if made_up is None:
         return
     try:
-        with NetworkBuilder(framework, network := load(), {}, seed=0).seeded():
-            step.match(framework, network, *made_up)
+        with seeded(framework, 0):
+            step.match(framework, load(), *made_up)
     except (ConfigError, DataError) as error:
         if isinstance(error, WrongResult):
             raise

@@ -60,7 +60,7 @@ def plan_for_tasks(
     ]
     for spec in networks:
         if spec.device != "cpu" and Engine.of(spark).shares_machine:
-            load_framework(spec.framework).warn_of_hoarding()
+            load_framework(spec.framework).device.warn_if_gpu_memory_is_taken()
     check_alike([spec.heads for spec in networks])
     unused.warn_of_output_params(params, networks[0].heads)
     return plan_scoring(networks, params)

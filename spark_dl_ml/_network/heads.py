@@ -272,3 +272,8 @@ def _link_by_sums(output: np.ndarray) -> Link | None:
         if (output < 1e-4).all() and np.allclose(np.exp(output).sum(axis), 1, atol=1e-3):
             return "log_probabilities"
     return None
+
+
+def with_task(heads: Sequence[Head]) -> Sequence[Head]:
+    """Return the heads that `task` is for: those with a label, or all if none has one."""
+    return [head for head in heads if head.label is not None] or heads

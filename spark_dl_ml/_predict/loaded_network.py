@@ -23,13 +23,13 @@ from spark_dl_ml._data.columns import (
     moved,
 )
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow
+from spark_dl_ml._network.device import Accelerator
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework, OwnCode, Predict, load_framework
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._train.shard import Accelerator
 from spark_dl_ml._worker import memory, server
 from spark_dl_ml._worker.rank import Resources
 
@@ -104,12 +104,12 @@ class LoadedNetwork:
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
-            if self._gpu is not None and (advice := self._framework.explain(error)):
+            if self._gpu is not None and (advice := self._framework.device.explain(error)):
                 raise ConfigError(advice) from error
             raise
 
     def finds_gpu(self) -> bool:
-        return self._framework.gpu_count() > 0
+        return self._framework.device.gpu_count() > 0
 
     def describe(self, sample: Arrays) -> Signature:
         """Return the inputs and heads. A sample batch finds out whatever the driver could not."""
@@ -152,11 +152,11 @@ class LoadedNetwork:
         while start < rows:
             stop = min(rows, start + (self._most_rows or rows))
             try:
-                with self._framework.multiplying(self._spec.precision):
+                with self._framework.device.multiplying(self._spec.precision):
                     parts += list(self._predict_valid(inputs, start, stop, reasons))
                 start = stop
             except Exception as error:
-                if stop - start == 1 or not self._framework.is_out_of_memory(error):
+                if stop - start == 1 or not self._framework.device.is_out_of_memory(error):
                     raise
                 self._most_rows = (stop - start) // 2
         return parts, reasons
@@ -195,7 +195,9 @@ class LoadedNetwork:
                 if (rows,) in lengths or (full,) not in lengths:
                     return outputs
             except Exception as error:
-                if self._framework.is_out_of_memory(error) or self._framework.explain(error):
+                if self._framework.device.is_out_of_memory(error) or self._framework.device.explain(
+                    error
+                ):
                     raise
         outputs = predict(map_inputs(itemgetter(np.arange(full) % rows), inputs))
         self._needs_full_batches = True
@@ -223,10 +225,12 @@ class LoadedNetwork:
         if self._resources:
             self._resources.adopt_files()
         # Outside Spark, the framework keeps the threads that this process gave it.
-        self._framework.claim(self._gpu, self._resources.cores if self._resources else None)
+        self._framework.device.claim(self._gpu, self._resources.cores if self._resources else None)
         if self._gpu is not None:
             # TensorFlow gives its memory back only when its process ends.
-            release = server.end if self._framework.initializes_once else self._framework.release
+            release = (
+                server.end if self._framework.initializes_once else self._framework.device.release
+            )
             server.when_idle(_cache.clear, release)
         return _load(self._framework, self._spec, self._gpu)
 
@@ -246,7 +250,7 @@ def _load(framework: Framework, spec: NetworkSpec, gpu: int | None) -> _CacheEnt
         network = framework.cut_at(network, spec.layer) if spec.layer else network
         network = framework.as_scored(network, spec.own_code)
         make = partial(spec.step.predictor, framework) if spec.step else framework.predictor
-        accelerator = None if gpu is None else framework.accelerator(gpu)
+        accelerator = None if gpu is None else framework.device.accelerator(gpu)
         loaded = _CacheEntry(network, make(network, spec.precision), size, accelerator)
         _cache[key] = _alive[key] = loaded
     elif key in _cache:

@@ -67,7 +67,7 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
             if gpus.confirm(network("finds_gpu"), spec.device, spec.engine, warn):
                 if spec.variant and spec.features.preprocess:
                     # It runs here, where a Keras op must find its backend and take no GPU.
-                    load_framework(spec.framework, spec.variant).claim(None, resources.cores)
+                    load_framework(spec.framework, spec.variant).device.claim(None, resources.cores)
                 # One batch is prepared and handed over while the network works on another.
                 stubs = [network, stack.enter_context(connect())]
                 yield Runner(spec, stubs, max(resources.cores, resources.gpu_cores), on_gpu=True)
@@ -79,7 +79,7 @@ def open_runner(spec: NetworkSpec, resources: Resources | None, turn: int) -> It
 def _gpu_of_this_process(spec: NetworkSpec, turn: int) -> int | None:
     if spec.device == "cpu":
         return None
-    count = load_framework(spec.framework, spec.variant).gpu_count()
+    count = load_framework(spec.framework, spec.variant).device.gpu_count()
     return turn % count if gpus.confirm(count > 0, spec.device, spec.engine, nothing) else None
 
 

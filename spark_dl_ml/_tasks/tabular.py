@@ -24,7 +24,8 @@ from spark_dl_ml._tasks.tabular_params import (
     TabularKeywords,
     TabularParams,
 )
-from spark_dl_ml._torch.stages import TorchEstimator, TorchModel
+from spark_dl_ml._torch.model import TorchModel
+from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
 
 VALIDATION_FRACTION = 0.1

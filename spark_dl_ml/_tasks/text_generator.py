@@ -14,7 +14,7 @@ from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams, accessors
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
-from spark_dl_ml._torch.stages import TorchModel
+from spark_dl_ml._torch.model import TorchModel
 
 
 def _generate_keywords(value: Any) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from spark_dl_ml._predict.steps import without_tensors
 from spark_dl_ml._torch import internals, loose_tensors
 from spark_dl_ml._torch.half_precision import HALF_TYPES, is_half
 from spark_dl_ml._torch.rollback import rolled_back
-from spark_dl_ml._train.augmenting import augmented
 
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(("softmax", "sigmoid", "hardsigmoid"), "probabilities"),
@@ -202,13 +201,3 @@ def step_predictor(network: nn.Module, precision: str, step: Any) -> Callable[[I
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
-
-
-@torch.no_grad()
-def augment(function: Any, forward: Forward, inputs: Inputs) -> Inputs:
-    def cast(new: Any, old: torch.Tensor) -> torch.Tensor:
-        new = torch.as_tensor(np.ascontiguousarray(new) if isinstance(new, np.ndarray) else new)
-        keeps_kind = new.is_floating_point() == old.is_floating_point()
-        return new.to(old.device, old.dtype if keeps_kind else None)
-
-    return augmented(function, map_inputs(forward.tensor, inputs), cast)

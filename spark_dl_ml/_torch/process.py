@@ -1,17 +1,23 @@
-"""What torch keeps for the whole process: its threads, random state and GPU memory."""
+"""PyTorch's `Device`: the threads, random state and GPU that it keeps for the whole process."""
 
 import gc
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
+import numpy as np
 import torch
 from torch import nn
 
 from spark_dl_ml._errors import summarize
 from spark_dl_ml._torch import internals
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
 
 
 def claim(gpu: int | None, cores: int | None) -> None:
@@ -28,6 +34,38 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+# torch keeps pinned memory for reuse, so it is not spent on a whole shard, which travels once.
+_MOST_PINNED_BYTES = 1 << 27
+
+
+class Gpu:
+    """The `Accelerator` for one GPU."""
+
+    def __init__(self, index: int, overlaps: bool) -> None:
+        """One that `overlaps` copies on a side stream, while the GPU computes."""
+        self._device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self._device) if overlaps else None
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def put(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            if array.nbytes <= _MOST_PINNED_BYTES:
+                tensor = tensor.pin_memory()
+            tensor = tensor.to(self._device, non_blocking=True)
+        if self._stream is not None:
+            self._stream.record_event().synchronize()  # Only this thread waits, and only for this.
+            tensor.record_stream(torch.cuda.default_stream(self._device))
+        return tensor
+
+
+@cache
+def accelerator(gpu: int, overlaps: bool = False) -> Gpu:
+    return Gpu(gpu, overlaps)
+
+
 def has_bfloat16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -42,6 +80,10 @@ def multiplying(precision: str) -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def warn_if_gpu_memory_is_taken() -> None:
+    """Do nothing, as torch takes only the memory that it uses."""
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,25 +1,12 @@
-"""The Spark ML stages for PyTorch."""
+"""The Spark ML Estimator for PyTorch."""
 
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params.frameworks import TorchParams
 from spark_dl_ml._ml.params.groups import StepParams
 from spark_dl_ml._ml.params.keywords import TorchKeywords
-
-
-class TorchModel(NetworkModel):
-    """Scores DataFrames with a PyTorch network.
-
-    `TorchEstimator.fit` returns one, or make one for a network that was trained elsewhere. A
-    classifier adds `rawPrediction`, `probability` and `prediction`, and any other network just
-    `prediction`. `explainParams()` lists the Params.
-
-    >>> TorchModel(model=Net(), task="classification").transform(test)
-    """
-
-    _framework = "torch"
+from spark_dl_ml._torch.model import TorchModel
 
 
 class TorchEstimator(NetworkEstimator[TorchModel], StepParams, TorchParams):

@@ -184,12 +184,3 @@ class TrainConfig:
         is_told = {"total_steps", "steps_per_epoch"} & given.keys()
         asks = not is_told and "total_steps" in inspect.signature(function).parameters
         return self.scheduler_params | ({"total_steps": steps} if asks else {})
-
-
-def check_precision(precision: str, float_type: str) -> None:
-    converts = float_type == "float32" or (float_type != "float64" and precision != "int8")
-    if precision != "fp32" and not converts:
-        raise ConfigError(
-            f"precision is {precision!r}, which is for a float32 network, but this one is "
-            f"{float_type}. Convert the network, or set precision to 'fp32'."
-        )

@@ -10,12 +10,12 @@ from spark_dl_ml._data.columns import Arrays, Column, Shapes
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.inputs import for_a_fit, shapes_of
 from spark_dl_ml._network.targets import Targets
+from spark_dl_ml._train.builder import NetworkBuilder
 from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.objectives import Objective
 from spark_dl_ml._train.planner import Planner, TrainPlan
 from spark_dl_ml._train.sizing import NetworkSizer
@@ -140,7 +140,7 @@ def _told(objectives: Sequence[Objective]) -> list[tuple[str, str | None]]:
 _PER_THREAD = 2_000_000
 
 
-def useful_threads(framework: Framework, plan: TrainPlan) -> int:
+def useful_threads(framework: TrainingFramework, plan: TrainPlan) -> int:
     config, example = plan.setup.config, plan.setup.example
     rows = min(config.batch_size, plan.setup.rows) / config.workers / config.accumulation_steps
     layers: Sequence[int] = framework.multiply_adds(plan.network, example.inputs) or [0]

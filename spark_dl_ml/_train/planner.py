@@ -21,11 +21,12 @@ from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, outline
 from spark_dl_ml._network import inputs
-from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.framework import check_precision
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._network.inputs import InputMatch, first_that_works, resized, shapes_of
-from spark_dl_ml._train.config import TrainConfig, check_precision
+from spark_dl_ml._train.builder import NetworkBuilder
+from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.labels import heads_for, weights_by_class
 from spark_dl_ml._train.objectives import Objective, as_it_is, check_weights, target_type
 from spark_dl_ml._train.trainer import TrainSetup

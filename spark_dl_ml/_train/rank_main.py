@@ -6,10 +6,10 @@ from typing import Any
 
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
-from spark_dl_ml._network.framework import Framework, load_framework
 from spark_dl_ml._train.checkpoints import Checkpoint
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS
 from spark_dl_ml._train.epochs import EpochLoop, TrainProgress
+from spark_dl_ml._train.framework import TrainingFramework, load_training
 from spark_dl_ml._train.job import TrainJob, TrainResult
 from spark_dl_ml._train.shard import Shard
 from spark_dl_ml._train.shard_plan import ShardReader
@@ -21,7 +21,7 @@ from spark_dl_ml._worker.rank import Rank, nothing
 class CheckpointManager:
     def __init__(self, job: TrainJob, rank: Rank, trainer: Trainer) -> None:
         self._job, self._rank, self._trainer, self._latest = job, rank, trainer, job.resume
-        self._framework = load_framework(job.framework, job.variant)
+        self._framework = load_training(job.framework, job.variant)
 
     def begin(self, memory_limit: int, whole_passes: bool) -> TrainProgress:
         """Start the trainer, from the checkpoint that the driver chose if there is one."""
@@ -87,7 +87,7 @@ def train_rank(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
 def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult:
     if job.parallelism.splits_weights:  # The process is this fit's own.
         memory.return_large_blocks()
-    framework = load_framework(job.framework, job.variant)
+    framework = load_training(job.framework, job.variant)
     gpu = _confirm_gpu(job, framework, rank)
     device = "the CPU" if gpu is None else f"GPU {rank.slot.gpu}"
     rank.log(f"trains on {device}, with {rank.threads} core(s)")
@@ -99,31 +99,31 @@ def _join_and_train(job: TrainJob, read: ShardReader, rank: Rank) -> TrainResult
             job.store.check_reachable()
             job.checkpoints.store.check_reachable()
             setup: TrainSetup = framework.unpickler.loads(job.setup)
-            if gpu is not None and job.would_gain_from_bfloat16 and framework.has_bfloat16():
+            if gpu is not None and job.would_gain_from_bfloat16 and framework.device.has_bfloat16():
                 rank.send({"hint": _BFLOAT16_HINT})
-            with framework.multiplying(setup.config.precision):
+            with framework.device.multiplying(setup.config.precision):
                 trainer = make_trainer(job.store.get(job.network), setup)
                 result = _train(job, read, rank, setup, trainer)
             del setup, trainer  # A callback may hold the network.
     except Exception as error:
-        if framework.is_out_of_memory(error):
+        if framework.device.is_out_of_memory(error):
             raise TrainingError(
                 f"Rank {rank.index} ran out of memory on its device. Lower batchSize, or keep it "
                 "and raise accumulationSteps. precision='bf16' also saves memory."
             ) from error
-        if advice := framework.explain(error):
+        if advice := framework.device.explain(error):
             raise TrainingError(f"Rank {rank.index} failed. {advice}") from error
         raise
     # Not after an error: this waits for the GPU, which may never answer, and the process ends.
-    framework.release()
+    framework.device.release()
     return result
 
 
-def _confirm_gpu(job: TrainJob, framework: Framework, rank: Rank) -> int | None:
+def _confirm_gpu(job: TrainJob, framework: TrainingFramework, rank: Rank) -> int | None:
     """Return the GPU's index in this process, which sees no other, or None for the CPU."""
     if rank.slot.gpu is None:
         return None
-    if not gpus.confirm(framework.gpu_count() > 0, job.device, framework.engine, rank.warn):
+    if not gpus.confirm(framework.device.gpu_count() > 0, job.device, framework.engine, rank.warn):
         return None
     if not rank.own_gpus:
         if job.parallelism.splits_weights:

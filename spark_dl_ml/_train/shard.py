@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from operator import itemgetter
-from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from spark_dl_ml._data.collator import Batch, Collator
 from spark_dl_ml._data.columns import expanded, moved
 from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._data.prefetching import in_threads, prefetch
+from spark_dl_ml._network.device import Accelerator
 from spark_dl_ml._train import shuffle_buffer
 from spark_dl_ml._train.shuffle_buffer import taker
 
@@ -27,15 +27,6 @@ _ACCELERATOR_SPAN_BYTES = 1 << 24
 
 Sizes = list[tuple[int, int]]
 """For each step of a span, its rows on this rank and on all."""
-
-
-class Accelerator(Protocol):
-    """A device with memory of its own."""
-
-    def free_bytes(self) -> int: ...
-
-    def put(self, array: np.ndarray) -> Any:
-        """Copy an array to the device. Any thread may call this."""
 
 
 class Shard:

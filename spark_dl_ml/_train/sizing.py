@@ -10,9 +10,9 @@ import numpy as np
 from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.manifest import Manifest, Moments, count_rows
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._network.builder import NetworkBuilder
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._train import labels
+from spark_dl_ml._train.builder import NetworkBuilder
 from spark_dl_ml._train.objectives import Objective
 
 

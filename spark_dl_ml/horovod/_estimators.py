@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._keras import stages as keras_stages
+from spark_dl_ml._keras.model import custom_object_scope
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
@@ -159,4 +160,4 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
         return KerasModel(history=by_name, custom_objects=self.getCustomObjects())
 
     def _custom_object_scope(self) -> AbstractContextManager[Any]:
-        return keras_stages.custom_object_scope(self.getCustomObjects())
+        return custom_object_scope(self.getCustomObjects())

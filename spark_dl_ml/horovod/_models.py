@@ -14,14 +14,14 @@ from typing_extensions import Self
 from spark_dl_ml._errors import ConfigError, DataError, reworded
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import by_name
-from spark_dl_ml._keras import stages as keras_stages
+from spark_dl_ml._keras import model as keras_model
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
 from spark_dl_ml._network.framework import load_framework
-from spark_dl_ml._torch import stages as torch_stages
+from spark_dl_ml._torch import model as torch_model
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._wording import in_horovods_words
 
@@ -158,7 +158,7 @@ class TorchModel(HorovodModel, _params.HorovodTorchParams):
         return self._set(optimizer=vars(describe_instance(optimizer, network)))
 
     def _wrap(self, network: Any) -> NetworkModel:
-        return torch_stages.TorchModel(model=network)
+        return torch_model.TorchModel(model=network)
 
     def _prepare(self, scorer: NetworkModel) -> None:
         if shapes := self.getInputShapes():
@@ -178,7 +178,7 @@ class KerasModel(HorovodModel, _params.HorovodKerasParams):
     _framework = "keras"
 
     def _wrap(self, network: Any) -> NetworkModel:
-        scorer = keras_stages.KerasModel(model=network, customObjects=self.getCustomObjects())
+        scorer = keras_model.KerasModel(model=network, customObjects=self.getCustomObjects())
         shapes = [each.shape for each in load_framework("keras").declared_inputs(network, 1)]
         if None in shapes:
             raise ConfigError("model must have Inputs of fixed shapes. Use spark_dl_ml.KerasModel.")

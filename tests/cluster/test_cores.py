@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from spark_dl_ml import run
-from spark_dl_ml._network.framework import load_framework
+from spark_dl_ml._train.framework import load_training
 from spark_dl_ml._worker.rank import physical_cores
 from tests.dataframes import blobs, frame
 
@@ -41,7 +41,7 @@ def test_a_layers_arithmetic_counts_every_position(kit):
         layers = keras.layers.Conv2D(8, 3, padding="same"), keras.layers.Flatten()
         shape = (6, 6, 3)
         network = keras.Sequential([keras.Input(shape), *layers, keras.layers.Dense(5)])
-    found = load_framework(kit.NAME).multiply_adds(network, [np.ones((2, *shape), np.float32)])
+    found = load_training(kit.NAME).multiply_adds(network, [np.ones((2, *shape), np.float32)])
     assert found == [2 * 36 * 8 * 27, 2 * 288 * 5]
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from spark_dl_ml import TorchEstimator, TorchModel
 from spark_dl_ml._predict.loaded_network import LoadedNetwork
 from spark_dl_ml._predict.predictor import open_predictor
-from spark_dl_ml._torch.training.transfer import Gpu
+from spark_dl_ml._torch.process import Gpu
 from spark_dl_ml.preprocess import DecodeImages, Tokenize
 from tests import pictures, simulated_gpu
 from tests.dataframes import assert_same_weights, blobs, values

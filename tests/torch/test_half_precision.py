@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import Callback, ConfigError, TorchEstimator
-from spark_dl_ml._torch.framework import Torch
+from spark_dl_ml._torch.training.framework import TorchTraining
 from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.torch_kit import mlp, predict, weights
 from tests.tables import table
@@ -141,7 +141,7 @@ def test_a_checkpoint_that_was_trained_in_half_resumes(dtype, tmp_path, monkeypa
     net = estimator(network, optimizerParams={"eps": 1e-2}, learningRate=0.05)
     net.setParams(checkpointPath=str(tmp_path), callbacks=[AllowingHalf()])
     with monkeypatch.context() as as_released:
-        as_released.setattr(Torch, "widen", lambda *_: None)
+        as_released.setattr(TorchTraining, "widen", lambda *_: None)
         first = net.fit(ROWS)
     assert first.getModel()[-1].weight.dtype == dtype
     model = net.setEpochs(4).fit(ROWS)

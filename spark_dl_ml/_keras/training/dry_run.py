@@ -17,9 +17,9 @@ from spark_dl_ml._keras.training.callbacks import check_monitor
 from spark_dl_ml._keras.training.compiling import Compiled, has_own_loss
 from spark_dl_ml._keras.training.trainer import KerasTrainer
 from spark_dl_ml._network import ignored
-from spark_dl_ml._network.framework import DryRunReport
 from spark_dl_ml._train.augmenting import try_augment
 from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.framework import DryRunReport
 from spark_dl_ml._train.trainer import TrainSetup
 
 _HOOKS = [
@@ -28,7 +28,6 @@ _HOOKS = [
     if name.startswith("on_") and "predict" not in name
 ]
 _OF_FIT = ("fit", "evaluate", "train_on_batch", "make_train_function", "make_test_function")
-_OF_PREDICT = ("predict", "predict_on_batch", "make_predict_function")
 # For more weights than this the optimizer is not tried, as its state would fill the driver.
 _MOST_WEIGHTS_TO_UPDATE = 1 << 21
 
@@ -174,13 +173,13 @@ def _check_divisible(compiled: Compiled, setup: TrainSetup) -> None:
             )
 
 
-def unused_methods(network: keras.Model, trains: bool) -> list[str]:
-    names = _OF_FIT + _OF_PREDICT if trains else _OF_PREDICT
+def _unused_methods(network: keras.Model) -> list[str]:
+    names = _OF_FIT + forward.OF_PREDICT
     return [name for name in ignored.own_methods(network, ("keras.",)) if name in names]
 
 
 def _unused_in_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
-    yield from ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
+    yield from ignored.of_methods(network, _unused_methods(network), trains=True)
     for callback in config.callbacks:
         yield from ignored.of_hooks(callback, ignored.own_methods(callback, ("keras.",)), _HOOKS)
     for key, param, value in (

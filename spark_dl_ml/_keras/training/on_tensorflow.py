@@ -51,7 +51,7 @@ class TrainingOnTensorFlow(TrainingBackend):
 
     @contextmanager
     def connect(self, rank: Rank, gpu: int | None) -> Iterator[Peers]:
-        backend().claim(gpu, rank.threads)
+        backend().device.claim(gpu, rank.threads)
         if rank.listener is None:
             with keras.device(backend().device_name(gpu)):
                 yield Peers(gpu=gpu)

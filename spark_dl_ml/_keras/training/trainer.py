@@ -73,7 +73,7 @@ class KerasTrainer(SteppingTrainer):
         self._best: list[np.ndarray] = []
         self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
         if peers.gpu is not None:
-            self.accelerator = backend().accelerator(peers.gpu)
+            self.accelerator = backend().device.accelerator(peers.gpu)
 
     def communication_seconds(self) -> float:
         return self._peers.seconds()

@@ -4,22 +4,22 @@ from dataclasses import replace
 
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS, TrainConfig
+from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.planner import TrainPlan
 from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker.rank import Resources, nothing
 
 
-def check_device(shares_machine: bool, framework: Framework, config: TrainConfig) -> None:
+def check_device(shares_machine: bool, framework: TrainingFramework, config: TrainConfig) -> None:
     """Check `device` against this machine. Ranks on others make the same checks when they start."""
     if config.device == "cpu":
         _check_params(config, on_gpu=False)
     if config.device == "cpu" or not shares_machine:
         return
     listed = Resources(cores=1, gpu_address=None, local=True).usable_gpus(config.device)
-    found = framework.gpu_count() > 0
+    found = framework.device.gpu_count() > 0
     if found and not listed:
         warn(
             f"{framework.engine} finds a GPU, but nvidia-smi lists none, so this fit runs on the "
@@ -30,7 +30,7 @@ def check_device(shares_machine: bool, framework: Framework, config: TrainConfig
     if on_gpu and config.parallelism.splits_weights and config.workers > len(listed):
         raise ConfigError(SPLIT_NEEDS_OWN_GPUS)
     if on_gpu:
-        framework.warn_of_hoarding()
+        framework.device.warn_if_gpu_memory_is_taken()
 
 
 def _check_params(config: TrainConfig, on_gpu: bool) -> None:
@@ -42,7 +42,7 @@ def _check_params(config: TrainConfig, on_gpu: bool) -> None:
 
 
 def try_scoring(
-    framework: Framework, plan: TrainPlan, features: Features, step: PredictStep | None
+    framework: TrainingFramework, plan: TrainPlan, features: Features, step: PredictStep | None
 ) -> None:
     specs, count = plan.collator.inputs, len(features.columns)
     if preprocess := features.preprocess:

@@ -22,11 +22,12 @@ from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.outputs import output_columns, predict_step_of
 from spark_dl_ml._ml.params import unused
 from spark_dl_ml._ml.params.groups import EstimatorParams
-from spark_dl_ml._network.builder import NetworkBuilder
-from spark_dl_ml._network.framework import Framework, PackedNetwork
+from spark_dl_ml._network.framework import PackedNetwork
 from spark_dl_ml._network.inputs import sample_batch
 from spark_dl_ml._storage import lazy_files
+from spark_dl_ml._train.builder import NetworkBuilder
 from spark_dl_ml._train.dry_run import DryRun, useful_threads
+from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.job import TrainJob, TrainResult
 from spark_dl_ml._train.metrics import greater_is_better
 from spark_dl_ml._train.planner import TrainPlan
@@ -54,7 +55,7 @@ class Fit:
     """
 
     params: EstimatorParams
-    framework: Framework
+    framework: TrainingFramework
     source: Source
     workspace: Workspace
     logger: FitLogger

@@ -18,13 +18,13 @@ from spark_dl_ml._log import log
 from spark_dl_ml._ml.fit.lease import lease
 from spark_dl_ml._ml.params.converters import is_json
 from spark_dl_ml._ml.params.groups import EstimatorParams
-from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import shuffle_buffer
 from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml._train.dry_run import DryRun
 from spark_dl_ml._train.fingerprints import Fingerprint
+from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.job import TrainJob
 from spark_dl_ml._train.planner import TrainPlan
 
@@ -245,7 +245,7 @@ def describe_map(extra: Mapping[Param, Any]) -> list[Any]:
     ]
 
 
-def _by_name(framework: Framework, value: Any) -> Any:
+def _by_name(framework: TrainingFramework, value: Any) -> Any:
     """Describe an object by its name, and an optimizer by its learning rates too."""
     name, rates = getattr(value, "__name__", type(value).__name__), framework.learning_rates(value)
     return [name, *filter(is_json, rates)] if rates else name

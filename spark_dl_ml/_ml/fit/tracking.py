@@ -3,12 +3,10 @@
 import hashlib
 import json
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from numbers import Real
@@ -17,6 +15,7 @@ from typing import Any
 
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._errors import summarize, warn
+from spark_dl_ml._ml.mlflow_runs import CLAIMED_TAG, LoggedFit, MlflowRun
 from spark_dl_ml._ml.plots import plot_history
 from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml._worker.channel import Message
@@ -59,32 +58,7 @@ def logger_for(server: str) -> AsyncLogger:
     return AsyncLogger()
 
 
-CLAIMED_TAG = "spark_dl_ml.estimator"
 _LONGEST_PARAM = 6000
-
-
-@dataclass(frozen=True)
-class MlflowRun:
-    tracking_uri: str
-    id: str
-
-    def __repr__(self) -> str:
-        return f"Run({self.id})"  # The URI may hold a password.
-
-
-@dataclass
-class LoggedFit:
-    """Where MLflow has a model's Params and metrics. The logger's thread may fill `run` in late."""
-
-    run: MlflowRun | None = None
-    kept_epoch: int = 0
-
-
-def active_run() -> MlflowRun | None:
-    """Return this thread's run. There is none unless the user has imported MLflow."""
-    mlflow = sys.modules.get("mlflow")
-    active = mlflow and mlflow.active_run()
-    return MlflowRun(mlflow.get_tracking_uri(), active.info.run_id) if mlflow and active else None
 
 
 class FitLogger:

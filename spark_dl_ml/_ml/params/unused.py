@@ -1,17 +1,20 @@
 """Warns of Params that are set, but that the other Params or the network leave without effect."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from spark_dl_ml._errors import warn
 from spark_dl_ml._ml.params.auto_param import HasParams
 from spark_dl_ml._ml.params.groups import EstimatorParams, OutputParams
 from spark_dl_ml._network.heads import UNNAMED, Head
 from spark_dl_ml._storage.locations import Location
-from spark_dl_ml._train.config import TrainConfig
+
+if TYPE_CHECKING:  # A Model loads nothing of training.
+    from spark_dl_ml._train.config import TrainConfig
 
 
 def warn_of_training_params(
-    params: EstimatorParams, config: TrainConfig, *places: Location | None
+    params: EstimatorParams, config: "TrainConfig", *places: Location | None
 ) -> None:
     spread = config.parallelism
     if config.patience is None:

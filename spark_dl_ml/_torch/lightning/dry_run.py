@@ -11,7 +11,6 @@ import torch
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._errors import WrongResult
 from spark_dl_ml._network import ignored
-from spark_dl_ml._network.framework import DryRunReport
 from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.lightning import assembly, old_hooks
@@ -19,6 +18,7 @@ from spark_dl_ml._torch.lightning.trainer import LightningTrainer
 from spark_dl_ml._torch.scoring.lightning_hooks import LIBRARIES
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._train.augmenting import try_augment
+from spark_dl_ml._train.framework import DryRunReport
 from spark_dl_ml._train.trainer import EpochRecord, TrainSetup
 
 _UNUSED = ("train_dataloader", "val_dataloader")

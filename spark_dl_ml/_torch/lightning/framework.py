@@ -1,4 +1,4 @@
-"""Lightning as a `Framework`. All but training is PyTorch's."""
+"""Lightning as a `TrainingFramework`. Scoring is PyTorch's."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,23 +10,22 @@ import lightning.pytorch
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.builder import check_keywords
-from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.framework import Torch
 from spark_dl_ml._torch.lightning import dry_run
 from spark_dl_ml._torch.lightning.assembly import SET_BY_PARAMS
 from spark_dl_ml._torch.lightning.trainer import LightningTrainer
+from spark_dl_ml._torch.training.framework import TorchTraining
 from spark_dl_ml._torch.training.group import connect
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.trainer import Trainer, TrainSetup
 from spark_dl_ml._worker.rank import Rank
 
 
-class Lightning(Torch):
+class Lightning(TorchTraining):
     name = "lightning"
     engine = "torch"
-    packages = (*Torch.packages, "lightning")
+    packages = (*TorchTraining.packages, "lightning")
     owns_loop = True
 
     dry_run = staticmethod(dry_run.dry_run)
@@ -50,5 +49,4 @@ class Lightning(Torch):
             yield lambda files, setup: LightningTrainer(group, packing.unpack(files)[0], setup)
 
 
-def load(variant: str | None) -> Framework:
-    return Lightning()
+FRAMEWORK = Lightning()

@@ -5,7 +5,7 @@ from typing_extensions import Self, Unpack
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._ml.params.frameworks import LightningParams
 from spark_dl_ml._ml.params.keywords import LightningKeywords
-from spark_dl_ml._torch.stages import TorchModel
+from spark_dl_ml._torch.model import TorchModel
 
 
 class LightningEstimator(NetworkEstimator[TorchModel], LightningParams):

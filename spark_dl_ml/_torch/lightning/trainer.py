@@ -17,10 +17,11 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._network.seeds import derive_seed
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import gathering, internals, loose_tensors, packing
-from spark_dl_ml._torch.forward import Forward, augment
+from spark_dl_ml._torch import gathering, internals, loose_tensors, packing, process
+from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.lightning import assembly, old_hooks
-from spark_dl_ml._torch.training import state, transfer
+from spark_dl_ml._torch.training import state
+from spark_dl_ml._torch.training.augmenting import augment
 from spark_dl_ml._torch.training.buffers import (
     allowing_single_row,
     hold_frozen_statistics,
@@ -107,7 +108,7 @@ class LightningTrainer(Trainer):
         self._losses: list[Tensor] = []  # Those of the running step.
         self._share = 1.0
         if group.on_gpu:
-            self.accelerator = transfer.accelerator(group.device.index)
+            self.accelerator = process.accelerator(group.device.index)
         if not module.training:  # As a fitted one is. Otherwise its layers' modes are meant.
             hold_frozen_statistics(module.train())
         for each in (module, self._config.augment):

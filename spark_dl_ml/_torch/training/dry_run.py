@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._network import ignored
-from spark_dl_ml._network.framework import DryRunReport
 from spark_dl_ml._torch import channels_last, gathering, packing, process
 from spark_dl_ml._torch.callback import Callback
-from spark_dl_ml._torch.forward import Forward, augment, by_key, widened
+from spark_dl_ml._torch.forward import Forward, by_key, widened
 from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._torch.scoring import lightning_hooks
 from spark_dl_ml._torch.training import like_lengths, strategies
+from spark_dl_ml._torch.training.augmenting import augment
 from spark_dl_ml._torch.training.buffers import allowing_single_row
 from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses
 from spark_dl_ml._torch.training.group import Group
@@ -32,6 +32,7 @@ from spark_dl_ml._torch.training.optimizers import shadowed_params
 from spark_dl_ml._torch.training.strategies import activation_checkpointing, fsdp, pipeline_trial
 from spark_dl_ml._torch.training.user_step import StepTraits, UserStep, criterion_of
 from spark_dl_ml._train.augmenting import try_augment
+from spark_dl_ml._train.framework import DryRunReport
 from spark_dl_ml._train.trainer import TrainSetup
 
 
@@ -155,7 +156,7 @@ def _dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunRepor
     if config.parallelism.activation_checkpointing:
         activation_checkpointing.plan(network)
     if not callable(config.step):  # A step may call them.
-        found += ignored.of_methods(network, unused_methods(network, trains=True), trains=True)
+        found += ignored.of_methods(network, unused_methods(network), trains=True)
     for callback in config.callbacks:
         found += ignored.of_hooks(callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS)
     if isinstance(tracker.criterion, LabelLosses):
@@ -165,8 +166,8 @@ def _dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunRepor
     return DryRunReport(directions, found, setup.traits)
 
 
-def unused_methods(network: nn.Module, trains: bool) -> list[str]:
-    names = [*_LIGHTNING_TRAINING] if trains else []
+def unused_methods(network: nn.Module) -> list[str]:
+    names = [*_LIGHTNING_TRAINING]
     names += [] if lightning_hooks.package_of(network) else ["predict_step"]
     return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
 

@@ -10,10 +10,11 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._network.seeds import derive_seed, seed_python
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import loose_tensors
+from spark_dl_ml._torch import loose_tensors, process
 from spark_dl_ml._torch.callback import Callback, TrainingState
-from spark_dl_ml._torch.forward import Forward, augment
-from spark_dl_ml._torch.training import cuda_graphs, state, transfer
+from spark_dl_ml._torch.forward import Forward
+from spark_dl_ml._torch.training import cuda_graphs, state
+from spark_dl_ml._torch.training.augmenting import augment
 from spark_dl_ml._torch.training.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.training.cuda_graphs import ReplayedStep
 from spark_dl_ml._torch.training.group import Group
@@ -56,7 +57,7 @@ class TorchTrainer(SteppingTrainer):
         self._picks_graphs = may_replay and config.compile == "auto"
         loose_tensors.move(config.augment, group.device)
         if group.on_gpu and not splits_by_length(setup):  # Texts are grouped on the CPU.
-            self.accelerator = transfer.accelerator(group.device.index, config.gpu_fast_paths)
+            self.accelerator = process.accelerator(group.device.index, config.gpu_fast_paths)
 
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()

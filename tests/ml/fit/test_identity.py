@@ -170,7 +170,7 @@ def test_a_fingerprint_is_the_same_in_another_process(kit, tmp_path):
     code = f"""
         import random, sys
         from spark_dl_ml._train.fingerprints import Fingerprint
-        from spark_dl_ml._network.framework import load_framework
+        from spark_dl_ml._train.framework import load_training
         from spark_dl_ml.preprocess import DecodeImages
         from tests.kits import {kit.NAME}_kit as kit
 
@@ -181,7 +181,7 @@ def test_a_fingerprint_is_the_same_in_another_process(kit, tmp_path):
         seed = int(sys.argv[1])
         networks = kit.with_frozen_first_layer(0, seed), kit.with_code_by_value(seed), kit.bag()
         for each in (*networks, function, kit.sgd(0.5), kit.share_right(), DecodeImages(8)):
-            print(Fingerprint.of(each, load_framework({kit.NAME!r}).settings_of))
+            print(Fingerprint.of(each, load_training({kit.NAME!r}).settings_of))
     """
     assert run_script(tmp_path, code, 1) == run_script(tmp_path, code, 2)
 

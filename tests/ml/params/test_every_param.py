@@ -15,8 +15,8 @@ import pytest
 import spark_dl_ml as dl
 import spark_dl_ml.horovod as hvd
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._train.fingerprints import Fingerprint
+from spark_dl_ml._train.framework import load_training
 from spark_dl_ml._train.timers import quality_metrics
 from spark_dl_ml.horovod._params import IgnoredParam
 from tests.dataframes import blobs, frame
@@ -220,7 +220,7 @@ def test_horovods_estimators_pass_each_on_to_ours(kit, wide, tmp_path, monkeypat
         usual |= {"feature_cols": ["features"], "label_cols": ["label"], "num_proc": 1}
         with pytest.raises(_Translated) as caught:
             stage(**usual | {"run_id": "run"} | params).fit(wide)
-        ours, framework = caught.value.args[0], load_framework(kit.NAME)
+        ours, framework = caught.value.args[0], load_training(kit.NAME)
         values = {param.name: value for param, value in ours.extractParamMap().items()}
         return Fingerprint.of([values, ours._config_fields], framework.settings_of)
 
