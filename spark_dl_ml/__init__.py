@@ -1,57 +1,21 @@
 """Deep learning as an ordinary Spark ML stage."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from importlib.util import find_spec
+from pkgutil import iter_modules
+from typing import Any
 
 from spark_dl_ml import _dependencies
-from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, TrainingError
-from spark_dl_ml._torch.callback import Callback
-from spark_dl_ml._torch.gathering import gather
+from spark_dl_ml._errors import ConfigError as ConfigError
+from spark_dl_ml._errors import DataError as DataError
+from spark_dl_ml._errors import InvalidRow as InvalidRow
+from spark_dl_ml._errors import TrainingError as TrainingError
+from spark_dl_ml._torch.callback import Callback as Callback
+from spark_dl_ml._torch.gathering import gather as gather
 from spark_dl_ml._version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from spark_dl_ml._keras.model import KerasModel
-    from spark_dl_ml._keras.stages import KerasEstimator
-    from spark_dl_ml._ml.doctor import doctor
-    from spark_dl_ml._ml.ensemble import EnsembleModel
-    from spark_dl_ml._ml.run import run
-    from spark_dl_ml._ml.search import HalvingSearch, HalvingSearchModel
-    from spark_dl_ml._tasks.tabular import (
-        TabularClassifier,
-        TabularClassifierModel,
-        TabularRegressor,
-        TabularRegressorModel,
-    )
-    from spark_dl_ml._tasks.text_generator import TextGenerator
-    from spark_dl_ml._torch.lightning.stages import LightningEstimator
-    from spark_dl_ml._torch.model import TorchModel
-    from spark_dl_ml._torch.stages import TorchEstimator
-
-__all__ = [
-    "Callback",
-    "ConfigError",
-    "DataError",
-    "EnsembleModel",
-    "HalvingSearch",
-    "HalvingSearchModel",
-    "InvalidRow",
-    "KerasEstimator",
-    "KerasModel",
-    "LightningEstimator",
-    "TabularClassifier",
-    "TabularClassifierModel",
-    "TabularRegressor",
-    "TabularRegressorModel",
-    "TextGenerator",
-    "TorchEstimator",
-    "TorchModel",
-    "TrainingError",
-    "doctor",
-    "gather",
-    "run",
-]
-
-# These are imported on first use, so that code which only trains or predicts needs no pyspark.
+# These and the tasks' stages are imported on first use, so that code which only trains or predicts
+# needs no pyspark. Editors find all names in __init__.pyi, which `make api` writes.
 _ON_SPARK = {
     "EnsembleModel": "_ml.ensemble",
     "HalvingSearch": "_ml.search",
@@ -59,16 +23,12 @@ _ON_SPARK = {
     "KerasEstimator": "_keras.stages",
     "KerasModel": "_keras.model",
     "LightningEstimator": "_torch.lightning.stages",
-    "TabularClassifier": "_tasks.tabular",
-    "TabularClassifierModel": "_tasks.tabular",
-    "TabularRegressor": "_tasks.tabular",
-    "TabularRegressorModel": "_tasks.tabular",
-    "TextGenerator": "_tasks.text_generator",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.model",
     "doctor": "_ml.doctor",
     "run": "_ml.run",
 }
+_WITHOUT_SPARK = ("Callback", "ConfigError", "DataError", "InvalidRow", "TrainingError", "gather")
 
 
 def _load_pyfunc(path: str) -> Any:
@@ -76,13 +36,27 @@ def _load_pyfunc(path: str) -> Any:
     return import_module(f"{__name__}._predict.pyfunc").PyfuncModel(path)
 
 
+def _task_stages() -> dict[str, Any]:
+    """Collect what the modules of `_tasks` list in `__all__`. So a new task needs no entry here."""
+    tasks = import_module(f"{__name__}._tasks")
+    modules = (import_module(f"{tasks.__name__}.{m.name}") for m in iter_modules(tasks.__path__))
+    return {name: getattr(each, name) for each in modules for name in getattr(each, "__all__", ())}
+
+
 def __getattr__(name: str) -> Any:
-    if name not in _ON_SPARK:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _dependencies.require("pyspark", name)
-    _dependencies.check_installed(*_dependencies.ALWAYS)
-    return getattr(import_module(f"{__name__}.{_ON_SPARK[name]}"), name)
+    if name == "__all__":
+        return __dir__()
+    # A stage's name has a capital. Python also asks here for a submodule, before it imports one.
+    if name in _ON_SPARK or name[:1].isupper():
+        _dependencies.require("pyspark", name)
+        _dependencies.check_installed(*_dependencies.ALWAYS)
+        if name in _ON_SPARK:
+            return getattr(import_module(f"{__name__}.{_ON_SPARK[name]}"), name)
+        if stage := _task_stages().get(name):
+            return stage
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    tasks = _task_stages() if find_spec("pyspark") else {}
+    return sorted([*_WITHOUT_SPARK, *_ON_SPARK, *tasks])

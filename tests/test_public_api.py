@@ -1,14 +1,19 @@
 """The public names, their modules, arguments and defaults, which every release keeps.
 
-`make api` writes them to `public_api.txt`, where words are only ever added.
+`make api` writes them to `public_api.txt`, where words are only ever added. It also writes the
+top-level names to `spark_dl_ml/__init__.pyi`, for editors.
 """
 
 import inspect
 import itertools
+import re
 from importlib import import_module
 from pathlib import Path
 
+import spark_dl_ml
+
 PINNED = Path(__file__).with_name("public_api.txt")
+STUB = Path(spark_dl_ml.__file__).with_suffix(".pyi")
 PACKAGES = [
     f"spark_dl_ml{each}"
     for each in ("", ".horovod", ".horovod.lightning", ".models", ".preprocess")
@@ -48,6 +53,21 @@ def describe():
         yield "\n".join([name, *(f"  {' '.join(words)}" for _, words in by_member)]) + "\n"
 
 
+def stub():
+    """An import for each top-level name. Editors cannot follow a module's `__getattr__`."""
+    source = STUB.with_suffix(".py").read_text()
+    imports = re.findall(r"^from spark_dl_ml\..*", source, re.MULTILINE)
+    for name in spark_dl_ml.__all__:
+        if name not in vars(spark_dl_ml):
+            imports.append(f"from {getattr(spark_dl_ml, name).__module__} import {name} as {name}")
+    header = ["# `make api` writes this file, for editors.", "# ruff: noqa", "# fmt: off"]
+    return "\n".join([*header, *sorted(imports), ""])
+
+
+def test_editors_know_every_top_level_name():
+    assert stub() == STUB.read_text(), "Run `make api`."
+
+
 def test_the_public_api_is_as_pinned():
     assert "\n".join(describe()).splitlines() == PINNED.read_text().splitlines()
 
@@ -65,3 +85,4 @@ def test_every_public_class_has_an_example():
 
 if __name__ == "__main__":
     PINNED.write_text("\n".join(describe()))
+    STUB.write_text(stub())

@@ -64,13 +64,13 @@ def _check_classes(fitted: NetworkModel, source: Source) -> None:
                 )
 
 
-M = TypeVar("M", bound=NetworkModel)
+M = TypeVar("M", bound=Model)
 
 
 class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
     """Runs fits, whatever Params describe them."""
 
-    _model_class: type[M]
+    _model_class: type[Any]
     _inherited_run: MlflowRun | None = None
     _grid_point: list[Any] | None = None
     """The Params in which a copy differs. Every kind of search makes its candidates as copies."""

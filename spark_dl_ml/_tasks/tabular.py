@@ -8,13 +8,12 @@ import pandas as pd
 from pyspark.sql import DataFrame, types
 from typing_extensions import Self, Unpack
 
-from spark_dl_ml._data.encode_table import EncodeTable
 from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
 from spark_dl_ml._ml import plots
-from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._ml.fit.fit import Fit
-from spark_dl_ml._ml.fit.sources import Source
+from spark_dl_ml._tasks.base import TaskEstimator
 from spark_dl_ml._tasks.importances import by_permutation
 from spark_dl_ml._tasks.tabular_params import (
     ClassifierKeywords,
@@ -27,9 +26,19 @@ from spark_dl_ml._tasks.tabular_params import (
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml.preprocess import EncodeTable
 
-VALIDATION_FRACTION = 0.1
+__all__ = [
+    "TabularClassifier",
+    "TabularClassifierModel",
+    "TabularRegressor",
+    "TabularRegressorModel",
+]
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_VALIDATION_FRACTION = 0.1
 _EPOCHS = 40
 _STEPS_PER_PASS = 64
 # Where 40 passes would be more rows than this, there are fewer, but no fewer than _LEAST_PASSES.
@@ -39,7 +48,9 @@ _LEAST_EPOCHS = 10
 _VALIDATION_ROWS = 20_000
 
 
-class TableTrainer(TorchEstimator, PredictedLabelParams):
+class _TableTrainer(TorchEstimator, PredictedLabelParams):
+    """Sizes the fit to the table, once its rows are counted."""
+
     _hides_categories = True
 
     def _sized_for(self, config: TrainConfig, rows: int) -> TrainConfig:
@@ -72,11 +83,9 @@ def epochs_and_steps(rows: int, batch: int) -> tuple[int, int | None]:
     return _LEAST_EPOCHS, -(-passes * -(-rows // batch) // _LEAST_EPOCHS)
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
 class TabularModel(TorchModel, TableLabelParams):
+    """Scores a raw table, and measures which of its columns matter."""
+
     def featureImportances(
         self,
         dataset: DataFrame,
@@ -122,19 +131,19 @@ class TabularRegressorModel(TabularModel):
 T = TypeVar("T", bound=TabularModel)
 
 
-class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
-    _framework = "torch"
-    _other_arguments = ()
+class TabularEstimator(TaskEstimator[T], TabularParams, Generic[T]):
+    """Trains a `TabularEnsemble` on the columns as `EncodeTable` encodes them."""
+
+    _trainer_class = _TableTrainer
     _task: ClassVar[str]
 
-    def _fit_params(self, source: Source) -> TableTrainer:
-        # These import torch, which naming a stage must not.
-        from spark_dl_ml.models import TabularEnsemble
-        from spark_dl_ml.models._table import train_step
+    def _set_up(self, trainer: _TableTrainer, schema: Schema) -> None:
+        # This imports torch, which naming a stage must not.
+        from spark_dl_ml.models._table import TabularEnsemble, train_step
 
         if not self.getLabelCol():
             raise ConfigError(f"labelCol is '', but {type(self).__name__} needs a label.")
-        trainer = TableTrainer(
+        trainer.setParams(
             model=TabularEnsemble,
             trainStep=train_step,
             preprocess=EncodeTable(self.getCategoricalCols()),
@@ -143,17 +152,15 @@ class TabularEstimator(BaseEstimator[T], TabularParams, Generic[T]):
             learningRateFactors={"embed_*": 4},
             lrScheduler="linear",
             warmup=0.1,
+            handleInvalid="keep",  # A fit drops the rows without a label or a weight.
         )
-        values = {param.name: value for param, value in self.extractParamMap().items()}
-        if "threshold" in values and not self.isSet("threshold"):
-            del values["threshold"]  # Once set, even its default would clash with thresholds.
-        trainer._set(task=self._task, **{n: v for n, v in values.items() if trainer.hasParam(n)})
-        trainer.setHandleInvalid("keep")  # A fit drops the rows without a label or a weight.
+        trainer._set(task=self._task)
+        if not (self.hasParam("threshold") and self.isSet("threshold")):
+            trainer.clear(trainer.threshold)  # Once set, even its default clashes with thresholds.
         if not self.getValidationIndicatorCol() and not self.getValidationFraction():
-            trainer.setValidationFraction(VALIDATION_FRACTION)
+            trainer.setValidationFraction(_VALIDATION_FRACTION)
         trainer._excluded_columns = self.getExcludeCols()
         trainer._indexes_classes = self._task == "classification"
-        return trainer._resetUid(self.uid)
 
     def _make_model(self, fit: Fit) -> T:
         return super()._make_model(fit)._set(handleInvalid=self.getHandleInvalid())
@@ -199,11 +206,11 @@ class TabularRegressor(TabularEstimator[TabularRegressorModel]):
         """Set several Params by name."""
         return self._set(**params)
 
-    def _fit_params(self, source: Source) -> TableTrainer:
+    def _set_up(self, trainer: _TableTrainer, schema: Schema) -> None:
         label = self.getLabelCol()
-        if label and source.schema.type_of(label, "labelCol") == types.StringType():
+        if label and schema.type_of(label, "labelCol") == types.StringType():
             raise DataError(
                 f"labelCol names column {label!r}, which holds strings. Cast it to double, or for "
                 "classes use TabularClassifier."
             )
-        return super()._fit_params(source)
+        super()._set_up(trainer, schema)

@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 from functools import partial
-from importlib import import_module
 from typing import Any, Literal, TypedDict
 
-import pandas as pd
-from pyspark.ml import Transformer
-from pyspark.sql import DataFrame
 from typing_extensions import Self, Unpack
 
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams, accessors
-from spark_dl_ml._ml.persistence import Persistent, SavedStage
+from spark_dl_ml._tasks.base import TaskModel
 from spark_dl_ml._torch.model import TorchModel
+from spark_dl_ml.preprocess import Tokenize
+
+__all__ = ["TextGenerator"]
 
 
 def _generate_keywords(value: Any) -> dict[str, Any]:
@@ -82,7 +81,7 @@ class GenerationKeywords(TypedDict, total=False):
     precision: Literal["fp32", "tf32", "bf16", "fp16"]
 
 
-class TextGenerator(Transformer, GenerationParams, Persistent):
+class TextGenerator(TaskModel, GenerationParams):
     """Writes a string for each prompt, greedily unless `generateParams` say otherwise.
 
     `model` is a Hugging Face model that has `generate`, or a `TorchModel` with one. `tokenizer` is
@@ -96,9 +95,7 @@ class TextGenerator(Transformer, GenerationParams, Persistent):
     def __init__(
         self, *, model: Any = None, tokenizer: Any = None, **params: Unpack[GenerationKeywords]
     ) -> None:
-        super().__init__()
-        self._set(**params)
-        self._model = TorchModel()
+        super().__init__(**params)
         if model is None and tokenizer is None:
             return
         network = model.getModel() if isinstance(model, TorchModel) else model
@@ -107,21 +104,12 @@ class TextGenerator(Transformer, GenerationParams, Persistent):
                 "TextGenerator needs a tokenizer, and a model that has generate, such as an "
                 f"AutoModelForCausalLM. It got {tokenizer!r:.40} and a {type(network).__name__}."
             )
-        tokenize = import_module("spark_dl_ml.preprocess").Tokenize
-        preprocess = tokenizer if isinstance(tokenizer, tokenize) else tokenize(tokenizer)
+        preprocess = tokenizer if isinstance(tokenizer, Tokenize) else Tokenize(tokenizer)
         self._model = TorchModel(model=network, preprocess=preprocess, outputSchema="string")
 
     def setParams(self, **params: Unpack[GenerationKeywords]) -> Self:
         """Set several Params by name."""
         return self._set(**params)
-
-    def getModel(self) -> Any:
-        """Return a copy of the network, on the CPU."""
-        return self._model.getModel()
-
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """Write the texts for a pandas DataFrame in this process."""
-        return self._scorer().predict(frame)
 
     def logModel(self, name: str, **options: Any) -> Any:
         """Log an MLflow pyfunc model, as `TorchModel.logModel` does."""
@@ -130,11 +118,8 @@ class TextGenerator(Transformer, GenerationParams, Persistent):
         scorer._fields = [column]
         return scorer.logModel(name, **options)
 
-    def _transform(self, dataset: DataFrame) -> DataFrame:
-        return self._scorer().transform(dataset)
-
-    def _scorer(self) -> TorchModel:
-        if (tokenize := self._model.getPreprocess()) is None:
+    def _set_up(self, scorer: TorchModel) -> None:
+        if (tokenize := scorer.getPreprocess()) is None:
             raise ConfigError("TextGenerator has no network. Pass model and tokenizer.")
         options = self.getGenerateParams()
         if taken := {"max_new_tokens", "max_length"} & options.keys():
@@ -146,12 +131,4 @@ class TextGenerator(Transformer, GenerationParams, Persistent):
             options = options | {"max_new_tokens": self.getMaxNewTokens()}
         tokenize = tokenize._for_prompts()
         step = partial(tokenize.generate, seed=self.getSeed(), **options)
-        scorer = self._model.copy().setParams(preprocess=tokenize, predictStep=step)
-        shared = (param.name for param in self.params if scorer.hasParam(param.name))
-        return scorer._set(**{name: self.getOrDefault(name) for name in shared})
-
-    def _contents(self) -> SavedStage:
-        return SavedStage(params=self._values_to_save(), stages={"model": self._model})
-
-    def _restore(self, contents: SavedStage) -> None:
-        self._model = contents.stages["model"]
+        scorer.setParams(preprocess=tokenize, predictStep=step)

@@ -288,7 +288,7 @@ def test_every_param_has_an_effect():
         check(name, changes, result_of)
     # The others go to the TorchEstimator as they are.
     others = set(names(TabularClassifier, TabularRegressor)) - set(changes)
-    assert others <= set(names(lambda: TabularClassifier()._fit_params(None)))
+    assert others <= set(names(lambda: TabularClassifier._trainer_class()))
 
 
 def test_rows_of_weight_zero_do_not_scale_the_label():
