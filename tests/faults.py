@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import quality_metrics
 from tests.dataframes import assert_same_weights
 
 

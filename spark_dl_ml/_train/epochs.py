@@ -1,11 +1,10 @@
-"""One rank's epochs: training, validation, early stopping, and checkpoints to go on from."""
+"""One rank's epochs: training, validation, early stopping, and when to write a checkpoint."""
 
-import math
 import random
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any
 
 import numpy as np
 
@@ -14,50 +13,43 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._network.seeds import derive_seed, seed_python
 from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.job import TrainJob
+from spark_dl_ml._train.progress import Checkpointer, CheckpointTimer, TrainProgress
 from spark_dl_ml._train.shard import Passes, Shard
-from spark_dl_ml._train.timers import CheckpointTimer, EpochTimer
-from spark_dl_ml._train.trainer import EpochRecord, Trainer
+from spark_dl_ml._train.trainer import EpochRecord, LoopingTrainer, SteppingTrainer, Trainer
 
-STEPS_PER_SYNC = 32
-"""How often the loss is read, which waits for the device and for the other ranks."""
-
-
-@dataclass(kw_only=True)
-class TrainProgress:
-    """How far training has come. A checkpoint holds these fields by name."""
-
-    history: list[EpochRecord] = field(default_factory=list)
-    best_score: float = -math.inf
-    best_epoch: int = 0
-    stopped: bool = False
-    """Whether early stopping or a callback has ended training."""
-    memory_limit: int
-    """The limit in force, on which the order of rows within an epoch depends."""
-    step: int = 0
-    """The steps done in the next epoch. The fields below mean something only if this is not 0."""
-    timings: EpochRecord = field(default_factory=dict)
-    random: Any = None
+_REPORT_SECONDS = 0.25
 
 
 @dataclass(kw_only=True)
 class EpochLoop:
-    """The `Epochs` of one rank."""
-
+    job: TrainJob
     trainer: Trainer
     config: TrainConfig
     train: Shard
     validation: Shard | None
     progress: TrainProgress
-    last: int
-    """The epoch after which to end, or to pause."""
+    checkpointer: Checkpointer
     report: Callable[[EpochRecord], object]
-    checkpoint: Callable[[], None]
-    checkpoint_seconds: float | None
-    """The time between two checkpoints within an epoch. None if there are to be none."""
 
     def __post_init__(self) -> None:
+        self.last_epoch = min(self.job.pause_after or self.config.epochs, self.config.epochs)
         self._batches = Passes(self.train, self.config.batch_size)
+        self._checkpoints_regularly = self.job.checkpoints_for != "pauses"
         self._owes_checkpoint = False
+
+    def run(self) -> None:
+        """Train until the fit ends or pauses."""
+        trainer = self.trainer
+        if isinstance(trainer, LoopingTrainer):  # It makes the calls below from its own loop.
+            return trainer.fit(self)
+        assert isinstance(trainer, SteppingTrainer)
+        while epoch := self.begin():
+            scores = trainer.train(epoch, self.training_batches(), self._after_step)
+            if self.validation_steps:
+                held_out = trainer.validate(self.validation_batches())
+                scores |= {f"val_{name}": value for name, value in held_out.items()}
+            self.end(scores)
 
     @property
     def steps(self) -> int:
@@ -68,10 +60,16 @@ class EpochLoop:
         steps = self.validation.count_steps(self.config.batch_size) if self.validation else 0
         return min(steps, self.config.validation_steps or steps)
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the fit is over, and not just paused."""
+        done = len(self.progress.history)
+        return done <= self.last_epoch and (self.progress.stopped or done == self.config.epochs)
+
     def begin(self) -> int | None:
         if not self._goes_on:
             if self._owes_checkpoint:
-                self.checkpoint()
+                self._checkpoint_epoch()
             return None
         progress, trainer = self.progress, self.trainer
         self._epoch = len(progress.history) + 1
@@ -79,9 +77,9 @@ class EpochLoop:
         if progress.step:
             random.setstate(progress.random[0])
             np.random.set_state(progress.random[1])
-        self._timer = EpochTimer(self._epoch, trainer, self.report, progress.timings)
+        self._timer = _EpochTimer(self._epoch, trainer, self.report, progress.timings)
         self._checkpoint_timer = CheckpointTimer(
-            self.checkpoint_seconds or 0, trainer.broadcast, progress.step
+            self.job.checkpoint_seconds, trainer.broadcast, progress.step
         )
         return self._epoch
 
@@ -92,18 +90,9 @@ class EpochLoop:
             batches = map(self._augment, batches, count(first + self.progress.step))
         return self._timer.count(batches)
 
-    def after_step(self, step: int) -> None:
-        is_wanted = self.checkpoint_seconds is not None and step < self.steps
-        if is_wanted and self._checkpoint_timer.is_due(step):
-            self.progress.step, self.progress.timings = step, self._timer.read()
-            name, keys, *rest = np.random.get_state()
-            self.progress.random = random.getstate(), (name, np.asarray(keys).tolist(), *rest)
-            self.checkpoint()
-            self._checkpoint_timer.restart(step)
-
     def validation_batches(self) -> Iterator[Batch]:
         assert self.validation is not None
-        # Only some of the rows are a fair measure if they are the same in every epoch.
+        # If only some rows are validated, epochs can be compared only on the same ones.
         order = 1 if self.config.validation_steps else self._epoch
         batches = self.validation.batches(order, self.config.batch_size)
         return self._timer.time(islice(batches, self.validation_steps))
@@ -118,12 +107,12 @@ class EpochLoop:
         self.report(record)
         if trainer.hint:
             self.report({"hint": trainer.hint})
-        out_of_patience = self._observe(record)
+        out_of_patience = self._apply_early_stopping(record)
         progress.stopped = trainer.end_epoch(progress.history) or out_of_patience
-        # The last waits until the trainer asks for another epoch: it may yet change the weights.
+        # The last checkpoint waits for the next `begin`, as Lightning may yet change the weights.
         self._owes_checkpoint = progress.stopped or self._epoch == self.config.epochs
         if not self._owes_checkpoint:
-            self.checkpoint()
+            self._checkpoint_epoch()
         elif self.config.monitor in record and self.config.patience is not None:
             self._check_best()
         return self._goes_on
@@ -133,7 +122,23 @@ class EpochLoop:
 
     @property
     def _goes_on(self) -> bool:
-        return len(self.progress.history) < self.last and not self.progress.stopped
+        return len(self.progress.history) < self.last_epoch and not self.progress.stopped
+
+    def _after_step(self, step: int) -> None:
+        is_wanted = self._checkpoints_regularly and step < self.steps
+        if is_wanted and self._checkpoint_timer.is_due(step):
+            self.progress.step, self.progress.timings = step, self._timer.read()
+            name, keys, *rest = np.random.get_state()
+            self.progress.random = random.getstate(), (name, np.asarray(keys).tolist(), *rest)
+            self.checkpointer.write(self.progress)
+            self._checkpoint_timer.restart(step)
+
+    def _checkpoint_epoch(self) -> None:
+        """Write a checkpoint between epochs, if anything may resume from it."""
+        pauses = len(self.progress.history) == self.last_epoch
+        goes_on_later = not self.has_ended and (self._checkpoints_regularly or pauses)
+        if goes_on_later or self.job.checkpoints_for == "new drivers":
+            self.checkpointer.write(self.progress)
 
     def _augment(self, batch: Batch, step: int) -> Batch:
         """Seed each call by its step, since a trainer may read ahead of a checkpoint."""
@@ -145,8 +150,8 @@ class EpochLoop:
 
         return batch.with_inputs(augment) if batch.rows else batch
 
-    def _observe(self, record: EpochRecord) -> bool:
-        """Apply early stopping to an epoch's record, and return whether to stop."""
+    def _apply_early_stopping(self, record: EpochRecord) -> bool:
+        """Keep the weights if this epoch is the best so far, and return whether to stop."""
         progress, patience = self.progress, self.config.patience
         if patience is None or self.config.monitor not in record:
             return False
@@ -165,15 +170,49 @@ class EpochLoop:
             )
 
 
-def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:
-    """Refuse a NaN or an infinity among the `losses` of the latest steps."""
-    for index in np.flatnonzero(~np.isfinite(losses)).tolist():
-        step = last_step - len(losses) + index + 1
-        raise TrainingError(
-            f"The loss became {losses[index]} in epoch {epoch}, step {step}. Lower learningRate, "
-            "set maxGradNorm, or scale the features and labels."
-        )
+class _EpochTimer:
+    """Counts an epoch's rows and seconds, and reports them as it goes."""
 
+    def __init__(
+        self,
+        epoch: int,
+        trainer: Trainer,
+        report: Callable[[EpochRecord], object],
+        earlier: EpochRecord,
+    ) -> None:
+        """Start timing. For a resumed epoch, `earlier` holds its rows and timings so far."""
+        self._epoch, self._trainer, self._report = epoch, trainer, report
+        self._rows = earlier.get("rows", 0)
+        self._started = time.perf_counter() - earlier.get("seconds", 0)
+        self._talked = trainer.communication_seconds() - earlier.get("communication_seconds", 0)
+        self._waited = earlier.get("data_seconds", 0.0)
 
-def plateau_loss(record: EpochRecord) -> float:
-    return record["val_loss" if "val_loss" in record else "loss"]
+    def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass the training batches on and count their rows, as a callback may stop early."""
+        last = self._started
+        for batch in self.time(batches):
+            self._rows += batch.total_rows
+            yield batch
+            if (now := time.perf_counter()) - last > _REPORT_SECONDS:
+                last, so_far = now, {"rows": self._rows, "seconds": now - self._started}
+                loss = self._trainer.running_loss
+                self._report({"epoch": self._epoch, "partial": True, "loss": loss} | so_far)
+
+    def time(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def read(self) -> EpochRecord:
+        talked = self._trainer.communication_seconds() - self._talked
+        seconds = time.perf_counter() - self._started
+        return {
+            "rows": self._rows,
+            "seconds": seconds,
+            "data_seconds": self._waited,
+            "compute_seconds": max(0.0, seconds - self._waited - talked),
+            "communication_seconds": talked,
+            "compile": self._trainer.compiled_as,
+        }

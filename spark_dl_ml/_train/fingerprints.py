@@ -173,6 +173,5 @@ def _closure(function: FunctionType) -> Iterator[Any]:
 
 
 def _hash(content: Any) -> str:
-    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[
-        :16
-    ]
+    raw = content.encode() if isinstance(content, str) else content
+    return hashlib.sha256(raw).hexdigest()[:16]

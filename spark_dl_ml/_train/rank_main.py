@@ -2,67 +2,19 @@
 
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
-from typing import Any
 
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
-from spark_dl_ml._train.checkpoints import Checkpoint
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS
-from spark_dl_ml._train.epochs import EpochLoop, TrainProgress
+from spark_dl_ml._train.epochs import EpochLoop
 from spark_dl_ml._train.framework import TrainingFramework, load_training
 from spark_dl_ml._train.job import TrainJob, TrainResult
+from spark_dl_ml._train.progress import Checkpointer
 from spark_dl_ml._train.shard import Shard
 from spark_dl_ml._train.shard_plan import ShardReader
-from spark_dl_ml._train.trainer import SavedState, Trainer, TrainSetup
+from spark_dl_ml._train.trainer import Trainer, TrainSetup
 from spark_dl_ml._worker import gpus, memory, processes
 from spark_dl_ml._worker.rank import Rank, nothing
-
-
-class CheckpointManager:
-    def __init__(self, job: TrainJob, rank: Rank, trainer: Trainer) -> None:
-        self._job, self._rank, self._trainer, self._latest = job, rank, trainer, job.resume
-        self._framework = load_training(job.framework, job.variant)
-
-    def begin(self, memory_limit: int, whole_passes: bool) -> TrainProgress:
-        """Start the trainer, from the checkpoint that the driver chose if there is one."""
-        if (resume := self._job.resume) is None:
-            progress = TrainProgress(memory_limit=memory_limit)
-            self._trainer.begin(progress.history, None)
-            return progress
-        first = self._read(resume, 0)
-        own = self._read(resume, self._rank.index) if resume.step and self._rank.index else first
-        progress = TrainProgress(**own["standing"])
-        if progress.stopped and self._job.checkpoints_for == "new drivers":
-            self._rank.warn(
-                "checkpointPath holds a fit that early stopping or a callback ended, so this one "
-                "trains no epoch and returns those weights. Choose another folder to start anew."
-            )
-        if not resume.step and whole_passes:
-            progress.memory_limit = memory_limit
-        saved = SavedState(
-            first=first["learner"],
-            others=(self._read(resume, part)["learner"] for part in range(1, resume.parts)),
-            own=own["learner"] if resume.step else None,
-        )
-        self._trainer.begin(progress.history, saved)
-        return progress
-
-    def write(self, progress: TrainProgress) -> None:
-        rank, checkpoints = self._rank, self._job.checkpoints
-        parts = rank.world if progress.step or self._trainer.is_sharded else 1
-        checkpoint = Checkpoint(len(progress.history), progress.step, self._job.attempt, parts)
-        if rank.index < parts:
-            # The format fixes these two keys.
-            state = {"standing": vars(progress), "learner": self._trainer.save(bool(progress.step))}
-            checkpoints.write(checkpoint, rank.index, partial(self._framework.write_state, state))
-        if rank.index == 0:
-            checkpoints.prune(checkpoint, self._latest)
-        self._latest = checkpoint
-
-    def _read(self, checkpoint: Checkpoint, part: int) -> Any:
-        with self._job.checkpoints.open(checkpoint, part) as stream:
-            return self._framework.read_state(stream)
-
 
 _BFLOAT16_HINT = (
     "This GPU has bfloat16. With precision='bf16', a ResNet trains about twice as fast and a "
@@ -139,25 +91,13 @@ def _train(
     job: TrainJob, read: ShardReader, rank: Rank, setup: TrainSetup, trainer: Trainer
 ) -> TrainResult:
     config = setup.config
-    manager = CheckpointManager(job, rank, trainer)
     limit = config.memory_limit or rank.resources.default_memory_limit()
     shares_rows = config.parallelism.ranks_per_replica(rank.world) > 1
     if shares_rows:  # A replica's ranks must take them in one order.
         limit = int(trainer.broadcast(float(limit)))
-    progress = manager.begin(limit, whole_passes=not config.epoch_steps)
+    checkpointer = Checkpointer(job, rank, trainer)
+    progress = checkpointer.begin(limit, whole_passes=not config.epoch_steps)
     rank.log(f"holds up to {progress.memory_limit:,} bytes of rows in memory (memoryLimit)")
-    pause = min(job.pause_after or config.epochs, config.epochs)
-
-    def has_ended() -> bool:
-        done = len(progress.history)
-        return done <= pause and (progress.stopped or done == config.epochs)
-
-    regular = job.checkpoints_for != "pauses"
-
-    def checkpoint() -> None:
-        wanted_later = not has_ended() and (regular or len(progress.history) == pause)
-        if progress.step or wanted_later or job.checkpoints_for == "new drivers":
-            manager.write(progress)
 
     with ExitStack() as stack:
 
@@ -183,22 +123,21 @@ def _train(
             return stack.enter_context(closing(shard))
 
         epochs = EpochLoop(
+            job=job,
             trainer=trainer,
             config=config,
             train=open_shard(held_out=False),
             validation=open_shard(held_out=True) if job.totals[True].rows else None,
             progress=progress,
-            last=pause,
+            checkpointer=checkpointer,
             report=rank.send if rank.index == 0 else nothing,
-            checkpoint=checkpoint,
-            checkpoint_seconds=job.checkpoint_seconds if regular else None,
         )
         is_split = config.parallelism.splits_weights
         with closing(epochs), nullcontext() if is_split else memory.reusing_memory():
-            trainer.fit(epochs)
+            epochs.run()
 
     files = None
-    if has_ended():
+    if epochs.has_ended:
         if progress.best_epoch:
             trainer.restore_weights()
         trainer.end(progress.history)
@@ -206,6 +145,6 @@ def _train(
     if rank.index > 0:
         return TrainResult(network=files)
     # A checkpoint of an earlier driver's may be from beyond the pause.
-    history = tuple(progress.history[:pause])
+    history = tuple(progress.history[: epochs.last_epoch])
     kept = min(trainer.kept_epoch() or progress.best_epoch or len(history), len(history))
     return TrainResult(history, kept, files)

@@ -50,9 +50,9 @@ class Shard:
     ) -> None:
         """`total` is that of all ranks' rows, and `tables` are this rank's.
 
-        With `feeds_all` every step has a row for every rank, as another's loop needs. One that
-        `prefetches` calls `preprocess` on a thread, whose random draws mix with the step's.
-        `threads` are for a `preprocess` that is safe in them.
+        With `feeds_all` every step has a row for every rank, as a loop that is not ours
+        needs. With `prefetches` it calls `preprocess` on a thread, whose random draws mix with the
+        step's. `threads` serve only a `preprocess` that is thread-safe.
         """
         is_safe = collator.preprocess is not None and collator.preprocess.is_thread_safe
         self._threads, self._prefetches = threads if is_safe else 1, prefetches or is_safe
@@ -181,6 +181,8 @@ class _Cursor:
 
 
 class Passes:
+    """A shard's batches, pass after pass, numbered by step. An epoch takes a stretch of them."""
+
     def __init__(self, shard: Shard, batch_size: int) -> None:
         self._shard, self._batch_size, self._position = shard, batch_size, 0
         self._batches = self._from(0)

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,55 +11,19 @@ from spark_dl_ml._data.arrays import is_list, large
 from spark_dl_ml._data.prefetching import prefetch
 from spark_dl_ml._storage.lazy_files import scratch_folder
 
-
-def taker(table: pa.Table) -> Callable[[np.ndarray], pa.Table]:
-    """Make a fast `table.take`, for a table with one chunk of large types in each column."""
-    columns = [_column_taker(column.chunk(0)) for column in table.columns]
-    return lambda rows: pa.Table.from_arrays([take(rows) for take in columns], schema=table.schema)
-
-
-def _column_taker(array: pa.Array) -> Callable[[np.ndarray], pa.Array]:
-    matrix = _as_matrix(array)
-    if matrix is None:
-        return array.take
-
-    def take(rows: np.ndarray) -> pa.Array:
-        offsets = np.arange(len(rows) + 1) * matrix.shape[1]
-        return pa.LargeListArray.from_arrays(offsets, matrix.take(rows, axis=0).ravel())
-
-    return take
-
-
-def _as_matrix(array: pa.Array) -> np.ndarray | None:
-    """View the array as a matrix, if it holds lists of numbers that all have one length."""
-    if not is_list(array.type) or array.null_count:
-        return None
-    values, lengths = array.flatten(), np.diff(array.offsets.to_numpy())
-    numbers = pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
-    if not numbers or values.null_count or np.ptp(lengths):
-        return None
-    return values.to_numpy().reshape(len(array), lengths[0])
-
-
 # Each slice has a fixed cost, so only a large window is made of more than this many.
 _FEWEST_SLICES = 32
 _SLICE_BYTES = 1 << 14
 
 
-class ShuffleBuffer(Protocol):
-    whole: pa.Table | None
-    """All the rows, if they are in memory."""
-
-    def read(self, random: np.random.Generator | None) -> Iterator[pa.Table]:
-        """Yield every row once, in windows: fair samples given `random`, and else in order."""
-
-    def close(self) -> None: ...
-
-
 def make_buffer(
     tables: Iterable[pa.Table], size: int, limit: int, random: np.random.Generator | None
-) -> ShuffleBuffer:
-    """Read `tables`, which come to about `size` bytes, once. Pass `random` to shuffle later."""
+) -> "_InMemory | _OnDisk":
+    """Read `tables`, which come to about `size` bytes, once. Pass `random` to shuffle later.
+
+    The buffer's `read` yields every row once, in windows: fair samples if it is given `random`, and
+    else in order. Its `whole` is all the rows, if they are in memory.
+    """
     # While small tables are joined into one their rows exist twice, and the allocator keeps more.
     if 3 * size <= limit:
         return _InMemory(list(tables))
@@ -167,3 +130,32 @@ def _join(tables: list[pa.Table]) -> pa.Table:
     """Join tables into one chunk per column, since `take` would join several at every call."""
     table = pa.concat_tables(tables)
     return table.cast(pa.schema([(f.name, large(f.type)) for f in table.schema])).combine_chunks()
+
+
+def taker(table: pa.Table) -> Callable[[np.ndarray], pa.Table]:
+    """Make a fast `table.take`, for a table with one chunk of large types in each column."""
+    columns = [_column_taker(column.chunk(0)) for column in table.columns]
+    return lambda rows: pa.Table.from_arrays([take(rows) for take in columns], schema=table.schema)
+
+
+def _column_taker(array: pa.Array) -> Callable[[np.ndarray], pa.Array]:
+    matrix = _as_matrix(array)
+    if matrix is None:
+        return array.take
+
+    def take(rows: np.ndarray) -> pa.Array:
+        offsets = np.arange(len(rows) + 1) * matrix.shape[1]
+        return pa.LargeListArray.from_arrays(offsets, matrix.take(rows, axis=0).ravel())
+
+    return take
+
+
+def _as_matrix(array: pa.Array) -> np.ndarray | None:
+    """View the array as a matrix, if it holds lists of numbers that all have one length."""
+    if not is_list(array.type) or array.null_count:
+        return None
+    values, lengths = array.flatten(), np.diff(array.offsets.to_numpy())
+    numbers = pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
+    if not numbers or values.null_count or np.ptp(lengths):
+        return None
+    return values.to_numpy().reshape(len(array), lengths[0])

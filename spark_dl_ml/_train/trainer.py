@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
+from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._network.device import Accelerator
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._storage.lazy_files import Files
@@ -14,6 +17,15 @@ from spark_dl_ml._train.config import TrainConfig
 
 EpochRecord = dict[str, Any]
 """One epoch's entry in `history`."""
+
+BOOKKEEPING = (
+    *("epoch", "rows", "compile", "learning_rate"),
+    *("seconds", "data_seconds", "compute_seconds", "communication_seconds"),
+)
+"""The entries of an `EpochRecord` that say nothing of how good the network is."""
+
+STEPS_PER_SYNC = 32
+"""How often the loss is read, which waits for the device and for the other ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,29 +62,6 @@ class SavedState:
     """This rank's part, if the checkpoint is from within an epoch, and else None."""
 
 
-class Epochs(Protocol):
-    """A rank's epochs, as a `Trainer` goes through them."""
-
-    @property
-    def steps(self) -> int:
-        """The number of an epoch's training batches."""
-
-    @property
-    def validation_steps(self) -> int: ...
-
-    def begin(self) -> int | None:
-        """Start the next epoch and return its number, or None if none is to follow."""
-
-    def training_batches(self) -> Iterator[Batch]: ...
-
-    def after_step(self, step: int) -> None: ...
-
-    def validation_batches(self) -> Iterator[Batch]: ...
-
-    def end(self, scores: dict[str, float]) -> bool:
-        """Record the epoch, and return whether another is to follow."""
-
-
 class Trainer(ABC):
     """Trains one rank's copy of the network. All ranks make the same calls, in the same order."""
 
@@ -96,7 +85,8 @@ class Trainer(ABC):
         """Return the time spent on other ranks since training began, waiting included."""
 
     @abstractmethod
-    def broadcast(self, value: float) -> float: ...
+    def broadcast(self, value: float) -> float:
+        """Return rank 0's value."""
 
     @abstractmethod
     def begin(self, history: list[EpochRecord], saved: SavedState | None) -> None: ...
@@ -104,10 +94,6 @@ class Trainer(ABC):
     @abstractmethod
     def save(self, within_epoch: bool) -> Any:
         """Return this rank's part of a checkpoint. It must name no class of ours."""
-
-    @abstractmethod
-    def fit(self, epochs: Epochs) -> None:
-        """Train and validate until the epochs end."""
 
     @abstractmethod
     def augment(self, inputs: Inputs, seed: int) -> Inputs:
@@ -137,15 +123,7 @@ class Trainer(ABC):
 
 
 class SteppingTrainer(Trainer):
-    """A trainer whose loop is ours."""
-
-    def fit(self, epochs: Epochs) -> None:
-        while epoch := epochs.begin():
-            scores = self.train(epoch, epochs.training_batches(), epochs.after_step)
-            if epochs.validation_steps:
-                held_out = self.validate(epochs.validation_batches())
-                scores |= {f"val_{name}": value for name, value in held_out.items()}
-            epochs.end(scores)
+    """A trainer that `EpochLoop` calls for each epoch."""
 
     @abstractmethod
     def train(
@@ -155,3 +133,50 @@ class SteppingTrainer(Trainer):
 
     @abstractmethod
     def validate(self, batches: Iterator[Batch]) -> dict[str, float]: ...
+
+
+class Epochs(Protocol):
+    """A rank's epochs, as a `LoopingTrainer` goes through them."""
+
+    @property
+    def steps(self) -> int:
+        """The number of an epoch's training batches."""
+
+    @property
+    def validation_steps(self) -> int: ...
+
+    def begin(self) -> int | None:
+        """Start the next epoch and return its number, or None if none is to follow."""
+
+    def training_batches(self) -> Iterator[Batch]: ...
+
+    def validation_batches(self) -> Iterator[Batch]: ...
+
+    def end(self, scores: dict[str, float]) -> bool:
+        """Record the epoch, and return whether another is to follow."""
+
+
+class LoopingTrainer(Trainer):
+    """A trainer whose library has its own loop over epochs, as Lightning has."""
+
+    @abstractmethod
+    def fit(self, epochs: Epochs) -> None:
+        """Train and validate until the epochs end."""
+
+
+def check_finite(losses: np.ndarray, epoch: int, last_step: int) -> None:
+    """Refuse a NaN or an infinity among the `losses` of the latest steps."""
+    for index in np.flatnonzero(~np.isfinite(losses)).tolist():
+        step = last_step - len(losses) + index + 1
+        raise TrainingError(
+            f"The loss became {losses[index]} in epoch {epoch}, step {step}. Lower learningRate, "
+            "set maxGradNorm, or scale the features and labels."
+        )
+
+
+def plateau_loss(record: EpochRecord) -> float:
+    return record["val_loss" if "val_loss" in record else "loss"]
+
+
+def quality_metrics(record: EpochRecord) -> EpochRecord:
+    return {name: value for name, value in record.items() if name not in BOOKKEEPING}

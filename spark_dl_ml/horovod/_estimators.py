@@ -15,8 +15,7 @@ from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch import stages as torch_stages
-from spark_dl_ml._train.timers import quality_metrics
-from spark_dl_ml._train.trainer import EpochRecord
+from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 from spark_dl_ml.horovod import _params
 from spark_dl_ml.horovod._keywords import HorovodKerasKeywords, HorovodTorchKeywords
 from spark_dl_ml.horovod._models import KerasModel, TorchModel

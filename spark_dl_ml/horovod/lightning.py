@@ -12,8 +12,7 @@ from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch.lightning.stages import LightningEstimator
-from spark_dl_ml._train.timers import quality_metrics
-from spark_dl_ml._train.trainer import EpochRecord
+from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 from spark_dl_ml.horovod import _estimators, _models
 from spark_dl_ml.horovod._keywords import HorovodLightningKeywords
 from spark_dl_ml.horovod._params import IgnoredParam, without_batch_axis

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import quality_metrics
 from spark_dl_ml.preprocess import PadSequences
 from tests.dataframes import assert_same_weights, blobs, softmax, values
 from tests.faults import Diary

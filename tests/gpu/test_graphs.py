@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml import ConfigError, TorchEstimator
-from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import quality_metrics
 from tests.dataframes import assert_same_weights, blobs
 from tests.kits.torch_kit import Branching, mlp, weights
 from tests.tables import table

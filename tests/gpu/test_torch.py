@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from spark_dl_ml import TorchEstimator, TorchModel, TrainingError
 from spark_dl_ml._predict.predictor import open_predictor
-from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import quality_metrics
 from spark_dl_ml.models import MLP, Forecaster, NeuralCF, TabularNet, TextEmbedder
 from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits.torch_kit import after_epoch, mlp, predict, weights

@@ -7,7 +7,7 @@ from keras import layers, ops
 from sklearn import metrics
 
 from spark_dl_ml import ConfigError, KerasEstimator, KerasModel, TrainingError
-from spark_dl_ml._train.timers import BOOKKEEPING
+from spark_dl_ml._train.trainer import BOOKKEEPING
 from tests.dataframes import assert_same_weights, blobs, softmax, values
 from tests.kits.keras_kit import LOSSES, mlp, predict, two_heads, weights, with_memory_for
 from tests.tables import table

@@ -7,7 +7,7 @@ from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.feature import StandardScaler
 
 from spark_dl_ml import ConfigError, HalvingSearch, HalvingSearchModel, TrainingError
-from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import quality_metrics
 from tests.dataframes import assert_same_weights, wait_for
 
 

@@ -9,8 +9,7 @@ from keras import callbacks
 
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._keras.training.backend import Peers
-from spark_dl_ml._train.timers import quality_metrics
-from spark_dl_ml._train.trainer import EpochRecord
+from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 
 _WRITERS = (
     callbacks.CSVLogger,

@@ -12,7 +12,7 @@ from spark_dl_ml._keras import forward, internals
 from spark_dl_ml._keras.backend import backend
 from spark_dl_ml._keras.training.backend import Peers, XlaRefusal, training_backend
 from spark_dl_ml._train.config import TrainConfig
-from spark_dl_ml._train.epochs import STEPS_PER_SYNC
+from spark_dl_ml._train.trainer import STEPS_PER_SYNC
 
 # Running many steps in a call costs a second trace, and gains only where a step is cheap.
 _FEWEST_STEPS = 512

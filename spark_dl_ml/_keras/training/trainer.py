@@ -24,9 +24,15 @@ from spark_dl_ml._network.pickling import Pickler
 from spark_dl_ml._network.seeds import derive_seed
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._train.augmenting import augmented
-from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite
-from spark_dl_ml._train.timers import quality_metrics
-from spark_dl_ml._train.trainer import EpochRecord, SavedState, SteppingTrainer, TrainSetup
+from spark_dl_ml._train.trainer import (
+    STEPS_PER_SYNC,
+    EpochRecord,
+    SavedState,
+    SteppingTrainer,
+    TrainSetup,
+    check_finite,
+    quality_metrics,
+)
 
 _XLA_HINT = (
     "The model has jit_compile=True, which Keras sets by itself on a machine with a GPU, so XLA "

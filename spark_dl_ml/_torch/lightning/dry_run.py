@@ -92,9 +92,6 @@ class _OneStep:
 
     validation_batches = training_batches
 
-    def after_step(self, step: int) -> None:
-        pass
-
     def end(self, scores: dict[str, float]) -> bool:
         self.history.append(scores)
         return False

@@ -29,8 +29,14 @@ from spark_dl_ml._torch.training.buffers import (
 )
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.metrics import Means
-from spark_dl_ml._train.epochs import STEPS_PER_SYNC
-from spark_dl_ml._train.trainer import EpochRecord, Epochs, SavedState, Trainer, TrainSetup
+from spark_dl_ml._train.trainer import (
+    STEPS_PER_SYNC,
+    EpochRecord,
+    Epochs,
+    LoopingTrainer,
+    SavedState,
+    TrainSetup,
+)
 
 
 class _Logged:
@@ -96,7 +102,7 @@ _RETURNED = "loss*"
 """The name for what the steps return, which gives way to a loss that the module logs."""
 
 
-class LightningTrainer(Trainer):
+class LightningTrainer(LoopingTrainer):
     is_sharded = True  # Lightning has every rank take part in a checkpoint.
 
     def __init__(self, group: Group, module: Any, setup: TrainSetup) -> None:

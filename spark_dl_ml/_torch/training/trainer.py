@@ -23,8 +23,15 @@ from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.training.model_state import ModelState
 from spark_dl_ml._torch.training.step import Step, splits_by_length
 from spark_dl_ml._train.config import Parallelism
-from spark_dl_ml._train.epochs import STEPS_PER_SYNC, check_finite, plateau_loss
-from spark_dl_ml._train.trainer import EpochRecord, SavedState, SteppingTrainer, TrainSetup
+from spark_dl_ml._train.trainer import (
+    STEPS_PER_SYNC,
+    EpochRecord,
+    SavedState,
+    SteppingTrainer,
+    TrainSetup,
+    check_finite,
+    plateau_loss,
+)
 
 _IDLE_HINT = (
     "The GPU mostly waits for Python. If your network and loss keep no state in Python and never "

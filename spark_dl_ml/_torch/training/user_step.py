@@ -22,8 +22,7 @@ from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses, StepOu
 from spark_dl_ml._torch.training.metrics import as_number, total_of
 from spark_dl_ml._torch.training.strategies.pipeline_stage import Cuts
 from spark_dl_ml._train.objectives import Objective
-from spark_dl_ml._train.timers import BOOKKEEPING
-from spark_dl_ml._train.trainer import TrainSetup
+from spark_dl_ml._train.trainer import BOOKKEEPING, TrainSetup
 
 
 @dataclass(frozen=True)

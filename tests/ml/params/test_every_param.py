@@ -17,7 +17,7 @@ import spark_dl_ml.horovod as hvd
 from spark_dl_ml._ml.estimator import NetworkEstimator
 from spark_dl_ml._train.fingerprints import Fingerprint
 from spark_dl_ml._train.framework import load_training
-from spark_dl_ml._train.timers import quality_metrics
+from spark_dl_ml._train.trainer import quality_metrics
 from spark_dl_ml.horovod._params import IgnoredParam
 from tests.dataframes import blobs, frame
 from tests.ml.params import changes
