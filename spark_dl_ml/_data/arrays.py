@@ -14,59 +14,9 @@ from spark_dl_ml._data.columns import Arrays, Column, Shape, Shapes
 from spark_dl_ml._errors import DataError
 
 
-def is_list(data_type: pa.DataType) -> bool:
-    return isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def with_leaves(
-    data_type: pa.DataType,
-    leaf: Callable[[pa.DataType], pa.DataType],
-    make_list: Callable[[pa.DataType], pa.DataType] = pa.list_,
-) -> pa.DataType:
-    """Return the same nest of lists and structs around other innermost types."""
-    if is_list(data_type):
-        return make_list(with_leaves(data_type.value_type, leaf, make_list))
-    if pa.types.is_struct(data_type):
-        return pa.struct([(f.name, with_leaves(f.type, leaf, make_list)) for f in data_type])
-    return leaf(data_type.value_type if pa.types.is_dictionary(data_type) else data_type)
-
-
-def plain(data_type: pa.DataType) -> pa.DataType:
-    """Return the type with 32-bit offsets, which Spark and Petastorm use."""
-    small = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
-    return with_leaves(data_type, lambda leaf: small.get(leaf, leaf))
-
-
-def large(data_type: pa.DataType) -> pa.DataType:
-    """Return the type with 64-bit offsets. A plain chunk ends at 2**31 values or bytes."""
-    wide = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
-    return with_leaves(data_type, lambda leaf: wide.get(leaf, leaf), pa.large_list)
-
-
-def to_text(data_type: pa.DataType) -> str:
-    """Write a type for JSON, as Arrow serializes a schema."""
-    return pa.schema({"value": data_type}).serialize().to_pybytes().hex()
-
-
-def from_text(text: str) -> pa.DataType:
-    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(text))).types[0]
-
-
 def to_arrays(table: pa.Table, columns: Iterable[Column], shapes: Shapes) -> Arrays:
     """Convert columns to dense arrays of shape (rows, *row shape), which may be read-only views."""
     return {column.key: _to_array(table, column, shapes[column.key]) for column in columns}
-
-
-def leaf_values(column: pa.ChunkedArray) -> np.ndarray:
-    """Return all the values that a cleaned column stores, in order."""
-    if pa.types.is_nested(column.type):
-        column = pc.list_flatten(column)
-    return column.to_numpy()
-
-
-def list_array(values: pa.Array, lengths: np.ndarray) -> pa.Array:
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
 
 
 def _to_array(table: pa.Table, column: Column, shape: Shape) -> Any:
@@ -115,6 +65,56 @@ def _to_cells(array: pa.Array) -> Any:
 def _stack_if_regular(parts: list[Any]) -> Any:
     shapes = {part.shape if isinstance(part, np.ndarray) else None for part in parts}
     return np.stack(parts) if len(shapes) == 1 and None not in shapes else parts
+
+
+def leaf_values(column: pa.ChunkedArray) -> np.ndarray:
+    """Return all the values that a cleaned column stores, in order."""
+    if pa.types.is_nested(column.type):
+        column = pc.list_flatten(column)
+    return column.to_numpy()
+
+
+def list_array(values: pa.Array, lengths: np.ndarray) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+
+
+def is_list(data_type: pa.DataType) -> bool:
+    return isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def with_leaves(
+    data_type: pa.DataType,
+    leaf: Callable[[pa.DataType], pa.DataType],
+    make_list: Callable[[pa.DataType], pa.DataType] = pa.list_,
+) -> pa.DataType:
+    """Return the same nest of lists and structs around other innermost types."""
+    if is_list(data_type):
+        return make_list(with_leaves(data_type.value_type, leaf, make_list))
+    if pa.types.is_struct(data_type):
+        return pa.struct([(f.name, with_leaves(f.type, leaf, make_list)) for f in data_type])
+    return leaf(data_type.value_type if pa.types.is_dictionary(data_type) else data_type)
+
+
+def plain(data_type: pa.DataType) -> pa.DataType:
+    """Return the type with 32-bit offsets, which Spark and Petastorm use."""
+    small = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
+    return with_leaves(data_type, lambda leaf: small.get(leaf, leaf))
+
+
+def large(data_type: pa.DataType) -> pa.DataType:
+    """Return the type with 64-bit offsets. A plain chunk ends at 2**31 values or bytes."""
+    wide = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+    return with_leaves(data_type, lambda leaf: wide.get(leaf, leaf), pa.large_list)
+
+
+def to_text(data_type: pa.DataType) -> str:
+    """Write a type for JSON, as Arrow serializes a schema."""
+    return pa.schema({"value": data_type}).serialize().to_pybytes().hex()
+
+
+def from_text(text: str) -> pa.DataType:
+    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(text))).types[0]
 
 
 def classes_of(label: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Checks rows as they come from Spark, and puts them into the one layout that all else reads.
+"""Finds the invalid rows, and puts the others into the one layout that all else reads.
 
-In that layout a scalar is a primitive column and an array of any depth is one flat list. A Vector
-is a list of values beside a list of indices, so a sparse row stays sparse. A free column keeps its
-nesting.
+In that layout a scalar is a primitive column, and an array of any depth is one flat list. A Vector
+is a list of values beside a list of indices, so a sparse row stays sparse. A column for
+`preprocess` keeps its nesting.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,34 +26,6 @@ Reasons = dict[int, str]
 """Why rows are invalid, by their numbers."""
 
 
-def renumbered(reasons: Reasons, numbers: np.ndarray) -> Reasons:
-    """Take the reasons of some chosen rows to the `numbers` that those have among all."""
-    return {int(numbers[row]): reason for row, reason in reasons.items()}
-
-
-def without_invalid(
-    function: Callable[[np.ndarray], T], rows: np.ndarray, reasons: Reasons | None = None
-) -> Iterator[tuple[np.ndarray, T]]:
-    """Yield the groups of `rows` that it takes, with their results. The rest go to `reasons`."""
-    try:
-        result = function(rows)
-    except InvalidRow as error:
-        if len(rows) == 1:
-            if reasons is not None:
-                reasons[rows.item()] = str(error)
-            return
-        groups = np.array_split(rows, 2)
-        named = np.array(error.invalid if isinstance(error, InvalidRows) else (), bool)
-        if len(named) == len(rows) and named.any():
-            # Its message is about one of them, so each is asked for its own.
-            groups = [rows[~named], *(() if reasons is None else rows[named, None])]
-    else:
-        yield rows, result
-        return
-    for group in filter(len, groups):
-        yield from without_invalid(function, group, reasons)
-
-
 @dataclass(frozen=True)
 class CleanedRows:
     table: pa.Table
@@ -74,7 +46,7 @@ def clean(
 ) -> CleanedRows:
     """Cast, then refuse or drop rows with a null, NaN or infinity, then check the shapes.
 
-    `sizes` are by column the values that a row must have, or be dropped too.
+    A row is also invalid if a column has another number of values than `sizes` gives for it.
     """
     arrays = {column.key: _typed(batch[column.key], column) for column in columns}
     valid = np.ones(batch.num_rows, dtype=bool)
@@ -122,7 +94,7 @@ def clean(
     return CleanedRows(pa.table(table), shapes, valid)
 
 
-def ragged(column: Column, lengths: Iterable[object]) -> DataError:
+def ragged_error(column: Column, lengths: Iterable[object]) -> DataError:
     return DataError(
         f"Column {column.name!r} must have the same length in every row, but has lengths "
         f"{', '.join(map(str, lengths))}. Pad or cut its rows to one length, as "
@@ -208,7 +180,38 @@ def _flatten(array: pa.Array, column: Column) -> tuple[pa.Array, Shape]:
 def _only_length(lengths: pa.Array, column: Column) -> int:
     found = sorted(pc.unique(lengths).to_pylist())
     if len(found) > 1:
-        raise ragged(column, found if len(found) <= 6 else [*found[:5], "...", found[-1]])
+        raise ragged_error(column, found if len(found) <= 6 else [*found[:5], "...", found[-1]])
     if found == [0]:
         raise DataError(f"Column {column.name!r} has rows of length 0. Fill them or filter them.")
     return found[0]
+
+
+def without_invalid(
+    function: Callable[[np.ndarray], T], rows: np.ndarray, reasons: Reasons | None = None
+) -> Iterator[tuple[np.ndarray, T]]:
+    """Yield the groups of `rows` that a user's function takes, with its results for them.
+
+    Where it raises `InvalidRow`, the group is split until that row is alone, and goes to `reasons`.
+    """
+    try:
+        result = function(rows)
+    except InvalidRow as error:
+        if len(rows) == 1:
+            if reasons is not None:
+                reasons[rows.item()] = str(error)
+            return
+        groups = np.array_split(rows, 2)
+        named = np.array(error.invalid if isinstance(error, InvalidRows) else (), bool)
+        if len(named) == len(rows) and named.any():
+            # Its message is about one of them, so each is asked for its own.
+            groups = [rows[~named], *(() if reasons is None else rows[named, None])]
+    else:
+        yield rows, result
+        return
+    for group in filter(len, groups):
+        yield from without_invalid(function, group, reasons)
+
+
+def renumbered(reasons: Reasons, numbers: np.ndarray) -> Reasons:
+    """Turn reasons by place in a subset into reasons by the subset's row `numbers`."""
+    return {int(numbers[row]): reason for row, reason in reasons.items()}

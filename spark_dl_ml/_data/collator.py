@@ -1,4 +1,4 @@
-"""The `Batch` that a step is given, and the `Collator` that makes it from cleaned rows."""
+"""The `Batch` that a step is given: how it is made from cleaned rows, and how it is cut."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -10,61 +10,21 @@ import pyarrow as pa
 
 from spark_dl_ml._errors import DataError
 
-
-@dataclass(frozen=True)
-class Scaled:
-    """Stands for `values * factor + offset` in float32. All three are arrays, or all tensors."""
-
-    values: Any
-    factor: Any
-    offset: Any
-
-    dtype = np.dtype(np.float32)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, rows: Any) -> "Scaled":
-        return replace(self, values=self.values[rows])
-
-
-def expanded(array: Any) -> Any:
-    """Do the arithmetic of a `Scaled`, on the device that has it. All else stays as it is."""
-    if not isinstance(array, Scaled):
-        return array
-    result = array.values * array.factor
-    result += array.offset
-    return result
-
-
-def moved(put: Callable[[np.ndarray], Any], array: Any) -> Any:
-    """Copy an array or a `Scaled` to a device."""
-    if not isinstance(array, Scaled):
-        return put(array)
-    return Scaled(put(array.values), put(array.factor), put(array.offset))
-
-
-def concatenated(parts: Sequence[Any]) -> Any:
-    if not isinstance(parts[0], Scaled):
-        return np.concatenate(parts)
-    return replace(parts[0], values=np.concatenate([each.values for each in parts]))
-
-
 Shape = tuple[int, ...]
 """The shape of one row: it never has a batch axis."""
+
 
 Shapes = Mapping[str, Shape]
 """Row shapes by `Column.key`."""
 
+
 Arrays = dict[str, Any]
 """A batch by `Column.key`: an array for each column, or a list of the rows for a free one."""
 
+
 Inputs = list[np.ndarray] | dict[str, np.ndarray]
 """What a network is called with: in order, or by keyword."""
+
 
 EncodedAs = Literal["numbers", "categories", "classes"]
 
@@ -240,3 +200,49 @@ def _cast_exactly(values: np.ndarray, dtype: np.dtype, column: Column) -> np.nda
             "Correct the column, or choose another type in inputTypes."
         )
     return cast
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """An input that travels as bytes, at a quarter of its size, and becomes floats on the device.
+
+    It stands for `values * factor + offset` in float32. All three are arrays, or all are tensors.
+    """
+
+    values: Any
+    factor: Any
+    offset: Any
+
+    dtype = np.dtype(np.float32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Any) -> "Scaled":
+        return replace(self, values=self.values[rows])
+
+
+def expanded(array: Any) -> Any:
+    """Do the arithmetic of a `Scaled`, on the device that has it. All else stays as it is."""
+    if not isinstance(array, Scaled):
+        return array
+    result = array.values * array.factor
+    result += array.offset
+    return result
+
+
+def moved(put: Callable[[np.ndarray], Any], array: Any) -> Any:
+    """Copy an array or a `Scaled` to a device."""
+    if not isinstance(array, Scaled):
+        return put(array)
+    return Scaled(put(array.values), put(array.factor), put(array.offset))
+
+
+def concatenated(parts: Sequence[Any]) -> Any:
+    if not isinstance(parts[0], Scaled):
+        return np.concatenate(parts)
+    return replace(parts[0], values=np.concatenate([each.values for each in parts]))

@@ -1,4 +1,4 @@
-"""The `preprocess` that takes a raw table, and its form as JSON."""
+"""The `preprocess` that takes a raw table, and how it encodes each column."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -14,193 +14,25 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_dl_ml._data import table_cells
+from spark_dl_ml._data import table_formats as formats
+from spark_dl_ml._data import table_spellings as spellings
 from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
 
+ENCODING_FILE = "encoding.json"
 TIMES = ("date", "timestamp", "timestamp_ntz")
 
 # Beyond about this many spreads from the centre, a value grows only as its logarithm.
 _SOFT_LIMIT = 5
-_MICROS_PER_DAY = 86_400e6
 _INVALID = -1
-
-
-@dataclass(frozen=True, kw_only=True)
-class AsCategories:
-    """Index 0 is for rare and unseen values, and the `values` count from 1."""
-
-    name: str
-    type: str
-    values: list[Any]
-    """None among them stands for null."""
-    counts: list[int]
-    """The training rows of each index."""
-    indexed_as: str = ""
-    """A digest of the labels that the values stand for, if they come from a `StringIndexer`."""
-
-    def __call__(self, cells: Any) -> np.ndarray:
-        if isinstance(cells, np.ndarray):
-            cells = [cell if cell == cell else None for cell in cells.tolist()]  # NaN is a null.
-        found = {cell: self._index_of(cell) for cell in set(cells)}
-        indices = np.fromiter(map(found.get, cells), np.int64)
-        _refuse(self.name, f"{self.type}s", cells, indices == _INVALID)
-        return indices[:, None]
-
-    def takes(self, kind: str) -> bool:
-        """Whether it can read a column of this type."""
-        if kind in (self.type, "string") or (self._are_flags and kind in ("number", "boolean")):
-            return True
-        return kind == "number" and not any(isinstance(self._meaning(v), str) for v in self.values)
-
-    def _index_of(self, cell: Any) -> int:
-        if cell in self._indices or (self.type != "string" and not isinstance(cell, str)):
-            return self._indices.get(cell, 0)
-        for spell, indices in self._by_spelling:
-            if (key := spell(cell)) in indices:
-                return indices[key]
-        return _INVALID if self.type != "string" and isinstance(key, str) else 0
-
-    def _meaning(self, cell: Any) -> Any:
-        return table_cells.meaning(cell, self._are_flags)
-
-    @cached_property
-    def _are_flags(self) -> bool:
-        return self.type != "number" and table_cells.are_flags(self.values)
-
-    @cached_property
-    def _indices(self) -> dict[Any, int]:
-        return {value: index for index, value in enumerate(self.values, start=1)}
-
-    @cached_property
-    def _by_spelling(self) -> list[tuple[Callable[[Any], Any], dict[Any, int]]]:
-        """Ever looser ways to match a cell. In a tie the null wins, and then the commonest."""
-        values = sorted(self.values, key=lambda value: value is not None)[::-1]
-        return [
-            (spell, {spell(value): self._indices[value] for value in values})
-            for spell in (table_cells.tidy, table_cells.folded, self._meaning)
-        ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class AsNumbers:
-    """Gives a column's standardized values, and then a flag for each that was ever null."""
-
-    name: str
-    type: str
-    holds: str
-    """Whether the column holds "numbers" or "times"."""
-    width: int
-    places: list[int]
-    """Which of the values that `read` gives are used."""
-    center: list[float]
-    spread: list[float]
-    flagged: list[int]
-    """The places whose nulls get a flag."""
-    quantiles: list[list[float]]
-    """For each result, increasing values that cut the training rows into bins. Empty if wide."""
-    unreadable: list[str] = field(default_factory=list)
-    """The words that recur among the training rows' numbers or times, and stand for a null."""
-    format: str = ""
-    unit: str = ""
-    """How its strings are written: see `text`."""
-
-    def __call__(self, cells: Any, in_fit: bool = False) -> np.ndarray:
-        """A fit takes any word for a null, since it cannot know beforehand which ones recur."""
-        values = read(cells, self.name, self.type, self.holds, self.width, self.format, self.unit)
-        invalid = np.zeros(len(values), bool)
-        if isinstance(cells, list) and self.type != "array":
-            for row in np.flatnonzero(np.isnan(values[:, 0])):
-                word = table_cells.folded(cells[row])
-                if self._is_flag and word in table_cells.FLAGS:
-                    values[row] = table_cells.FLAGS[word]
-                else:
-                    invalid[row] = word is not None and self._is_lost(word, in_fit)
-        if self.type == "boolean":
-            invalid |= ~np.isin(np.nan_to_num(values[:, 0]), (0, 1))
-        written = " ".join(filter(None, [self.holds, self.unit and f"in {self.unit}"]))
-        _refuse(self.name, written + f" ({self.format})" * bool(self.format), cells, invalid)
-        scaled = standardize(values[:, self.places], self.center, self.spread)
-        return np.concatenate([scaled, np.isnan(values[:, self.flagged])], 1, dtype=np.float32)
-
-    def takes(self, kind: str) -> bool:
-        """Whether it can read a column of this type."""
-        if kind == self.type or "array" in (kind, self.type):
-            return kind == self.type
-        if kind in TIMES:
-            return (self.type, self.holds) == ("string", "times")
-        is_plain = self.holds == "numbers" and self.unit != "%"
-        return {"string": True, "number": is_plain, "boolean": self._is_flag}[kind]
-
-    def _is_lost(self, word: str, in_fit: bool) -> bool:
-        if table_cells.is_blank(word) or word in map(table_cells.folded, self.unreadable):
-            return False
-        return not in_fit or table_cells.has_number(word)
-
-    @cached_property
-    def _is_flag(self) -> bool:
-        """Whether training had only 0 and 1."""
-        if self.type == "boolean" or self.holds != "numbers" or not self.places:
-            return self.type == "boolean"
-        ends = standardize(np.array([0.0, 1.0]), self.center[0], self.spread[0])
-        return self.quantiles[0] == ends.tolist()
-
-
-def _refuse(name: str, held: str, cells: Any, invalid: np.ndarray) -> None:
-    if invalid.any():
-        raise InvalidRows(
-            f"Column {name!r} held {held} in fit, but {cells[invalid.argmax()]!r:.40} cannot be "
-            "read as one, or has two readings. Write it as in fit, or make it null.",
-            invalid.tolist(),
-        )
-
-
-def standardize(values: np.ndarray, center: Any, spread: Any) -> np.ndarray:
-    """Scale the values so that none is huge. A null becomes the centre, which is 0."""
-    with np.errstate(over="ignore"):
-        scaled = np.nan_to_num((values - center) / spread).clip(-1e6, 1e6)
-    return (_SOFT_LIMIT * np.arcsinh(scaled / _SOFT_LIMIT)).astype(np.float32)
-
-
-def read(
-    cells: Any, name: str, kind: str, holds: str, width: int, format: str = "", unit: str = ""
-) -> np.ndarray:
-    """Return a row of doubles for each cell, with NaN for a null. Strings come as a list."""
-    if kind == "array":
-        return _rows(cells, name, width)
-    is_text = isinstance(cells, list)
-    if holds == "times":
-        return _calendar(table_cells.to_times(cells, format, kind == "date") if is_text else cells)
-    return (table_cells.to_numbers(cells, format, unit) if is_text else np.array(cells, float))[
-        :, None
-    ]
-
-
-def _calendar(cells: np.ndarray) -> np.ndarray:
-    """Return the time in days, the day of the year, of the month and of the week, and the hour."""
-    times = cells.astype("datetime64[us]")
-    day = times.astype("datetime64[D]")
-    parts = [
-        times.astype(np.int64) / _MICROS_PER_DAY,
-        *((day - day.astype(f"datetime64[{unit}]")).astype(np.int64) for unit in "YM"),
-        (day.astype(np.int64) + 3) % 7,
-        (times - day).astype(np.int64) / _MICROS_PER_DAY * 24,
-    ]
-    return np.where(np.isnat(times)[:, None], np.nan, np.column_stack(parts))
-
-
-def _rows(cells: Sequence[Any], name: str, width: int) -> np.ndarray:
-    wrong = [cell is not None and len(cell) != width for cell in cells]
-    if any(wrong):
-        found = len(cells[wrong.index(True)])
-        raise InvalidRows(
-            f"Column {name!r} had {width} values a row in fit, but has {found}.", wrong
-        )
-    null = np.full(width, np.nan)
-    return np.array([null if cell is None else cell for cell in cells], np.float64)
-
-
-ENCODING_FILE = "encoding.json"
+_EXACT_IN_A_FLOAT = 2**53
+_KINDS: dict[str, Any] = {
+    "string": str,
+    "boolean": (bool, np.bool_),
+    "number": (Real, Decimal),
+    "time": date,
+    "array": (list, tuple, np.ndarray),
+}
 
 
 class EncodeTable(Preprocessor):
@@ -251,7 +83,7 @@ class EncodeTable(Preprocessor):
                 "preprocess, or take the one of a fitted model: model.getPreprocess()."
             )
 
-    def _with(self, encodings: Sequence[AsNumbers | AsCategories]) -> "EncodeTable":
+    def _with(self, encodings: Sequence["Encoding"]) -> "EncodeTable":
         """Return the copy that a fit trains with."""
         learned = EncodeTable(self.categoricalCols)
         learned.columns = list(map(asdict, encodings))
@@ -266,7 +98,8 @@ class EncodeTable(Preprocessor):
         return [each for each in self._encodings if isinstance(each, kind)]
 
     @cached_property
-    def _encodings(self) -> list[AsNumbers | AsCategories]:
+    def _encodings(self) -> list["Encoding"]:
+        """The `columns` as objects. All their fields are JSON values."""
         return [(AsCategories if "values" in each else AsNumbers)(**each) for each in self.columns]
 
 
@@ -304,20 +137,149 @@ def summarize(encoder: EncodeTable, sample: Mapping[str, Any]) -> list[dict[str,
     return [of_numbers, of_categories | {"categories": list(map(len, counts)), "counts": counts}]
 
 
-_EXACT_IN_A_FLOAT = 2**53
-_KINDS: dict[str, Any] = {
-    "string": str,
-    "boolean": (bool, np.bool_),
-    "number": (Real, Decimal),
-    "time": date,
-    "array": (list, tuple, np.ndarray),
-}
+@dataclass(frozen=True, kw_only=True)
+class AsCategories:
+    """Gives each cell's index: from 1 among the `values`, and 0 for a rare or unseen one."""
+
+    name: str
+    type: str
+    values: list[Any]
+    """None among them stands for null."""
+    counts: list[int]
+    """The training rows of each index."""
+    indexed_as: str = ""
+    """A digest of the labels that the values stand for, if they come from a `StringIndexer`."""
+
+    def __call__(self, cells: Any) -> np.ndarray:
+        if isinstance(cells, np.ndarray):
+            cells = [cell if cell == cell else None for cell in cells.tolist()]  # NaN is a null.
+        found = {cell: self._index_of(cell) for cell in set(cells)}
+        indices = np.fromiter(map(found.get, cells), np.int64)
+        _refuse(self.name, f"{self.type}s", cells, indices == _INVALID)
+        return indices[:, None]
+
+    def takes(self, kind: str) -> bool:
+        """Whether it can read a column of this type."""
+        if kind in (self.type, "string") or (self._are_flags and kind in ("number", "boolean")):
+            return True
+        return kind == "number" and not any(isinstance(self._meaning(v), str) for v in self.values)
+
+    def _index_of(self, cell: Any) -> int:
+        if cell in self._indices or (self.type != "string" and not isinstance(cell, str)):
+            return self._indices.get(cell, 0)
+        for spell, indices in self._by_spelling:
+            if (key := spell(cell)) in indices:
+                return indices[key]
+        return _INVALID if self.type != "string" and isinstance(key, str) else 0
+
+    def _meaning(self, cell: Any) -> Any:
+        return spellings.meaning(cell, self._are_flags)
+
+    @cached_property
+    def _are_flags(self) -> bool:
+        return self.type != "number" and spellings.are_flags(self.values)
+
+    @cached_property
+    def _indices(self) -> dict[Any, int]:
+        return {value: index for index, value in enumerate(self.values, start=1)}
+
+    @cached_property
+    def _by_spelling(self) -> list[tuple[Callable[[Any], Any], dict[Any, int]]]:
+        """Ever looser ways to match a cell. In a tie the null wins, and then the commonest."""
+        values = sorted(self.values, key=lambda value: value is not None)[::-1]
+        return [
+            (spell, {spell(value): self._indices[value] for value in values})
+            for spell in (spellings.tidy, spellings.folded, self._meaning)
+        ]
 
 
-def from_cells(
-    cells: pd.Series, data_type: pa.DataType, encoding: AsNumbers | AsCategories
-) -> pa.Array:
-    """Convert to strings, in which cells of several types fit, unless all are as in `fit`."""
+@dataclass(frozen=True, kw_only=True)
+class AsNumbers:
+    """Gives a column's standardized values, and then a flag for each that was ever null."""
+
+    name: str
+    type: str
+    holds: str
+    """Whether the column holds "numbers" or "times"."""
+    width: int
+    places: list[int]
+    """Which of the values that `read` gives are used."""
+    center: list[float]
+    spread: list[float]
+    flagged: list[int]
+    """The places whose nulls get a flag."""
+    quantiles: list[list[float]]
+    """For each result, increasing values that cut the training rows into bins. Empty if wide."""
+    unreadable: list[str] = field(default_factory=list)
+    """The words that recur among the training rows' numbers or times, and stand for a null."""
+    format: str = ""
+    unit: str = ""
+    """With `format`, how its strings are written: see `table_formats`."""
+
+    def __call__(self, cells: Any, in_fit: bool = False) -> np.ndarray:
+        """In a fit any word counts as a null, as only some of the recurring ones are known."""
+        content = formats.Content(self.holds, self.format, self.unit)
+        values = formats.read(cells, self.name, self.type, content, self.width)
+        invalid = np.zeros(len(values), bool)
+        if isinstance(cells, list) and self.type != "array":
+            for row in np.flatnonzero(np.isnan(values[:, 0])):
+                word = spellings.folded(cells[row])
+                if self._is_flag and word in spellings.FLAGS:
+                    values[row] = spellings.FLAGS[word]
+                else:
+                    invalid[row] = word is not None and self._is_invalid(word, in_fit)
+        if self.type == "boolean":
+            invalid |= ~np.isin(np.nan_to_num(values[:, 0]), (0, 1))
+        written = " ".join(filter(None, [self.holds, self.unit and f"in {self.unit}"]))
+        _refuse(self.name, written + f" ({self.format})" * bool(self.format), cells, invalid)
+        scaled = standardize(values[:, self.places], self.center, self.spread)
+        return np.concatenate([scaled, np.isnan(values[:, self.flagged])], 1, dtype=np.float32)
+
+    def takes(self, kind: str) -> bool:
+        """Whether it can read a column of this type."""
+        if kind == self.type or "array" in (kind, self.type):
+            return kind == self.type
+        if kind in TIMES:
+            return (self.type, self.holds) == ("string", "times")
+        is_plain = self.holds == "numbers" and self.unit != "%"
+        return {"string": True, "number": is_plain, "boolean": self._is_flag}[kind]
+
+    def _is_invalid(self, word: str, in_fit: bool) -> bool:
+        """Whether a string that is no number or time makes its row invalid, and is no null."""
+        if formats.is_blank(word) or word in map(spellings.folded, self.unreadable):
+            return False
+        return not in_fit or formats.has_number(word)
+
+    @cached_property
+    def _is_flag(self) -> bool:
+        """Whether training had only 0 and 1."""
+        if self.type == "boolean" or self.holds != "numbers" or not self.places:
+            return self.type == "boolean"
+        ends = standardize(np.array([0.0, 1.0]), self.center[0], self.spread[0])
+        return self.quantiles[0] == ends.tolist()
+
+
+Encoding = AsNumbers | AsCategories
+
+
+def _refuse(name: str, held: str, cells: Any, invalid: np.ndarray) -> None:
+    if invalid.any():
+        raise InvalidRows(
+            f"Column {name!r} held {held} in fit, but {cells[invalid.argmax()]!r:.40} cannot be "
+            "read as one, or has two readings. Write it as in fit, or make it null.",
+            invalid.tolist(),
+        )
+
+
+def standardize(values: np.ndarray, center: Any, spread: Any) -> np.ndarray:
+    """Scale the values so that none is huge. A null becomes the centre, which is 0."""
+    with np.errstate(over="ignore"):
+        scaled = np.nan_to_num((values - center) / spread).clip(-1e6, 1e6)
+    return (_SOFT_LIMIT * np.arcsinh(scaled / _SOFT_LIMIT)).astype(np.float32)
+
+
+def from_cells(cells: pd.Series, data_type: pa.DataType, encoding: Encoding) -> pa.Array:
+    """Convert a pandas column. Unless all are floats or arrays, cells of any type become text."""
     values = cells.astype(object).where(cells.notna(), None).tolist()
     examples = {type(cell): cell for cell in values if cell is not None}.values()
     try:
@@ -336,7 +298,7 @@ def from_cells(
         ) from None
 
 
-def _check_kind(cell: Any, encoding: AsNumbers | AsCategories) -> str:
+def _check_kind(cell: Any, encoding: Encoding) -> str:
     kind = next((kind for kind, types in _KINDS.items() if isinstance(cell, types)), None)
     if kind == "time":  # pandas does not tell dates from times.
         kind = encoding.type if encoding.type in TIMES else "timestamp"
@@ -345,13 +307,12 @@ def _check_kind(cell: Any, encoding: AsNumbers | AsCategories) -> str:
     return kind
 
 
-def _as_text(cell: Any, encoding: AsNumbers | AsCategories) -> str:
+def _as_text(cell: Any, encoding: Encoding) -> str:
     if isinstance(cell, str | np.bool_ | Integral | date):
         return str(cell)
     if isinstance(encoding, AsNumbers):  # With an exponent it has only one reading.
-        return f"{float(cell):.17e}".replace(
-            ".", "," if encoding.format == table_cells.COMMA else "."
-        )
+        text = f"{float(cell):.17e}"
+        return text.replace(".", ",") if encoding.format == formats.COMMA else text
     if isinstance(cell, float) and abs(cell) > _EXACT_IN_A_FLOAT:
         raise ValueError(
             f"It now holds {cell}, a float that may have been rounded. pandas makes floats of "

@@ -13,67 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from spark_dl_ml._data.arrays import leaf_values, to_arrays
-from spark_dl_ml._data.cleaning import ragged
+from spark_dl_ml._data.cleaning import ragged_error
 from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.digest import Digest
 from spark_dl_ml._data.profile import Profile
 
 _DENSE_VALUES = 1 << 22
-
-
-@dataclass(frozen=True)
-class Moments:
-    rows: float
-    """Their number, or their total weight."""
-    mean: np.ndarray
-    squares: np.ndarray
-    """The sum of the squared distances from `mean`."""
-    least: np.ndarray
-    most: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Moments":
-        flat = values.reshape(len(values), -1).astype(np.float64)
-        rows = len(flat) if weights is None else float(weights.sum())
-        mean = np.average(flat, 0, weights)
-        variance = np.average(np.square(flat - mean), 0, weights)
-        return cls(rows, mean, variance * rows, flat.min(0), flat.max(0))
-
-    @property
-    def std(self) -> np.ndarray:
-        return np.sqrt(self.squares / self.rows)
-
-    def __add__(self, other: "Moments") -> "Moments":
-        rows, gap = self.rows + other.rows, other.mean - self.mean
-        return Moments(
-            rows,
-            self.mean + gap * other.rows / rows,
-            self.squares + other.squares + gap**2 * self.rows * other.rows / rows,
-            np.minimum(self.least, other.least),
-            np.maximum(self.most, other.most),
-        )
-
-
-def measure(
-    table: pa.Table, columns: Iterable[Column], shapes: Shapes, weight: Column | None = None
-) -> Iterator[tuple[str, Moments]]:
-    """Measure the columns of numbers, a few rows at a time, since a sparse Vector becomes dense."""
-
-    def of(rows: pa.Table, column: Column) -> Moments:
-        weights = leaf_values(rows[weight.key]).astype(np.float64) if weight else None
-        return Moments.of(to_arrays(rows, [column], shapes)[column.key], weights)
-
-    table = table.filter(leaf_values(table[weight.key]) > 0) if weight else table
-    for column in (each for each in columns if _is_measured(each) and len(table)):
-        step = max(1, _DENSE_VALUES // prod(shapes[column.key]))
-        slices = (table.slice(start, step) for start in range(0, len(table), step))
-        yield column.key, reduce(add, (of(rows, column) for rows in slices))
-
-
-def _is_measured(column: Column) -> bool:
-    return not (column.kind == "free" or column.is_text or column.encoded_as)
-
-
 _MOST_DISTINCT = 1024
 
 
@@ -86,6 +31,10 @@ class RowGroup(NamedTuple):
     bytes: int
     """Their size in memory."""
     held_out: bool = False
+
+
+def count_rows(groups: Iterable[RowGroup]) -> int:
+    return sum(group.rows for group in groups)
 
 
 @dataclass(frozen=True)
@@ -142,6 +91,61 @@ class ValueRange:
         return ValueRange(extremes, self.fraction or other.fraction, few, zero_row)
 
 
+@dataclass(frozen=True)
+class Moments:
+    """The mean, spread and extremes of each of a column's values. Those of parts add up."""
+
+    rows: float
+    """Their number, or their total weight."""
+    mean: np.ndarray
+    squares: np.ndarray
+    """The sum of the squared distances from `mean`."""
+    least: np.ndarray
+    most: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Moments":
+        flat = values.reshape(len(values), -1).astype(np.float64)
+        rows = len(flat) if weights is None else float(weights.sum())
+        mean = np.average(flat, 0, weights)
+        variance = np.average(np.square(flat - mean), 0, weights)
+        return cls(rows, mean, variance * rows, flat.min(0), flat.max(0))
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.squares / self.rows)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        rows, gap = self.rows + other.rows, other.mean - self.mean
+        return Moments(
+            rows,
+            self.mean + gap * other.rows / rows,
+            self.squares + other.squares + gap**2 * self.rows * other.rows / rows,
+            np.minimum(self.least, other.least),
+            np.maximum(self.most, other.most),
+        )
+
+
+def measure(
+    table: pa.Table, columns: Iterable[Column], shapes: Shapes, weight: Column | None = None
+) -> Iterator[tuple[str, Moments]]:
+    """Measure the columns of numbers, a few rows at a time, since a sparse Vector becomes dense."""
+
+    def of(rows: pa.Table, column: Column) -> Moments:
+        weights = leaf_values(rows[weight.key]).astype(np.float64) if weight else None
+        return Moments.of(to_arrays(rows, [column], shapes)[column.key], weights)
+
+    table = table.filter(leaf_values(table[weight.key]) > 0) if weight else table
+    for column in (each for each in columns if _is_measured(each) and len(table)):
+        step = max(1, _DENSE_VALUES // prod(shapes[column.key]))
+        slices = (table.slice(start, step) for start in range(0, len(table), step))
+        yield column.key, reduce(add, (of(rows, column) for rows in slices))
+
+
+def _is_measured(column: Column) -> bool:
+    return not (column.kind == "free" or column.is_text or column.encoded_as)
+
+
 @dataclass
 class Manifest:
     """Describes a fit's rows. Each task fills one for its partition, and the driver merges them."""
@@ -190,7 +194,7 @@ class Manifest:
             shape = shapes.get(column.key)
             if shape is not None and self.shapes.setdefault(column.key, shape) != shape:
                 both = sorted([self.shapes[column.key], shape])
-                raise ragged(column, ["x".join(map(str, each)) for each in both])
+                raise ragged_error(column, ["x".join(map(str, each)) for each in both])
 
     def note_moments(self, more: Iterable[tuple[str, Moments]]) -> None:
         for key, moments in more:
@@ -198,7 +202,3 @@ class Manifest:
 
     def note_range(self, key: str, values: ValueRange) -> None:
         self.ranges[key] = self.ranges.get(key, ValueRange()) | values
-
-
-def count_rows(groups: Iterable[RowGroup]) -> int:
-    return sum(group.rows for group in groups)

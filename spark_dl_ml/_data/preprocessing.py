@@ -1,4 +1,4 @@
-"""Runs the `preprocess` Param. What it returns stands in for the features, and maybe the labels."""
+"""The public base class of a `preprocess`, and the running of any value of that Param."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +13,13 @@ from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import REMEDY, Reasons, without_invalid
 from spark_dl_ml._data.columns import Arrays, Column, Scaled, Shapes, describe, expanded
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, summarize
+
+Cells = Sequence[Any] | Mapping[str, Sequence[Any]]
+
+# A check keeps no results, but while it runs an image is many times its stored size.
+_CHECK_BYTES = 1 << 16
+
+_one_at_a_time = threading.RLock()
 
 
 class Preprocessor:
@@ -44,7 +51,7 @@ class Preprocessor:
 
     def __call__(self, columns: Any) -> Any:
         """Turn one batch into an array, or a tuple or dict of arrays."""
-        return expanded(as_scaled(self, columns))
+        return expanded(_as_scaled(self, columns))
 
     def unscaled(self, columns: Any) -> Any:
         """Return its one result as uint8, of which `scaling` makes floats on the device."""
@@ -68,40 +75,10 @@ class Preprocessor:
     """The results that it adds only in scoring, and only for `predictStep`."""
 
 
-def as_scaled(function: Preprocessor, columns: Any) -> Scaled:
-    values = np.ascontiguousarray(function.unscaled(columns))
-    if values.dtype != np.uint8:
-        raise ConfigError(f"unscaled must return an array of uint8, not of {values.dtype}.")
-    try:
-        factor, offset = (np.array(each, np.float32, ndmin=1) for each in function.scaling)
-        for each in (factor, offset):
-            np.broadcast_to(each, values.shape[1:])
-    except (TypeError, ValueError):
-        raise ConfigError(
-            f"scaling is {function.scaling!r}, but must be (factor, offset): numbers, or arrays "
-            f"that broadcast to a row's shape {list(values.shape[1:])}."
-        ) from None
-    return Scaled(values, factor, offset)
-
-
-def promise(function: Any, name: str) -> Any:
-    """Read what a function says of its `__call__`. What a base class said of another is void."""
-    for owner in (function, *type(function).__mro__) if isinstance(function, Preprocessor) else ():
-        if name in vars(owner):
-            return getattr(function, name)
-        if vars(owner).keys() & {"__call__", "unscaled"}:
-            break
-    return getattr(Preprocessor, name)
-
-
-# A check keeps no results, but while it runs an image is many times its stored size.
-_CHECK_BYTES = 1 << 16
-
-_one_at_a_time = threading.RLock()
-
-
 @dataclass(frozen=True)
 class Preprocess:
+    """Runs the Param. What it returns stands in for the features, and maybe for the labels."""
+
     load: Callable[[], Any]
     """Returns the Param's value: a function, or a dict of functions by column."""
     columns: tuple[Column, ...]
@@ -126,15 +103,15 @@ class Preprocess:
 
     @property
     def padded_keys(self) -> list[str]:
-        return list(map(_key, promise(self.load(), "paddedResults")))
+        return list(map(_key, _promised(self.load(), "paddedResults")))
 
     @property
     def is_thread_safe(self) -> bool:
-        return all(promise(each, "threadSafe") for each in _functions(self.load()))
+        return all(_promised(each, "threadSafe") for each in _functions(self.load()))
 
     @property
     def is_row_wise(self) -> bool:
-        return all(promise(each, "rowWise") for each in _functions(self.load()))
+        return all(_promised(each, "rowWise") for each in _functions(self.load()))
 
     @property
     def may_pad(self) -> bool:
@@ -147,7 +124,7 @@ class Preprocess:
 
     def for_scoring(self, labels: Sequence[str], has_step: bool) -> "Preprocess":
         """Leave out the results that are `labels`, and without a step those that are for one."""
-        keys = tuple(_declared(self.load(), "stepResults"))
+        keys = tuple(_names_in(self.load(), "stepResults"))
         return replace(self, dropped=(*labels, *keys * (not has_step)), step_keys=keys)
 
     def check(self, network: Any) -> None:
@@ -247,12 +224,24 @@ class Preprocess:
         return dict(zip(keywords, (value for *_, value in parts), strict=True)) | labels
 
 
+def only_column(given: Cells, helper: Preprocessor) -> Sequence[Any]:
+    """Return the one column that a helper works on, which it may be given bare or in a dict."""
+    if not isinstance(given, Mapping):
+        return given
+    if len(given) != 1:
+        raise ConfigError(
+            f"{type(helper).__name__} takes one column, but the features are {list(given)}. Call "
+            "it from a function of yours, as helper(columns[name])."
+        )
+    return next(iter(given.values()))
+
+
 def label_columns(preprocess: Any) -> list[str]:
     """Name the columns that a function, or a dict of them, asks for in a fit alone."""
-    return _declared(preprocess, "labelCols")
+    return _names_in(preprocess, "labelCols")
 
 
-def _declared(preprocess: Any, attribute: str) -> list[str]:
+def _names_in(preprocess: Any, attribute: str) -> list[str]:
     return [name for each in _functions(preprocess) for name in getattr(each, attribute, ())]
 
 
@@ -260,12 +249,38 @@ def _functions(preprocess: Any) -> list[Any]:
     return list(preprocess.values()) if isinstance(preprocess, Mapping) else [preprocess]
 
 
+def _promised(function: Any, name: str) -> Any:
+    """Read an attribute such as `rowWise`, unless `__call__` was replaced after it was set."""
+    for owner in (function, *type(function).__mro__) if isinstance(function, Preprocessor) else ():
+        if name in vars(owner):
+            return getattr(function, name)
+        if vars(owner).keys() & {"__call__", "unscaled"}:
+            break
+    return getattr(Preprocessor, name)
+
+
 def _results(function: Any, given: Any) -> Mapping[Any, Any]:
     if type(function).__call__ is Preprocessor.__call__:
-        return {0: as_scaled(function, given)}
+        return {0: _as_scaled(function, given)}
     if isinstance(result := function(given), Mapping):
         return result
     return dict(enumerate(result if isinstance(result, tuple) else [result]))
+
+
+def _as_scaled(function: Preprocessor, columns: Any) -> Scaled:
+    values = np.ascontiguousarray(function.unscaled(columns))
+    if values.dtype != np.uint8:
+        raise ConfigError(f"unscaled must return an array of uint8, not of {values.dtype}.")
+    try:
+        factor, offset = (np.array(each, np.float32, ndmin=1) for each in function.scaling)
+        for each in (factor, offset):
+            np.broadcast_to(each, values.shape[1:])
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"scaling is {function.scaling!r}, but must be (factor, offset): numbers, or arrays "
+            f"that broadcast to a row's shape {list(values.shape[1:])}."
+        ) from None
+    return Scaled(values, factor, offset)
 
 
 def _as_usual(columns: list[np.ndarray]) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Learns each column's encoding from a `Profile`, or finds that the column is of no use."""
+"""Learns from a `Profile` how to encode each column of a raw table, and the label's classes."""
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -10,130 +10,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_dl_ml._data import table_cells
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.columns import Arrays, Column
-from spark_dl_ml._data.encode_table import TIMES, AsCategories, AsNumbers, read, standardize
+from spark_dl_ml._data.encode_table import TIMES, AsCategories, AsNumbers, Encoding, standardize
 from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.profile import MOST_CATEGORIES
-from spark_dl_ml._data.table_cells import folded, to_numbers
+from spark_dl_ml._data.table_formats import WHOLE, Content, content_of, is_blank, read, to_numbers
+from spark_dl_ml._data.table_spellings import folded, merge_spellings
 from spark_dl_ml._errors import DataError
-
-_NEARLY_ALL = 0.9
-# So many values are learned as well from categories, as are the bands "0-5%" and "5-10%".
-_FEW_VALUES = 32
-_CURRENCY = re.compile(r"[$€£¥₹]")
-_PADDED = re.compile(r"0\d+")
-_FORMATTED = re.compile(
-    r"\d{1,2}([-/])\w{1,3}\1\d\d\b.*|(.{0,20}\s)?\d\d?:\d\d(:\d\d)?(\s.{0,12})?"
-    rf"|.{{0,4}}{_CURRENCY.pattern} ?\d.{{0,20}}|.{{0,20}}\d ?({_CURRENCY.pattern}|%).{{0,2}}"
-)
-_OR_CATEGORIES = "Or, if they are codes, name the column in categoricalCols."
-
-
-@dataclass(frozen=True)
-class Content:
-    holds: str
-    """Either "numbers" or "times"."""
-    format: str = ""
-    unit: str = ""
-
-
-def content_of(
-    name: str, sample: table_cells.Cells, others: table_cells.Cells = ()
-) -> Content | None:
-    """Return None for categories. `others` are further values, which a sample could miss."""
-    counts = Counter(sample)
-    if not (texts := [each for each in counts if each and not table_cells.is_blank(each)]):
-        return None
-    rows = np.array([counts[each] for each in texts])
-
-    def share(marked: list[bool] | np.ndarray) -> float:
-        return float(np.average(marked, weights=rows))
-
-    def is_read(readings: dict[str, np.ndarray]) -> bool:
-        read = ~np.logical_and(*map(np.isnan, readings.values()))
-        return max(share(read), read.mean()) >= _NEARLY_ALL
-
-    signs = Counter(_CURRENCY.findall("".join(texts))).most_common(1)
-    unit = "%" if share(["%" in each for each in texts]) > 0.5 else signs[0][0] if signs else ""
-    known = list(dict.fromkeys([*texts, *filter(None, others)]))
-    if is_read(table_cells.time_readings(texts)):
-        found = Content("times", _order_of_days(name, known))
-        unread = np.isnan(table_cells.to_times(known, found.format))
-    elif is_read(table_cells.number_readings(texts, unit)):
-        padded = [bool(_PADDED.fullmatch(each.strip())) for each in texts]
-        if share(padded) >= 0.01 or (any(padded) and len(set(map(len, texts))) == 1):
-            return None
-        found = Content("numbers", _decimal_mark(name, known, unit), unit)
-        unread = np.isnan(table_cells.to_numbers(known, found.format, unit))
-    else:
-        formatted = [bool(_FORMATTED.fullmatch(each)) for each in texts]
-        if len(texts) > _FEW_VALUES and share(formatted) > 0.5:
-            raise _unreadable(name, next(compress(texts, formatted)))
-        return None
-    lost = [each for each in compress(known, unread) if table_cells.has_number(each)]
-    if lost and len(known) > _FEW_VALUES:
-        raise _unreadable(name, lost[0])
-    return None if lost else found
-
-
-def _decimal_mark(name: str, texts: list[str], unit: str) -> str:
-    point, comma = table_cells.number_readings(texts, unit).values()
-    is_point, is_comma = ~np.isnan(point), ~np.isnan(comma)
-    needs_point, needs_comma = (is_point & ~is_comma).any(), (is_comma & ~is_point).any()
-    if needs_comma and not needs_point:
-        return table_cells.COMMA
-    is_open = is_point & is_comma & (point != comma)
-    with_comma = np.array(["," in each for each in texts])
-    if not is_open.any() or (needs_point and not needs_comma):
-        if (with_comma & is_point).any() and not needs_comma:
-            return table_cells.POINT
-        return "" if is_open.any() or (np.fmin(point, comma) % 1 > 0).any() else table_cells.WHOLE
-    has_bare = (point == comma).any()
-    if not (has_bare or with_comma.any()):
-        return ""
-    # Who writes 1,2 as "1,200" does not write 35 as "35", and dollars have no decimal comma.
-    is_grouped = unit in ("$", "£") or (has_bare and (point[is_open] % 10 == 0).any())
-    if is_grouped and with_comma[is_open].all() and not needs_comma:
-        return table_cells.POINT
-    cast = "try_cast(translate({}, '{}', '{}') AS double)".format
-    raise DataError(
-        f"Column {name!r} holds {texts[is_open.argmax()]!r}, and its other values do not settle "
-        f"which mark is the decimal one. For a point, convert it with "
-        f"{cast(_quoted(name), f',{unit} ', '')}, and for a comma with "
-        f"{cast(_quoted(name), f',.{unit} ', '.')}. {_OR_CATEGORIES}"
-    )
-
-
-def _order_of_days(name: str, texts: list[str]) -> str:
-    readings = table_cells.time_readings(texts)
-    days, months = readings.values()
-    is_read = ~(np.isnan(days) & np.isnan(months))
-    fitting = [format for format, times in readings.items() if not np.isnan(times[is_read]).any()]
-    if len(fitting) == 1:
-        return fitting[0]
-    if not (is_open := (days < months) | (days > months)).any():
-        return ""
-    reorder = f"regexp_replace({_quoted(name)}, '^([0-9]+).([0-9]+).([0-9]+)', '$3-$2-$1')"
-    raise DataError(
-        f"Column {name!r} holds {texts[is_open.argmax()]!r}, and its other values do not settle "
-        f"whether the day or the month is first. If the day is, convert it with {reorder}, and "
-        f"else with '$3-$1-$2' there. {_OR_CATEGORIES}"
-    )
-
-
-def _unreadable(name: str, cell: str) -> DataError:
-    return DataError(
-        f"Column {name!r} holds numbers or times, but {cell!r:.40} cannot be read as one. Correct "
-        f"such cells, or make them null with df.replace(cell, None, {name!r}). If all have another "
-        f"format, convert them, as with to_timestamp({_quoted(name)}, 'd/M/yy'). {_OR_CATEGORIES}"
-    )
-
-
-def _quoted(name: str) -> str:
-    return f"`{name.replace('`', '``')}`"
-
 
 _BINS = 32
 _WIDEST_WITH_BINS = 64
@@ -143,14 +27,20 @@ _MOST_WORDS_FOR_NULL = 32
 # A column is id-like if fewer of its rows than this have a value that another row has too.
 _LEAST_REPEATED = 0.05
 _NAMED_LIKE_AN_ID = re.compile(r"(?i:(^|[\W_])(u{0,2}id|key|index)$|^id[\W_])|[a-z](Id|ID|Key)$")
+# Whole numbers from 0 are their own indices, as long as that leaves no more than so many unused.
+_MOST_GAPS = 50
+# With fewer rows, a feature can match the classes by chance, as an id does.
+_ROWS_PER_CLASS = 10
 
 
-class _Useless(Exception):
+class UselessColumn(Exception):
     """Says why a column is left out."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class EncodingLearner:
+    """Learns one column's encoding at a time, or raises `UselessColumn`."""
+
     manifest: Manifest
     categorical: set[str]
     """The columns that the user has called categories."""
@@ -158,22 +48,13 @@ class EncodingLearner:
     """Whether the network trains index 0 by itself, by hiding categories from some rows."""
     keeps_ids: bool
     """Whether the user has chosen the columns, so that numbers stay even if they look like ids."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    """By column, the reason."""
 
-    def learn(self, column: Column, kind: str) -> AsNumbers | AsCategories | None:
-        try:
-            return self._learn(column, kind)
-        except _Useless as reason:
-            self.left_out[column.name] = str(reason)
-            return None
-
-    def _learn(self, column: Column, kind: str) -> AsNumbers | AsCategories:
+    def learn(self, column: Column, kind: str) -> Encoding:
         extent = self.manifest.profile.extents[column.key]
         if extent.nulls == count_rows(self.manifest.train):
-            raise _Useless("empty")
+            raise UselessColumn("empty")
         if kind != "array" and extent.is_one_value and not extent.nulls:
-            raise _Useless("constant")
+            raise UselessColumn("constant")
         if (
             kind == "string"
             and column.name not in self.categorical
@@ -184,9 +65,7 @@ class EncodingLearner:
             return self._as_categories(column, kind)
         if kind in TIMES:
             return self._as_numbers(column, kind, Content("times"))
-        return self._as_numbers(
-            column, kind, Content("numbers", table_cells.WHOLE * column.is_integer)
-        )
+        return self._as_numbers(column, kind, Content("numbers", WHOLE * column.is_integer))
 
     def _counts(self, column: Column) -> dict[Any, int]:
         order = [("counts", "descending"), ("values", "ascending")]
@@ -196,12 +75,12 @@ class EncodingLearner:
     def _as_categories(self, column: Column, kind: str) -> AsCategories:
         rows = count_rows(self.manifest.train)
         counts = self._counts(column) | {None: self.manifest.profile.extents[column.key].nulls}
-        counts = table_cells.merged(counts) if kind == "string" else counts
+        counts = merge_spellings(counts) if kind == "string" else counts
         nulls = counts.pop(None, 0)
         counts = {value: count for value, count in counts.items() if count > 1}
         is_named = column.name in self.categorical
         if sum(counts.values()) < (1 if is_named else _LEAST_REPEATED * (rows - nulls)):
-            raise _Useless("no category occurs twice" if is_named else "id-like")
+            raise UselessColumn("no category occurs twice" if is_named else "id-like")
         counts |= {None: nulls} if nulls else {}
         if sum(counts.values()) == rows and not self.hides_categories:
             del counts[min(counts, key=counts.__getitem__)]  # Or no row would train index 0.
@@ -214,24 +93,23 @@ class EncodingLearner:
 
     def _as_numbers(self, column: Column, kind: str, content: Content) -> AsNumbers:
         extent, width = self.manifest.profile.extents[column.key], self._width(column, kind)
-        holds, style = content.holds, (content.format, content.unit)
-        values = read(self._cells(column, width), column.name, kind, holds, width, *style)
-        may_be_ids = content == Content("numbers", table_cells.WHOLE) and not self.keeps_ids
+        values = read(self._cells(column, width), column.name, kind, content, width)
+        may_be_ids = content == Content("numbers", WHOLE) and not self.keeps_ids
         if may_be_ids and self._are_ids(column):
-            raise _Useless("id-like")
+            raise UselessColumn("id-like")
         has_nulls = np.isnan(values).any(0) | bool(extent.nulls)
         if kind not in ("array", "string"):
             ends = extent.extremes.to_numpy(zero_copy_only=False)
-            values = np.vstack([values, read(ends, column.name, kind, holds, width)])
+            values = np.vstack([values, read(ends, column.name, kind, content)])
         finite = [np.sort(each[np.isfinite(each)]) for each in values.T]
         varying = [place for place, each in enumerate(finite) if each.size and each[0] < each[-1]]
         # A sample may miss the few rows in which one value of a sparse Vector is set.
         places = list(range(width)) if kind == "array" and varying else varying
-        flagged = np.flatnonzero(has_nulls).tolist()[: 1 if holds == "times" else None]
+        flagged = np.flatnonzero(has_nulls).tolist()[: 1 if content.holds == "times" else None]
         if width > _WIDEST_WITH_BINS and extent.nulls:
             flagged = flagged[:1]
         if not places and not flagged:
-            raise _Useless("constant")
+            raise UselessColumn("constant")
         center = [float(np.median(finite[place])) if finite[place].size else 0 for place in places]
         spread = [_spread(finite[place]) for place in places]
         quantiles = [
@@ -241,7 +119,7 @@ class EncodingLearner:
         return AsNumbers(
             name=column.name,
             type=kind,
-            holds=holds,
+            holds=content.holds,
             width=width,
             places=places,
             center=center,
@@ -256,27 +134,27 @@ class EncodingLearner:
     def _words_for_null(self, column: Column, content: Content) -> list[str]:
         """List the unreadable strings that recur, as a category would. No others are stored."""
         cells = [cell for cell, count in self._counts(column).items() if count > 1]
-        values = read(cells, column.name, "string", content.holds, 1, content.format, content.unit)
+        values = read(cells, column.name, "string", content)
         unread = compress(cells, np.isnan(values[:, 0]))
-        return [cell for cell in unread if not table_cells.is_blank(cell)][:_MOST_WORDS_FOR_NULL]
+        return [cell for cell in unread if not is_blank(cell)][:_MOST_WORDS_FOR_NULL]
 
     def _width(self, column: Column, kind: str) -> int:
         if kind != "array":
             return 1
         extent = self.manifest.profile.extents[column.key]
         if column.kind != "vector" and not extent.is_one_value:
-            raise _Useless("arrays of varying length")
+            raise UselessColumn("arrays of varying length")
         (width,) = self.manifest.shapes[column.key] or [extent.extremes[0].as_py()]
         if not 0 < width <= _WIDEST:
-            raise _Useless(f"wider than {_WIDEST:,}" if width else "empty")
+            raise UselessColumn(f"wider than {_WIDEST:,}" if width else "empty")
         return width
 
     def _are_ids(self, column: Column) -> bool:
-        """Whether whole numbers never repeat, where chance or their name would not explain it."""
+        """Whether whole numbers never repeat, and are named like ids or too dense for chance."""
         cells = [each for each in self._cells(column) if each is not None]
         if len(cells) < 2 or len(set(cells)) < len(cells):
             return False
-        numbers = np.array(cells, float) if column.is_integer else table_cells.to_numbers(cells)
+        numbers = np.array(cells, float) if column.is_integer else to_numbers(cells)
         if np.isnan(numbers).any():
             return False
         pairs_by_chance = len(cells) ** 2 / 2 / max(1, np.ptp(numbers))
@@ -312,13 +190,7 @@ def _quantiles(values: np.ndarray) -> list[float]:
     return edges.tolist() if len(edges) > 1 else []
 
 
-# Whole numbers from 0 are their own indices, as long as that leaves no more than so many unused.
-_MOST_GAPS = 50
-# With fewer rows, a feature can match the classes by chance, as an id does.
-_ROWS_PER_CLASS = 10
-
-
-def indexed(label: Column, manifest: Manifest) -> tuple[Column, Manifest]:
+def index_classes(label: Column, manifest: Manifest) -> tuple[Column, Manifest]:
     """Return the label as a column of indices, and the manifest with those counted."""
     manifest.profile.check_classes(label)
     values = sorted(manifest.profile.classes)
@@ -360,7 +232,7 @@ def indexed(label: Column, manifest: Manifest) -> tuple[Column, Manifest]:
 
 
 def _check_spellings(name: str, values: list[str], counts: dict[str, int]) -> None:
-    """Refuse strings that may or may not be classes. Unlike a feature's, they are the answer."""
+    """Refuse labels that look like mistakes. Unlike a feature's, they are not merged quietly."""
     by_word = defaultdict(list)
     for value in values:
         by_word[folded(value)].append(value)
@@ -378,8 +250,8 @@ def _check_spellings(name: str, values: list[str], counts: dict[str, int]) -> No
         )
 
 
-def renames(label: Column, feature: Column, sample: pa.Table) -> bool:
-    """Whether a feature is a copy of the label, or has one value of its own for each class."""
+def is_copy_of(feature: Column, label: Column, sample: pa.Table) -> bool:
+    """Whether a feature equals the label, or has one value of its own for each class."""
     if label.shape or label.depth or feature.depth or feature.kind == "vector":
         return False
     ours, theirs = (sample[each.key].to_pandas() for each in (label, feature))

@@ -1,4 +1,7 @@
-"""Networks for rows of numbers and categories."""
+"""Networks of dense layers and embeddings, which size themselves from the data.
+
+A saved model holds only the public classes and torch's own layers, so the helpers are functions.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -36,10 +39,10 @@ class Sized(nn.Module):
             scaled = label["kind"] == "values"
             means += label["mean"] if scaled else [0.0] * label["outputs"]
             stds += label["std"] if scaled else [1.0] * label["outputs"]
-        self.register_buffer("center", torch.tensor(joined(summary, "mean")))
-        self.register_buffer("spread", torch.tensor([std or 1.0 for std in joined(summary, "std")]))
+        self.register_buffer("center", torch.tensor(_joined(summary, "mean")))
+        self.register_buffer("spread", _spreads(_joined(summary, "std")))
         self.register_buffer("label_center", torch.tensor(means))
-        self.register_buffer("label_spread", torch.tensor([std or 1.0 for std in stds]))
+        self.register_buffer("label_spread", _spreads(stds))
 
     def _standardized(self, inputs: Sequence[Tensor]) -> Tensor:
         return (side_by_side(inputs, self.center.dtype) - self.center) / self.spread
@@ -51,52 +54,6 @@ class Sized(nn.Module):
         heads = output.split(self.widths, 1)
         linked = [_LINKS.get(k, Tensor.clone)(h) for k, h in zip(self.links, heads, strict=True)]
         return linked[0] if len(linked) == 1 else tuple(linked)
-
-
-def joined(summary: Summary, name: str) -> list[Any]:
-    """List an entry for each value of all inputs."""
-    return [value for each in summary["inputs"] for value in each[name]]
-
-
-def side_by_side(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch.cat([each.reshape(each.shape[0], -1).to(dtype) for each in inputs], 1)
-
-
-def dense_layers(
-    inputs: int, hidden: int | Sequence[int], outputs: int, dropout: float
-) -> nn.Sequential:
-    sizes = [inputs, *([hidden] if isinstance(hidden, int) else hidden)]
-    layers = [(nn.Linear(*pair), nn.ReLU(), nn.Dropout(dropout)) for pair in pairwise(sizes)]
-    return nn.Sequential(
-        *(each for three in layers for each in three), nn.Linear(sizes[-1], outputs)
-    )
-
-
-def embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
-    """Make the embedding for the ids at this place. Its last row is for any that is out of range.
-
-    All rows start as zeros, so an id that training never sees keeps zeros.
-    """
-    least, most = joined(summary, "min")[place], joined(summary, "max")[place]
-    count = max(joined(summary, "categories")[place], int(most) + 1)
-    if least < 0 or most != int(most) or count > _MOST_IDS:
-        raise ConfigError(
-            f"Feature {place} has values from {least:g} to {most:g}, but ids are whole numbers "
-            "that count from 0. Index the column with StringIndexer."
-        )
-    usual = joined(summary, "mean")[place] + 20 * joined(summary, "std")[place]
-    if most > max(_MANY_IDS, min(10 * summary.get("rows", most), usual)):
-        warn(
-            f"Feature {place} has ids up to {most:,.0f}, of which few occur, and each number up to "
-            "that gets an embedding. Index the column with StringIndexer to save memory and time."
-        )
-    zeros = torch.zeros(count + 1, size)
-    return nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=count)
-
-
-def look_up(layer: Any, ids: Tensor) -> Tensor:
-    unknown = layer.padding_idx
-    return layer(torch.where((ids < 0) | (ids > unknown), unknown, ids))
 
 
 class MLP(Sized):
@@ -111,7 +68,7 @@ class MLP(Sized):
         self, data_summary: Summary, hidden: int | Sequence[int] = (128, 64), dropout: float = 0.0
     ) -> None:
         super().__init__(data_summary)
-        self.layers = dense_layers(len(self.center), hidden, sum(self.widths), dropout)
+        self.layers = _dense_layers(len(self.center), hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         return self._by_label(self.layers(self._standardized(inputs)))
@@ -148,15 +105,15 @@ class TabularNet(Sized):
         self.ids = [place for place, is_id in enumerate(marked) if is_id]
         self.numbers = [place for place, is_id in enumerate(marked) if not is_id]
         self.embeddings = nn.ModuleList(
-            embedding(data_summary, place, embeddingSize) for place in self.ids
+            _embedding(data_summary, place, embeddingSize) for place in self.ids
         )
         width = len(self.numbers) + len(self.ids) * embeddingSize
-        self.layers = dense_layers(width, hidden, sum(self.widths), dropout)
+        self.layers = _dense_layers(width, hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         ids = side_by_side(inputs, torch.int64)
         pairs = zip(self.embeddings, self.ids, strict=True)
-        embedded = [look_up(layer, ids[:, place]) for layer, place in pairs]
+        embedded = [_look_up(layer, ids[:, place]) for layer, place in pairs]
         # Slices, since a list as an index is copied from the CPU, which a CUDA graph cannot do.
         flat, edges = self._standardized(inputs), pairwise([-1, *self.ids, len(self.center)])
         numbers = [flat[:, before + 1 : after] for before, after in edges]
@@ -187,11 +144,61 @@ class NeuralCF(Sized):
                 f"NeuralCF takes a user's id and an item's, but the features have "
                 f"{len(self.center)} values. Use TabularNet for more."
             )
-        self.users, self.items = (embedding(data_summary, i, embeddingSize) for i in (0, 1))
+        self.users, self.items = (_embedding(data_summary, i, embeddingSize) for i in (0, 1))
         self.product = nn.Linear(embeddingSize, sum(self.widths), bias=False)
-        self.layers = dense_layers(2 * embeddingSize, hidden, sum(self.widths), dropout)
+        self.layers = _dense_layers(2 * embeddingSize, hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         ids = side_by_side(inputs, torch.int64)
-        user, item = look_up(self.users, ids[:, 0]), look_up(self.items, ids[:, 1])
+        user, item = _look_up(self.users, ids[:, 0]), _look_up(self.items, ids[:, 1])
         return self._by_label(self.product(user * item) + self.layers(torch.cat([user, item], 1)))
+
+
+def _spreads(stds: list[float]) -> Tensor:
+    return torch.tensor([std or 1.0 for std in stds])
+
+
+def _joined(summary: Summary, name: str) -> list[Any]:
+    """List an entry for each value of all inputs."""
+    return [value for each in summary["inputs"] for value in each[name]]
+
+
+def side_by_side(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([each.reshape(each.shape[0], -1).to(dtype) for each in inputs], 1)
+
+
+def _dense_layers(
+    inputs: int, hidden: int | Sequence[int], outputs: int, dropout: float
+) -> nn.Sequential:
+    sizes = [inputs, *([hidden] if isinstance(hidden, int) else hidden)]
+    layers = [(nn.Linear(*pair), nn.ReLU(), nn.Dropout(dropout)) for pair in pairwise(sizes)]
+    return nn.Sequential(
+        *(each for three in layers for each in three), nn.Linear(sizes[-1], outputs)
+    )
+
+
+def _embedding(summary: Summary, place: int, size: int) -> nn.Embedding:
+    """Make the embedding for the ids at this place. Its last row is for any that is out of range.
+
+    All rows start as zeros, so an id that training never sees keeps zeros.
+    """
+    least, most = _joined(summary, "min")[place], _joined(summary, "max")[place]
+    count = max(_joined(summary, "categories")[place], int(most) + 1)
+    if least < 0 or most != int(most) or count > _MOST_IDS:
+        raise ConfigError(
+            f"Feature {place} has values from {least:g} to {most:g}, but ids are whole numbers "
+            "that count from 0. Index the column with StringIndexer."
+        )
+    usual = _joined(summary, "mean")[place] + 20 * _joined(summary, "std")[place]
+    if most > max(_MANY_IDS, min(10 * summary.get("rows", most), usual)):
+        warn(
+            f"Feature {place} has ids up to {most:,.0f}, of which few occur, and each number up to "
+            "that gets an embedding. Index the column with StringIndexer to save memory and time."
+        )
+    zeros = torch.zeros(count + 1, size)
+    return nn.Embedding.from_pretrained(zeros, freeze=False, padding_idx=count)
+
+
+def _look_up(layer: Any, ids: Tensor) -> Tensor:
+    unknown = layer.padding_idx
+    return layer(torch.where((ids < 0) | (ids > unknown), unknown, ids))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml.models import _dense as parts
+from spark_dl_ml.models._dense import Sized, Summary, side_by_side
 
 # A label continues a series if their means and spreads differ by less than this share of the
 # spread, and every other series differs by so many times as much.
@@ -13,7 +13,7 @@ _NEAR, _FARTHER = 0.5, 3
 _LEAST_SPREAD = 1e-3
 
 
-class Forecaster(parts.Sized):
+class Forecaster(Sized):
     """A GRU over a window, plus a linear map of that window, which carries seasons and trends.
 
     Each feature column holds a window, oldest step first, of shape (steps,) or (steps, series).
@@ -28,7 +28,7 @@ class Forecaster(parts.Sized):
 
     continued: Tensor
 
-    def __init__(self, data_summary: parts.Summary, hidden: int = 32, layers: int = 1) -> None:
+    def __init__(self, data_summary: Summary, hidden: int = 32, layers: int = 1) -> None:
         super().__init__(data_summary)
         shapes = [each["shape"] for each in data_summary["inputs"]]
         if len({tuple(shape[:1]) for shape in shapes}) > 1 or not all(shapes):
@@ -52,7 +52,7 @@ class Forecaster(parts.Sized):
         def own_or(own: Tensor, shared: Tensor) -> Tensor:
             return torch.where(self.label_spread[0] == 0, own, shared)  # An `if` waits for a GPU.
 
-        windows = self._windows(parts.side_by_side(inputs, self.center.dtype))
+        windows = self._windows(side_by_side(inputs, self.center.dtype))
         spread, level = torch.std_mean(windows, 1, correction=0)
         spread = torch.maximum(spread, _LEAST_SPREAD * level.abs()).clamp(min=1e-20)
         own = (windows - level[:, None]) / spread[:, None]
@@ -69,7 +69,7 @@ class Forecaster(parts.Sized):
         return self.head(states[:, -1]) + self.linear(flat)
 
 
-def _continued_series(summary: parts.Summary, steps: int) -> list[int]:
+def _continued_series(summary: Summary, steps: int) -> list[int]:
     """Find for each of the labels' values the series that it continues. Empty if one has none."""
     last_steps = [
         pair

@@ -1,4 +1,4 @@
-"""The network of `TabularClassifier` and `TabularRegressor`."""
+"""The network of `TabularClassifier` and `TabularRegressor`, and its training step."""
 
 import math
 from collections.abc import Sequence
@@ -103,10 +103,8 @@ class TabularEnsemble(nn.Module):
         bins = torch.tensor([len(quantiles[place]) - 1.0 for place in binned]).reshape(-1, 1, 1)
         most = max([2, *map(len, quantiles)]) - 1
         # A bin that is only padding is infinitely wide, and so never begins to fill.
-        edges, widths = (
-            torch.zeros(len(binned), 1, most),
-            torch.full((len(binned), 1, most), math.inf),
-        )
+        widths = torch.full((len(binned), 1, most), math.inf)
+        edges = torch.zeros(len(binned), 1, most)
         ends = torch.zeros(2, len(binned))
         for row, place in enumerate(binned):
             own = torch.tensor(quantiles[place], dtype=edges.dtype)
@@ -135,12 +133,8 @@ class TabularEnsemble(nn.Module):
             chance = self.hiding[categories + self.offsets]
             categories = categories * (torch.rand_like(chance) > chance)
         of_categories = functional.embedding(categories + self.offsets, weights["embed_categories"])
-        parts = [
-            of_numbers.flatten(1),
-            of_categories.flatten(1),
-            numbers.index_select(1, self.plain),
-        ]
-        return torch.cat(parts, 1)
+        plain = numbers.index_select(1, self.plain)
+        return torch.cat([of_numbers.flatten(1), of_categories.flatten(1), plain], 1)
 
     def _weights(self) -> dict[str, Tensor]:
         """In training, update the averages and return the parameters. Else return the averages."""
@@ -154,15 +148,6 @@ class TabularEnsemble(nn.Module):
                 averages[name].lerp_(each, rate)
             self.updates += 1
         return named
-
-
-def _is_huge_offset(mean: float, std: float) -> bool:
-    """Whether float32 would round a label, such as a timestamp, by a part of its spread."""
-    return std < _LEAST_RELATIVE_SPREAD * abs(mean)
-
-
-def _average_of(name: str) -> str:
-    return f"average_{name.replace('.', '_')}"
 
 
 def train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
@@ -182,3 +167,12 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
     squares = network.embed_bins.square().sum() + network.embed_categories.square().sum()
     prior = squares / network.rows
     return losses + prior * (1 if network.classifies else losses.detach())
+
+
+def _is_huge_offset(mean: float, std: float) -> bool:
+    """Whether float32 would round a label, such as a timestamp, by a part of its spread."""
+    return std < _LEAST_RELATIVE_SPREAD * abs(mean)
+
+
+def _average_of(name: str) -> str:
+    return f"average_{name.replace('.', '_')}"

@@ -1,4 +1,4 @@
-"""Texts as padded rows of tokens, in memory that does not grow with a text's length."""
+"""Texts and words as padded rows of tokens, in memory that does not grow with a text's length."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,11 @@ from spark_dl_ml._errors import DataError, InvalidRow, InvalidRows, suggest
 
 FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
+IGNORED = -100
+"""The label that Hugging Face's losses leave out."""
+
+
+_NO_TOKEN, _NO_WORD = -1, -2
 _MOST_CHARACTERS = 1 << 20
 _CHARACTERS_PER_TOKEN = 8  # More than most texts have, so that one try is usually enough.
 _SPARE_TOKENS = 128  # A cut in a text changes the tokens near it, which must not be among the kept.
@@ -141,13 +146,7 @@ def _cutting_at(definition: str, length: int) -> Any:
     return tokenizer
 
 
-IGNORED = -100
-"""The label that Hugging Face's losses leave out."""
-
-_NO_TOKEN, _NO_WORD = -1, -2
-
-
-def starts(encoder: Encoder, encoded: list[Any], rows: Sequence[Sequence[str]]) -> np.ndarray:
+def word_starts(encoder: Encoder, encoded: list[Any], rows: Sequence[Sequence[str]]) -> np.ndarray:
     """Return for each word the place of its first token, where spaces have joined the words."""
     result = np.full((len(rows), max(1, *map(len, rows))), _NO_WORD)
     for own, encoding, words in zip(result, encoded, rows, strict=True):
@@ -162,9 +161,10 @@ def starts(encoder: Encoder, encoded: list[Any], rows: Sequence[Sequence[str]]) 
     return result
 
 
-def labels(
+def label_tokens(
     starts: np.ndarray, rows: Sequence[Any], names: list[str] | None, length: int
 ) -> np.ndarray:
+    """Put each word's tag at its first token, and `IGNORED` at all others."""
     counts = (starts != _NO_WORD).sum(1)
     unequal = [isinstance(row, str) or len(row) != n for row, n in zip(rows, counts, strict=True)]
     if any(unequal):
@@ -172,10 +172,8 @@ def labels(
         raise InvalidRows(
             f"A row has {counts[row]} words, but the tags {rows[row]!r:.80}.", unequal
         )
-    result, numbers = (
-        np.full((len(rows), length), IGNORED),
-        {n: i for i, n in enumerate(names or ())},
-    )
+    result = np.full((len(rows), length), IGNORED)
+    numbers = {name: number for number, name in enumerate(names or ())}
     for own, places, row in zip(result, starts, rows, strict=True):
         for place, tag in zip(places, row, strict=False):
             if isinstance(tag, str) and tag not in numbers:
@@ -186,7 +184,11 @@ def labels(
     return result
 
 
-def tags(starts: list[list[int]], by_token: list[list[int]], names: list[str] | None) -> list[Any]:
+def tag_words(
+    starts: list[list[int]], by_token: list[list[int]], names: list[str] | None
+) -> list[Any]:
+    """Give each word the tag of its first token, or None if it was cut off."""
+
     def tag(number: int) -> Any:
         return names[number] if names else number
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._data import images
-from spark_dl_ml._data.preprocessing import Preprocessor
+from spark_dl_ml._data.preprocessing import Cells, Preprocessor, only_column
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
-from spark_dl_ml.preprocess._cells import Cells, only_column
 
 # By the number of channels: Pillow's mode, and the order in which Spark stores them.
 _SPARK_MODES = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}
@@ -50,9 +49,8 @@ class DecodeImages(Preprocessor):
             raise ConfigError(f"size must be a number or (height, width), not {self.size!r}.")
         if self.channels not in (1, 3):
             raise ConfigError(f"channels must be 1 or 3, not {self.channels!r}.")
-        if not {np.size(self.mean), np.size(self.std)} <= {1, self.channels} or not np.all(
-            self.std
-        ):
+        counts = {np.size(self.mean), np.size(self.std)}
+        if not counts <= {1, self.channels} or not np.all(self.std):
             raise ConfigError(
                 f"mean and std must each be one number or {self.channels}, and std cannot be 0."
             )

@@ -6,9 +6,8 @@ from typing import Literal
 import numpy as np
 
 from spark_dl_ml._data import limits
-from spark_dl_ml._data.preprocessing import Preprocessor
+from spark_dl_ml._data.preprocessing import Cells, Preprocessor, only_column
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml.preprocess._cells import Cells, only_column
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,9 @@ class PadSequences(Preprocessor):
         return [] if self.length else [0, 1]
 
     def __call__(self, columns: Cells) -> tuple[np.ndarray, np.ndarray]:
-        kept = (
-            slice(-self.length, None) if self.length and self.keep == "last" else slice(self.length)
-        )
+        kept = slice(self.length)
+        if self.length and self.keep == "last":
+            kept = slice(-self.length, None)
         rows = [_steps(cell)[kept] for cell in only_column(columns, self)]
         filled = [row for row in rows if len(row)] or rows[:1] or [np.empty(0)]
         if len(shapes := {row.shape[1:] for row in filled}) > 1:

@@ -9,66 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from spark_dl_ml._data.preprocessing import Preprocessor
+from spark_dl_ml._data.preprocessing import Cells, Preprocessor
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._network.positions import positions, virtual_tokens
 from spark_dl_ml._network.targets import MADE_LABELS
-from spark_dl_ml.preprocess import _encoder as _words
-from spark_dl_ml.preprocess._cells import Cells
-from spark_dl_ml.preprocess._encoder import FIELDS, Encoder, encoder_of, parse
-
-
-def embedder_in(network: Any) -> Any:
-    return next(iter(_layers(network, "TextEmbedder")), None)
-
-
-def padding(network: Any, pad_id: int) -> dict[str, Any]:
-    """Choose the padding that leaves each row's output as it is alone.
-
-    Padding on the left moves a text to other positions. A network of the user's may count on it.
-    """
-    if not (classifiers := _classifiers(network)):
-        return {"pad_side": "right"} if embedder_in(network) else {}
-    if getattr(classifiers[0].config, "summary_type", None) == "last":  # As XLNet does.
-        return {"pad_side": "left"}
-    changes: dict[str, Any] = {"pad_side": "right", "fills_empty": True}
-    for config in (each.config.get_text_config() for each in _decoders(network)):
-        changes["pad_id"] = config.pad_token_id
-        if config.pad_token_id not in range(config.vocab_size):
-            raise ConfigError(
-                "The classifier finds the end of a text by its config.pad_token_id, which is "
-                f"{config.pad_token_id}. Set model.config.pad_token_id = {pad_id}."
-            )
-    return changes
-
-
-def takes_padding(network: Any) -> bool:
-    """Prompt tuning gives a decoder's classifier no ids, so it reads the very last position."""
-    tuned = (each for each in _layers(network, "PeftModel") if virtual_tokens(each))
-    return not any(
-        _decoders(each) and each.active_peft_config.peft_type != "PREFIX_TUNING" for each in tuned
-    )
-
-
-def _classifiers(network: Any) -> list[Any]:
-    found = _layers(network, "ForSequenceClassification", "ForTokenClassification")
-    return [each for each in found if hasattr(each, "config")]
-
-
-def _decoders(network: Any) -> list[Any]:
-    """Find the classifiers that score a text's last token."""
-    found = _layers(network, "ForSequenceClassification")
-    return [each for each in found if hasattr(each, "score") and hasattr(each, "config")]
-
-
-def _layers(network: Any, *endings: str) -> list[Any]:
-    """Find layers by how the name of their class ends, which is where transformers has the task."""
-    layers = network.modules() if hasattr(network, "modules") else ()
-    return [
-        each for each in layers if any(c.__name__.endswith(endings) for c in type(each).__mro__)
-    ]
-
+from spark_dl_ml.preprocess._encoder import (
+    FIELDS,
+    IGNORED,
+    Encoder,
+    encoder_of,
+    label_tokens,
+    parse,
+    tag_words,
+    word_starts,
+)
 
 _LONGEST = 1 << 20  # Beyond this, a tokenizer's own limit only says that it has none.
 _MOST_TOKENS = 1 << 15  # Without maxLength, as each row of a batch is padded to the longest.
@@ -96,7 +51,7 @@ class Tokenize(Preprocessor):
 
     threadSafe = True
 
-    # For one that was saved without them.
+    # Defaults, which an object from an earlier release's save also needs.
     labels: str | None = None
     tags: list[str] | None = None
     _has_max_length: bool | None = None
@@ -178,26 +133,26 @@ class Tokenize(Preprocessor):
         encoded = encoder.encode([list(map(" ".join, texts[0]))] if are_words else texts)
         result = {name: encoder.padded(encoded, name) for name in self.names}
         if self.labels == "causal":
-            return result | {MADE_LABELS: encoder.padded(encoded, "input_ids", _words.IGNORED)}
+            return result | {MADE_LABELS: encoder.padded(encoded, "input_ids", IGNORED)}
         if self.labels and are_words:
-            starts, width = _words.starts(encoder, encoded, texts[0]), result["input_ids"].shape[1]
+            starts, width = word_starts(encoder, encoded, texts[0]), result["input_ids"].shape[1]
             if target is None:
                 return result | {_WORD_STARTS: starts}
-            return result | {MADE_LABELS: _words.labels(starts, target, self.tags, width)}
+            return result | {MADE_LABELS: label_tokens(starts, target, self.tags, width)}
         if target is None:
             return result
         _check_strings([target])
-        labels = encoder.padded(encoder.encode([target]), "input_ids", _words.IGNORED)
+        labels = encoder.padded(encoder.encode([target]), "input_ids", IGNORED)
         return result | {MADE_LABELS: labels}
 
     def forNetwork(self, network: Any) -> "Tokenize":
         """Return a copy that pads as this network needs, and by default has its length."""
         own, encoder = copy(self), self._encoder
-        own._changes = changes = padding(network, encoder.pad_id)
-        own.mayPad = takes_padding(network)
+        own._changes = changes = _padding_for(network, encoder.pad_id)
+        own.mayPad = _takes_padding(network)
         changes["pads_to_length"] = encoder.pads_to_length and own.mayPad
         length = encoder_of(self.definition, self._has_chat_template).length
-        if embedder := embedder_in(network):
+        if embedder := _embedder_in(network):
             changes |= {"prompt": embedder.prompt, "lower_case": embedder.lowerCase}
         room = positions(embedder.encoder if embedder else network)
         if self._has_max_length is None:  # Any less than the network's room was the user's choice.
@@ -219,7 +174,7 @@ class Tokenize(Preprocessor):
             raise ConfigError("tagWords needs arrays of words, and a Tokenize with their labels.")
         logits = model(**{name: batch[name] for name in self.names}).logits
         logits = logits[:, -batch["input_ids"].shape[1] :]  # Prompt tuning puts its tokens first.
-        return _words.tags(batch[_WORD_STARTS].tolist(), logits.argmax(-1).tolist(), self.tags)
+        return tag_words(batch[_WORD_STARTS].tolist(), logits.argmax(-1).tolist(), self.tags)
 
     def generate(
         self, model: Any, batch: Mapping[str, Any], seed: int = 0, **options: Any
@@ -279,3 +234,54 @@ def _check_strings(lists: Sequence[Sequence[Any]]) -> None:
     for cell in chain.from_iterable(lists):
         if not isinstance(cell, str):
             raise DataError(f"Tokenize takes strings, not {type(cell).__name__}. Cast the column.")
+
+
+def _padding_for(network: Any, pad_id: int) -> dict[str, Any]:
+    """Choose the padding that leaves each row's output as it is alone.
+
+    Padding on the left moves a text to other positions. A network of the user's may count on it.
+    """
+    if not (classifiers := _classifiers(network)):
+        return {"pad_side": "right"} if _embedder_in(network) else {}
+    if getattr(classifiers[0].config, "summary_type", None) == "last":  # As XLNet does.
+        return {"pad_side": "left"}
+    changes: dict[str, Any] = {"pad_side": "right", "fills_empty": True}
+    for config in (each.config.get_text_config() for each in _decoders(network)):
+        changes["pad_id"] = config.pad_token_id
+        if config.pad_token_id not in range(config.vocab_size):
+            raise ConfigError(
+                "The classifier finds the end of a text by its config.pad_token_id, which is "
+                f"{config.pad_token_id}. Set model.config.pad_token_id = {pad_id}."
+            )
+    return changes
+
+
+def _takes_padding(network: Any) -> bool:
+    """Prompt tuning gives a decoder's classifier no ids, so it reads the very last position."""
+    tuned = (each for each in _layers(network, "PeftModel") if virtual_tokens(each))
+    return not any(
+        _decoders(each) and each.active_peft_config.peft_type != "PREFIX_TUNING" for each in tuned
+    )
+
+
+def _embedder_in(network: Any) -> Any:
+    return next(iter(_layers(network, "TextEmbedder")), None)
+
+
+def _classifiers(network: Any) -> list[Any]:
+    found = _layers(network, "ForSequenceClassification", "ForTokenClassification")
+    return [each for each in found if hasattr(each, "config")]
+
+
+def _decoders(network: Any) -> list[Any]:
+    """Find the classifiers that score a text's last token."""
+    found = _layers(network, "ForSequenceClassification")
+    return [each for each in found if hasattr(each, "score") and hasattr(each, "config")]
+
+
+def _layers(network: Any, *endings: str) -> list[Any]:
+    """Find layers by how the name of their class ends, which is where transformers has the task."""
+    layers = network.modules() if hasattr(network, "modules") else ()
+    return [
+        each for each in layers if any(c.__name__.endswith(endings) for c in type(each).__mro__)
+    ]

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.encode_table import read, standardize
+from spark_dl_ml._data.encode_table import standardize
 from spark_dl_ml._data.profile import MOST_CATEGORIES, Profile
+from spark_dl_ml._data.table_formats import Content, read
 
 COLUMN = Column(name="x", key="x", kind="free", dtype="int64", encoded_as="categories")
 
@@ -54,7 +55,7 @@ def test_millions_of_categories_take_little_room_and_keep_the_common_ones():
 
 @given(st.datetimes(timezones=st.just(timezone.utc)))
 def test_the_calendar_is_pythons(time):
-    parts = read([time.isoformat()], "at", "string", "times", 1)[0]
+    parts = read([time.isoformat()], "at", "string", Content("times"))[0]
     days = [time.timetuple().tm_yday - 1, time.day - 1, time.weekday()]
     assert parts[:4].tolist() == pytest.approx([time.timestamp() / 86_400, *days])
     assert parts[4] == pytest.approx(time.hour + time.minute / 60, abs=1 / 59)

@@ -9,9 +9,8 @@ import pandas as pd
 import pytest
 
 from spark_dl_ml import DataError, TabularClassifier, TabularRegressor
-from spark_dl_ml._data import table_cells
 from spark_dl_ml._data.encode_table import to_json
-from spark_dl_ml._data.table_learning import content_of
+from spark_dl_ml._data.table_formats import content_of, to_numbers, to_times
 from tests.dataframes import values
 from tests.tables import table
 from tests.tasks.customers import QUICK
@@ -49,8 +48,8 @@ def model():
 def read(cells):
     content = content_of("x", cells)
     if content.holds == "times":
-        return table_cells.to_times(cells, content.format).tolist()
-    return table_cells.to_numbers(cells, content.format, content.unit).tolist()
+        return to_times(cells, content.format).tolist()
+    return to_numbers(cells, content.format, content.unit).tolist()
 
 
 @pytest.mark.parametrize(

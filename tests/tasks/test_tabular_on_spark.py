@@ -18,7 +18,7 @@ from spark_dl_ml import (
     TabularClassifierModel,
     TabularRegressor,
 )
-from spark_dl_ml._data.table_learning import content_of
+from spark_dl_ml._data.table_formats import content_of
 from tests.dataframes import frame, values
 from tests.ml.test_saving import FIXTURES
 from tests.tasks.customers import ENOUGH, QUICK, customers

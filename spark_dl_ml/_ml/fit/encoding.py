@@ -9,10 +9,16 @@ from pyspark.ml.param import Params
 
 from spark_dl_ml._data import encode_table
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.encode_table import AsCategories, AsNumbers, EncodeTable
+from spark_dl_ml._data.encode_table import AsCategories, EncodeTable, Encoding
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._data.table_learning import EncodingLearner, indexed, renames, sample_of
+from spark_dl_ml._data.table_learning import (
+    EncodingLearner,
+    UselessColumn,
+    index_classes,
+    is_copy_of,
+    sample_of,
+)
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.raw_table import indexed_as, kind_of
 from spark_dl_ml._frames.schema import Schema
@@ -27,7 +33,7 @@ _FOLDS = re.compile(r"(CrossValidator|TrainValidationSplit)_\w+_rand")
 
 
 def with_table_columns(params: EstimatorParams, schema: Schema) -> tuple[Any, dict[str, str]]:
-    """Return Params that name the features, and by column the type for which it is not one."""
+    """Return Params that name the features, and the types of the columns that cannot be any."""
     encoder = params.getPreprocess()
     if not isinstance(encoder, EncodeTable) or encoder.columns:
         return params, {}
@@ -67,20 +73,11 @@ def learn(
     encoder, labels = params.getPreprocess(), dict(dry_run.targets.labels)
     for name, label in labels.items():
         if label and label.encoded_as:
-            labels[name], manifest = indexed(label, manifest)
+            labels[name], manifest = index_classes(label, manifest)
     if encoder.columns:
         learned = dict(zip(features.columns, encoder._encodings, strict=True))
     else:
-        if not (are_chosen := params.isSet("featuresCol") or params.isSet("featuresCols")):
-            _refuse_copies(dry_run.selection, manifest)
-        learner = EncodingLearner(
-            manifest=manifest,
-            categorical={schema.field(name, "").name for name in encoder.categoricalCols},
-            hides_categories=params._hides_categories,
-            keeps_ids=are_chosen,
-            left_out=left_out,
-        )
-        learned = _learn_features(learner, features, schema)
+        learned = _learn_features(params, schema, dry_run, manifest, left_out)
     encoder, names = encoder._with([*learned.values()]), [each.name for each in learned.values()]
     features = Features.encoded(encoder, [*learned], names, features.shapes, features.types)
     selection = replace(
@@ -93,40 +90,51 @@ def learn(
         targets=replace(dry_run.targets, labels=labels),
         input_facts=_summarize(encoder, features, manifest),
     )
-    remedy = " To use whole numbers that look like ids, name them in featuresCols."
     warning = f"These columns are left out: {_listed(left_out)}."
-    warning += remedy * ("id-like" in left_out.values())
-    return dry_run, replace(manifest, columns=selection.columns), [warning] * bool(left_out)
+    if "id-like" in left_out.values():
+        warning += " To use whole numbers that look like ids, name them in featuresCols."
+    return dry_run, replace(manifest, columns=selection.columns), [warning] if left_out else []
+
+
+def _learn_features(
+    params: EstimatorParams,
+    schema: Schema,
+    dry_run: DryRun,
+    manifest: Manifest,
+    left_out: dict[str, str],
+) -> dict[Column, Encoding]:
+    """Return the encoding of each useful column, and add the others to `left_out`."""
+    if not (are_chosen := params.isSet("featuresCol") or params.isSet("featuresCols")):
+        _refuse_copies(dry_run.selection, manifest)
+    categorical = {schema.field(name, "").name for name in params.getPreprocess().categoricalCols}
+    learner = EncodingLearner(manifest, categorical, params._hides_categories, are_chosen)
+    learned = {}
+    for column in dry_run.features.columns:
+        field = schema.field(column.name, "")
+        try:
+            encoding = learner.learn(column, str(kind_of(field.dataType)))
+        except UselessColumn as reason:
+            left_out[column.name] = str(reason)
+            continue
+        if isinstance(encoding, AsCategories):
+            encoding = replace(encoding, indexed_as=indexed_as(field))
+        elif encoding.type == "string":
+            log.info("The strings in %r are %s %s", column.name, encoding.holds, encoding.format)
+        learned[column] = encoding
+    if not learned:
+        raise _no_features(left_out)
+    return learned
 
 
 def _refuse_copies(selection: Selection, manifest: Manifest) -> None:
     for label, feature in product(selection.labels, selection.features):
-        if renames(label, feature, manifest.profile.sample):
+        if is_copy_of(feature, label, manifest.profile.sample):
             raise DataError(
                 f"Column {feature.name!r} is the label {label.name!r} under another name, so a "
                 "model would only copy it. Add it to excludeCols, or drop it. A classifier takes "
                 "strings as its labelCol, and labelIndexCol then serves Spark's evaluators. If "
                 "the column really is a feature, name it in featuresCols."
             )
-
-
-def _learn_features(
-    learner: EncodingLearner, features: Features, schema: Schema
-) -> dict[Column, AsNumbers | AsCategories]:
-    learned = {}
-    for column in features.columns:
-        field = schema.field(column.name, "")
-        if encoding := learner.learn(column, str(kind_of(field.dataType))):
-            if isinstance(encoding, AsCategories):
-                encoding = replace(encoding, indexed_as=indexed_as(field))
-            elif encoding.type == "string":
-                log.info(
-                    "The strings in %r are %s %s", column.name, encoding.holds, encoding.format
-                )
-            learned[column] = encoding
-    if not learned:
-        raise _no_features(learner.left_out)
-    return learned
 
 
 def _summarize(encoder: EncodeTable, features: Features, manifest: Manifest) -> list[Any]:
