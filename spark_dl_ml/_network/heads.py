@@ -136,7 +136,7 @@ class Head:
             prediction = chosen.astype(np.float64)
         return {"rawPrediction": raw, "probability": probability, "prediction": prediction}
 
-    def undecided(self, output: np.ndarray) -> np.ndarray:
+    def lacks_class(self, output: np.ndarray) -> np.ndarray:
         """For each row, whether a NaN or a tie between infinities leaves it without a class."""
         if "probability" not in self.roles or np.isfinite(output).all():
             return np.zeros(len(output), dtype=bool)

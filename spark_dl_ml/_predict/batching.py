@@ -1,7 +1,7 @@
 """Cuts the rows to score into batches for the network, and runs `preprocess` on them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from math import prod
@@ -25,6 +25,9 @@ _CALL_SHARE = 1 / 32
 
 Converted = tuple[np.ndarray, Arrays]
 """The numbers of some cleaned rows, and their arrays."""
+
+Cut = Callable[[CleanedRows, int, Reasons], Iterator[Converted]]
+"""A way to cut rows into batches of about a given size. It notes invalid rows in the reasons."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +64,7 @@ _ON_GPU = _BatchSizes(
 
 
 class Batcher:
-    """Each way to cut yields batches of about `size` rows, and notes invalid rows in `reasons`."""
+    """Each of its public methods is a `Cut`."""
 
     def __init__(self, spec: NetworkSpec, cores: int, on_gpu: bool) -> None:
         self._spec, self.sizes = spec, _ON_GPU if on_gpu else _ON_CPU
@@ -98,15 +101,8 @@ class Batcher:
             longest = np.argsort(-lengths, kind="stable")
             for group in like_lengths(lengths[longest], most * _CALL_SHARE, most):
                 chosen = longest[group]
-                yield (
-                    rows[chosen],
-                    {
-                        key: values[chosen, : lengths[chosen[0]]]
-                        if key in padded
-                        else values[chosen]
-                        for key, values in arrays.items()
-                    },
-                )
+                trimmed = {k: v[:, : lengths[chosen[0]]] for k, v in arrays.items() if k in padded}
+                yield rows[chosen], {key: each[chosen] for key, each in (arrays | trimmed).items()}
 
     def unpadded(self, cleaned: CleanedRows, size: int, reasons: Reasons) -> Iterator[Converted]:
         """Preprocess each row alone, so that none is padded to another, and batch equal shapes."""

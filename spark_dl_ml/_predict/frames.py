@@ -51,13 +51,9 @@ def plain_cells(cells: pd.Series) -> pd.Series:
             return cell.toArray()
         if not isinstance(cell, np.ndarray):
             return cell
-        return (
-            cell.tolist()
-            if cell.ndim > 1
-            else cell.astype(np.float64)
-            if cell.dtype.kind == "f"
-            else cell
-        )
+        if cell.ndim > 1:
+            return cell.tolist()
+        return cell.astype(np.float64) if cell.dtype.kind == "f" else cell
 
     return cells.map(plain) if cells.dtype == object else cells
 

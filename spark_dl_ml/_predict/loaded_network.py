@@ -23,7 +23,7 @@ from spark_dl_ml._data.columns import (
     moved,
 )
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow
-from spark_dl_ml._network.device import Accelerator
+from spark_dl_ml._network.device import Accelerator, Device
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework, OwnCode, Predict, load_framework
 from spark_dl_ml._network.heads import Head
@@ -104,12 +104,12 @@ class LoadedNetwork:
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
-            if self._gpu is not None and (advice := self._framework.device.explain(error)):
+            if self._gpu is not None and (advice := self._device.explain(error)):
                 raise ConfigError(advice) from error
             raise
 
     def finds_gpu(self) -> bool:
-        return self._framework.device.gpu_count() > 0
+        return self._device.gpu_count() > 0
 
     def describe(self, sample: Arrays) -> Signature:
         """Return the inputs and heads. A sample batch finds out whatever the driver could not."""
@@ -152,11 +152,11 @@ class LoadedNetwork:
         while start < rows:
             stop = min(rows, start + (self._most_rows or rows))
             try:
-                with self._framework.device.multiplying(self._spec.precision):
+                with self._device.multiplying(self._spec.precision):
                     parts += list(self._predict_valid(inputs, start, stop, reasons))
                 start = stop
             except Exception as error:
-                if stop - start == 1 or not self._framework.device.is_out_of_memory(error):
+                if stop - start == 1 or not self._device.is_out_of_memory(error):
                     raise
                 self._most_rows = (stop - start) // 2
         return parts, reasons
@@ -195,9 +195,7 @@ class LoadedNetwork:
                 if (rows,) in lengths or (full,) not in lengths:
                     return outputs
             except Exception as error:
-                if self._framework.device.is_out_of_memory(error) or self._framework.device.explain(
-                    error
-                ):
+                if self._device.is_out_of_memory(error) or self._device.explain(error):
                     raise
         outputs = predict(map_inputs(itemgetter(np.arange(full) % rows), inputs))
         self._needs_full_batches = True
@@ -220,17 +218,19 @@ class LoadedNetwork:
     def _framework(self) -> Framework:
         return load_framework(self._spec.framework, self._spec.variant)
 
+    @property
+    def _device(self) -> Device:
+        return self._framework.device
+
     @cached_property
     def _loaded(self) -> _CacheEntry:
         if self._resources:
             self._resources.adopt_files()
         # Outside Spark, the framework keeps the threads that this process gave it.
-        self._framework.device.claim(self._gpu, self._resources.cores if self._resources else None)
+        self._device.claim(self._gpu, self._resources.cores if self._resources else None)
         if self._gpu is not None:
             # TensorFlow gives its memory back only when its process ends.
-            release = (
-                server.end if self._framework.initializes_once else self._framework.device.release
-            )
+            release = server.end if self._framework.initializes_once else self._device.release
             server.when_idle(_cache.clear, release)
         return _load(self._framework, self._spec, self._gpu)
 

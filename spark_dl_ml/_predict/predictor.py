@@ -63,8 +63,7 @@ def open_predictor(
 ) -> Iterator[Predictor]:
     """Yield a function from batches to their mask of valid rows and an array for each output.
 
-    It does so for one slice of a batch after another, as the outputs of all may be too large.
-    The filler is not null, because Spark cannot take a null list from an Arrow-backed Series.
+    It yields them for one slice of a batch at a time, as a whole batch's outputs may be too large.
     """
     with ExitStack() as stack:
         runners = [stack.enter_context(open_runner(m, resources, turn)) for m in scoring.networks]
@@ -149,14 +148,12 @@ def _column(output: OutputColumn, values: Any) -> pa.Array:
         return pa.array(output.labels).take(values.astype(np.int64))
     if output.head.data_type is not None:
         return values
-    return (
-        _to_arrow(values).cast(pa.list_(pa.float64()))
-        if output.head.is_layer
-        else _to_arrow(values)
-    )
+    array = _to_arrow(values)
+    return array.cast(pa.list_(pa.float64())) if output.head.is_layer else array
 
 
 def _filler(output: OutputColumn, rows: int) -> pa.Array:
+    """Stand in for invalid rows. Spark cannot take a null list from an Arrow-backed Series."""
     if output.data_type is not None:
         return pa.nulls(rows, output.data_type)
     holds = output.head.holds(output.role)

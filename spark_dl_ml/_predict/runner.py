@@ -1,7 +1,7 @@
 """Runs one network on Arrow batches: the task prepares them, and a `LoadedNetwork` computes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -13,22 +13,24 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import CleanedRows, Reasons, clean, renumbered
-from spark_dl_ml._data.columns import Inputs, assemble_inputs
+from spark_dl_ml._data.columns import Arrays, assemble_inputs
 from spark_dl_ml._data.prefetching import prefetch
+from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._network.inputs import sample_batch
-from spark_dl_ml._predict.batching import Batcher, Converted, row_lengths
+from spark_dl_ml._network.inputs import sample_batch, shapes_of
+from spark_dl_ml._predict.batching import Batcher, Cut, row_lengths
 from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Scored, Signature
+from spark_dl_ml._predict.steps import numbers_in
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._worker import gpus, server
 from spark_dl_ml._worker.memory import reusing_memory
 from spark_dl_ml._worker.processes import in_warm_process
 from spark_dl_ml._worker.rank import Resources, nothing, physical_cores
 
-_UNDECIDED = "The network returns NaN, or infinity for several classes, so a row has no class."
+_NO_CLASS = "The network returns NaN, or infinity for several classes, so a row has no class."
 
 
 @dataclass(frozen=True)
@@ -92,11 +94,13 @@ class Runner:
         self, spec: NetworkSpec, stubs: list[Callable[..., Any]], cores: int, on_gpu: bool
     ) -> None:
         """Each of `stubs` calls the network, for one thread at a time."""
-        self._spec, self._on_gpu, self.calls_at_once = spec, on_gpu, len(stubs)
-        self._batcher, self._idle_stubs = Batcher(spec, cores, on_gpu), SimpleQueue[Any]()
+        self.calls_at_once = len(stubs)
+        self._spec, self._on_gpu = spec, on_gpu
+        self._batcher = Batcher(spec, cores, on_gpu)
+        self._idle_stubs = SimpleQueue[Callable[..., Any]]()
         for stub in stubs:
             self._idle_stubs.put(stub)
-        self._signature, self._drops = Signature((), spec.heads), spec.drops_invalid
+        self._signature = Signature((), spec.heads)  # It has inputs once a valid row has come.
         self._batch_size = 1
 
     def rows_at_once(self, batch: pa.RecordBatch) -> int:
@@ -122,26 +126,24 @@ class Runner:
             return BatchOutput(valid, {}, reasons)
         rows = np.concatenate(scored)
         outputs = {head: _joined(own) for head, own in pieces.items()}
-        undecided = np.logical_or.reduce([head.undecided(each) for head, each in outputs.items()])
-        if undecided.any() and not self._drops:
+        no_class = np.logical_or.reduce([head.lacks_class(each) for head, each in outputs.items()])
+        if no_class.any() and not self._spec.drops_invalid:
             raise DataError(
-                f"{_UNDECIDED} Scale the features, use 'fp32', or set handleInvalid to 'skip' or "
+                f"{_NO_CLASS} Scale the features, use 'fp32', or set handleInvalid to 'skip' or "
                 "'keep'."
             )
-        reasons |= dict.fromkeys(places[rows[undecided]].tolist(), _UNDECIDED)
-        if undecided.any() or (np.diff(rows) < 0).any():
+        reasons |= dict.fromkeys(places[rows[no_class]].tolist(), _NO_CLASS)
+        if no_class.any() or (np.diff(rows) < 0).any():
             order = np.argsort(rows)
-            order = order[~undecided[order]]
+            order = order[~no_class[order]]
             rows, outputs = rows[order], {head: each[order] for head, each in outputs.items()}
         valid[places[rows]] = True
         return BatchOutput(valid, outputs, reasons)
 
     def _clean(self, batch: pa.RecordBatch, reasons: Reasons | None = None) -> CleanedRows:
-        features = self._spec.features
-        sizes = _row_sizes(features) if self._drops else None
-        return clean(
-            batch, features.columns, drop_invalid=self._drops, sizes=sizes, reasons=reasons
-        )
+        features, drops = self._spec.features, self._spec.drops_invalid
+        sizes = _row_sizes(features) if drops else None
+        return clean(batch, features.columns, drop_invalid=drops, sizes=sizes, reasons=reasons)
 
     def _network(self, method: str, *arguments: Any) -> Any:
         stub = self._idle_stubs.get()
@@ -154,22 +156,16 @@ class Runner:
         features, cleaned = self._spec.features, self._clean(batch)
         if not len(cleaned.table):
             return
-        row_filter = features.preprocess if self._drops else None
+        row_filter = features.preprocess if self._spec.drops_invalid else None
         if sample := sample_batch(cleaned.table, features.columns, cleaned.shapes, row_filter):
             self._signature = self._network("describe", sample)
-            self._batch_size = self._spec.batch_size or self._batcher.sizes.rows_for(
-                self._signature
-            )
+            usual = self._batcher.sizes.rows_for(self._signature)
+            self._batch_size = self._spec.batch_size or usual
 
     def _predict(self, cleaned: CleanedRows, reasons: Reasons) -> Iterator[Scored]:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
-        cut: Callable[[CleanedRows, int, Reasons], Iterator[Converted]] = self._batcher.in_order
-        preprocess = self._spec.features.preprocess
-        if self._signature.per_token or (preprocess and not preprocess.may_pad):
-            cut = self._batcher.unpadded
-        elif self._signature.inputs and (is_seen := self._sees_padding(cleaned)) is not None:
-            cut = self._batcher.unpadded if is_seen else self._batcher.by_length
-        batches: Iterator[tuple[np.ndarray, Inputs]] = (
+        cut = self._way_to_cut(cleaned)
+        batches = (
             (rows, assemble_inputs(self._signature.inputs, arrays))
             for rows, arrays in cut(cleaned, self._batch_size, reasons)
         )
@@ -178,31 +174,48 @@ class Runner:
             reasons.update(renumbered(refused, rows))
             yield from ((rows[part], predicted) for part, predicted in parts)
 
-    def _sees_padding(self, cleaned: CleanedRows) -> bool | None:
-        """Whether the smallest row scores otherwise beside a larger one. None if not tried."""
-        preprocess = self._spec.features.preprocess
-        if not preprocess or preprocess.is_row_wise or self._spec.step:
-            return None
-        distinct, rows = np.unique(row_lengths(cleaned.table), return_index=True)
-        if len(distinct) < 2:
-            return None
+    def _way_to_cut(self, cleaned: CleanedRows) -> Cut:
+        """Sort rows by length where that saves padding, and pad none where padding would count."""
+        batcher, preprocess = self._batcher, self._spec.features.preprocess
+        if preprocess is None or not self._signature.inputs:
+            return batcher.in_order
+        if self._signature.per_token or not preprocess.may_pad:
+            return batcher.unpadded
+        if preprocess.is_row_wise:
+            return batcher.in_order
+        _, of_each_length = np.unique(row_lengths(cleaned.table), return_index=True)
+        if len(of_each_length) < 2:
+            return batcher.in_order
+        # Written text also changes with rounding, so a trial of it would prove nothing.
+        if self._spec.step and not self._spec.step.returns_numbers:
+            return batcher.by_length
+        try:
+            is_seen = self._sees_padding(preprocess, cleaned, of_each_length)
+        except Exception:  # The shortest row may be too short to be alone. Real errors come again.
+            return batcher.in_order
+        return batcher.unpadded if is_seen else batcher.by_length
 
-        def first_outputs(chosen: np.ndarray) -> np.ndarray:
-            arrays = preprocess(
-                to_arrays(cleaned.table.take(chosen), preprocess.columns, cleaned.shapes)
-            )
+    def _sees_padding(self, preprocess: Preprocess, cleaned: CleanedRows, rows: np.ndarray) -> bool:
+        """Whether the first of `rows`, which ascend in length, scores otherwise if it is padded."""
+
+        def arrays_of(*places: int) -> Arrays:
+            table = cleaned.table.take(rows[list(places)])
+            return preprocess(to_arrays(table, preprocess.columns, cleaned.shapes))
+
+        def first_output(arrays: Arrays, count: int) -> np.ndarray:
             inputs = assemble_inputs(self._signature.inputs, arrays)
-            ((_, predicted), *_), _ = self._network("predict", inputs, len(chosen))
-            return np.concatenate([np.ravel(each[0]) for each in predicted.values()])
+            ((_, predicted), *_), _ = self._network("predict", inputs, count)
+            return np.concatenate([n for each in predicted.values() for n in numbers_in(each[:1])])
 
-        with suppress(Exception):  # It may be too short to be alone. Real errors come again.
-            alone, padded = (
-                first_outputs(rows[:1]),
-                first_outputs(rows[[0, max(1, len(rows) // 4)]]),
-            )
-            tolerance = 1e-4 if self._spec.precision == "fp32" else 0.03
-            return bool(np.abs(alone - padded).max() > tolerance * np.abs(alone).max())
-        return None
+        # A fairly short neighbour is cheaper, but more bytes need not make more tokens.
+        single, pair = arrays_of(0), arrays_of(0, max(1, len(rows) // 4))
+        if shapes_of(single) == shapes_of(pair):
+            pair = arrays_of(0, -1)
+        alone, padded = first_output(single, 1), first_output(pair, 2)
+        if alone.shape != padded.shape:
+            return True
+        tolerance = 1e-4 if self._spec.precision == "fp32" else 0.03
+        return bool((np.abs(alone - padded) > tolerance * np.abs(alone).max(initial=0)).any())
 
 
 def _row_sizes(features: Features) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""`predictStep`: calls it, and holds what it returns to `outputSchema`."""
+"""`predictStep`: calls it, and checks what it returns against `outputSchema`."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -23,6 +23,10 @@ class PredictStep:
     """The pickled function."""
     schema: str
     heads: tuple[Head, ...]
+
+    @property
+    def returns_numbers(self) -> bool:
+        return any(numbers_in(pa.array([], head.data_type)) for head in self.heads)
 
     def predictor(
         self, framework: Framework, network: Any, precision: str
@@ -79,6 +83,21 @@ def without_tensors(
     return to_numpy(value) if is_tensor(value) else value
 
 
+def numbers_in(output: np.ndarray | pa.Array) -> list[np.ndarray]:
+    """List the numbers in an output, however deep in lists and structs, as flat arrays."""
+    if not isinstance(output, pa.Array):
+        return [np.ravel(output).astype(np.float64)]
+    if is_list(output.type):
+        return numbers_in(output.flatten())
+    if pa.types.is_struct(output.type):
+        return [each for member in output.flatten() for each in numbers_in(member)]
+    return numbers_in(output.to_numpy(zero_copy_only=False)) if _is_number(output.type) else []
+
+
+def _is_number(data_type: pa.DataType) -> bool:
+    return pa.types.is_integer(data_type) or pa.types.is_floating(data_type)
+
+
 def _typed(values: Any, wanted: pa.DataType, rows: int) -> pa.Array:
     is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
     if not is_sequence or len(values) != rows:
@@ -86,7 +105,7 @@ def _typed(values: Any, wanted: pa.DataType, rows: int) -> pa.Array:
     if not is_list(wanted) and getattr(values, "shape", ()) == (rows, 1):
         values = values[:, 0]
     array = _to_arrow(values)
-    if not _is_kin(array.type, wanted):
+    if not _may_cast(array.type, wanted):
         raise TypeError(f"An entry is {array.type}, and not {wanted}")
     return array.cast(wanted, safe=not pa.types.is_floating(wanted))
 
@@ -100,15 +119,15 @@ def _to_arrow(values: Any) -> pa.Array:
     return list_array(_to_arrow(flat), np.full(len(values), values.shape[1]))
 
 
-def _is_kin(found: pa.DataType, wanted: pa.DataType) -> bool:
+def _may_cast(found: pa.DataType, wanted: pa.DataType) -> bool:
     """Whether a cast keeps the meaning. Arrow would also turn a number into text, or a flag."""
     if pa.types.is_null(found) or found == wanted:
         return True
     if is_list(found) and is_list(wanted):
-        return _is_kin(found.value_type, wanted.value_type)
+        return _may_cast(found.value_type, wanted.value_type)
     if pa.types.is_struct(found) and pa.types.is_struct(wanted):
         same_names = [each.name for each in found] == [each.name for each in wanted]
-        return same_names and all(_is_kin(each.type, wanted[each.name].type) for each in found)
+        return same_names and all(_may_cast(each.type, wanted[each.name].type) for each in found)
     if pa.types.is_binary(found):  # TensorFlow's strings.
         return pa.types.is_string(wanted)
-    return all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in (found, wanted))
+    return _is_number(found) and _is_number(wanted)

@@ -6,6 +6,7 @@ import pytest
 from pyspark.ml.linalg import Vectors, VectorUDT
 
 from spark_dl_ml import ConfigError, DataError, EnsembleModel
+from spark_dl_ml.preprocess import PadSequences
 from tests.dataframes import blobs, frame, softmax, values
 from tests.tables import table
 
@@ -125,3 +126,38 @@ def test_predict_cuts_off_no_fraction(kit):
     assert whole.tolist() == pytest.approx(kit.predict(model.getModel(), np.float32([[2]]))[0])
     with pytest.raises(DataError, match="'n' takes whole numbers.*1.7"):
         model.predict(pd.DataFrame({"n": [1.7]}))
+
+
+SEQUENCES = [[1.0] * length for length in (2, 9, 1, 8, 2, 9, 1, 8)]
+
+
+@pytest.mark.one_framework
+def test_a_step_gets_rows_of_like_length(kit):
+    def widths(_, batch):
+        return [str(batch[1].shape[1])] * len(batch[1])
+
+    model = kit.Model(model=kit.mlp(1, 1), preprocess=PadSequences(), inferenceBatchSize=2)
+    model.setParams(predictStep=widths, outputSchema="string")
+    scored = model.predict(pd.DataFrame({"features": SEQUENCES}))
+    assert scored["prediction"].tolist() == [str(len(row)) for row in SEQUENCES]
+
+
+@pytest.mark.one_framework
+def test_a_step_that_ignores_padding_is_sorted_and_still_padded(kit):
+    def lengths(_, batch):
+        mask = np.asarray(batch[1])
+        return np.stack([mask.sum(1), np.full(len(mask), mask.shape[1] * 1e-6)], axis=1)
+
+    model = kit.Model(model=kit.mlp(1, 1), preprocess=PadSequences(), inferenceBatchSize=4)
+    scored = model.setPredictStep(lengths).predict(pd.DataFrame({"features": SEQUENCES}))
+    found = np.array(scored["prediction"].tolist())
+    assert found[:, 0].tolist() == list(map(len, SEQUENCES))
+    assert (found[:, 1] * 1e6).round().tolist() == [2, 9] * 4
+
+
+@pytest.mark.one_framework
+@pytest.mark.parametrize("step", [lambda _, batch: batch[0], lambda _, batch: batch[0][:, -1:]])
+def test_a_step_that_sees_padding_gets_none(kit, step):
+    model = kit.Model(model=kit.mlp(1, 1), preprocess=PadSequences(), predictStep=step)
+    scored = model.predict(pd.DataFrame({"features": SEQUENCES}))["prediction"].tolist()
+    assert scored == [step(None, [np.array([row])])[0].tolist() for row in SEQUENCES]
