@@ -40,7 +40,7 @@ class Int8Predictor:
 
     def __call__(self, inputs: Inputs) -> dict[str, np.ndarray]:
         # An export may fix an axis, as it does one that has length 1 in the example.
-        for example in (at_least_two_rows(inputs), inputs):
+        for example in (_at_least_two_rows(inputs), inputs):
             if session := next((each for each in self._sessions if each.takes(inputs)), None):
                 return session(inputs)
             self._sessions = [self._quantize(example), *self._sessions][:_MOST_SESSIONS]
@@ -56,7 +56,7 @@ class Int8Predictor:
             return _Session(f"{folder}/int8.onnx", self._threads)
 
 
-def at_least_two_rows(inputs: Inputs) -> Inputs:
+def _at_least_two_rows(inputs: Inputs) -> Inputs:
     return map_inputs(lambda rows: np.resize(rows, (max(2, len(rows)), *rows.shape[1:])), inputs)
 
 

@@ -205,7 +205,8 @@ class Runner:
         def first_output(arrays: Arrays, count: int) -> np.ndarray:
             inputs = assemble_inputs(self._signature.inputs, arrays)
             ((_, predicted), *_), _ = self._network("predict", inputs, count)
-            return np.concatenate([n for each in predicted.values() for n in numbers_in(each[:1])])
+            firsts = (_by_row(h, predicted[h.key], count)[:1] for h in self._signature.heads)
+            return np.concatenate([numbers for each in firsts for numbers in numbers_in(each)])
 
         # A fairly short neighbour is cheaper, but more bytes need not make more tokens.
         single, pair = arrays_of(0), arrays_of(0, max(1, len(rows) // 4))
