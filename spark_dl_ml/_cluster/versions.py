@@ -8,6 +8,7 @@ import threading
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ from spark_dl_ml._cluster import context, internals
 from spark_dl_ml._dependencies import ALWAYS, check_floors, version_of
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._log import log
-from spark_dl_ml._network import own_source
 from spark_dl_ml._version import __version__
+
+PACKAGE = __name__.partition(".")[0]
 
 _NEEDED = ("spark_dl_ml", *ALWAYS, "tqdm", "typing_extensions")
 
@@ -97,16 +99,16 @@ def ship(spark: SparkSession) -> None:
     application = internals.spark_context(spark) or spark
     with _lock:
         if application not in _served:
-            if not (context.shares_machine(spark) and version_of(own_source.PACKAGE)):
+            if not (context.shares_machine(spark) and version_of(PACKAGE)):
                 _send(spark)
             _served.add(application)
 
 
 def write_archive(folder: Path) -> str:
     with tempfile.TemporaryDirectory() as content:
-        own_source.copy_into(Path(content, "shipped"))
-        Path(content, f"{own_source.PACKAGE}.py").write_text(_STAND_IN)
-        name = folder / f"{own_source.PACKAGE}-{uuid.uuid4().hex}"
+        copy_source(Path(content, "shipped"))
+        Path(content, f"{PACKAGE}.py").write_text(_STAND_IN)
+        name = folder / f"{PACKAGE}-{uuid.uuid4().hex}"
         return shutil.make_archive(str(name), "zip", content)
 
 
@@ -119,3 +121,18 @@ def _send(spark: SparkSession) -> None:
     # A server may take no files. Then a task names what it lacks.
     with tempfile.TemporaryDirectory() as folder, suppress(PySparkException):
         spark.addArtifacts(write_archive(Path(folder)), pyfile=True)
+
+
+def copy_source(folder: Path) -> Path:
+    """Copy this package, from a folder or a zip, for a process that lacks it. Return the copy."""
+    _copy(resources.files(PACKAGE), folder / PACKAGE)
+    return folder / PACKAGE
+
+
+def _copy(source: Any, target: Path) -> None:
+    target.mkdir(parents=True)
+    for each in source.iterdir():
+        if each.is_file():
+            (target / each.name).write_bytes(each.read_bytes())
+        elif each.name != "__pycache__":
+            _copy(each, target / each.name)

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from spark_dl_ml._network.device import Device
-from spark_dl_ml._network.heads import Activations
+from spark_dl_ml._network.framework import Device
+from spark_dl_ml._network.links import Activations
 
 
 class Backend(ABC):

@@ -16,7 +16,8 @@ from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import backend, on_device_of
 from spark_dl_ml._network.framework import DeclaredInput, OwnCode
-from spark_dl_ml._network.heads import Link, link_of
+from spark_dl_ml._network.heads import Link
+from spark_dl_ml._network.links import link_of
 from spark_dl_ml._predict.steps import without_tensors
 
 OF_PREDICT = ("predict", "predict_on_batch", "make_predict_function")

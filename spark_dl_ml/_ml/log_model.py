@@ -16,11 +16,11 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, Schema
 from mlflow.types.schema import AnyType, Array, Object, Property
 
+from spark_dl_ml._cluster import versions
 from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._dependencies import ALWAYS
 from spark_dl_ml._ml.mlflow_runs import CLAIMED_TAG, LoggedFit, active_run
-from spark_dl_ml._network import own_source
 from spark_dl_ml._predict import pyfunc
 from spark_dl_ml._predict.frames import column_type
 from spark_dl_ml._predict.loaded_network import NetworkSpec
@@ -44,11 +44,11 @@ def log_model(name: str, scoring: ScoringPlan, options: dict[str, Any]) -> Any:
     options["artifact_path" if mlflow.__version__.startswith("2.") else "name"] = name
     with tempfile.TemporaryDirectory() as temporary:
         # The package travels with the model, so that serving needs no index that has it.
-        package = own_source.copy_into(Path(temporary))
+        package = versions.copy_source(Path(temporary))
         options["code_paths"] = [str(package), *(options.get("code_paths") or ())]
         pyfunc.write(scoring, folder := Path(temporary, "scoring"))
         return mlflow.pyfunc.log_model(
-            loader_module=own_source.PACKAGE, data_path=str(folder), **options
+            loader_module=versions.PACKAGE, data_path=str(folder), **options
         )
 
 
@@ -71,9 +71,7 @@ def _requirements(spec: NetworkSpec) -> list[str]:
     modules |= {module for helper, module in _BY_HELPER.items() if helper in named}
     modules |= {"onnx", "onnxruntime", "onnxscript"} if spec.precision == "int8" else set()
     installed = packages_distributions()
-    names = {
-        name for module in modules - {own_source.PACKAGE} for name in installed.get(module, ())
-    }
+    names = {name for module in modules - {versions.PACKAGE} for name in installed.get(module, ())}
     return sorted(f"{name}=={version(name).partition('+')[0]}" for name in names)
 
 

@@ -40,7 +40,7 @@ from spark_dl_ml._network.framework import (
     check_precision,
     load_framework,
 )
-from spark_dl_ml._network.heads import UNNAMED, Head, Role, with_task
+from spark_dl_ml._network.heads import UNNAMED, Head, Role, task_heads
 from spark_dl_ml._network.inputs import adapted, match_inputs, sample_batch
 from spark_dl_ml._network.pickling import (
     CODE_FILE,
@@ -94,7 +94,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         heads = self._heads or probing.heads_of_made_up_columns(
             load_framework(self._framework), self._as_scored, self
         )
-        (first, *_), task = with_task(heads), self.getTask()
+        (first, *_), task = task_heads(heads), self.getTask()
         return list(self._named(first if task == "auto" else replace(first, task=task)).classes)
 
     @property
@@ -220,7 +220,9 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         framework = load_framework(self._framework)
         if not framework.is_network(network := framework.adopt(model)):
             raise ConfigError(f"model must be a built {framework.name} network, not {network!r}.")
-        for warning in ignored.of_methods(network, framework.unused_methods(network), False):
+        for warning in ignored.unused_method_warnings(
+            network, framework.unused_methods(network), False
+        ):
             warn(warning, stacklevel=3)
         self._set(
             inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
@@ -351,7 +353,7 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
             framework.cut_at(self.getModel(), layer)  # It refuses a layer that is not there.
             return [Head(key=UNNAMED, shape=None, is_layer=True)]
         if self._heads:
-            chosen = () if task == "auto" else with_task(self._heads)
+            chosen = () if task == "auto" else task_heads(self._heads)
             return [replace(head, task=task) if head in chosen else head for head in self._heads]
         if self._fields and {f["name"] for f in self._fields} <= {c.name for c in features.columns}:
             raise ConfigError(

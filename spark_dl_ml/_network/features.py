@@ -100,7 +100,7 @@ class Features:
             self.types and [*self.types, *undescribed],
         )
 
-    def for_a_step(self, framework: Framework, network: Any) -> list["Features"]:
+    def step_groupings(self, framework: Framework, network: Any) -> list["Features"]:
         """List the groupings in which a step may take the columns: as they are named, or joined."""
         listed = self
         if any(each.name for each in framework.declared_inputs(network, len(self.entries))):
@@ -145,7 +145,7 @@ class Features:
         return self._ordered([*names, *[None] * count][:count])
 
     def check_order(self, framework: Framework, network: Any, between: str) -> None:
-        """Refuse columns that miss their namesakes, where the user's code stands `between`."""
+        """Refuse another order than the names ask for, where the user's code stands `between`."""
         named = self.by_parameters(framework, network)
         if named.entries != self.entries:
             raise ConfigError(

@@ -15,7 +15,9 @@ def own_methods(instance: object, libraries: tuple[str, ...]) -> list[str]:
     return sorted({name for cls in classes for name, each in vars(cls).items() if callable(each)})
 
 
-def of_hooks(callback: object, methods: Iterable[str], called: Collection[str]) -> list[str]:
+def unused_hook_warnings(
+    callback: object, methods: Iterable[str], called: Collection[str]
+) -> list[str]:
     def plain(name: str) -> str:
         name = name.lower().replace("_", "")
         for theirs, ours in _SYNONYMS:
@@ -31,7 +33,7 @@ def of_hooks(callback: object, methods: Iterable[str], called: Collection[str]) 
     ]
 
 
-def of_methods(network: object, names: list[str], trains: bool) -> list[str]:
+def unused_method_warnings(network: object, names: list[str], trains: bool) -> list[str]:
     instead = "trains it with the Params' loss and optimizer" if trains else "calls the network"
     return [
         f"{type(network).__name__} defines {', '.join(names)}, which "
@@ -49,5 +51,5 @@ def untrained_output(key: str, weights: list[str]) -> WrongResult:
     )
 
 
-def of_shadowed(param: str, by: str) -> str:
+def overruled_warning(param: str, by: str) -> str:
     return f"{param} does nothing, since {by}. Unset one of them."

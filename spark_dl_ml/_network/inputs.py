@@ -107,7 +107,7 @@ def input_choices(
     ]
 
 
-def for_a_step(
+def match_step(
     framework: Framework,
     network: Any,
     features: Features,
@@ -124,7 +124,7 @@ def for_a_step(
         choices = input_choices(framework, network, groupings[place[0]], sample)
         return first_that_works(choices, attempt, explain)
 
-    groupings = features.for_a_step(framework, network)
+    groupings = features.step_groupings(framework, network)
     return first_that_works([range(len(groupings))], grouped, lambda _, error: error)
 
 
@@ -268,7 +268,7 @@ def adapted(preprocess: Preprocess, load_network: Callable[[], Any]) -> Preproce
     return replace(preprocess, load=Pickled(Pickler.dumps(made, "preprocess")))
 
 
-def for_a_fit(preprocess: Preprocess, network: Any) -> Preprocess:
+def adapted_for_fit(preprocess: Preprocess, network: Any) -> Preprocess:
     """As `adapted`, but refuse one that cannot make a batch."""
     if not (own := adapted(preprocess, lambda: network)).may_pad:
         raise ConfigError(

@@ -23,9 +23,15 @@ from spark_dl_ml._data.columns import (
     moved,
 )
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRow
-from spark_dl_ml._network.device import Accelerator, Device
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.framework import Framework, OwnCode, Predict, load_framework
+from spark_dl_ml._network.framework import (
+    Accelerator,
+    Device,
+    Framework,
+    OwnCode,
+    Predict,
+    load_framework,
+)
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
 from spark_dl_ml._predict.steps import PredictStep

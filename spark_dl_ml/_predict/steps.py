@@ -14,7 +14,7 @@ from spark_dl_ml._errors import InvalidRow, WrongResult, outline
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._network.inputs import for_a_step
+from spark_dl_ml._network.inputs import match_step
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PredictStep:
                 predict(assemble_inputs(specs, sample))
             return specs
 
-        return for_a_step(framework, network, features, sample, attempt, "predictStep")
+        return match_step(framework, network, features, sample, attempt, "predictStep")
 
     def _columns(self, returned: Any, rows: int) -> dict[str, pa.Array]:
         keys = [head.key for head in self.heads]

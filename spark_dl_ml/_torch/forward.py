@@ -14,9 +14,10 @@ from torch import nn
 from spark_dl_ml._data.collator import Batch, as_one_value
 from spark_dl_ml._data.columns import Inputs, Shape, map_inputs
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._network.heads import Activations, Link, link_of
+from spark_dl_ml._network.heads import Link
+from spark_dl_ml._network.links import Activations, link_of
 from spark_dl_ml._predict.steps import without_tensors
-from spark_dl_ml._torch import internals, loose_tensors
+from spark_dl_ml._torch import internals, packing
 from spark_dl_ml._torch.half_precision import HALF_TYPES, is_half
 from spark_dl_ml._torch.rollback import rolled_back
 
@@ -188,7 +189,7 @@ def predictor(network: nn.Module, precision: str) -> Callable[[Inputs], dict[str
 
 def step_predictor(network: nn.Module, precision: str, step: Any) -> Callable[[Inputs], Any]:
     forward = Forward(network.eval(), precision)
-    loose_tensors.move(step, forward.device)
+    packing.move_loose_tensors(step, forward.device)
 
     @torch.no_grad()
     def predict(inputs: Inputs) -> Any:

@@ -11,7 +11,7 @@ from spark_dl_ml._network.ignored import own_methods
 from spark_dl_ml._network.pickling import CODE_FILE
 from spark_dl_ml._predict.onnx import Int8Predictor
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import captured, channels_last, forward, loose_tensors, packing, process
+from spark_dl_ml._torch import captured, channels_last, forward, packing, process
 from spark_dl_ml._torch.scoring import exporting, layers, lightning_hooks
 
 
@@ -54,7 +54,7 @@ class Torch(Framework):
         device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         network, _ = packing.unpack(files)
         assert network is not None
-        loose_tensors.move(network, device)
+        packing.move_loose_tensors(network, device)
         if gpu is not None and not [*network.parameters(), *network.buffers()]:
             # Inputs go where the network's first tensor is.
             network.register_buffer("_on_device", torch.empty(0), persistent=False)

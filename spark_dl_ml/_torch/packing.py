@@ -83,6 +83,20 @@ def duplicate(network: nn.Module) -> nn.Module:
         return copy.deepcopy(network, memo).cpu()
 
 
+def move_loose_tensors(owner: object, device: torch.device) -> None:
+    """Move the tensors that `Module.to` misses: those in closures and plain attributes.
+
+    They move in place, so that a callback that shares one goes on sharing it.
+    """
+    if device.type == "cpu":
+        return
+    # A strategy may shard the parameters before they move.
+    weights = set(owner.parameters()) if isinstance(owner, nn.Module) else set()
+    for tensor in set(TorchPickler.find(owner, torch.Tensor)) - weights:
+        if not is_lazy(tensor) and tensor.ndim:  # torch takes a scalar from any device.
+            tensor.data = tensor.data.to(device)
+
+
 def _refuse_bitsandbytes(network: nn.Module | None) -> None:
     """Its parameters keep their scales as attributes, which a file of tensors would lose."""
     for name, parameter in () if network is None else network.named_parameters():

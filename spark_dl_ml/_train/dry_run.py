@@ -11,7 +11,7 @@ from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.inputs import for_a_fit, shapes_of
+from spark_dl_ml._network.inputs import adapted_for_fit, shapes_of
 from spark_dl_ml._network.targets import Targets
 from spark_dl_ml._train.builder import NetworkBuilder
 from spark_dl_ml._train.config import TrainConfig
@@ -78,7 +78,7 @@ class DryRun:
         sizing = self._sizing(labels, shapes_of(sample), manifest)
         network, grouped, stored_type = self._build(sizing, features)
         self.features.check_preprocessed_order(self.builder.framework, network, made)
-        if preprocess and (own := for_a_fit(preprocess, network)) is not preprocess:
+        if preprocess and (own := adapted_for_fit(preprocess, network)) is not preprocess:
             preprocess, sample = own, sample | own.try_out(sample)[1]
         planner = Planner(
             builder=self.builder,

@@ -199,7 +199,7 @@ class Planner:
                 choices, lambda labels: self._try(network, match, trained, labels, True), explain
             )
 
-        return inputs.for_a_step(framework, network, features, self.sample, with_inputs, name)
+        return inputs.match_step(framework, network, features, self.sample, with_inputs, name)
 
     def _outputs(
         self, network: Any, specs: tuple[TensorSpec, ...]

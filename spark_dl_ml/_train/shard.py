@@ -16,7 +16,7 @@ from spark_dl_ml._data.collator import Batch, Collator
 from spark_dl_ml._data.columns import expanded, moved
 from spark_dl_ml._data.manifest import Totals
 from spark_dl_ml._data.prefetching import in_threads, prefetch
-from spark_dl_ml._network.device import Accelerator
+from spark_dl_ml._network.framework import Accelerator
 from spark_dl_ml._train import shuffle_buffer
 from spark_dl_ml._train.shuffle_buffer import taker
 

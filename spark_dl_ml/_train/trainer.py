@@ -10,7 +10,7 @@ import numpy as np
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
-from spark_dl_ml._network.device import Accelerator
+from spark_dl_ml._network.framework import Accelerator
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._train.config import TrainConfig

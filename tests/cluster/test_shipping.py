@@ -10,9 +10,9 @@ from tests.pages import ROOT
 
 COPY = """
 import pathlib, sys
-from spark_dl_ml._network import own_source
-print(own_source.__file__)
-own_source.copy_into(pathlib.Path(sys.argv[1]))
+from spark_dl_ml._cluster import versions
+print(versions.__file__)
+versions.copy_source(pathlib.Path(sys.argv[1]))
 """
 
 

@@ -179,18 +179,20 @@ def _unused_methods(network: keras.Model) -> list[str]:
 
 
 def _unused_in_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
-    yield from ignored.of_methods(network, _unused_methods(network), trains=True)
+    yield from ignored.unused_method_warnings(network, _unused_methods(network), trains=True)
     for callback in config.callbacks:
-        yield from ignored.of_hooks(callback, ignored.own_methods(callback, ("keras.",)), _HOOKS)
+        yield from ignored.unused_hook_warnings(
+            callback, ignored.own_methods(callback, ("keras.",)), _HOOKS
+        )
     for key, param, value in (
         ("learning_rate", "learningRate", config.learning_rate),
         ("global_clipnorm", "maxGradNorm", config.max_grad_norm),
     ):
         if value is not None and key in config.optimizer_params:
-            yield ignored.of_shadowed(f"optimizerParams[{key!r}]", f"{param} is set")
+            yield ignored.overruled_warning(f"optimizerParams[{key!r}]", f"{param} is set")
     is_built = isinstance(config.scheduler, keras.optimizers.schedules.LearningRateSchedule)
     if is_built and config.learning_rate is not None:
-        yield ignored.of_shadowed("learningRate", "lrScheduler sets rates of its own")
+        yield ignored.overruled_warning("learningRate", "lrScheduler sets rates of its own")
 
 
 def _unused_by_step(

@@ -6,7 +6,7 @@ from spark_dl_ml._ml import exporting
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._network.framework import PackedNetwork
-from spark_dl_ml._network.heads import with_task
+from spark_dl_ml._network.heads import task_heads
 
 M = TypeVar("M", bound=NetworkModel)
 
@@ -21,7 +21,7 @@ def make_model(cls: type[M], fit: Fit, network: PackedNetwork) -> M:
     model._inputs = exporting.describe_inputs(inputs)
     model._label_keys, model._keeps_order = fit.label_keys, fit.features.keeps_order
     model._logged = fit.logger.for_model(fit.result.kept_epoch)
-    tasks = {head.task for head in with_task(fit.plan.heads)}
+    tasks = {head.task for head in task_heads(fit.plan.heads)}
     keys = [column.key for spec in inputs for column in spec.columns]
     if keys != [each.key for each in fit.feature_columns] and model.getPreprocess() is None:
         # Columns went to inputs by name. Now order is enough.

@@ -58,7 +58,9 @@ def dry_run(network: Any, setup: TrainSetup, batch: Batch) -> DryRunReport:
             raise WrongResult(
                 f"callbacks takes instances of {package.__name__}.Callback, not {callback!r}."
             )
-        found += ignored.of_hooks(callback, ignored.own_methods(callback, LIBRARIES), hooks)
+        found += ignored.unused_hook_warnings(
+            callback, ignored.own_methods(callback, LIBRARIES), hooks
+        )
 
     params = {k: v for k, v in config.trainer_params.items() if k not in _FOR_REAL_ONLY}
     trial = replace(config, callbacks=[], trainer_params=params, precision="fp32")

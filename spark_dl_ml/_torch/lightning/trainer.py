@@ -17,7 +17,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._network.seeds import derive_seed
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import gathering, internals, loose_tensors, packing, process
+from spark_dl_ml._torch import gathering, internals, packing, process
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.lightning import assembly, old_hooks
 from spark_dl_ml._torch.training import state
@@ -118,7 +118,7 @@ class LightningTrainer(LoopingTrainer):
         if not module.training:  # As a fitted one is. Otherwise its layers' modes are meant.
             hold_frozen_statistics(module.train())
         for each in (module, self._config.augment):
-            loose_tensors.move(each, group.device)
+            packing.move_loose_tensors(each, group.device)
 
     def communication_seconds(self) -> float:
         return self._group.stopwatch.read()

@@ -15,7 +15,7 @@ from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._network.framework import OwnCode
 from spark_dl_ml._network.ignored import own_methods
 from spark_dl_ml._predict.onnx import muted_logging
-from spark_dl_ml._torch import loose_tensors, packing
+from spark_dl_ml._torch import packing
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 LIBRARIES = ("torch.", "lightning.", "pytorch_lightning.")
@@ -45,7 +45,7 @@ def as_scored(network: nn.Module, own_code: OwnCode) -> nn.Module:
     if own.intersection(_AT_THE_START):
         device: Any = network.device
         network = packing.duplicate(network).to(device)  # They may swap or merge its weights.
-        loose_tensors.move(network, device)
+        packing.move_loose_tensors(network, device)
     elif not has_step and not own & _OF_A_BATCH:
         return network
     return _Predicting(network, has_step)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from spark_dl_ml._errors import ConfigError, WrongResult, suggest
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._torch import half_precision, loose_tensors
+from spark_dl_ml._torch import half_precision, packing
 from spark_dl_ml._torch.captured import is_captured
 from spark_dl_ml._torch.training.inspection import is_builtin
 from spark_dl_ml._train.config import TrainConfig
@@ -84,7 +84,7 @@ class HeadLoss:
         return self.objective.family != "unknown" and is_builtin(self._function)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "HeadLoss":
-        loose_tensors.move(self._function, device)
+        packing.move_loose_tensors(self._function, device)
         if isinstance(self._function, nn.Module):
             self._function.to(device=device, dtype=dtype if self._reduction else None)
         return self

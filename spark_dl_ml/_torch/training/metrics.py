@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spark_dl_ml._errors import ConfigError, WrongResult, suggest
-from spark_dl_ml._torch import loose_tensors
+from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._train.metrics import NAMES, classifies
 from spark_dl_ml._train.objectives import Objective
@@ -78,7 +78,7 @@ class GatheredMetric:
             )
 
     def to(self, device: torch.device) -> "GatheredMetric":
-        loose_tensors.move(self._metric, device)
+        packing.move_loose_tensors(self._metric, device)
         self._metric.to(device)
         return self
 

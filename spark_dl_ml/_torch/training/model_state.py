@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import loose_tensors
+from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.half_precision import HALF_TYPES
 from spark_dl_ml._torch.training import losses, state, strategies
 from spark_dl_ml._torch.training.group import Group
@@ -80,7 +80,7 @@ class ModelState:
         """Make the changes to the network that must come before a strategy splits it."""
         network, parallelism = self.network, self._config.parallelism
         self._take_back = losses.lend(network, self._config)
-        loose_tensors.move(network, self._group.device)
+        packing.move_loose_tensors(network, self._group.device)
         factors = factors_by_name(self._config.rate_factors, network)
         named = network.named_parameters()
         self._held = [name for name, each in named if each.requires_grad and not factors[name]]

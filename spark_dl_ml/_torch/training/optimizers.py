@@ -253,11 +253,13 @@ def shadowed_params(config: TrainConfig, network: nn.Module, steps: int) -> list
         raise ConfigError("learningRateFactors freezes all that could train. Leave some out.")
     squared = {pattern: factor**2 for pattern, factor in spec.factors.items()}
     if squared != spec.factors and rates == first_rates(replace(spec, factors=squared)):
-        return [ignored.of_shadowed("learningRateFactors", "lrScheduler sets rates of its own")]
+        return [
+            ignored.overruled_warning("learningRateFactors", "lrScheduler sets rates of its own")
+        ]
     if rate and "lr" in config.optimizer_params:
-        return [ignored.of_shadowed("optimizerParams['lr']", "learningRate is set")]
+        return [ignored.overruled_warning("optimizerParams['lr']", "learningRate is set")]
     if rate and rates == first_rates(replace(spec, settings=spec.settings | {"lr": rate / 2})):
-        return [ignored.of_shadowed("learningRate", "lrScheduler sets rates of its own")]
+        return [ignored.overruled_warning("learningRate", "lrScheduler sets rates of its own")]
     return []
 
 

@@ -10,7 +10,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._network.seeds import derive_seed, seed_python
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import loose_tensors, process
+from spark_dl_ml._torch import packing, process
 from spark_dl_ml._torch.callback import Callback, TrainingState
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.training import cuda_graphs, state
@@ -62,7 +62,7 @@ class TorchTrainer(SteppingTrainer):
         self._watches_steps = any(each is not Callback.onStepEnd for each in hooks)
         may_replay = group.on_gpu and config.gpu_fast_paths and is_plain and not self._watches_steps
         self._picks_graphs = may_replay and config.compile == "auto"
-        loose_tensors.move(config.augment, group.device)
+        packing.move_loose_tensors(config.augment, group.device)
         if group.on_gpu and not splits_by_length(setup):  # Texts are grouped on the CPU.
             self.accelerator = process.accelerator(group.device.index, config.gpu_fast_paths)
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from spark_dl_ml._data.collator import Batch, as_given_to_a_step
 from spark_dl_ml._errors import ConfigError, WrongResult, outline
 from spark_dl_ml._network.targets import MADE_LABELS
-from spark_dl_ml._torch import loose_tensors
+from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.forward import Forward, by_key, forward_parameters
 from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses, StepOutput, output_for
 from spark_dl_ml._torch.training.metrics import as_number, total_of
@@ -142,7 +142,7 @@ class UserStep(Criterion):
         self._traits: StepTraits = setup.traits or StepTraits()
         self._step = setup.config.step
         self.name = "trainStep" if callable(self._step) else "With loss 'model', the model"
-        loose_tensors.move(self._step, forward.device)
+        packing.move_loose_tensors(self._step, forward.device)
         self.prefixes, self.weights, self.is_summed = [""], np.ones(1), [False]
         self.objectives = [Objective(name="trainStep", family="unknown")] * len(setup.heads)
         self.needs_lockstep = callable(self._step) or self._traits.gathers
