@@ -19,9 +19,9 @@ from benchmarks.harness import report, session, timed
 from spark_dl_ml._data.collator import Collator
 from spark_dl_ml._data.columns import TensorSpec
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._frames.schema import narrow
 from spark_dl_ml._ml.fit.sources import FrameSource
 from spark_dl_ml._ml.fit.transport import Rows, SharedStore
+from spark_dl_ml._network.features import narrow
 from spark_dl_ml._storage.store import temporary_store
 from spark_dl_ml._train.shard import Shard
 

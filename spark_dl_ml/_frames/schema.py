@@ -18,7 +18,7 @@ from spark_dl_ml._errors import ConfigError, DataError, suggest
 from spark_dl_ml._frames import raw_table, spark_types
 from spark_dl_ml._ml.params.groups import FeatureParams
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.framework import DeclaredInput, Framework
+from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.pickling import Pickled, Pickler
 from spark_dl_ml._predict.frames import plain_cells
 
@@ -239,21 +239,3 @@ def _for_preprocess(field: types.StructField, param: str, key: str) -> Column:
         depth=spark_types.depth(data_type),
         free_type=arrow_type,
     )
-
-
-def narrow(column: Column, needed: str) -> Column:
-    """Let doubles travel as float32, at half the cost, unless doubles or integers are needed."""
-    if column.dtype == "float64" and "float" in needed and needed != "float64":
-        return replace(column, dtype="float32")
-    return column
-
-
-def narrow_features(
-    features: Features, float_type: str, declared: Sequence[DeclaredInput] = ()
-) -> Features:
-    if features.preprocess:
-        return features
-    needs = [options[-1] for options in features.input_types(float_type, declared)]
-    pairs = zip(features.entries, needs, strict=True)
-    entries = tuple(tuple(narrow(column, need) for column in entry) for entry, need in pairs)
-    return replace(features, entries=entries)

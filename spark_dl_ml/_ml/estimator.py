@@ -14,7 +14,7 @@ from typing_extensions import Self
 from spark_dl_ml._cluster import paths
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._errors import ConfigError, DataError, warn
-from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.fit.fit import Fit, check, stage
 from spark_dl_ml._ml.fit.petastorm import PetastormSource
 from spark_dl_ml._ml.fit.recovery import describe_map
 from spark_dl_ml._ml.fit.sources import FrameSource, ParquetSource, Source
@@ -129,19 +129,14 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
 
     def _fit_source(self, source: Source) -> M:
         with Workspace() as workspace, self._custom_object_scope():
-            fit = self._new_fit(source, workspace, alone=True)
-            fit.check()
-            fit.stage()
+            fit = self._check_and_stage(source, workspace, alone=True)
             fit.launch(verbose=self.getVerbose())
             return self._make_model(fit)
 
     def _prepare(self, dataset: DataFrame, workspace: Workspace) -> Fit:
         """Check and stage one fit among many, which is launched later."""
         with self._custom_object_scope():
-            fit = self._new_fit(self._source(dataset), workspace, alone=False)
-            fit.check()
-            fit.stage()
-        return fit
+            return self._check_and_stage(self._source(dataset), workspace, alone=False)
 
     def _finish(self, fit: Fit) -> M:
         """Train a prepared fit to its end, and make its model."""
@@ -149,16 +144,16 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
             fit.launch()
         return self._make_model(fit)
 
-    def _new_fit(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
-        """Make a `Fit`. Only one that runs `alone` may log into the active MLflow run itself."""
+    def _check_and_stage(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
+        """Only a fit that runs `alone` may log into the active MLflow run itself."""
         here = active_run()
         run = (here or self._inherited_run) if self.getLogToMlflow() else None
         values = self.extractParamMap().items()
         params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
         logger = FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
         workspace.callback(logger.close)
-        own = self._fit_params(source)
-        return Fit(own, load_training(self._framework), source, workspace, logger, self._grid_point)
+        own, framework = self._fit_params(source), load_training(self._framework)
+        return stage(check(own, framework, source, workspace, self._grid_point), logger)
 
     def _make_model(self, fit: Fit) -> M:
         model = make_model(self._model_class, fit, fit.collect())

@@ -20,7 +20,7 @@ from spark_dl_ml._data.encode_table import ENCODING_FILE, EncodeTable
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames import raw_table
-from spark_dl_ml._frames.schema import Schema, narrow_features
+from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml import exporting, plots, probing
 from spark_dl_ml._ml.engine import Engine
 from spark_dl_ml._ml.fit_params import ShowsFitParams
@@ -32,7 +32,7 @@ from spark_dl_ml._ml.persistence import Persistent, SavedStage, StageReader
 from spark_dl_ml._ml.transform import transform
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import build_network, check_model
-from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.features import Features, narrow_features
 from spark_dl_ml._network.framework import (
     Framework,
     OwnCode,

@@ -221,3 +221,21 @@ class Features:
                 whole.insert(0, columns[0].dtype)
             result.append([dtype] if dtype else [*whole, float_type])
         return result
+
+
+def narrow(column: Column, needed: str) -> Column:
+    """Let doubles travel as float32, at half the cost, unless doubles or integers are needed."""
+    if column.dtype == "float64" and "float" in needed and needed != "float64":
+        return replace(column, dtype="float32")
+    return column
+
+
+def narrow_features(
+    features: Features, float_type: str, declared: Sequence[DeclaredInput] = ()
+) -> Features:
+    if features.preprocess:
+        return features
+    needs = [options[-1] for options in features.input_types(float_type, declared)]
+    pairs = zip(features.entries, needs, strict=True)
+    entries = tuple(tuple(narrow(column, need) for column in entry) for entry, need in pairs)
+    return replace(features, entries=entries)

@@ -1,32 +1,24 @@
 """Builds the network on the driver and runs a few rows through all that training will use."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
-from spark_dl_ml._data.columns import Arrays, Column, Shapes
+from spark_dl_ml._data.columns import Arrays, Shapes
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.features import Features, narrow, narrow_features
 from spark_dl_ml._network.inputs import adapted_for_fit, shapes_of
 from spark_dl_ml._network.targets import Targets
-from spark_dl_ml._train.builder import NetworkBuilder
 from spark_dl_ml._train.config import TrainConfig
-from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.objectives import Objective
 from spark_dl_ml._train.planner import Planner, TrainPlan
-from spark_dl_ml._train.sizing import NetworkSizer
-
-# Stands for a length that no row has shown yet. Most convolutions and poolings can take it.
-_SOME_LENGTH = 32
+from spark_dl_ml._train.sizing import NetworkBuilder, NetworkSizer
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """Tries a few rows on the driver, so that a mistake shows before any rank starts."""
+    """What the Params ask for. Trying it shows a mistake before any rank starts."""
 
     builder: NetworkBuilder
     features: Features
@@ -54,35 +46,73 @@ class DryRun:
             return None
         return known
 
-    def rough_network(self) -> Any | None:
-        """Build the network for made-up sizes, which is enough to show the types that it takes."""
-        shapes = {
-            column.key: (_SOME_LENGTH,) * (column.depth or 1)
-            if column.shape is None
-            else column.shape
-            for column in self.selection.columns
-        }
-        with suppress(ConfigError, DataError):
-            features = replace(self.features, shapes=None, types=None, preprocess=None)
-            return self._sizing(self.selection.labels, shapes, None).build(features)[0]
-        return None
+    def network_without_rows(self) -> Any | None:
+        """Return the network for `narrowed_for`, if it matters and needs no facts of the rows."""
+        builder = self.builder
+        if builder.framework.is_network(builder.model):
+            return builder.model
+        has_doubles = any(column.dtype == "float64" for column in self.selection.columns)
+        return builder.build({}) if has_doubles and not builder.needs else None
+
+    def narrowed_for(self, network: Any | None) -> "DryRun":
+        """Have doubles staged as float32, at half the cost, except where the network needs more.
+
+        That is where it takes doubles or integers. Without a network, all count as float32.
+        """
+        framework, features, selection = self.builder.framework, self.features, self.selection
+        float_type, declared, inputs = "float32", [], features
+        if network is not None:
+            float_type = framework.float_type(network)
+            if not framework.takes_whole_batch(network, self.config):
+                inputs = features.fitted_to(framework, network)
+                declared = framework.declared_inputs(network, len(inputs.entries))
+        by_key = {c.key: c for c in narrow_features(inputs, float_type, declared).columns}
+        entries = tuple(tuple(by_key[column.key] for column in entry) for entry in features.entries)
+        features = replace(features, entries=entries)
+        selection = replace(
+            selection,
+            features=features.columns,
+            labels=tuple(narrow(label, float_type) for label in selection.labels),
+            weight=selection.weight and narrow(selection.weight, float_type),
+        )
+        return replace(self, features=features, selection=selection)
 
     def run(self, sample: Arrays, manifest: Manifest | None) -> TrainPlan:
-        preprocess, features = self.features.preprocess, self.features
+        """Build the network and plan its fit. There is no `manifest` before staging."""
+        framework, features, preprocess = (
+            self.builder.framework,
+            self.features,
+            self.features.preprocess,
+        )
         made, results = preprocess.try_out(sample) if preprocess else ((), {})
         labels, weight = self.targets.resolve(made, self.config.step)
         if preprocess:
             taken = {column.key for column in (*labels, weight) if column}
             features = features.made_of([each for each in made if each.key not in taken])
-        sample = sample | results
-        sizing = self._sizing(labels, shapes_of(sample), manifest)
-        network, grouped, stored_type = self._build(sizing, features)
-        self.features.check_preprocessed_order(self.builder.framework, network, made)
+        sample, losses = sample | results, self.config.losses
+        if len(losses) != len(labels):  # Labels are optional only beside a loss of the user's own.
+            losses = (None,) * len(labels)
+
+        sizer = NetworkSizer(
+            builder=self.builder,
+            labels=labels,
+            objectives=list(map(framework.objective_of, losses)),
+            task=self.task,
+            shapes=shapes_of(sample),
+            manifest=manifest or Manifest(()),
+            input_facts=self.input_facts,
+        )
+        network, grouped = sizer.build(features)
+        stored_type = framework.float_type(network)
+        self.builder.widen(network)
+        self.features.check_preprocessed_order(framework, network, made)
         if preprocess and (own := adapted_for_fit(preprocess, network)) is not preprocess:
             preprocess, sample = own, sample | own.try_out(sample)[1]
+
         planner = Planner(
             builder=self.builder,
-            config=replace(self.config, losses=self._losses(labels)),
+            network=network,
+            config=replace(self.config, losses=losses),
             task=self.task,
             labels=labels,
             weight=weight,
@@ -91,57 +121,23 @@ class DryRun:
             validates=self.selection.validates,
             sample=sample,
             manifest=manifest,
-            feature_keys=[column.key for column in features.columns],
+            features=features,
             stored_type=stored_type,
         )
-        if not labels or self.builder.framework.takes_whole_batch(network, self.config):
-            sizing.check_kinds()
-            return planner.for_a_step(network, grouped)
-        match, objectives = planner.match(network, grouped)
+        if not labels or framework.takes_whole_batch(network, self.config):
+            sizer.check_kinds()
+            return planner.for_a_step(grouped)
+        match, objectives = planner.match(grouped)
         # Only the network that a builder returns can say which loss it was compiled with.
-        if self.selection.wants_moments and _told(objectives) != _told(sizing.objectives):
-            sizing = replace(sizing, objectives=objectives)
-            network, grouped, _ = self._build(sizing, features)
-            match, objectives = planner.match(network, grouped)
-        sizing.check_kinds()
-        return planner.for_losses(network, match, objectives)
-
-    def _build(self, sizing: NetworkSizer, features: Features) -> tuple[Any, Features, str]:
-        """Return the network to train, its grouping of the columns, and the type it came in."""
-        network, grouped = sizing.build(features)
-        stored_type = self.builder.framework.float_type(network)
-        self.builder.widen(network)
-        return network, grouped, stored_type
-
-    def _losses(self, labels: Sequence[Column]) -> tuple[Any, ...]:
-        """Return a loss for each label. Only a loss of the user's own has optional labels."""
-        given = self.config.losses
-        return given if len(given) == len(labels) else (None,) * len(labels)
-
-    def _sizing(
-        self, labels: Sequence[Column], shapes: Shapes, manifest: Manifest | None
-    ) -> NetworkSizer:
-        return NetworkSizer(
-            builder=self.builder,
-            labels=labels,
-            objectives=list(map(self.builder.framework.objective_of, self._losses(labels))),
-            task=self.task,
-            shapes=shapes,
-            manifest=manifest or Manifest(()),
-            input_facts=self.input_facts,
-        )
+        if self.selection.wants_moments and _kinds(objectives) != _kinds(sizer.objectives):
+            sizer = replace(sizer, objectives=objectives)
+            network, grouped = sizer.build(features)
+            self.builder.widen(network)
+            planner = replace(planner, network=network)
+            match, objectives = planner.match(grouped)
+        sizer.check_kinds()
+        return planner.for_losses(match, objectives)
 
 
-def _told(objectives: Sequence[Objective]) -> list[tuple[str, str | None]]:
+def _kinds(objectives: Sequence[Objective]) -> list[tuple[str, str | None]]:
     return [(each.family, each.link) for each in objectives]
-
-
-# A thread is worth waking for about this many multiply-adds of one layer, or 0.1 ms of a core.
-_PER_THREAD = 2_000_000
-
-
-def useful_threads(framework: TrainingFramework, plan: TrainPlan) -> int:
-    config, example = plan.setup.config, plan.setup.example
-    rows = min(config.batch_size, plan.setup.rows) / config.workers / config.accumulation_steps
-    layers: Sequence[int] = framework.multiply_adds(plan.network, example.inputs) or [0]
-    return max(1, int(fmean(layers) * rows / max(1, example.rows) / _PER_THREAD))

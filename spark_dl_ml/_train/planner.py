@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -25,41 +26,17 @@ from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import check_precision
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._network.inputs import InputMatch, first_that_works, resized, shapes_of
-from spark_dl_ml._train.builder import NetworkBuilder
+from spark_dl_ml._train.class_weights import weights_by_class
 from spark_dl_ml._train.config import TrainConfig
-from spark_dl_ml._train.labels import heads_for, weights_by_class
+from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.objectives import Objective, as_it_is, check_weights, target_type
+from spark_dl_ml._train.sizing import NetworkBuilder
 from spark_dl_ml._train.trainer import TrainSetup
-
-
-def usual_rows(config: TrainConfig) -> int:
-    """Count the rows that the network gets at once in a full step."""
-    return max(_micro_batches(config.batch_size, config))
-
-
-def check_all_fit(config: TrainConfig, manifest: Manifest, takes: Callable[[int], bool]) -> None:
-    for side, groups in (("training", manifest.train), ("validation", manifest.validation)):
-        rows = count_rows(groups)
-        for step in {min(rows, config.batch_size), rows % config.batch_size} - {0}:
-            for size in (size for size in _micro_batches(step, config) if not takes(size)):
-                raise ConfigError(
-                    f"The model takes batches of {usual_rows(config)} rows, but not one of {size}, "
-                    f"which {rows} {side} rows with batchSize {config.batch_size} would give it. "
-                    "Make the rows a multiple of batchSize, and that a multiple of numWorkers "
-                    "times accumulationSteps."
-                )
-
-
-def _micro_batches(step_rows: int, config: TrainConfig) -> set[int]:
-    def parts(rows: int, count: int) -> set[int]:
-        return {rows // count, -(-rows // count)} - {0}
-
-    shares = parts(step_rows, config.parallelism.replicas(config.workers))
-    return {size for share in shares for size in parts(share, config.accumulation_steps)}
-
 
 # An output that nothing bounds leaves 0 to 1 for the trial rows times one of these.
 _MAGNIFICATIONS = (1, 1e3, -1e3)
+# A thread is worth waking for about this many multiply-adds of one layer, or 0.1 ms of a core.
+_PER_THREAD = 2_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +63,20 @@ class TrainPlan:
         targets = self.collator.specs[len(self.collator.inputs) :]
         return [spec.columns[0].name for spec in targets if spec.columns[0].kind == "made"]
 
+    def useful_threads(self, framework: TrainingFramework) -> int:
+        """Estimate how many threads a rank's share of a step keeps busy."""
+        config, example = self.setup.config, self.setup.example
+        rows = min(config.batch_size, self.setup.rows) / config.workers / config.accumulation_steps
+        layers: Sequence[int] = framework.multiply_adds(self.network, example.inputs) or [0]
+        return max(1, int(fmean(layers) * rows / max(1, example.rows) / _PER_THREAD))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
+    """Plans one fit, either `for_losses` or `for_a_step`."""
+
     builder: NetworkBuilder
+    network: Any
     config: TrainConfig
     task: str
     labels: Sequence[Column]
@@ -100,41 +87,44 @@ class Planner:
     sample: Arrays
     """A few rows, with what `preprocess` makes of them."""
     manifest: Manifest | None
-    feature_keys: list[str]
-    """The features in the order of the Params."""
+    features: Features
+    """The columns, or the results of `preprocess`, in the order of the Params."""
     stored_type: str
     """The network's float type before it was widened."""
 
-    def match(self, network: Any, features: Features) -> tuple[InputMatch, list[Objective]]:
-        framework, usual = self.builder.framework, usual_rows(self.config)
+    @property
+    def framework(self) -> TrainingFramework:
+        return self.builder.framework
+
+    def match(self, features: Features) -> tuple[InputMatch, list[Objective]]:
+        """Find the form in which the network takes the features, and each label's objective."""
+        framework, network, usual = self.framework, self.network, _usual_rows(self.config)
         with self.builder.seeded():  # Lazy layers draw their weights now.
             match = inputs.match_inputs(framework, network, features, self.sample, usual)
-        heads = heads_for(self.labels, match.heads)
+        heads = _heads_for(self.labels, match.heads)
         trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
         return match, framework.objectives(network, self.config, heads, trial)
 
-    def for_losses(self, network: Any, match: InputMatch, objectives: list[Objective]) -> TrainPlan:
+    def for_losses(self, match: InputMatch, objectives: list[Objective]) -> TrainPlan:
         """Plan a fit in which each label's loss compares it with one of the network's outputs."""
-        framework, shapes = self.builder.framework, self._label_shapes()
-        float_type, fixed_rows = (
-            target_type(framework.float_type(network)),
-            self._fixed_rows(network, match),
-        )
+        shapes, fixed_rows = self._label_shapes(), self._fixed_rows(match)
         trained, choices, may_ignore = [], [], False
-        untrained = heads_for(self.labels, match.heads)
+        untrained = _heads_for(self.labels, match.heads)
         for label, head, objective in zip(self.labels, untrained, objectives, strict=True):
             trained.append(objective.attach(head, label, self.task))
-            choices.append(objective.align(trained[-1], label, shapes[label.key], float_type))
+            choices.append(
+                objective.align(trained[-1], label, shapes[label.key], self._target_type)
+            )
             if self.config.label_shapes and objective.family == "unknown":
                 choices[-1] = [replace(each, shape=shapes[label.key]) for each in choices[-1]]
             if values := self._values(label):
                 objective.check_values(trained[-1], choices[-1][0], values)
                 may_ignore |= label.kind == "made" or values.spans(objective.ignored_label)
             if self.manifest and objective.link == "probabilities" and head.link is None:
-                self._check_bounded(network, match, head, objective)
+                self._check_bounded(match, head, objective)
 
         def attempt(specs: tuple[TensorSpec, ...]) -> TrainPlan:
-            return self._try(network, match, trained, specs, may_ignore, fixed_rows)
+            return self._try(match, trained, specs, may_ignore, fixed_rows)
 
         def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
             pairs = "; ".join(
@@ -149,13 +139,46 @@ class Planner:
 
         return first_that_works(choices, attempt, explain)
 
-    def _check_bounded(
-        self, network: Any, match: InputMatch, head: Head, objective: Objective
-    ) -> None:
+    def for_a_step(self, features: Features) -> TrainPlan:
+        """Plan a fit whose step gets the whole batch. The network may have no output of its own."""
+        framework, network, shapes = self.framework, self.network, self._label_shapes()
+        name = "trainStep" if callable(self.config.step) else "The model's own step"
+        if self.config.step == "model" and self.preprocess:
+            self.preprocess.check(network)
+        if not framework.takes_by_name(network, [each.name for each in features.columns]):
+            if self.config.step == "model":
+                features = features.by_parameters(framework, network)
+            features.check_order(framework, network, name)
+
+        def with_inputs(specs: tuple[TensorSpec, ...]) -> TrainPlan:
+            match, trained = self._outputs(specs)
+            tasks = [head.task for head in trained] or [self.task] * len(self.labels)
+            choices = [
+                as_it_is(label, shapes[label.key], task, self._target_type)
+                for label, task in zip(self.labels, tasks, strict=True)
+            ]
+            for label, head, (spec, _) in zip(self.labels, trained, choices, strict=False):
+                if values := self._values(label):
+                    Objective(name=name, family="unknown").check_values(head, spec, values)
+
+            def explain(labels: tuple[TensorSpec, ...], error: str) -> str:
+                batch = self._collator(match, trained, labels).assemble(self.sample)
+                given = as_given_to_a_step(batch.arrays, self._keys(match))
+                return f"{name} failed on a trial batch, {outline(given)}. {error}" + (
+                    "\nIf it takes no label, set labelCol to ''." if self.labels else ""
+                )
+
+            return first_that_works(
+                choices, lambda labels: self._try(match, trained, labels, True), explain
+            )
+
+        return inputs.match_step(framework, network, features, self.sample, with_inputs, name)
+
+    def _check_bounded(self, match: InputMatch, head: Head, objective: Objective) -> None:
         """Refuse an output that is taken for probabilities, has no sigmoid, and leaves 0 to 1."""
-        framework, outputs = self.builder.framework, []
+        outputs = []
         trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
-        predict = framework.predictor(framework.copy(network), "fp32")
+        predict = self.framework.predictor(self.framework.copy(self.network), "fp32")
         for factor in _MAGNIFICATIONS:
             with suppress(Exception), self.builder.seeded():  # It may refuse such rows.
                 outputs.append(predict(map_inputs(partial(_times, factor), trial))[head.key])
@@ -165,54 +188,14 @@ class Planner:
                 f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}. {objective.link_advice}"
             )
 
-    def for_a_step(self, network: Any, features: Features) -> TrainPlan:
-        """Plan a fit whose step gets the whole batch. The network may have no output of its own."""
-        framework, shapes = self.builder.framework, self._label_shapes()
-        name = "trainStep" if callable(self.config.step) else "The model's own step"
-        if self.config.step == "model" and self.preprocess:
-            self.preprocess.check(network)
-        if not framework.takes_by_name(network, [each.name for each in features.columns]):
-            if self.config.step == "model":
-                features = features.by_parameters(framework, network)
-            features.check_order(framework, network, name)
-        float_type = target_type(framework.float_type(network))
-
-        def with_inputs(specs: tuple[TensorSpec, ...]) -> TrainPlan:
-            match, trained = self._outputs(network, specs)
-            tasks = [head.task for head in trained] or [self.task] * len(self.labels)
-            choices = [
-                as_it_is(label, shapes[label.key], task, float_type)
-                for label, task in zip(self.labels, tasks, strict=True)
-            ]
-            for label, head, (spec, _) in zip(self.labels, trained, choices, strict=False):
-                if values := self._values(label):
-                    Objective(name=name, family="unknown").check_values(head, spec, values)
-
-            def explain(labels: tuple[TensorSpec, ...], error: str) -> str:
-                batch = self._collator(network, match, trained, labels).assemble(self.sample)
-                given = as_given_to_a_step(batch.arrays, self._keys(match))
-                return f"{name} failed on a trial batch, {outline(given)}. {error}" + (
-                    "\nIf it takes no label, set labelCol to ''." if self.labels else ""
-                )
-
-            return first_that_works(
-                choices, lambda labels: self._try(network, match, trained, labels, True), explain
-            )
-
-        return inputs.match_step(framework, network, features, self.sample, with_inputs, name)
-
-    def _outputs(
-        self, network: Any, specs: tuple[TensorSpec, ...]
-    ) -> tuple[InputMatch, list[Head]]:
+    def _outputs(self, specs: tuple[TensorSpec, ...]) -> tuple[InputMatch, list[Head]]:
         """Find the heads, if the network can be called with these inputs, and each label's."""
-        framework = self.builder.framework
-        columns = [spec.columns[0] for spec in specs if len(spec.columns) == 1]
-        if len(columns) == len(specs) and framework.takes_by_name(
-            network, [c.name for c in columns]
-        ):
+        framework, network = self.framework, self.network
+        names = [spec.columns[0].name for spec in specs if len(spec.columns) == 1]
+        if len(names) == len(specs) and framework.takes_by_name(network, names):
             specs = tuple(
-                replace(s, columns=(replace(c, keyword=c.name),))
-                for s, c in zip(specs, columns, strict=True)
+                replace(spec, columns=(replace(spec.columns[0], keyword=name),))
+                for spec, name in zip(specs, names, strict=True)
             )
         match = InputMatch(specs, (), inputs.SAMPLE_ROWS)
         with suppress(ConfigError, DataError), self.builder.seeded():
@@ -224,23 +207,24 @@ class Planner:
             match = replace(match, heads=tuple(replace(h, task=self.task) for h in match.heads))
         if not self.labels or len(match.heads) < len(self.labels):
             return match, []
-        heads, trial = heads_for(self.labels, match.heads), assemble_inputs(specs, self.sample)
+        heads, trial = _heads_for(self.labels, match.heads), assemble_inputs(specs, self.sample)
         objectives = framework.objectives(network, self.config, heads, trial)
         triples = zip(objectives, heads, self.labels, strict=True)
         return match, [each.attach(head, label, self.task) for each, head, label in triples]
 
     def _try(
         self,
-        network: Any,
         match: InputMatch,
         trained: list[Head],
         labels: tuple[TensorSpec, ...],
         may_ignore: bool,
         fixed_rows: int | None = None,
     ) -> TrainPlan:
-        framework, sample = self.builder.framework, resized(self.sample, match.rows)
-        check_precision(self.config.precision, float_type := framework.float_type(network))
-        collator = self._collator(network, match, trained, labels)
+        """Run a step with the labels in this form. `may_ignore` says a loss may skip some."""
+        sample = resized(self.sample, match.rows)
+        float_type = self.framework.float_type(self.network)
+        check_precision(self.config.precision, float_type)
+        collator = self._collator(match, trained, labels)
         by_class = None if collator.class_weights is None else (*collator.class_weights.tolist(),)
         is_weighted = self.config.weighs_metrics and bool(self.weight)
         config = replace(self.config, weighs_metrics=is_weighted, class_weights=by_class)
@@ -249,12 +233,11 @@ class Planner:
                 "classWeight gives a class the weight 0, which hides its rows' weightCol from the "
                 "metrics. Give it a tiny weight, or filter its rows out."
             )
+        rows = count_rows(self.manifest.train) if self.manifest else 1000 * config.batch_size
         setup = TrainSetup(
             config=config,
             heads=tuple(trained),
-            rows=count_rows(self.manifest.train)
-            if self.manifest
-            else 1000 * self.config.batch_size,
+            rows=rows,
             rows_are_known=self.manifest is not None,
             validates=self.validates,
             example=collator.assemble(resized(sample, fixed_rows or 1)),
@@ -264,13 +247,13 @@ class Planner:
             batch_keys=self._keys(match),
         )
         with self.builder.seeded():
-            report = framework.dry_run(network, setup, collator.assemble(sample))
+            report = self.framework.dry_run(self.network, setup, collator.assemble(sample))
         held_out = report.directions if self.validates else {}
         by_key = {head.key: head for head in (*match.heads, *trained)}
         return TrainPlan(
-            network=network,
+            network=self.network,
             float_type=float_type,
-            input_settings=self._input_settings(network, match),
+            input_settings=self._input_settings(match),
             collator=collator,
             sample=sample,
             heads=tuple(by_key.values()),
@@ -280,30 +263,29 @@ class Planner:
             warnings=report.warnings,
         )
 
-    def _input_settings(self, network: Any, match: InputMatch) -> list[Any]:
+    def _input_settings(self, match: InputMatch) -> list[Any]:
         """List the shapes, the types before widening, and the order if names have changed it."""
-        framework, specs = self.builder.framework, match.inputs
+        framework, network, specs = self.framework, self.network, match.inputs
         stored = {framework.float_type(network): self.stored_type}
         settings: list[Any] = [
             (not s.varies and s.shape, stored.get(s.dtype, s.dtype)) for s in specs
         ]
         keys = [column.key for spec in specs for column in spec.columns]
-        is_moved = keys != self.feature_keys
+        is_moved = keys != [column.key for column in self.features.columns]
         return settings + keys * bool(is_moved and framework.parameter_names(network))
 
     def _collator(
-        self, network: Any, match: InputMatch, trained: list[Head], labels: tuple[TensorSpec, ...]
+        self, match: InputMatch, trained: list[Head], labels: tuple[TensorSpec, ...]
     ) -> Collator:
-        float_type = target_type(self.builder.framework.float_type(network))
         shapes = shapes_of(self.sample)
         weight = by_class = None
         if self.weight:
-            weight = TensorSpec(columns=(self.weight,), shape=(), dtype=float_type)
+            weight = TensorSpec(columns=(self.weight,), shape=(), dtype=self._target_type)
             if self.manifest and self.weight.kind != "made":
                 check_weights(self.weight, self.manifest.ranges[self.weight.key])
         if self.class_weight:
             by_class = weights_by_class(self.class_weight, self.labels, trained, self.manifest)
-            by_class = by_class.astype(float_type)
+            by_class = by_class.astype(self._target_type)
         return Collator(
             inputs=match.inputs,
             labels=tuple(
@@ -325,30 +307,78 @@ class Planner:
         weight = [self.weight.name] if self.weight else ["weight"] * bool(self.class_weight)
         return (*names, *(label.name for label in self.labels), *weight)
 
+    @property
+    def _target_type(self) -> str:
+        return target_type(self.framework.float_type(self.network))
+
     def _label_shapes(self) -> dict[str, tuple[int, ...]]:
         told = zip(self.labels, self.config.label_shapes or (), strict=False)
         return shapes_of(self.sample) | {label.key: shape for label, shape in told}
 
     def _values(self, column: Column) -> ValueRange | None:
-        """Return a label's range. Of one that is made, only the sample's is known."""
+        """Return a label's range. If `preprocess` makes it, only the sample's is known."""
         if self.manifest is None:
             return None
         if column.kind == "made":
             return ValueRange.of(self.sample[column.key])
         return self.manifest.ranges[column.key]
 
-    def _fixed_rows(self, network: Any, match: InputMatch) -> int | None:
+    def _fixed_rows(self, match: InputMatch) -> int | None:
+        """Return the network's batch size, if it does not take just any."""
+
         def takes(rows: int) -> bool:
             given = assemble_inputs(match.inputs, resized(self.sample, rows))
             with self.builder.seeded():
-                shapes = inputs.output_shapes(self.builder.framework, network, given) or {}
+                shapes = inputs.output_shapes(self.framework, self.network, given) or {}
             return shapes.get(match.heads[0].key) == (rows, *(match.heads[0].shape or ()))
 
-        if match.rows != usual_rows(self.config) or takes(match.rows + 1):
+        if match.rows != _usual_rows(self.config) or takes(match.rows + 1):
             return None
         if self.manifest:
-            check_all_fit(self.config, self.manifest, takes)
+            _check_batch_sizes(self.config, self.manifest, takes)
         return match.rows
+
+
+def _heads_for(labels: Sequence[Column], heads: Sequence[Head]) -> list[Head]:
+    """Give each label the output with its name. The others take the rest in order."""
+    if len(heads) < len(labels):
+        raise ConfigError(
+            f"labelCols has {len(labels)} labels, but the model returns {len(heads)} outputs. "
+            "Return a tuple or dict with one for each, or join the labels into one Vector."
+        )
+    by_key = {head.key: head for head in heads if not head.key.isdigit()}
+    named = [by_key.get(label.name) for label in labels]
+    rest = (head for head in heads if head not in named)
+    return [head or next(rest) for head in named]
+
+
+def _usual_rows(config: TrainConfig) -> int:
+    """Count the rows that the network gets at once in a full step."""
+    return max(_micro_batches(config.batch_size, config))
+
+
+def _check_batch_sizes(
+    config: TrainConfig, manifest: Manifest, takes: Callable[[int], bool]
+) -> None:
+    """Refuse a fit in which any batch has a size that the network does not take."""
+    for side, groups in (("training", manifest.train), ("validation", manifest.validation)):
+        rows = count_rows(groups)
+        for step in {min(rows, config.batch_size), rows % config.batch_size} - {0}:
+            for size in (size for size in _micro_batches(step, config) if not takes(size)):
+                raise ConfigError(
+                    f"The model takes batches of {_usual_rows(config)} rows, but not one of "
+                    f"{size}, which {rows} {side} rows with batchSize {config.batch_size} would "
+                    "give it. Make the rows a multiple of batchSize, and that a multiple of "
+                    "numWorkers times accumulationSteps."
+                )
+
+
+def _micro_batches(step_rows: int, config: TrainConfig) -> set[int]:
+    def parts(rows: int, count: int) -> set[int]:
+        return {rows // count, -(-rows // count)} - {0}
+
+    shares = parts(step_rows, config.parallelism.replicas(config.workers))
+    return {size for share in shares for size in parts(share, config.accumulation_steps)}
 
 
 def _times(factor: float, array: np.ndarray) -> np.ndarray:

@@ -140,7 +140,7 @@ def test_an_aggregate_is_computed_once(spark, kit, estimator, reason):
     params = {
         "preprocess": {"preprocess": lambda columns: np.array(columns["features"])},
         "doubles": {"model": kit.in_float64},
-        "doubles by shape": {"model": lambda input_shapes: kit.in_float64()},
+        "doubles by shape": {"model": lambda input_shapes: kit.in_float64(), "inputShapes": [[4]]},
     }
     estimator(**params[reason]).fit(sums.selectExpr("array(x, x, x, x) features", "0 label"))
     assert calls.value == 40

@@ -1,12 +1,18 @@
-"""What the driver tries before training: the GPUs, and what only the Model will do."""
+"""The driver's checks beside the dry run: of the GPUs, and of what the Model will output."""
 
 from dataclasses import replace
 
 from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.outputs import output_columns
+from spark_dl_ml._ml.params import unused
+from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS, TrainConfig
+from spark_dl_ml._train.dry_run import DryRun
 from spark_dl_ml._train.framework import TrainingFramework
+from spark_dl_ml._train.metrics import greater_is_better
 from spark_dl_ml._train.planner import TrainPlan
 from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker.rank import Resources, nothing
@@ -41,9 +47,32 @@ def _check_params(config: TrainConfig, on_gpu: bool) -> None:
         warn("precision 'tf32' does nothing, since this fit runs on CPUs.")
 
 
-def try_scoring(
+def check_outputs(
+    params: EstimatorParams,
+    schema: Schema,
+    dry_run: DryRun,
+    plan: TrainPlan,
+    step: PredictStep | None,
+) -> TrainPlan:
+    """Check the Params that depend on the network's outputs, and decide which way is better."""
+    heads = step.heads if step else plan.heads
+    schema.check_free(each.name for each in output_columns(params, heads))
+    unused.warn_of_output_params(params, heads)
+    with dry_run.builder.seeded():
+        _try_scoring(dry_run.builder.framework, plan, dry_run.features, step)
+    if (config := plan.setup.config).patience is None:
+        return plan
+    up = greater_is_better(
+        "earlyStoppingMetric", config.monitor, plan.directions, config.greater_is_better
+    )
+    config = replace(config, greater_is_better=up)
+    return replace(plan, setup=replace(plan.setup, config=config))
+
+
+def _try_scoring(
     framework: TrainingFramework, plan: TrainPlan, features: Features, step: PredictStep | None
 ) -> None:
+    """Try what only the Model will do: `preprocess` without the labels, and `predictStep`."""
     specs, count = plan.collator.inputs, len(features.columns)
     if preprocess := features.preprocess:
         has_labels = len(preprocess.columns) > count

@@ -17,13 +17,13 @@ def make_model(cls: type[M], fit: Fit, network: PackedNetwork) -> M:
     model = estimator._copyValues(cls()._resetUid(estimator.uid))
     inputs = fit.plan.collator.inputs
     model._packed, model._heads, model.history = network, fit.plan.heads, fit.history
-    model._fields = fit.source.schema.describe(fit.feature_columns)
+    model._fields = fit.source.schema.describe(fit.features.columns)
     model._inputs = exporting.describe_inputs(inputs)
     model._label_keys, model._keeps_order = fit.label_keys, fit.features.keeps_order
     model._logged = fit.logger.for_model(fit.result.kept_epoch)
     tasks = {head.task for head in task_heads(fit.plan.heads)}
     keys = [column.key for spec in inputs for column in spec.columns]
-    if keys != [each.key for each in fit.feature_columns] and model.getPreprocess() is None:
+    if keys != [each.key for each in fit.features.columns] and model.getPreprocess() is None:
         # Columns went to inputs by name. Now order is enough.
         names = [[column.name for column in spec.columns] for spec in inputs]
         model._set(featuresCols=[each if len(each) > 1 else each[0] for each in names])

@@ -13,12 +13,12 @@ from spark_dl_ml._storage.store import temporary_store
 
 
 class Workspace(ExitStack):
-    """Holds staged rows. All is removed when it closes, and so is never stale for a later fit."""
+    """Holds staged rows. It removes them when it closes, so a later fit sees no stale ones."""
 
     def __init__(self) -> None:
         super().__init__()
         self._transports: dict[str | None, Transport] = {}
-        self._rows: dict[object, Rows] = {}
+        self._rows: dict[tuple[object, Selection, int], Rows] = {}
         self._checked: set[object] = set()
         self._fits, self._is_alone = 0, False
 
@@ -41,6 +41,9 @@ class Workspace(ExitStack):
             kind = SharedStore if parent or engine.shares_machine else ThroughSpark
             self._transports[url] = kind(engine, self.enter_context(temporary_store(parent)))
         return self._transports[url]
+
+    def has_staged(self, source: Source, selection: Selection) -> bool:
+        return any(key[:2] == (source.identity, selection.cache_key) for key in self._rows)
 
     def rows(self, source: Source, selection: Selection, transport: Transport) -> Rows:
         """Stage the rows, unless another fit in this workspace has staged the same."""
