@@ -28,12 +28,12 @@ from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
 from spark_dl_ml._train.framework import load_training
 
-# The Model's values hold for a group as long as the estimator sets none of it.
+# Training a Model further keeps its values for each group in which the estimator sets nothing.
 _INHERITED = (("featuresCol", "featuresCols"), ("preprocess",), ("predictStep", "outputSchema"))
 
 
-def going_on_from(fitted: Any, estimator: Any, source: Source) -> Any:
-    """Return a copy of the estimator that has the Model's network, and Params where it has none."""
+def _training_further(fitted: Any, estimator: Any, source: Source) -> Any:
+    """Return a copy of the estimator with a fitted Model's network, and its Params if unset."""
     wanted = estimator._model_class
     if not isinstance(fitted, wanted):
         raise ConfigError(
@@ -169,7 +169,7 @@ class NetworkEstimator(BaseEstimator[M], EstimatorParams, Generic[M]):
 
     def _fit_params(self, source: Source) -> EstimatorParams:
         given = self.getModel()
-        return going_on_from(given, self, source) if isinstance(given, Model) else self
+        return _training_further(given, self, source) if isinstance(given, Model) else self
 
     def _contents(self) -> SavedStage:
         if not isinstance(fitted := self.getModel(), NetworkModel):

@@ -23,6 +23,7 @@ from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml import exporting, plots, probing
 from spark_dl_ml._ml.engine import Engine
+from spark_dl_ml._ml.features import resolve_features
 from spark_dl_ml._ml.fit_params import ShowsFitParams
 from spark_dl_ml._ml.mlflow_runs import LoggedFit
 from spark_dl_ml._ml.outputs import plan_scoring, predict_step_of
@@ -274,7 +275,9 @@ class NetworkModel(Model, ModelParams, ShowsFitParams, Persistent):
         if isinstance(encoder := self.getPreprocess(), EncodeTable):
             encoder._check_learned()
         params, framework = self._for_chosen_inputs(), load_framework(self._framework)
-        features = schema.features(params, framework, prefix, self._label_keys, passes_nulls)
+        features = resolve_features(
+            params, schema, framework, prefix, self._label_keys, passes_nulls
+        )
         features = replace(features, keeps_order=self._keeps_order)
         if features.preprocess is None:
             return features

@@ -71,13 +71,8 @@ def run(
     )
     call = Pickler.dumps((fn, tuple(args), dict(kwargs or {})), "fn or one of its arguments")
     main = partial(run_rank, Program(call=call, framework=framework))
-    given: dict[str, Any] = {
-        "batchSize": batchSize,
-        "preprocess": preprocess,
-        "shuffle": shuffle,
-        "seed": seed,
-    }
-    given |= {"storePath": storePath, "storageOptions": storageOptions}
+    given: dict[str, Any] = {"batchSize": batchSize, "preprocess": preprocess, "shuffle": shuffle}
+    given |= {"seed": seed, "storePath": storePath, "storageOptions": storageOptions}
     if data is None and (unused := [name for name, value in given.items() if value is not None]):
         raise ConfigError(f"{unused[0]} is for the rows in data, which is not set.")
     source = None if data is None else FrameSource(data)

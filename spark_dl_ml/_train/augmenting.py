@@ -1,4 +1,4 @@
-"""Calls `augment`, and holds it to returning what it was given."""
+"""Calls `augment`, and checks that it returns the same rows in the same form."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,15 +17,13 @@ def augmented(
     keys = list(inputs) if isinstance(inputs, dict) else None
     given = list(inputs.values()) if isinstance(inputs, dict) else inputs
     returned = function(as_one_value(inputs))
+    values = []
     if isinstance(returned, Mapping):
         values = [returned.get(key) for key in keys or ()] if len(returned) == len(given) else []
-    else:
-        values = (
-            [] if keys else list(returned) if isinstance(returned, tuple | list) else [returned]
-        )
-    if [tuple(getattr(each, "shape", ()))[:1] for each in values] != [(len(given[0]),)] * len(
-        given
-    ):
+    elif not keys:
+        values = list(returned) if isinstance(returned, tuple | list) else [returned]
+    rows = [tuple(getattr(each, "shape", ()))[:1] for each in values]
+    if rows != [(len(given[0]),)] * len(given):
         raise ConfigError(
             f"augment got {outline(as_one_value(inputs))}, but returned "
             f"{outline(returned)}. Return the inputs in the same form, with the same rows."

@@ -11,9 +11,9 @@ from spark_dl_ml._data.manifest import ValueRange
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._network.heads import Head, Link, squeezed
 
-# A label's range must span so many of its type's steps.
+# A label's range must span so many of the gaps between neighbouring float32 values.
 _FEWEST_STEPS = 1000
-# A smaller label that staging has left with one value is taken to be a constant.
+# A label with one value is a true constant below this size. Above it, staging may have rounded it.
 _LARGEST_CONSTANT = 1e5
 
 _IN_WORDS = {
@@ -62,7 +62,7 @@ class Objective:
         )
 
     def _check_link(self, head: Head) -> None:
-        # Without a link, an output may yet be probabilities. A second log-softmax changes nothing.
+        # An output with no known link may be probabilities. A second log-softmax changes nothing.
         fitting = {
             "logits": (None, "logits", "log_probabilities" if self.family == "classes" else None),
             "log_probabilities": ("log_probabilities",),
@@ -98,16 +98,16 @@ class Objective:
                 )
             positions = list(output)
             del positions[self.class_axis]
-            if self.takes_indices and _same(shape, tuple(positions)):
+            if self.takes_indices and _reshapes_safely(shape, tuple(positions)):
                 return [spec(tuple(positions), "int64")]
-            if self.takes_one_hot and _same(shape, output):
+            if self.takes_one_hot and _reshapes_safely(shape, output):
                 return [spec(output, float_type)]
             self._check_class_axis(label, shape, output)
-        elif _same(shape, output):
+        elif _reshapes_safely(shape, output):
             whole = [spec(output, "int64")] if self.family == "unknown" else []
             return [spec(output, float_type), *whole]
         elif self.family == "unknown" and head.task not in ("regression", "multilabel"):
-            return as_it_is(label, shape, head.task, float_type)
+            return label_types(label, shape, head.task, float_type)
         raise DataError(
             f"Label column {label.name!r} has shape {list(shape) or [1]} per row, but the model's "
             f"output has shape {list(output) or [1]}, which loss {self.name} cannot compare with "
@@ -193,7 +193,7 @@ def target_type(float_type: str) -> str:
     return "float64" if float_type == "float64" else "float32"
 
 
-def as_it_is(label: Column, shape: Shape, task: str, float_type: str) -> list[TensorSpec]:
+def label_types(label: Column, shape: Shape, task: str, float_type: str) -> list[TensorSpec]:
     """List the types in which the user's own code may take a label, likeliest first."""
     is_whole = label.is_integer and task not in ("regression", "multilabel")
     whole_first = is_whole or (task == "classification" and not shape)
@@ -211,7 +211,7 @@ def check_weights(column: Column, values: ValueRange) -> None:
         raise DataError(f"Weight column {column.name!r} is 0 in every row. Give some rows weight.")
 
 
-def _same(label: Shape, output: Shape) -> bool:
+def _reshapes_safely(label: Shape, output: Shape) -> bool:
     """Whether one can be reshaped to the other with no doubt about which value goes where."""
     label, output = squeezed(label), squeezed(output)
     return label == output or (prod(label) == prod(output) and 1 in (len(label), len(output)))

@@ -29,11 +29,11 @@ from spark_dl_ml._network.inputs import InputMatch, first_that_works, resized, s
 from spark_dl_ml._train.class_weights import weights_by_class
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.framework import TrainingFramework
-from spark_dl_ml._train.objectives import Objective, as_it_is, check_weights, target_type
+from spark_dl_ml._train.objectives import Objective, check_weights, label_types, target_type
 from spark_dl_ml._train.sizing import NetworkBuilder
 from spark_dl_ml._train.trainer import TrainSetup
 
-# An output that nothing bounds leaves 0 to 1 for the trial rows times one of these.
+# The trial rows are multiplied by each of these, which drives an unbounded output beyond 0 to 1.
 _MAGNIFICATIONS = (1, 1e3, -1e3)
 # A thread is worth waking for about this many multiply-adds of one layer, or 0.1 ms of a core.
 _PER_THREAD = 2_000_000
@@ -154,7 +154,7 @@ class Planner:
             match, trained = self._outputs(specs)
             tasks = [head.task for head in trained] or [self.task] * len(self.labels)
             choices = [
-                as_it_is(label, shapes[label.key], task, self._target_type)
+                label_types(label, shapes[label.key], task, self._target_type)
                 for label, task in zip(self.labels, tasks, strict=True)
             ]
             for label, head, (spec, _) in zip(self.labels, trained, choices, strict=False):
@@ -312,8 +312,8 @@ class Planner:
         return target_type(self.framework.float_type(self.network))
 
     def _label_shapes(self) -> dict[str, tuple[int, ...]]:
-        told = zip(self.labels, self.config.label_shapes or (), strict=False)
-        return shapes_of(self.sample) | {label.key: shape for label, shape in told}
+        given = zip(self.labels, self.config.label_shapes or (), strict=False)
+        return shapes_of(self.sample) | {label.key: shape for label, shape in given}
 
     def _values(self, column: Column) -> ValueRange | None:
         """Return a label's range. If `preprocess` makes it, only the sample's is known."""

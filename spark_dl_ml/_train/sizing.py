@@ -73,8 +73,8 @@ class NetworkSizer:
     @property
     def kinds(self) -> list[str | None]:
         """For each label, what its output is to be. None where neither loss nor task says."""
-        told = _KINDS.get(self.task)
-        return [told if each.family == "unknown" else each.family for each in self.objectives]
+        of_task = _KINDS.get(self.task)
+        return [of_task if each.family == "unknown" else each.family for each in self.objectives]
 
     def check_kinds(self) -> None:
         """Refuse a label that may be classes, which `data_summary` would call plain values."""

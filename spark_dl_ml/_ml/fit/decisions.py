@@ -1,4 +1,4 @@
-"""Logs what a fit has decided for the user, each with the Param that would decide it otherwise."""
+"""Tells the user what a fit has decided, and which Param changes each decision."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from spark_dl_ml._ml.fit.transport import Transport
 from spark_dl_ml._train.planner import TrainPlan
 from spark_dl_ml._train.trainer import EpochRecord
 
-# Below this, the wait for the first step would outweigh all others.
+# In a shorter time, most of the talk is only the wait for the first step.
 _LEAST_SECONDS = 2
 
 

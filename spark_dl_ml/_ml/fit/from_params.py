@@ -15,6 +15,7 @@ from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.features import resolve_features
 from spark_dl_ml._ml.params import converters
 from spark_dl_ml._ml.params.frameworks import LightningParams, TorchParams
 from spark_dl_ml._ml.params.groups import EstimatorParams, StepParams
@@ -27,8 +28,8 @@ from spark_dl_ml._train.config import Parallelism, TrainConfig
 
 def features_of(params: EstimatorParams, schema: Schema, framework: Framework) -> Features:
     passes_nulls = params.getHandleInvalid() == "pass"
-    found = schema.features(
-        params, framework, labels=label_names(params), passes_nulls=passes_nulls
+    found = resolve_features(
+        params, schema, framework, labels=label_names(params), passes_nulls=passes_nulls
     )
     return replace(found, keeps_order=params._keeps_order)
 

@@ -21,43 +21,6 @@ from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml._worker.channel import Message
 
 PATIENCE_SECONDS = 20.0
-
-
-class AsyncLogger:
-    """Makes the calls that it is sent one by one, in order."""
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._busy_since: float | None = None
-        threading.Thread(target=self._serve, daemon=True).start()
-
-    def send(self, call: Callable[[], None]) -> None:
-        self._calls.put(call)
-
-    def wait(self) -> bool:
-        """Wait until all calls are done, and return False if a single one takes too long."""
-        done = threading.Event()
-        self.send(done.set)
-        while not done.wait(0.05):
-            if (since := self._busy_since) and time.monotonic() - since > PATIENCE_SECONDS:
-                return False
-        return True
-
-    def _serve(self) -> None:
-        while True:
-            call = self._calls.get()
-            self._busy_since = time.monotonic()
-            with suppress(Exception):  # A call reports its own failure. The next must still go.
-                call()
-            self._busy_since = None
-            del call
-
-
-@cache
-def logger_for(server: str) -> AsyncLogger:
-    return AsyncLogger()
-
-
 _LONGEST_PARAM = 6000
 
 
@@ -74,10 +37,10 @@ class FitLogger:
         self._params = params if parent else {}
         self._epochs: dict[int, EpochRecord] = {}
         self._data: dict[str, Any] = {}
-        self._open: bool | None = None
+        self._has_begun = self._has_ended = False
         self._problem: str | None = None
         self._logged = LoggedFit()
-        # Only the async logger's thread touches these.
+        # Only the queue's thread touches these.
         self._client: Any = None
         self._run_id: str | None = None
 
@@ -95,13 +58,13 @@ class FitLogger:
         self._params |= params
 
     def begin(self) -> None:
-        if self._parent and self._open is None:
-            self._open = True
-            logger_for(self._parent.tracking_uri).send(partial(self._guard, self._start))
+        if self._parent and not self._has_begun:
+            self._has_begun = True
+            _queue_for(self._parent.tracking_uri).send(partial(self._guard, self._start))
             self._send(self._log_data)
 
     def receive(self, message: Message) -> None:
-        """Takes what a rank reports while it trains."""
+        """Take what a rank reports while it trains."""
         if "epoch" in message and "partial" not in message:
             self.catch_up([message])
 
@@ -121,17 +84,17 @@ class FitLogger:
         self._send(lambda: self._client.set_tag(self._run_id, name, value))
 
     def end(self, status: str) -> None:
-        if self._open:
+        if self._has_begun and not self._has_ended:
             if self._epochs and find_spec("matplotlib"):
                 self._send(partial(self._log_plot, [self._epochs[e] for e in sorted(self._epochs)]))
             self._send(partial(self._terminate, status))
-            self._open = False
+            self._has_ended = True
 
     def close(self) -> None:
-        if self._parent is None or self._open is None:
+        if not (self._parent and self._has_begun):
             return
-        self.end("KILLED")  # If it is still open, it was paused when its search broke off.
-        if not logger_for(self._parent.tracking_uri).wait():
+        self.end("KILLED")  # A fit that has not ended was paused when its search broke off.
+        if not _queue_for(self._parent.tracking_uri).wait():
             self._problem = self._problem or "The server does not answer."
         if self._problem:
             problem = re.sub(r"(?<=://)[^/@\s]*@", "", self._problem)
@@ -142,8 +105,8 @@ class FitLogger:
             if self._run_id:
                 self._guard(call)
 
-        if self._parent and self._open is not None:
-            logger_for(self._parent.tracking_uri).send(if_started)
+        if self._parent and self._has_begun:
+            _queue_for(self._parent.tracking_uri).send(if_started)
 
     def _guard(self, call: Callable[[], None]) -> None:
         started = time.monotonic()
@@ -210,6 +173,41 @@ class FitLogger:
     def _terminate(self, status: str) -> None:
         if self._parent and self._run_id != self._parent.id:
             self._client.set_terminated(self._run_id, status)
+
+
+class _CallQueue:
+    """Makes calls in order, on a thread that does not keep Python from exiting."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._busy_since: float | None = None
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def send(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+
+    def wait(self) -> bool:
+        """Wait until all calls are done, and return False if a single one takes too long."""
+        done = threading.Event()
+        self.send(done.set)
+        while not done.wait(0.05):
+            if (since := self._busy_since) and time.monotonic() - since > PATIENCE_SECONDS:
+                return False
+        return True
+
+    def _serve(self) -> None:
+        while True:
+            call = self._calls.get()
+            self._busy_since = time.monotonic()
+            with suppress(Exception):  # A call reports its own failure. The next must still go.
+                call()
+            self._busy_since = None
+            del call
+
+
+@cache
+def _queue_for(server: str) -> _CallQueue:
+    return _CallQueue()
 
 
 def _type_name(data_type: str | dict[str, Any]) -> str:
