@@ -30,13 +30,13 @@ _BY_HELPER = {"DecodeImages": "PIL", "Tokenize": "tokenizers"}
 _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
 
 
-def log_model(name: str, scoring: ScoringPlan, options: dict[str, Any]) -> Any:
+def log_model(name: str, scoring: ScoringPlan, fit: LoggedFit, options: dict[str, Any]) -> Any:
     inputs = {column.name: _input(column, scoring.handle_invalid) for column in scoring.columns}
     signature = ModelSignature(
         inputs=Schema(list(inputs.values())),
         outputs=Schema([ColSpec(_output_type(each), each.name) for each in scoring.outputs]),
     )
-    options = {"signature": signature} | options
+    options = {"signature": signature} | _with_own_record(name, fit, options)
     if not {"pip_requirements", "conda_env"} & options.keys():
         extra = options.pop("extra_pip_requirements", None) or []
         extra = [f"-r {extra}"] if isinstance(extra, str) else extra
@@ -101,12 +101,11 @@ def _output_type(output: OutputColumn) -> Any:
     return DataType.double if output.head.holds(output.role) == "double" else Array(DataType.double)
 
 
-# Gives a logged model the Params and metrics of its own fit. MLflow 3 would give it those of the
-# active run, which may be another fit's.
+def _with_own_record(name: str, fit: LoggedFit, options: dict[str, Any]) -> dict[str, Any]:
+    """Start the model's record with its own fit's Params and metrics, and return the new options.
 
-
-def with_own_record(name: str, fit: LoggedFit, options: dict[str, Any]) -> dict[str, Any]:
-    """Start the model's record, and return the options with which `log_model` completes it."""
+    MLflow 3 would give it those of the active run, which may be another fit's.
+    """
     if mlflow.__version__.startswith("2.") or options.get("model_id"):
         return options  # In MLflow 2 a model has neither.
     client, active = mlflow.MlflowClient(), active_run()

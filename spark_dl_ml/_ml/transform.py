@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from pyspark.sql import DataFrame, SparkSession
@@ -11,28 +10,20 @@ from spark_dl_ml._cluster import broadcast, context, executors
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
 from spark_dl_ml._ml.engine import Engine
+from spark_dl_ml._ml.model_state import ModelState
+from spark_dl_ml._ml.network_spec import network_spec
 from spark_dl_ml._ml.outputs import plan_scoring, with_label_index
 from spark_dl_ml._ml.params import unused
 from spark_dl_ml._ml.params.groups import OutputParams
 from spark_dl_ml._network.framework import PackedNetwork, load_framework
 from spark_dl_ml._network.heads import check_alike
-from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import ScoringPlan
 
 # A network is broadcast once, however many copies of its Model score with it.
 _shared: WeakKeyDictionary[PackedNetwork, broadcast.SharedFiles] = WeakKeyDictionary()
 
 
-class Scorer(Protocol):
-    """The part of a Model that `transform` uses."""
-
-    @property
-    def _network(self) -> PackedNetwork: ...
-
-    def _spec(self, schema: Schema, handle_invalid: str, prefix: str = "") -> NetworkSpec: ...
-
-
-def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame) -> DataFrame:
+def transform(models: Sequence[ModelState], params: OutputParams, dataset: DataFrame) -> DataFrame:
     """Add the mean of the models' outputs to `dataset`, in the columns that `params` name."""
     scoring = plan_for_tasks(models, params, dataset)
     Schema.of(dataset).check_free(output.name for output in scoring.outputs)
@@ -43,7 +34,7 @@ def transform(models: Sequence[Scorer], params: OutputParams, dataset: DataFrame
 
 
 def plan_for_tasks(
-    models: Sequence[Scorer], params: OutputParams, dataset: DataFrame
+    models: Sequence[ModelState], params: OutputParams, dataset: DataFrame
 ) -> ScoringPlan:
     schema = Schema.of(dataset)
     spark = dataset.sparkSession
@@ -53,7 +44,7 @@ def plan_for_tasks(
     executors.check_room_to_score(spark, 0 if has_gpu else sum(map(len, files)))
     networks = [
         replace(
-            model._spec(schema, params.getHandleInvalid(), prefix=f"m{index}_"),
+            network_spec(model, schema, params.getHandleInvalid(), prefix=f"m{index}_"),
             fetch=_share(spark, model._network).fetch,
         )
         for index, model in enumerate(models)

@@ -22,44 +22,6 @@ from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
 from spark_dl_ml._worker import environment, memory
 from spark_dl_ml._worker.rank import Resources
 
-
-def guarded(arguments: dict[str, sql.Column], columns: Sequence[Column]) -> dict[str, sql.Column]:
-    """Send nulls beside the integers, as one null makes pandas turn a whole batch into floats."""
-    result = dict(arguments)
-    for column in columns:
-        value = arguments[column.key]
-        if column.dtype == "int64" and column.depth:
-            result[column.key] = functions.when(~_has_null(value, column.depth), value)
-        elif column.dtype == "int64":
-            result[column.key] = functions.coalesce(value, functions.lit(0))
-            result[f"{column.key}_null"] = value.isNull()
-        elif pa.types.is_struct(column.cleaned_type):
-            result[f"{column.key}_null"] = value.isNull()
-    return result
-
-
-def to_arrow(arguments: dict[str, pd.Series], columns: Sequence[Column]) -> pa.RecordBatch:
-    known = {column.key: column.cleaned_type for column in columns if column.kind == "free"}
-    arrays = {}
-    for key, values in arguments.items():
-        nulls = arguments.get(f"{key}_null")
-        mask = None if nulls is None else nulls.to_numpy()
-        if isinstance(values, pd.DataFrame):
-            fields = [pa.array(values[field.name], field.type) for field in known[key]]
-            arrays[key] = pa.StructArray.from_arrays(
-                fields, fields=list(known[key]), mask=pa.array(mask)
-            )
-        else:
-            arrays[key] = pa.array(values, known.get(key), mask=mask)
-    return pa.RecordBatch.from_pydict(arrays)
-
-
-def _has_null(value: sql.Column, depth: int) -> sql.Column:
-    if depth == 0:
-        return value.isNull()
-    return value.isNull() | functions.exists(value, lambda element: _has_null(element, depth - 1))
-
-
 HAS_ARROW_UDF = hasattr(functions, "arrow_udf")
 
 
@@ -100,7 +62,7 @@ def _call(
     if in_arrow:
         udf = _arrow_udf(start, list(arguments), result)
     else:
-        arguments = guarded(arguments, scoring.columns)
+        arguments = _with_null_flags(arguments, scoring.columns)
         udf = _pandas_udf(start, list(arguments), scoring.columns, result)
     if scoring.handle_invalid == "skip":
         # Otherwise Spark pushes the filter below the UDF, and the network runs twice.
@@ -153,11 +115,50 @@ def _pandas_udf(
     def predict(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
         with start() as predictor:
             named = (dict(zip(keys, _as_list(series), strict=True)) for series in batches)
-            for outputs in predictor(to_arrow(each, inputs) for each in named):
+            for outputs in predictor(_from_pandas(each, inputs) for each in named):
                 # Backed by Arrow, a list goes back to Spark with no Python object per row.
                 yield pd.DataFrame(dict(zip(names, map(_to_pandas, outputs), strict=True)))
 
     return functions.pandas_udf(predict, result)  # type: ignore[call-overload]
+
+
+def _with_null_flags(
+    arguments: dict[str, sql.Column], columns: Sequence[Column]
+) -> dict[str, sql.Column]:
+    """Send nulls beside the integers, as one null makes pandas turn a whole batch into floats."""
+    result = dict(arguments)
+    for column in columns:
+        value = arguments[column.key]
+        if column.dtype == "int64" and column.depth:
+            result[column.key] = functions.when(~_has_null(value, column.depth), value)
+        elif column.dtype == "int64":
+            result[column.key] = functions.coalesce(value, functions.lit(0))
+            result[f"{column.key}_null"] = value.isNull()
+        elif pa.types.is_struct(column.cleaned_type):
+            result[f"{column.key}_null"] = value.isNull()
+    return result
+
+
+def _from_pandas(arguments: dict[str, pd.Series], columns: Sequence[Column]) -> pa.RecordBatch:
+    known = {column.key: column.cleaned_type for column in columns if column.kind == "free"}
+    arrays = {}
+    for key, values in arguments.items():
+        nulls = arguments.get(f"{key}_null")
+        mask = None if nulls is None else nulls.to_numpy()
+        if isinstance(values, pd.DataFrame):
+            fields = [pa.array(values[field.name], field.type) for field in known[key]]
+            arrays[key] = pa.StructArray.from_arrays(
+                fields, fields=list(known[key]), mask=pa.array(mask)
+            )
+        else:
+            arrays[key] = pa.array(values, known.get(key), mask=mask)
+    return pa.RecordBatch.from_pydict(arrays)
+
+
+def _has_null(value: sql.Column, depth: int) -> sql.Column:
+    if depth == 0:
+        return value.isNull()
+    return value.isNull() | functions.exists(value, lambda element: _has_null(element, depth - 1))
 
 
 def _to_pandas(values: pa.Array) -> Any:

@@ -16,6 +16,7 @@ from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._keras import model as keras_model
 from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._ml.network_spec import network_spec
 from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
@@ -82,7 +83,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
         self._prepare(scorer)
         schema = Schema.of(dataset)
         schema.check_free(names, "setOutputCols")
-        outputs = output_columns(scorer, scorer._spec(schema, "error").heads)
+        outputs = output_columns(scorer, network_spec(scorer, schema, "error").heads)
         if len(outputs) < len(labels):
             raise ConfigError(f"There are {len(labels)} labels, but only {len(outputs)} outputs.")
         by_label = {each.head.label: each for each in outputs}
