@@ -1,20 +1,20 @@
-"""Starts ranks as plain processes on loopback, as `launch` does in Spark's tasks."""
+"""Runs a stage's `RankTask` in plain processes, which stand for Spark's tasks."""
 
 import multiprocessing
 import signal
-import socket
-import warnings
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing import forkserver
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 
 import cloudpickle
 
-from spark_dl_ml._cluster.results import CRASHED, Failure
+from spark_dl_ml._cluster.jobs import Task
+from spark_dl_ml._cluster.rendezvous import Coordinator, RankTask
+from spark_dl_ml._cluster.results import CRASHED, Failure, root_cause
 from spark_dl_ml._errors import WorkerLost
-from spark_dl_ml._worker import gpus, processes
-from spark_dl_ml._worker.rank import Rank, Resources, nothing
+from spark_dl_ml._worker import gpus
+from spark_dl_ml._worker.rank import Resources
 
 # Forked from a server that has made the imports, a rank starts in a tenth of a second.
 _FORKING = multiprocessing.get_context("forkserver")
@@ -27,65 +27,60 @@ def start_importing():
 
 
 def launch(placement, main, receive):
-    world, resources = placement.workers, Resources(cores=1, gpu_address=None, local=True)
-    usable = resources.usable_gpus(placement.device)
+    # A GPU is chosen by the environment with which a process starts, so that takes another one.
+    given = Resources(cores=1, gpu_address=None, local=True, has_fresh_process=not gpus.visible())
+    placement = replace(placement, useful_threads=1)
+    task = cloudpickle.dumps(RankTask(main=main, placement=placement, resources=lambda: given))
     with ExitStack() as stack:
-        slots = [stack.enter_context(gpus.take_slot(usable, i, world)) for i in range(world)]
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in slots]
-        first = Rank(
-            index=0,
-            world=world,
-            resources=resources,
-            loader_threads=placement.cores or 1,
-            own_gpus=len({slot.gpu for slot in slots if slot.gpu}) == world,
-            timeout=placement.timeout,
-            secret="test",
-            send=nothing,
-            addresses=tuple(each.getsockname() for each in ports) if world > 1 else (),
-        )
         pipes = {}
-        for index, (slot, port) in enumerate(zip(slots, ports, strict=True)):
-            rank = replace(first, index=index, slot=slot, listener=port if world > 1 else None)
-            ours, theirs = _FORKING.Pipe(duplex=False)
-            process = _FORKING.Process(target=_run, args=(cloudpickle.dumps(main), rank, theirs))
-            with theirs, port:
+        for index in range(placement.workers):
+            ours, theirs = _FORKING.Pipe()
+            process = _FORKING.Process(target=_run, args=(task, index, theirs))
+            with theirs:
                 process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
             pipes[stack.enter_context(ours)] = index
-        return _collect(pipes, receive)
+        return _collect(pipes, Coordinator(placement.workers, receive))
 
 
-def _collect(pipes, receive):
-    results, lost = [None] * len(pipes), None
-    while pipes:
-        for pipe in wait(list(pipes)):
-            try:
-                kind, value = pipe.recv()
-            except EOFError:
-                raise WorkerLost(CRASHED, pipes[pipe]) from None
-            if kind == "message" and "warning" in value:
-                warnings.warn(value["warning"], stacklevel=1)
-            elif kind == "message":
-                receive(value)
-            elif kind == "result":
-                results[pipes.pop(pipe)] = value
-            elif value.is_secondary:  # That peer's own error is the one to show.
-                lost = value
-                del pipes[pipe]
-            else:
-                raise value.error()
-    if lost:
-        raise lost.error()
-    return results
+def _collect(pipes, coordinator):
+    returned, failures = [None] * len(pipes), []
+    while pipes and all(each.is_secondary for each in failures):
+        pipe = wait(list(pipes))[0]
+        try:
+            message = pipe.recv()
+        except (EOFError, ConnectionError):
+            raise WorkerLost(CRASHED, pipes[pipe]) from None
+        if "returned" in message:
+            returned[pipes.pop(pipe)] = message["returned"]
+        elif "failure" in message:
+            failures.append(message["failure"])
+            del pipes[pipe]
+        elif (answer := coordinator.handle(message)) is not None:
+            pipe.send(answer)
+    if failures:
+        raise root_cause(failures)
+    return coordinator.finish(returned)
 
 
-def _run(main, rank, pipe):
-    if not gpus.visible():  # This process is as fresh as a child would be.
-        processes.run_in_a_fresh_process = lambda main, rank: main(rank)
+@dataclass
+class _Sender:
+    pipe: Connection
+    has_given_up = False
+
+    def send(self, message):
+        self.pipe.send(message)
+        return True
+
+    def ask(self, question):
+        self.send({"question": question})
+        return self.pipe.recv()
+
+
+def _run(task, index, pipe):
     try:
-        rank = replace(rank, send=lambda message: pipe.send(("message", message)))
-        pipe.send(("result", cloudpickle.loads(main)(rank)))
+        pipe.send({"returned": cloudpickle.loads(task).run(Task(iter(()), index, _Sender(pipe)))})
     except Exception as error:
-        pipe.send(("failure", Failure.of(error, rank.index)))
+        pipe.send({"failure": Failure.of(error, index)})
     signal.pause()  # The others may still need its server. It is killed once all have answered.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from pyspark.sql import SparkSession
 
@@ -62,28 +63,28 @@ def most_slots(spark: SparkSession, cores_per_task: float) -> int | None:
     return most * int(cores(spark) / cores_per_task) or None
 
 
-def resources_of(spark: SparkSession) -> Callable[[], Resources]:
+def resources_of(spark: SparkSession, **known: Any) -> Callable[[], Resources]:
     """On the driver, make the function with which a task finds out its `Resources`."""
-    idle_seconds = context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS)
-    gpu_cores = _cores_for_a_gpu_task(spark)
-    return partial(task_resources, context.is_local(spark), idle_seconds, gpu_cores)
+    return partial(
+        task_resources,
+        local=context.is_local(spark),
+        idle_seconds=context.seconds(spark, "spark.dlml.gpuIdleSeconds", IDLE_SECONDS),
+        gpu_cores=_cores_for_a_gpu_task(spark),
+        **known,
+    )
 
 
-def task_resources(
-    local: bool, idle_seconds: float = IDLE_SECONDS, gpu_cores: int = 0
-) -> Resources:
-    """Describe what Spark gave to the task that calls this."""
+def task_resources(**known: Any) -> Resources:
+    """Describe what Spark gave to the task that calls this. `known` has the driver's part."""
     task = context.task()
     assigned = task.resources().get("gpu")
     return Resources(
         cores=max(1, int(task.cpus())),
         core_amount=float(getattr(task, "cpuAmount", task.cpus)()),  # Fractions came in Spark 4.3.
         gpu_address=assigned.addresses[0] if assigned and assigned.addresses else None,
-        gpu_cores=gpu_cores,
-        local=local,
         owner=os.getppid(),  # Spark's daemon, from which all Python workers of an executor fork.
-        idle_seconds=idle_seconds,
         adopt_files=internals.files_for_another_process(),
+        **known,
     )
 
 

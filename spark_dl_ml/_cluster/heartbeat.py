@@ -14,6 +14,8 @@ _REPLACED_SECONDS = 15
 
 @contextmanager
 def every_second(action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` in a thread for as long as the block runs."""
+
     def repeat() -> None:
         pause = 0.0
         while not done.wait(pause):
@@ -40,8 +42,8 @@ def beating(send: Callable[[Message], object], partition: int) -> Iterator[None]
         send(beat | {"last": True})
 
 
-def stand_by(send: Callable[[Message], object], partition: int) -> None:
-    """Wait to be killed, as a task's speculative copy. It returns if the driver is out of reach."""
+def wait_to_be_killed(send: Callable[[Message], object], partition: int) -> None:
+    """Keep a task's speculative copy idle. This returns if the driver is out of reach."""
     while send({"heartbeat": partition, "copy": True}):
         time.sleep(_SECONDS)
 

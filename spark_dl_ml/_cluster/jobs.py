@@ -26,32 +26,6 @@ from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._worker import channel, environment, memory
 
-
-@contextmanager
-def plain_ctrl_c() -> Iterator[None]:
-    """Set PySpark's handler aside: it calls the JVM during a read, and Py4J loses the interrupt."""
-    handler = signal.getsignal(signal.SIGINT)
-    is_sparks = str(getattr(handler, "__module__", "")).startswith("pyspark")
-    replaces = is_sparks and threading.current_thread() is threading.main_thread()
-    if replaces:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    except Exception as error:
-        if _follows_ctrl_c(error):  # Py4J may raise an error of its own while it cleans up.
-            raise KeyboardInterrupt from None
-        raise
-    finally:
-        if replaces:
-            signal.signal(signal.SIGINT, handler)
-
-
-def _follows_ctrl_c(error: BaseException | None) -> bool:
-    return error is not None and (
-        isinstance(error, KeyboardInterrupt) or _follows_ctrl_c(error.__context__)
-    )
-
-
 T = TypeVar("T")
 
 # After a failure, the other tasks get this long to end by themselves before they are killed.
@@ -65,10 +39,13 @@ class Task:
     batches: Iterator[pa.RecordBatch]
     partition: int
     driver: channel.Sender
-    route: results.Route
+    route: results.Route = results.THROUGH_SPARK
+    id: int = 0
+    """Spark's number for it, which no other task or attempt has."""
+    is_retry: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Watchdog:
     """When the driver gives up on a job, which Spark would wait for without end."""
 
@@ -95,27 +72,19 @@ def run(
     """
     spark = frame.sparkSession
     versions.ship(spark)
-    with plain_ctrl_c(), context.cancellable(spark) as cancel, results.Uploads() as uploads:
-        monitor = _JobMonitor(watch, receive, cancel, uploads)
+    with _plain_ctrl_c(), context.cancellable(spark) as cancel, results.Uploads() as uploads:
+        monitor = _JobMonitor(watch or Watchdog(math.inf), receive, cancel, uploads)
         try:
             with (
                 channel.listen(context.driver_host(spark), monitor.receive) as address,
                 heartbeat.every_second(monitor.poll),
             ):
+                route = results.THROUGH_SPARK
+                if watch:  # Only ranks are watched, and only they return weights.
+                    route = results.Route.of(spark, address, watch.timeout)
                 size = lazy_files.SMALL_BYTES if merge else lazy_files.CHUNK_BYTES
-                # Only ranks return weights.
-                route = results.Route.of(spark, address, watch.timeout) if watch else results.PLAIN
-                task = partial(
-                    _run_task,
-                    versions.SameRelease(),
-                    work,
-                    final,
-                    address,
-                    route,
-                    barrier,
-                    bool(watch),
-                    size,
-                )
+                plan = _TaskPlan(work, final, address, route, barrier, bool(watch), size)
+                task = partial(_run_task, versions.SameRelease(), plan)
                 options = {"profile": profile} if profile else {}
                 chunked = frame.mapInArrow(task, results.SCHEMA, barrier, **options)
                 if merge:
@@ -135,6 +104,31 @@ def run(
     return returned
 
 
+@contextmanager
+def _plain_ctrl_c() -> Iterator[None]:
+    """Set PySpark's handler aside: it calls the JVM during a read, and Py4J loses the interrupt."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_sparks = str(getattr(handler, "__module__", "")).startswith("pyspark")
+    replaces = is_sparks and threading.current_thread() is threading.main_thread()
+    if replaces:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    except Exception as error:
+        if _follows_ctrl_c(error):  # Py4J may raise an error of its own while it cleans up.
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if replaces:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _follows_ctrl_c(error.__context__)
+    )
+
+
 def _raise_if_known(error: Exception, reported: list[Failure]) -> None:
     """Raise our own error behind one that Spark raised, if there is any."""
     if failures := reported + Failure.quoted_in(error):
@@ -145,20 +139,16 @@ def _raise_if_known(error: Exception, reported: list[Failure]) -> None:
         raise explained from error
 
 
+@dataclass
 class _JobMonitor:
     """On the driver: collects failures, and cancels a job that has had one."""
 
-    def __init__(
-        self,
-        watch: Watchdog | None,
-        receive: channel.Receiver,
-        cancel: Callable[[], None],
-        uploads: results.Uploads,
-    ) -> None:
-        self._watch = watch or Watchdog(timeout=math.inf)
-        self._receive = receive
-        self._cancel = cancel
-        self._uploads = uploads
+    _watch: Watchdog
+    _receive: channel.Receiver
+    _cancel: Callable[[], None]
+    _uploads: results.Uploads
+
+    def __post_init__(self) -> None:
         self._heartbeats = heartbeat.HeartbeatMonitor(self._watch.timeout)
         self._deadline = math.inf
         self.failures: list[Failure] = []
@@ -191,34 +181,40 @@ class _JobMonitor:
         self._deadline = min(self._deadline, time.monotonic() + grace)
 
 
+@dataclass(frozen=True)
+class _TaskPlan:
+    work: Callable[[Task], Any]
+    final: tuple[type[Exception], ...]
+    address: channel.Address | None
+    route: results.Route
+    barrier: bool
+    is_watched: bool
+    chunk_bytes: int
+
+
 def _run_task(
-    _: versions.SameRelease,
-    work: Callable[[Task], Any],
-    final: tuple[type[Exception], ...],
-    address: channel.Address | None,
-    route: results.Route,
-    barrier: bool,
-    watched: bool,
-    chunk_bytes: int,
-    batches: Iterator[pa.RecordBatch],
+    _: versions.SameRelease, plan: _TaskPlan, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
+    """Run one task. Another release must find this name, to get as far as `SameRelease`."""
     environment.make_writable()
     memory.freeze_imports()
-    partition = context.task().partitionId()
-    with closing(channel.Sender(address)) as sender, ExitStack() as stack:
-        if watched and not context.task().attemptNumber():
+    in_spark = context.task()
+    partition, is_retry = in_spark.partitionId(), in_spark.attemptNumber() > 0
+    with closing(channel.Sender(plan.address)) as sender, ExitStack() as stack:
+        if plan.is_watched and not is_retry:
             stack.enter_context(heartbeat.beating(sender.send, partition))
+        task = Task(batches, partition, sender, plan.route, in_spark.taskAttemptId(), is_retry)
         try:
-            pickled = route.pack(work(Task(batches, partition, sender, route)))
-        except final as error:
+            pickled = plan.route.pack(plan.work(task))
+        except plan.final as error:
             pickled = pickle.dumps(failure := Failure.of(error, partition))
-            if not sender.send({"failure": vars(failure)}) and barrier:
+            if not sender.send({"failure": vars(failure)}) and plan.barrier:
                 # Only Spark can stop the others now. It quotes the first error that it gets.
                 time.sleep(_GRACE_SECONDS if failure.is_secondary else 0)
                 raise failure.for_spark() from None
     # Spark reuses a Python worker only if its input was read to the end.
     deque(batches, maxlen=0)
-    yield from results.to_rows(partition, pickled, chunk_bytes)
+    yield from results.to_rows(partition, pickled, plan.chunk_bytes)
 
 
 def _merge_task(

@@ -21,6 +21,8 @@ _REPLACEMENT_SECONDS = 20
 
 @dataclass(frozen=True)
 class Placement:
+    """The Params that decide where ranks run."""
+
     workers: int
     device: str
     interface: str | None
@@ -28,11 +30,11 @@ class Placement:
     cores: int | None = None
     """`coresPerWorker`."""
     executors: int | None = None
-    """The most cores for a rank, where `cores` is unset and Spark's own choice is not kept."""
+    """The cores that a rank may take where `cores` is unset. Without it, those of its task."""
     useful_threads: int | None = None
-    """The most of those that its network takes. `preprocess` takes them all."""
-    makes_do: bool = False
-    """Whether it goes on with fewer workers, if executors do not come."""
+    """The most threads that the network gains from. `preprocess` uses all of the rank's cores."""
+    accepts_fewer: bool = False
+    """Whether the fit goes on with fewer workers if executors do not come, as after losing one."""
 
     def profile(self, spark: SparkSession) -> Any:
         """Ask for more cores or a whole GPU for each rank, where Spark's other tasks get less."""
@@ -54,7 +56,7 @@ class Placement:
     def with_spare_cores(
         self, spark: SparkSession, useful: int, fits: int, wants_all: bool
     ) -> "Placement":
-        """Take `useful` cores for each rank, or all, as one of so many fits that share Spark."""
+        """Give each rank up to `useful` idle cores, or all, while `fits` fits share Spark."""
         if self.cores or self._gpus_of_an_executor(spark):
             return self
         spare = executors.spare_cores(spark, self.workers, fits) if fits else 0
@@ -64,33 +66,37 @@ class Placement:
         # Executors may differ in size.
         return self if wider.profile(spark) and (wider.slots(spark) or 0) < self.workers else wider
 
-    def holding_cores(self, spark: SparkSession) -> AbstractContextManager[None]:
+    def claim_cores(self, spark: SparkSession) -> AbstractContextManager[None]:
         usual = executors.task_core_amount(spark)
         cores = self.cores or self.spare_cores or usual
-        is_beyond_sparks = cores > usual and not self.profile(spark)
-        return executors.claim_cores(spark, cores * self.workers, is_beyond_sparks)
+        is_unknown_to_spark = cores > usual and not self.profile(spark)
+        return executors.claim_cores(spark, cores * self.workers, is_unknown_to_spark)
 
-    def gathers(self, spark: SparkSession) -> bool:
-        """Whether the ranks need an ordinary stage, since a barrier stage brings no executors."""
+    def needs_ordinary_stage(self, spark: SparkSession) -> bool:
+        """Whether the ranks must do without a barrier stage, for which Spark adds no executors."""
         if self.workers == 1 or not context.is_elastic(spark):
             return False
         slots = self.slots(spark)
         return context.allocates_dynamically(spark) or (slots is not None and slots < self.workers)
 
     def check(self, spark: SparkSession, packages: Sequence[str]) -> None:
-        """Refuses what cannot work, with at most one tiny job."""
+        """Refuse what cannot work, with at most one tiny job."""
         self.check_settings(spark)
         if context.shares_machine(spark):
             versions.compare([_inspect(self.interface, packages, None)])
             return
-        visitor = replace(self, workers=1) if self.gathers(spark) else self
-        found = visitor._visit(spark, packages, None if self.slots(spark) else self.timeout)
+        trial = replace(self, workers=1) if self.needs_ordinary_stage(spark) else self
+        found = trial._inspect_executors(
+            spark, packages, None if self.slots(spark) else self.timeout
+        )
         if found is None:
-            raise self.too_many(f"Spark did not start that many in {self.timeout:g} seconds")
+            raise self.too_many_workers(
+                f"Spark did not start that many in {self.timeout:g} seconds"
+            )
         versions.compare(found)
 
     def check_settings(self, spark: SparkSession) -> None:
-        """Refuses what Spark's settings and slots show to be hopeless. It runs no job."""
+        """Refuse what Spark's settings and slots show to be hopeless. It runs no job."""
         self._check_encryption(spark)
         whole = context.number(spark, "spark.task.resource.gpu.amount") >= 1
         if self._gpus_of_an_executor(spark) and not (whole or context.takes_profiles(spark)):
@@ -103,8 +109,8 @@ class Placement:
                 f"coresPerWorker is {self.cores}, but an executor has only {cores}. Lower it, or "
                 "give Spark more cores."
             )
-        if self.gathers(spark):
-            return self._check_gathering(spark)
+        if self.needs_ordinary_stage(spark):
+            return self._check_dynamic_allocation(spark)
         patience = 0 if context.is_local(spark) else _START_UP_SECONDS - context.age_seconds(spark)
         self._wait_for_slots(spark, patience)
         # A lone worker's own task waits, which also brings executors under dynamic allocation.
@@ -112,22 +118,24 @@ class Placement:
         if slots and self.cores and not self.profile(spark):
             slots = min(slots, executors.count(spark) * (executors.cores(spark) // self.cores))
         if slots is not None and self.workers > max(1, slots):
-            raise self.too_many(f"Spark can run only {slots} tasks at once")
+            raise self.too_many_workers(f"Spark can run only {slots} tasks at once")
 
     def after_losing(self, spark: SparkSession, lost: WorkerLost) -> "Placement":
         """Wait for a lost worker's replacement, and else return a placement with fewer."""
         if context.is_elastic(spark) and context.is_classic(spark):
-            if not (self.makes_do and isinstance(lost, SlotsLost)):
-                return replace(self, makes_do=True)  # Only tasks that wait bring a replacement.
+            if not (self.accepts_fewer and isinstance(lost, SlotsLost)):
+                return replace(
+                    self, accepts_fewer=True
+                )  # Only tasks that wait bring a replacement.
             return replace(self, workers=max(1, min(self.slots(spark) or 0, self.workers)))
         patience = min(self.timeout, _REPLACEMENT_SECONDS)
         if (slots := self._wait_for_slots(spark, patience)) is not None:
             return replace(self, workers=max(1, min(slots, self.workers)))
-        if self.workers == 1 or self._visit(spark, (), patience) is not None:
+        if self.workers == 1 or self._inspect_executors(spark, (), patience) is not None:
             return self
         return replace(self, workers=self.workers - 1).after_losing(spark, lost)
 
-    def too_many(self, problem: str) -> ConfigError:
+    def too_many_workers(self, problem: str) -> ConfigError:
         each = f", with {self.cores} cores each (coresPerWorker)" if self.cores else ""
         return ConfigError(
             f"numWorkers is {self.workers}{each}, but {problem}, and all workers must run "
@@ -153,7 +161,7 @@ class Placement:
                 f"encryption. If you trust the disks, {allow}."
             )
 
-    def _check_gathering(self, spark: SparkSession) -> None:
+    def _check_dynamic_allocation(self, spark: SparkSession) -> None:
         if not context.is_classic(spark):
             raise ConfigError(
                 f"numWorkers is {self.workers}, but while spark.dynamicAllocation.enabled is true "
@@ -162,7 +170,9 @@ class Placement:
             )
         most = executors.most_slots(spark, max(self.cores or 0, executors.task_core_amount(spark)))
         if most and most < self.workers:
-            raise self.too_many(f"spark.dynamicAllocation.maxExecutors allows only {most} tasks")
+            raise self.too_many_workers(
+                f"spark.dynamicAllocation.maxExecutors allows only {most} tasks"
+            )
 
     def _wait_for_slots(self, spark: SparkSession, patience: float) -> int | None:
         deadline = time.monotonic() + (patience if self.workers > 1 else 0)
@@ -183,16 +193,16 @@ class Placement:
             if up >= asked or slots * asked < self.workers * up:
                 return slots
             if time.monotonic() > deadline:
-                raise self.too_many(
+                raise self.too_many_workers(
                     f"after {self.timeout:g} seconds (timeout) only {up} of the {asked} executors "
                     "that Spark asked for had started"
                 )
             time.sleep(0.2)
 
-    def _visit(
+    def _inspect_executors(
         self, spark: SparkSession, packages: Sequence[str], patience: float | None
     ) -> list[dict[str, str | None]] | None:
-        """Runs a task where each rank would. None if they did not all start in time."""
+        """List the packages where each rank would run. None if not all tasks start in time."""
         deadline = None if patience is None else time.monotonic() + patience
 
         def too_late(has_started: bool) -> Exception | None:

@@ -145,8 +145,8 @@ class Route:
         )
 
 
-PLAIN = Route(None, 0, {})
-"""Through Spark, whatever the size."""
+THROUGH_SPARK = Route(None, 0, {})
+"""The route that uploads nothing and refuses nothing, whatever the size."""
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def _installed() -> tuple[str, ...]:
 
 
 def identity(gpu: str) -> str:
-    """Names a GPU across the cluster, whether this process knows it by number or by UUID."""
+    """Name a GPU across the cluster, whether this process knows it by number or by UUID."""
     if not gpu.isdigit():
         return gpu
     known = _installed()
@@ -64,11 +64,6 @@ def identity(gpu: str) -> str:
 def whole_card(gpu: str) -> str | None:
     """Return a GPU's identity, or None for a MIG slice, between which NCCL does not work."""
     return None if gpu.startswith(_SLICE) else identity(gpu)
-
-
-def only(gpu: str | None) -> dict[str, str]:
-    """Make the environment in which a new process sees this GPU alone, or none."""
-    return {VISIBLE: gpu or ""}
 
 
 def from_address(address: str) -> str:
@@ -94,7 +89,7 @@ def from_address(address: str) -> str:
 
 @contextmanager
 def take_slot(gpus: Sequence[str], local_rank: int = 0, local_world: int = 1) -> Iterator[Slot]:
-    """Holds a slot on the least busy of this rank's share of `gpus`, or with none on the CPU.
+    """Hold a slot on the least busy of this rank's share of `gpus`, or with none on the CPU.
 
     `local_world` ranks of one fit are on this machine. Their shares overlap only if they must.
     """

@@ -15,6 +15,9 @@ from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker.channel import Message
 
 LOOPBACK = "127.0.0.1"
+IDLE_SECONDS = 60.0
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def own_addresses() -> dict[str, str]:
@@ -40,8 +43,15 @@ def interface_settings(interface: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
-def choose_address(executor: str, driver: str) -> str:
-    """Choose this machine's address, from what Spark calls it and the driver's machine."""
+def choose_address(interface: str | None, executor: str, driver: str | None) -> str:
+    """Choose this machine's address, from Spark's names for it and for the driver's machine.
+
+    In local mode `driver` is None.
+    """
+    if interface:
+        return address_of(interface)
+    if driver is None:
+        return LOOPBACK
     own = own_addresses()
     for given in (executor, os.environ.get("SPARK_LOCAL_IP")):
         if given in own:
@@ -60,11 +70,6 @@ def _guesses(executor: str, driver: str, own: list[str]) -> Iterator[str]:
             probe.connect((other, 9))
             yield probe.getsockname()[0]
     yield from own
-
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-IDLE_SECONDS = 60.0
 
 
 def nothing(*_: object) -> None:
@@ -94,6 +99,8 @@ class Resources:
     """How long a warm process waits for the next task."""
     adopt_files: Callable[[], None] = nothing
     """Makes the files of `addFile` available in another process that works for the task."""
+    has_fresh_process: bool = False
+    """Whether the task's process is new and ends with it. Spark's workers serve many tasks."""
     executor_cores: int = 0
     """0 where that is unknown."""
     python_memory: int | None = None
@@ -152,7 +159,7 @@ class Rank:
     wait_for_all: Callable[[], None] = nothing
 
     def warn(self, text: str) -> None:
-        """Has the driver raise a warning."""
+        """Have the driver raise a warning."""
         self.send({"warning": text})
 
     def log(self, text: str) -> None:

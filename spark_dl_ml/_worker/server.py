@@ -1,4 +1,8 @@
-"""Function calls over a Unix socket, between a task and a process that works for it."""
+"""The main program of a process that runs a framework for tasks, which call it over a Unix socket.
+
+It ends at its first error, and when a task is killed in the midst of a call. Either may have left a
+broken CUDA context or a collective that never finishes, so no later task gets this process.
+"""
 
 import ctypes
 import os
@@ -19,11 +23,17 @@ from typing import Any, NoReturn
 
 from spark_dl_ml._errors import portable
 
+_SET_PARENT_DEATH_SIGNAL = 1  # From Linux's prctl.h.
 _COUNT = struct.Struct("!Q")
+_CREDENTIALS = struct.Struct("iII")  # A process, a user and a group.
+_PULSE_SECONDS = 1
+# One task of a query follows another within this time.
+_LINGER_SECONDS = 3
 
-
-class ChildTraceback(Exception):
-    """Stands as the cause of an error from the other process, to show where that was raised."""
+_calls: queue.Queue[Callable[[], None]] = queue.Queue()
+_callers: set["Caller"] = set()
+_current: "Caller | None" = None
+_when_idle: list[Callable[[], None]] = []
 
 
 @dataclass(eq=False)
@@ -46,7 +56,7 @@ class Connection:
         return self.receive_later()()
 
     def receive_later(self) -> Callable[[], tuple[Any, ...]]:
-        """Reads a message, and returns what unpickles it, which may import modules or fail."""
+        """Read a message, and return a function that unpickles it, which may import or fail."""
         (count,) = _COUNT.unpack(self._read(_COUNT.size))
         sizes = _COUNT.iter_unpack(self._read(count * _COUNT.size))
         content, *buffers = (self._read(size) for (size,) in sizes)
@@ -68,52 +78,6 @@ class Connection:
         return buffer
 
 
-@dataclass(frozen=True)
-class Remote:
-    """The task's stub for a function in another process. It raises `OSError` if that one ends."""
-
-    connection: Connection
-    callback: Callable[[Any], Any]
-    """Gets what the function passes to `Caller.tell` or `Caller.ask`."""
-
-    def open(self, function: Callable[..., Any], listener: socket.socket | None = None) -> int:
-        """Hands over the function that calls go to, and returns the other process's id."""
-        descriptors = [listener.fileno()] if listener else []
-        socket.send_fds(self.connection.socket, [b"."], descriptors)
-        # With the paths that addPyFile has added since that process started.
-        return self(sys.path, pickle.dumps(function))
-
-    def __call__(self, *arguments: Any) -> Any:
-        self.connection.send(*arguments)
-        while True:
-            match self.connection.receive():
-                case "result", value:
-                    return value
-                case "tell", message:
-                    self.callback(message)
-                case "ask", question:
-                    self.connection.send(self.callback(question))
-                case "error", error, trace:
-                    raise error from ChildTraceback(trace)
-
-
-# The main program of a process that runs a framework for tasks. It ends at its first error, and
-# when a task is killed in the midst of a call. Either may have left a broken CUDA context or a
-# collective that never finishes, so no later task gets this process.
-
-
-_SET_PARENT_DEATH_SIGNAL = 1  # From Linux's prctl.h.
-_CREDENTIALS = struct.Struct("iII")  # A process, a user and a group.
-_PULSE_SECONDS = 1
-# One task of a query follows another within this time.
-_LINGER_SECONDS = 3
-
-_calls: queue.Queue[Callable[[], None]] = queue.Queue()
-_callers: set["Caller"] = set()
-_current: "Caller | None" = None
-_when_idle: list[Callable[[], None]] = []
-
-
 class Caller:
     """A task that is connected. A thread reads its calls, and the main thread runs them."""
 
@@ -123,7 +87,7 @@ class Caller:
         self.listener: socket.socket | None = None
         """The port that the task handed over, if any."""
         _callers.add(self)
-        threading.Thread(target=self._converse, daemon=True).start()
+        threading.Thread(target=self._serve, daemon=True).start()
 
     def tell(self, message: Any) -> None:
         self._connection.send("tell", message)
@@ -137,7 +101,7 @@ class Caller:
         self._function = pickle.loads(function)
         return os.getpid()
 
-    def _converse(self) -> None:
+    def _serve(self) -> None:
         with suppress(OSError):
             for descriptor in socket.recv_fds(self._connection.socket, 1, 1)[1]:
                 self.listener = socket.socket(fileno=descriptor)
@@ -194,7 +158,7 @@ def caller() -> Caller:
 
 
 def when_idle(*steps: Callable[[], None]) -> None:
-    """Has these called in order, a moment after the last task has left, instead of any others."""
+    """Have these called in order, a moment after the last task has left, instead of any others."""
     _when_idle[:] = steps
 
 
@@ -205,7 +169,7 @@ def is_own_user(connected: socket.socket) -> bool:
 
 
 def serve_parent(descriptor: int) -> None:
-    """Serves the one task that started this process."""
+    """Serve the one task that started this process."""
     if sys.platform == "linux":  # This ends even a child that is frozen.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     Caller(socket.socket(fileno=descriptor))
@@ -214,7 +178,7 @@ def serve_parent(descriptor: int) -> None:
 
 
 def serve_all(descriptor: int, idle_seconds: float) -> None:
-    """Serves every task that connects, until none has for so long."""
+    """Serve every task that connects, until none has for `idle_seconds`."""
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)
     _accept(listener)

@@ -3,7 +3,7 @@
 import json
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from spark_dl_ml import ConfigError, TorchEstimator, TorchModel, TrainingError
 from spark_dl_ml._cluster import jobs
 from spark_dl_ml._torch.training.group import connect
 from spark_dl_ml._worker import gpus
-from spark_dl_ml._worker.processes import in_child
+from spark_dl_ml._worker.processes import run_in_a_fresh_process
 from spark_dl_ml._worker.rank import Rank, Resources
 from tests.dataframes import frame, values, wait_for
 from tests.kits.torch_kit import after_epoch, before_step, mlp, recommender
@@ -177,19 +177,9 @@ def test_split_weights_are_refused_on_a_shared_gpu(df, stagings, monkeypatch):
     assert not stagings
 
 
-def sum_through_nccl():
+def sum_through_nccl(rank):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        rank = Rank(
-            index=0,
-            world=1,
-            resources=Resources(cores=1, gpu_address=None, local=True),
-            own_gpus=True,
-            timeout=60,
-            secret="test",
-            send=print,
-            addresses=(listener.getsockname(),),
-            listener=listener,
-        )
+        rank = replace(rank, addresses=(listener.getsockname(),), listener=listener)
         with connect(rank, 0) as group:
             ones = torch.ones(3, device=group.device)
             group.start_sum(ones)()
@@ -198,6 +188,8 @@ def sum_through_nccl():
 
 @pytest.mark.gpu(real=True)
 def test_even_a_single_gpu_sums_through_nccl():
-    with in_child(sum_through_nccl, environment={}, callback=print) as call:
-        backend, total, seconds = call()
+    resources = Resources(cores=1, gpu_address=None, local=True)
+    rank = Rank(index=0, world=1, resources=resources, timeout=60, secret="test", send=print)
+    rank = replace(rank, slot=gpus.Slot(gpus.visible()[0]), own_gpus=True)
+    backend, total, seconds = run_in_a_fresh_process(sum_through_nccl, rank)
     assert ("nccl" in backend, total, seconds >= 0) == (True, [1, 1, 1], True)

@@ -3,7 +3,6 @@
 import socket
 import uuid
 from contextlib import ExitStack
-from dataclasses import fields
 from itertools import permutations
 from unittest.mock import Mock
 
@@ -77,8 +76,7 @@ def test_a_slice_of_a_card_is_taken_as_it_is_named(see):
 @pytest.mark.parametrize(("names", "own"), [(["MIG-x", "MIG-y"], False), (["0", "GPU-b"], True)])
 def test_only_whole_cards_are_for_nccl(see, names, own):
     placement = Placement(2, "auto", None, 9)
-    unused = dict.fromkeys(each.name for each in fields(RankTask))
-    task = RankTask(**unused | {"placement": placement, "executor_cores": 2})
+    task = RankTask(main=print, placement=placement, resources=print)
     # The other rank says of its GPU what this one would.
     meeting = Mock(all_gather=lambda said: [said, [*said[:2], gpus.whole_card(names[1]), 1]])
     with socket.create_server(("127.0.0.1", 0)) as listener:

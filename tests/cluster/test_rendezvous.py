@@ -8,12 +8,12 @@ import pytest
 
 from spark_dl_ml import ConfigError
 from spark_dl_ml._cluster import heartbeat
-from spark_dl_ml._cluster.rendezvous import AtDriver, Host
+from spark_dl_ml._cluster.rendezvous import AtDriver, Coordinator
 from spark_dl_ml._worker.channel import Sender, listen
 
 
 def arrival(rank, attempt=0):
-    return {"rank": rank, "attempt": attempt, "round": 0, "value": rank}
+    return {"question": {"rank": rank, "attempt": attempt, "round": 0, "value": rank}}
 
 
 def test_every_rank_gets_each_rounds_values_in_order():
@@ -22,11 +22,8 @@ def test_every_rank_gets_each_rounds_values_in_order():
             meeting = AtDriver(driver, rank, attempt=rank, timeout=60)
             return meeting.all_gather(rank), meeting.all_gather("x" * 30_000 + str(rank))
 
-    host = Host(3)
-    with (
-        listen("127.0.0.1", lambda message: host.answer(message["question"])) as address,
-        ThreadPoolExecutor(3) as pool,
-    ):
+    coordinator = Coordinator(3, print)
+    with listen("127.0.0.1", coordinator.handle) as address, ThreadPoolExecutor(3) as pool:
         found = list(pool.map(attend, (2, 0, 1)))
     assert found == [([0, 1, 2], ["x" * 30_000 + str(rank) for rank in range(3)])] * 3
 
@@ -36,26 +33,33 @@ def test_a_driver_out_of_reach_is_named():
         AtDriver(Sender(None), 0, attempt=0, timeout=60).wait_for_all()
 
 
-def test_a_second_stage_gathers_only_once_the_first_is_complete():
+def test_a_second_stage_starts_only_once_the_first_is_complete():
     def gather():
-        with Host(2).taking_turn():
+        with Coordinator(2, print).taking_turn():
             had_turn.set()
 
-    first, had_turn = Host(2), threading.Event()
+    first, had_turn = Coordinator(2, print), threading.Event()
     with first.taking_turn():
-        first.answer(arrival(0))
+        first.handle(arrival(0))
         threading.Thread(target=gather, daemon=True).start()
         assert not had_turn.wait(0.2)
-        assert first.answer(arrival(1)) == [0, 1]
+        assert first.handle(arrival(1)) == [0, 1]
         assert had_turn.wait(60)
 
 
 def test_a_task_of_a_repeated_stage_never_joins():
-    host = Host(2)
-    assert [host.answer(arrival(0)), host.answer(arrival(1))] == [[], [0, 1]]
-    assert not host.has_lost_a_rank
-    assert host.answer(arrival(1, attempt=7)) == []
-    assert host.has_lost_a_rank
+    coordinator = Coordinator(2, print)
+    assert [coordinator.handle(arrival(0)), coordinator.handle(arrival(1))] == [[], [0, 1]]
+    assert not coordinator.has_lost_a_rank
+    assert coordinator.handle(arrival(1, attempt=7)) == []
+    assert coordinator.has_lost_a_rank
+
+
+def test_a_warning_is_raised_once_whether_it_was_sent_or_returned(recwarn):
+    coordinator, sent, unsent = Coordinator(2, print), {"warning": "a"}, {"warning": "b"}
+    coordinator.handle(sent)
+    assert coordinator.finish([(0, [sent, unsent]), (1, [unsent])]) == [0, 1]
+    assert [str(each.message) for each in recwarn] == ["a", "b"]
 
 
 @pytest.mark.parametrize(("first_beats", "expected"), [(True, None), (False, (0, 15))])
