@@ -2,9 +2,12 @@
 
 import configparser
 import re
+import warnings
 
 import pandas as pd
 import pytest
+from packaging.requirements import Requirement
+from pyspark.sql.pandas.utils import require_minimum_pandas_version
 
 import spark_dl_ml
 from spark_dl_ml import ConfigError, _dependencies
@@ -20,6 +23,18 @@ def test_the_floors_are_those_of_the_requirements():
         *_dependencies.FLOORS.items()
     }
     assert "pyspark" not in bare
+
+
+@pytest.mark.parametrize("extra", ["torch", "keras", "connect", "petastorm"])
+def test_an_extra_with_pyspark_brings_a_pandas_that_pyspark_does_not_warn_of(extra, monkeypatch):
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    lines = f"{setup['options']['install_requires']}\n{setup['options.extras_require'][extra]}"
+    wanted = [Requirement(line) for line in lines.splitlines() if line.startswith("pandas")]
+    allowed = [v for v in ("2.3.3", "3.0.0") if all(v in each.specifier for each in wanted)]
+    monkeypatch.setattr(pd, "__version__", allowed[-1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        require_minimum_pandas_version()  # `mapInArrow` calls it on the driver.
 
 
 def test_all_that_are_too_old_are_named_at_once():

@@ -19,6 +19,7 @@ def output_of(extra, script, folder):
     done = subprocess.run(["python", script], cwd=folder, env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr[-4000:].decode()
     assert b"\r" not in done.stderr or extra != "demo"  # The README leaves Spark's own bar on.
+    assert b"support pandas" not in done.stderr
     return done.stdout.decode()
 
 
