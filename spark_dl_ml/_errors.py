@@ -46,7 +46,7 @@ class TrainingError(RuntimeError):
 
 
 class Cancelled(TrainingError):
-    """Somebody cancelled the Spark job, so nothing is to be tried in its place."""
+    """Somebody cancelled the Spark job, so it must not be retried."""
 
 
 class WorkerLost(TrainingError):
@@ -54,7 +54,7 @@ class WorkerLost(TrainingError):
 
 
 class SlotsLost(WorkerLost):
-    """The slots went away before any rank started, so this was no attempt."""
+    """The slots went away before any rank started, so this does not count as a restart."""
 
 
 class InvalidRow(DataError):

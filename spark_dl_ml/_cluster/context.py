@@ -1,4 +1,4 @@
-"""Asks the SparkSession about its settings and slots, with or without a SparkContext."""
+"""A session's settings, slots and control of jobs, alike in classic Spark and under Connect."""
 
 import math
 import re
@@ -6,12 +6,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pyspark import TaskContext, __version__, inheritable_thread_target
-from pyspark.accumulators import AccumulatorParam
+from pyspark.accumulators import AddingAccumulatorParam
 from pyspark.errors import PySparkException
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
@@ -63,9 +62,8 @@ def hadoop_settings(spark: SparkSession, pattern: str) -> dict[str, str]:
     if is_classic(spark):
         return dict(internals.hadoop(spark)[1].getValByRegex(pattern))
     with suppress(PySparkException):
-        everything = sorted(
-            getattr(spark.conf, "getAll", {}).items(), reverse=True
-        )  # Bare names last.
+        # In this order a bare name overrules the same one with Spark's prefix.
+        everything = sorted(getattr(spark.conf, "getAll", {}).items(), reverse=True)
         named = {name.removeprefix("spark.hadoop."): value for name, value in everything}
         return {name: value for name, value in named.items() if re.search(pattern, name)}
     return {}
@@ -115,13 +113,13 @@ def is_elastic(spark: SparkSession) -> bool:
 
 
 def required_encryption(spark: SparkSession, *names: str) -> str | None:
-    """Return one of these settings that is on, unless the user allows us to do without."""
+    """Return one of these settings that is on, unless `ALLOW_UNENCRYPTED` is on too."""
     found = next((name for name in names if is_on(spark, name)), None)
     return None if found and is_on(spark, ALLOW_UNENCRYPTED) else found
 
 
 def driver_host(spark: SparkSession) -> str | None:
-    """Return the address at which executors reach this process, or None if they must do without."""
+    """Return the address at which executors reach this process, or None if they must not."""
     if spark_context(spark) is None:
         return None
     if is_local(spark):
@@ -169,7 +167,7 @@ def task_profile(spark: SparkSession, cores: int, gpus: int) -> Any:
 
 @contextmanager
 def cancellable(spark: SparkSession) -> Iterator[Callable[[], None]]:
-    """Yields a function that cancels, from any thread, the jobs that this block starts."""
+    """Yield a function that cancels, from any thread, the jobs that this block starts."""
     tag = f"spark-dl-ml-{uuid.uuid4().hex}"
     context = spark_context(spark)
     if context is None:
@@ -202,20 +200,8 @@ def notes_by_partition(
     spark: SparkSession,
 ) -> Iterator[tuple[dict[int, Any], Callable[[int, Any], None]]]:
     """Collect a value from each task of another library's job: yields the dict, and the setter."""
-    accumulator, notes = spark_context(spark).accumulator({}, _Update()), dict[int, Any]()
-    yield notes, partial(_note, accumulator)
+    accumulator = spark_context(spark).accumulator([], AddingAccumulatorParam([]))
+    notes: dict[int, Any] = {}
+    yield notes, lambda partition, value: accumulator.add([(partition, value)])
     notes.update(accumulator.value)
-    accumulator.value = {}  # PySpark keeps every accumulator for good.
-
-
-def _note(accumulator: Any, partition: int, value: Any) -> None:
-    accumulator.add({partition: value})
-
-
-class _Update(AccumulatorParam[dict[int, Any]]):
-    def zero(self, value: dict[int, Any]) -> dict[int, Any]:
-        return {}
-
-    def addInPlace(self, value1: dict[int, Any], value2: dict[int, Any]) -> dict[int, Any]:
-        value1.update(value2)
-        return value1
+    accumulator.value = []  # PySpark keeps every accumulator for good.

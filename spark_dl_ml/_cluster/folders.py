@@ -49,7 +49,7 @@ class Folder(ABC):
     def replace_with(
         self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
     ) -> None:
-        """Replace the folder's content. `complete` is given a path, where it may add more."""
+        """Replace the folder's content. `complete` gets the new content's path, to add more."""
 
     @abstractmethod
     def read(self, name: str) -> Content: ...
@@ -91,16 +91,14 @@ class _ThroughHadoop(Folder):
         """
         is_folder, token = self._filesystem.isDirectory(self._root), uuid.uuid4().hex
         parent = self._root if is_folder else self._root.getParent()
-        old = (
-            [name for name in self._names(self._root) if name != "lost+found"] if is_folder else []
-        )
+        old = [n for n in (self._names(self._root) if is_folder else ()) if n != "lost+found"]
         upload, aside = (self._new_path(parent, f"{name}-{token}") for name in ("upload", "old"))
         try:
             self._upload(metadata, files, upload)
             complete(upload.toString())
             if is_folder:
                 self._filesystem.mkdirs(aside)
-                # The metadata goes first and comes last, so a half of each never loads.
+                # The metadata goes first and comes last, so a mix of both saves never loads.
                 moves = self._moves(old, self._root, aside)[::-1]
                 self._rename_all(moves + self._moves(self._names(upload), upload, self._root))
             else:
@@ -210,7 +208,7 @@ class _ThroughFrames(Folder):
     def _fill(
         self, metadata: str, files: Mapping[str, Content], complete: Callable[[str], None]
     ) -> None:
-        """Write a save into this folder itself. The metadata comes last, so a half never loads."""
+        """Write a save into this folder itself. The metadata comes last, so no half save loads."""
         self._empty("")
         for name, content in files.items():
             left = lazy_files.split(content)

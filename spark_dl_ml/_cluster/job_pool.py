@@ -1,6 +1,7 @@
 """Runs many Spark jobs at once from the driver's threads, as far as there are slots.
 
-A stage gets all of its slots or none, or gathers them alone, so jobs queue and cannot deadlock.
+Jobs cannot deadlock: a barrier stage gets all of its slots or none, and only one ordinary stage of
+ranks collects slots at a time.
 """
 
 import threading
@@ -33,20 +34,12 @@ def run_in_pool(
     title: str | None,
     clean_up: Callable[[], None] = lambda: None,
 ) -> "Results[T]":
-    """Starts `works`, each of which takes at least `min_slots` slots. A `title` shows a bar.
+    """Start `works`, each of which takes at least `min_slots` slots. A `title` shows a bar.
 
     `clean_up` is called once no work runs any more: after the last, after the first error, or when
     the iterator is closed or dropped.
     """
-    is_elastic = context.is_elastic(spark)
-
-    def width() -> int:
-        slots = context.count_slots(spark) or _SLOTS_IF_UNKNOWN
-        # With one job more than fits, a slot does not wait for the driver. More bring executors.
-        return (2 * slots if is_elastic else slots) // min_slots + 1
-
-    threads = min(len(works), _MOST_THREADS, _MOST_THREADS if is_elastic else width())
-    return Results(_Pool(spark, works, threads, width, title, clean_up))
+    return Results(_Pool(spark, works, min_slots, title, clean_up))
 
 
 class Results(Iterator[tuple[int, T]]):
@@ -73,12 +66,13 @@ class _Pool(Generic[T]):
         self,
         spark: SparkSession,
         works: Sequence[Callable[[], T]],
-        threads: int,
-        width: Callable[[], int],
+        min_slots: int,
         title: str | None,
         clean_up: Callable[[], None],
     ) -> None:
-        self._spark, self._width, self._clean_up = spark, width, clean_up
+        self._spark, self._min_slots, self._clean_up = spark, min_slots, clean_up
+        self._is_elastic = context.is_elastic(spark)
+        threads = min(len(works), _MOST_THREADS, len(works) if self._is_elastic else self._width())
         self._at_work = 0
         self._waiting, self._done = deque(enumerate(works)), deque[tuple[int, T]]()
         self._untaken, self._running = len(works), threads
@@ -141,6 +135,12 @@ class _Pool(Generic[T]):
                 self._changed.wait(_GROWTH_SECONDS)
             self._at_work += bool(self._waiting)
             return self._waiting.popleft() if self._waiting else None
+
+    def _width(self) -> int:
+        """Return how many jobs to run at once."""
+        slots = context.count_slots(self._spark) or _SLOTS_IF_UNKNOWN
+        # With one job more than fits, no slot waits for the driver. Pending jobs bring executors.
+        return (2 * slots if self._is_elastic else slots) // self._min_slots + 1
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:

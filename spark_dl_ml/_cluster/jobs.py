@@ -52,7 +52,7 @@ class Watchdog:
     timeout: float
     """The longest that a task may be silent."""
     reason_to_stop: Callable[[bool], Exception | None] = lambda has_started: None
-    """Is asked every second, and told whether any task has started."""
+    """Called every second, with whether any task has started."""
 
 
 def run(
@@ -68,7 +68,7 @@ def run(
 ) -> list[T]:
     """Return each partition's result, in order. Spark retries errors other than `final`.
 
-    With `merge` an executor makes one result of them, since all might not fit the driver.
+    With `merge`, an executor combines them into one, since all might not fit on the driver.
     """
     spark = frame.sparkSession
     versions.ship(spark)

@@ -15,15 +15,14 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._log import log
 from spark_dl_ml._storage.locations import Location, split
 
-PATTERNS = {
+# By kind of store, the names of the settings that matter.
+_PATTERNS = {
     "s3": r"^fs\.s3a?\.",
     "gs": r"^fs\.gs\.encryption\.",
     "abfs": r"^fs\.azure\.(account\.key|encryption)\.",
     "hdfs": r"^(fs\.(defaultFS$|viewfs\.mounttable\.)|dfs\.(replication$|nameservices$|ha\.namen"
     r"odes\.|namenode\.rpc-address|client\.(failover\.proxy\.provider|use\.datanode\.hostname)))",
 }
-"""By kind of store, the names of the settings that matter."""
-
 _IDENTITIES = {"access_key", "anonymous", "role_arn"}
 _S3_KEYS = {
     "access.key": "access_key",
@@ -36,9 +35,49 @@ _ENCRYPTION = (
     r"fs\.(s3\.(serverSideEncryption\.kms\.keyId|cse\.enabled)|gs\.encryption\.key"
     r"|azure\.encryption\.(encoded\.client-provided-key|context\.provider\.type))"
 )
+_SHARED_MOUNTS = re.compile("nfs|autofs|fuse|lustre|cifs|smb|gpfs|ceph|beegfs|weka|panfs|virtiofs")
 
 
-def inherited(url: str, settings: Mapping[str, str], own: Mapping[str, Any]) -> dict[str, Any]:
+def locate(spark: SparkSession, given: str, options: Mapping[str, Any]) -> Location:
+    """Locate a URL, or a path, which is on Hadoop's default file system or a shared mount."""
+    location = with_settings(spark, Location.of(given, options))
+    if re.match(r"[a-z][a-z0-9+.-]+:/|~", given, re.IGNORECASE):
+        return location
+    default = context.hadoop_settings(spark, r"^fs\.defaultFS$").get("fs.defaultFS", "file:")
+    if default.startswith("file:") or (given.startswith("/") and _is_on_a_shared_mount(given)):
+        return location
+    folder = "" if given.startswith("/") else _working_folder(spark, default) + "/"
+    url = f"{default.removesuffix('/')}{folder}{given}"
+    choice = f"For Spark, {given!r} is {url!r}. If you mean the local path, write {location.url!r}."
+    if os.path.exists(location.path) or glob(location.path):
+        raise ConfigError(f"{choice} It exists on this machine, so write one of these URLs.")
+    there = with_settings(spark, Location.of(url, options))
+    try:
+        with there.explain_errors("reach", "It is on Spark's default file system."):
+            assert there.filesystem
+    except ConfigError as error:
+        raise ConfigError(f"{choice} {error}") from None
+    log.info("%r is %s, on Spark's default file system", given, there.url)
+    return there
+
+
+def with_settings(spark: SparkSession, location: Location) -> Location:
+    """Add what Spark's settings say of this store: keys, endpoint, user and encryption."""
+    url, store = location.url, split(location.url)[0]
+    if not (pattern := _PATTERNS.get(store)):
+        return location
+    settings = context.hadoop_settings(spark, pattern)
+    options = inherited_options(url, settings, location.options)
+    if store == "hdfs" and "kerb_ticket" not in location.options and not _has_kerberos(spark):
+        # As in Spark's own tasks. libhdfs would be the process's user, which on YARN is `yarn`.
+        options["user"] = _user(spark)
+    encrypted_by = encrypting_setting(url, settings)
+    return replace(location, inherited=options, encrypted_by=encrypted_by)
+
+
+def inherited_options(
+    url: str, settings: Mapping[str, str], own: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the options that the settings add to the user's `own`."""
     store, authority, _ = split(url)
     if store == "gs":
@@ -50,7 +89,7 @@ def inherited(url: str, settings: Mapping[str, str], own: Mapping[str, Any]) -> 
         has_credentials = own.keys() & {"account_name", "account_key", "sas_token", "client_id"}
         return {"account_key": key} if key and not has_credentials else {}
     has_own_keys = url.startswith("s3:") and own.keys() & _IDENTITIES
-    # Spark's keys are for Spark's endpoint alone.
+    # Spark's keys must not go to an endpoint that the user names.
     has_endpoint = "endpoint_override" in own or any(
         n.startswith("AWS_ENDPOINT") for n in os.environ
     )
@@ -91,45 +130,6 @@ def _for_s3(bucket: str, settings: Mapping[str, str], own: Mapping[str, Any]) ->
     return {name: value for name, value in options.items() if value}
 
 
-_SHARED_MOUNTS = re.compile("nfs|autofs|fuse|lustre|cifs|smb|gpfs|ceph|beegfs|weka|panfs|virtiofs")
-
-
-def locate(spark: SparkSession, given: str, options: Mapping[str, Any]) -> Location:
-    """Locate a URL, or a path, which is on Hadoop's default file system or a shared mount."""
-    location = with_settings(spark, Location.of(given, options))
-    if re.match(r"[a-z][a-z0-9+.-]+:/|~", given, re.IGNORECASE):
-        return location
-    default = context.hadoop_settings(spark, r"^fs\.defaultFS$").get("fs.defaultFS", "file:")
-    if default.startswith("file:") or (given.startswith("/") and _is_on_a_shared_mount(given)):
-        return location
-    folder = "" if given.startswith("/") else _working_folder(spark, default) + "/"
-    url = f"{default.removesuffix('/')}{folder}{given}"
-    choice = f"For Spark, {given!r} is {url!r}. If you mean the local path, write {location.url!r}."
-    if os.path.exists(location.path) or glob(location.path):
-        raise ConfigError(f"{choice} It exists on this machine, so write one of these URLs.")
-    there = with_settings(spark, Location.of(url, options))
-    try:
-        with there.explain_errors("reach", "It is on Spark's default file system."):
-            assert there.filesystem
-    except ConfigError as error:
-        raise ConfigError(f"{choice} {error}") from None
-    log.info("%r is %s, on Spark's default file system", given, there.url)
-    return there
-
-
-def with_settings(spark: SparkSession, location: Location) -> Location:
-    url, store = location.url, split(location.url)[0]
-    if not (pattern := PATTERNS.get(store)):
-        return location
-    settings = context.hadoop_settings(spark, pattern)
-    options = inherited(url, settings, location.options)
-    if store == "hdfs" and "kerb_ticket" not in location.options and not _has_kerberos(spark):
-        # As in Spark's own tasks. libhdfs would be the process's user, which on YARN is `yarn`.
-        options["user"] = _user(spark)
-    encrypted_by = encrypting_setting(url, settings)
-    return replace(location, inherited=options, encrypted_by=encrypted_by)
-
-
 def _has_kerberos(spark: SparkSession) -> bool:
     # Unlike `spark.conf`, this statement also shows what Hadoop's own files say.
     return spark.sql("set hadoop.security.authentication").collect()[0][1].lower() == "kerberos"
@@ -146,10 +146,8 @@ def _working_folder(spark: SparkSession, default: str) -> str:
     if not context.is_classic(spark):
         return f"/user/{_user(spark)}"
     jvm, settings = internals.hadoop(spark)
-    filesystem = jvm.org.apache.hadoop.fs.Path(f"{default.removesuffix('/')}/").getFileSystem(
-        settings
-    )
-    return filesystem.getWorkingDirectory().toUri().getPath().rstrip("/")
+    root = jvm.org.apache.hadoop.fs.Path(f"{default.removesuffix('/')}/")
+    return root.getFileSystem(settings).getWorkingDirectory().toUri().getPath().rstrip("/")
 
 
 def _is_on_a_shared_mount(path: str) -> bool:

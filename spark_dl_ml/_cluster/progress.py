@@ -66,7 +66,7 @@ class ProgressBar:
         )
 
     def receive(self, message: Message) -> None:
-        """Takes an entry of `history`, or one for the part of an epoch that is done, or a hint."""
+        """Take an entry of `history`, one for the finished part of an epoch, or a hint."""
         if "hint" in message:
             self._hints[message["hint"]] = None
             return

@@ -1,4 +1,9 @@
-"""Carries a task's error to the driver: as a result, as a message, or inside Spark's own error."""
+"""Takes a task's result or error to the driver: as rows of the job's output, or past Spark.
+
+A large result is uploaded to the driver's Python, since a JVM holds all of a task's output at once,
+several times over. Cutting it into more tasks would take a shuffle, and Spark would then retry a
+failed barrier stage by itself.
+"""
 
 import hashlib
 import json
@@ -33,6 +38,11 @@ from spark_dl_ml._storage.lazy_files import scratch_folder
 from spark_dl_ml._worker import channel
 
 CRASHED = "A worker crashed or ran out of memory. The executors' logs say more."
+SCHEMA = "partition int, position long, content binary"
+
+_LARGE_BYTES = 1 << 24
+# A heap takes this many times a result's size, with the weights that were broadcast.
+_COPIES = 6
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ class Failure:
         return TrainingError(self.message, *origin) if kind is TrainingError else kind(self.message)
 
     def for_spark(self) -> Exception:
-        """Make an error for a task to raise, which `quoted_in` finds in Spark's report of it."""
+        """Make an error for a task to raise. `quoted_in` finds it again in Spark's own error."""
         return RuntimeError(f"{self.message} failure:{json.dumps(vars(self)).encode().hex()};")
 
     @classmethod
@@ -81,21 +91,9 @@ def root_cause(failures: Iterable[Failure]) -> Exception:
     return min(failures, key=lambda failure: (failure.is_secondary, failure.time)).error()
 
 
-# Takes a task's result to the driver: as rows of the job's output, or if large, past Spark. A JVM
-# holds all of a task's output at once, several times over. Cutting it into more tasks would take a
-# shuffle, and Spark would then retry a failed barrier stage by itself.
-
-
-SCHEMA = "partition int, position long, content binary"
-
-_LARGE_BYTES = 1 << 24
-# A heap takes this many times a result's size, with the weights that were broadcast.
-_COPIES = 6
-
-
 @dataclass(frozen=True)
 class Route:
-    """The ways from a task to the driver."""
+    """Chooses between Spark and an upload, by a result's size and Spark's limits."""
 
     address: channel.Address | None
     timeout: float
@@ -140,8 +138,8 @@ class Route:
             return None
         return ConfigError(
             f"A worker has {size / (1 << 20):,.1f} MiB to return. That must pass through "
-            "Spark, as the worker cannot reach the driver's Python or must not send in the "
-            f"clear. Raise {' and '.join(too_low)}, or for a fit set storePath."
+            "Spark, since the worker cannot reach the driver's Python, or Spark requires "
+            f"encryption. Raise {' and '.join(too_low)}, or for a fit set storePath."
         )
 
 
@@ -151,7 +149,7 @@ THROUGH_SPARK = Route(None, 0, {})
 
 @dataclass(frozen=True)
 class _Receipt:
-    """It comes through Spark, so that nothing is unpickled on the word of our own port."""
+    """Names an upload and its digest. Spark carries it, so only what a task made is unpickled."""
 
     name: str
     digest: bytes

@@ -1,4 +1,4 @@
-"""Names a package that executors lack, or have in another version than the driver."""
+"""Sees to it that executors have this release: sends it, and names any package that they lack."""
 
 import re
 import shutil
@@ -26,7 +26,23 @@ from spark_dl_ml._version import __version__
 
 PACKAGE = __name__.partition(".")[0]
 
-_NEEDED = ("spark_dl_ml", *ALWAYS, "tqdm", "typing_extensions")
+_NEEDED = (PACKAGE, *ALWAYS, "tqdm", "typing_extensions")
+
+# Spark puts a zip before all installed packages. But an installed copy is compiled already, and is
+# the one that the cluster's owner chose. So the zip's top has only this module, which prefers that.
+_STAND_IN = """
+import importlib.util, os, sys
+
+archive = os.path.dirname(__file__)
+sys.path[:] = [each for each in sys.path if each != archive]
+del sys.modules[__name__]
+if not getattr(importlib.util.find_spec(__name__), "origin", None):
+    sys.path.append(os.path.join(archive, "shipped"))
+importlib.import_module(__name__)
+"""
+
+_lock = threading.Lock()
+_served: WeakSet[Any] = WeakSet()
 
 
 class SameRelease:
@@ -51,7 +67,7 @@ def installed(packages: Iterable[str]) -> dict[str, str | None]:
 
 
 def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
-    """Refuse a package that is missing or too old."""
+    """Refuse a package that is missing or too old, and log one that differs from the driver's."""
     for name, theirs in dict.fromkeys(pair for each in on_executors for pair in each.items()):
         if theirs is None:
             raise ConfigError(_lacking(name))
@@ -77,25 +93,8 @@ def _lacking(module: str) -> str:
     )
 
 
-# Spark puts a zip before all installed packages. So the zip has only this at its top, which steps
-# aside: an installed package is compiled already, and is the one that the cluster's owner chose.
-_STAND_IN = """
-import importlib.util, os, sys
-
-archive = os.path.dirname(__file__)
-sys.path[:] = [each for each in sys.path if each != archive]
-del sys.modules[__name__]
-if not getattr(importlib.util.find_spec(__name__), "origin", None):
-    sys.path.append(os.path.join(archive, "shipped"))
-importlib.import_module(__name__)
-"""
-
-_lock = threading.Lock()
-_served: WeakSet[Any] = WeakSet()
-
-
 def ship(spark: SparkSession) -> None:
-    """Do so once for each application, unless tasks run here and the package is installed."""
+    """Send this package once for each application, unless tasks run here and it is installed."""
     application = internals.spark_context(spark) or spark
     with _lock:
         if application not in _served:
@@ -118,7 +117,7 @@ def _send(spark: SparkSession) -> None:
         folder = tempfile.mkdtemp(dir=pyspark.SparkFiles.getRootDirectory())
         internals.spark_context(spark).addPyFile(write_archive(Path(folder)))
         return
-    # A server may take no files. Then a task names what it lacks.
+    # A Connect server may refuse files. Then `explain` names what a task lacks.
     with tempfile.TemporaryDirectory() as folder, suppress(PySparkException):
         spark.addArtifacts(write_archive(Path(folder)), pyfile=True)
 

@@ -21,6 +21,8 @@ from spark_dl_ml._storage import codecs, listing
 from spark_dl_ml._storage.locations import Location
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_BATCH_BYTES = 1 << 21
+_BATCH_ROWS_TO_DECODE = 32  # No file says how large they are once decoded.
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,12 @@ class Dataset:
     @classmethod
     def find(cls, location: Location) -> "Dataset":
         everything = listing.list_files(location)
-        if not everything and (matches := listing.expand(location)):
-            location, files, depth = matches.base, matches.data_files(), matches.depth
+        if not everything and (matched := listing.expand_glob(location)):
+            location, files, depth = matched
         else:
             files, depth = listing.data_files(location, everything), 0
+        if not files:
+            raise DataError(f"There are no Parquet files at {location.url!r}.")
         with open_file(location, files[0]) as file:
             stored = file.schema_arrow
         found = {}
@@ -52,7 +56,7 @@ class Dataset:
         values = [_partition_values(name, depth) for name in files]
         keys = dict.fromkeys(key for each in values for key in each if key not in stored.names)
         partitions = {key: _infer_type([each.get(key) for each in values]) for key in keys}
-        return cls(location, files, stored, partitions, found, depth)
+        return cls(location, tuple(files), stored, partitions, found, depth)
 
     @property
     def schema(self) -> pa.Schema:
@@ -100,18 +104,16 @@ def _infer_type(values: list[str | None]) -> pa.DataType:
     return pa.string()
 
 
-_BATCH_BYTES = 1 << 21
-_BATCH_ROWS_TO_DECODE = 32  # How large those become, no file says.
-
-
 @dataclass(frozen=True)
 class Scan:
+    """Reads a selection of columns from a data set: once to list its row groups, then to train."""
+
     dataset: Dataset
     selection: Selection
 
     @property
     def without_listing(self) -> "Scan":
-        """The same for a rank, which is told its own files and needs no others."""
+        """A copy for a rank, without the list of all files: a rank is told its own."""
         return replace(self, dataset=replace(self.dataset, files=()))
 
     def survey(self, files: Iterable[str]) -> Manifest:

@@ -6,34 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
 CHUNK_BYTES = 1 << 20
 SMALL_BYTES = 1 << 13
 """For chunks that a task reads. Spark 3.5 hands it 10,000 rows at a time, however large."""
-
-
-class _Sliceable(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, part: slice, /) -> bytes: ...
-
-
-def split(content: _Sliceable, size: int = CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:
-    """Yield each chunk with its position. Empty content gives one empty chunk."""
-    return ((start, content[start : start + size]) for start in range(0, len(content) or 1, size))
-
-
-def join(chunks: Iterable[Sequence[Any]], path: Path) -> None:
-    """Write a file from rows that end in a position and a chunk, whatever their order."""
-    with path.open("wb") as file:
-        for *_, position, chunk in chunks:
-            file.seek(position)
-            file.write(chunk)
-
-
 LARGE_BYTES = 1 << 26
 _STREAM_BYTES = 1 << 24
 
@@ -86,26 +65,39 @@ class LocalFile(LazyFile):
         return self.file.read_at(size, start)
 
 
+def split(content: Content, size: int = CHUNK_BYTES) -> Iterator[tuple[int, bytes]]:
+    """Yield each chunk with its position. Empty content gives one empty chunk."""
+    return ((start, content[start : start + size]) for start in range(0, len(content) or 1, size))
+
+
+def join(chunks: Iterable[Sequence[Any]], path: Path) -> None:
+    """Write a file from rows that end in a position and a chunk, whatever their order."""
+    with path.open("wb") as file:
+        for *_, position, chunk in chunks:
+            file.seek(position)
+            file.write(chunk)
+
+
 def stays_on_disk(name: str, size: int) -> bool:
     """Whether a file is large weights, which can be mapped from where they are."""
     return name.endswith(".safetensors") and size >= LARGE_BYTES and os.name == "posix"
 
 
 def take(path: Path) -> Content:
-    """Return a local file's content, which outlasts the file."""
+    """Return a local file's content, which stays readable after the file is deleted."""
     is_large = stays_on_disk(path.name, path.stat().st_size)
     return LocalFile.open(path) if is_large else path.read_bytes()
 
 
 def written_by(write: Callable[[Path], object], name: str) -> Content:
-    """Have a temporary file written, and take it. Its name is gone at once."""
+    """Return what `write` puts into a temporary file, which is deleted at once."""
     with tempfile.TemporaryDirectory(prefix="spark-dl-ml-", dir=scratch_folder()) as folder:
         write(path := Path(folder, Path(name).name))
         return take(path)
 
 
 def keep(name: str, content: Content) -> Content:
-    """Copy a file to this machine, so that it outlasts the place where it is."""
+    """Copy a file to this machine, so that it stays readable after its store is removed."""
     if not stays_on_disk(name, len(content)):
         return bytes(content)
     return written_by(lambda path: save(content, path), name)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from urllib.parse import unquote
@@ -39,17 +39,7 @@ def list_files(location: Location) -> dict[str, int]:
     return {each.path.removeprefix(location.path): each.size for each in found if each.is_file}
 
 
-def data_files(location: Location, sizes: dict[str, int]) -> tuple[str, ...]:
-    return at_least_one(location, files_with_rows(location, sizes))
-
-
-def at_least_one(location: Location, files: Sequence[str]) -> tuple[str, ...]:
-    if not files:
-        raise DataError(f"There are no Parquet files at {location.url!r}.")
-    return tuple(files)
-
-
-def files_with_rows(location: Location, sizes: dict[str, int]) -> list[str]:
+def data_files(location: Location, sizes: dict[str, int]) -> list[str]:
     """List the files with rows, in order. Refuse a folder whose rows only a table format knows."""
     names = [*sizes, *(_logs_above(location) if "" not in sizes else ())]
     for kind, log in _TABLE_LOGS.items():
@@ -58,7 +48,7 @@ def files_with_rows(location: Location, sizes: dict[str, int]) -> list[str]:
                 f"{location.url!r} is {kind} table or a part of one, whose files are not its "
                 f"rows. {_REMEDY}"
             )
-    files = sorted(name for name, size in sizes.items() if size and not is_hidden(name))
+    files = sorted(name for name, size in sizes.items() if size and not _is_hidden(name))
     if any(name.startswith("/_spark_metadata/") for name in sizes):
         committed = _committed_by_stream(location, list(sizes))
         files = [name for name in files if PurePosixPath(name).name in committed]
@@ -77,7 +67,7 @@ def files_with_rows(location: Location, sizes: dict[str, int]) -> list[str]:
     return files
 
 
-def is_hidden(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     """Whether Spark passes over this file."""
     parts = name.split("/")
     hidden = any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts)
@@ -147,50 +137,37 @@ def _read(location: Location, name: str) -> str:
         return stream.read().decode()
 
 
-@dataclass(frozen=True)
-class Matches:
-    base: Location
-    """The last folder before any wildcard."""
-    depth: int
-    """How far below that the matches are."""
-    found: list[fs.FileInfo]
+def expand_glob(pattern: Location) -> tuple[Location, list[str], int] | None:
+    """Return the last folder before any wildcard, the data files below it, and the glob's depth.
 
-    def data_files(self) -> tuple[str, ...]:
-        """List the files with rows in all matches, by what follows the base's path."""
-        names, folders = list[str](), dict[str, set[str]]()
-        for each in self.found:
-            below = each.path.removeprefix(self.base.path)
-            if each.is_file:
-                folders.setdefault(below.rpartition("/")[0], set()).add(below)
-            else:
-                names += self._rows_in(below)
-        # A file's folder tells whether a table format or a writer has withdrawn it.
-        for below, wanted in folders.items():
-            names += wanted.intersection(self._rows_in(below, recursive=False))
-        return at_least_one(self.base, sorted(names))
-
-    def _rows_in(self, below: str, recursive: bool = True) -> list[str]:
-        folder = replace(self.base, url=self.base.url + below)
-        sizes = list_files(folder)
-        if not recursive:
-            sizes = {n: size for n, size in sizes.items() if n.count("/") == 1 or is_hidden(n)}
-        return [below + name for name in files_with_rows(folder, sizes)]
-
-
-def expand(pattern: Location) -> Matches | None:
-    """Find the files and folders that match. None if there are none, or it is no pattern."""
+    None if nothing matches. Spark's `inputFiles()` would list by Hadoop's file systems, which lack
+    `storageOptions` and fsspec's schemes.
+    """
     if not (parts := re.fullmatch(r"(\w+:/+[^*?[{]*?|file://)/([^/]*[*?[{].*)", pattern.url)):
         return None
-    base, names = replace(pattern, url=parts[1]), parts[2].split("/")
+    base, levels = replace(pattern, url=parts[1]), parts[2].split("/")
     with explain_errors(pattern):
         found = [fs.FileInfo(base.path, fs.FileType.Directory)]
-        for name in names:
-            folders = [
+        for level in levels:
+            folders = (
                 fs.FileSelector(f.path, allow_not_found=True) for f in found if not f.is_file
-            ]
+            )
             below = [each for folder in folders for each in base.filesystem.get_file_info(folder)]
-            found = [each for each in below if _matches(each.base_name, name)]
-    return Matches(base, len(names), found) if found else None
+            found = [each for each in below if _matches(each.base_name, level)]
+    matches = {each.path.removeprefix(base.path): each.is_file for each in found}
+    files = [name for match in matches if not matches[match] for name in _files_in(base, match)]
+    # A file's folder tells whether a table format or a writer has withdrawn it.
+    for folder in sorted({match.rpartition("/")[0] for match in matches if matches[match]}):
+        files += filter(matches.get, _files_in(base, folder, recursive=False))
+    return (base, sorted(files), len(levels)) if found else None
+
+
+def _files_in(base: Location, below: str, recursive: bool = True) -> list[str]:
+    folder = replace(base, url=base.url + below)
+    sizes = list_files(folder)
+    if not recursive:
+        sizes = {n: size for n, size in sizes.items() if n.count("/") == 1 or _is_hidden(n)}
+    return [below + name for name in data_files(folder, sizes)]
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -198,5 +175,5 @@ def _matches(name: str, pattern: str) -> bool:
         before, after = pattern[: choice.start()], pattern[choice.end() :]
         return any(_matches(name, before + each + after) for each in choice[1].split(","))
     return name == pattern or (
-        fnmatchcase(name, pattern.replace("[^", "[!")) and not is_hidden(name)
+        fnmatchcase(name, pattern.replace("[^", "[!")) and not _is_hidden(name)
     )

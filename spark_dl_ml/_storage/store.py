@@ -19,22 +19,6 @@ from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.lazy_files import Content, LazyFile, scratch_folder
 from spark_dl_ml._storage.locations import Location
 
-# Keeps local files from other users: only who may write in a folder may read what is in it.
-# Executors may run as another user than the driver. Then they write by a right that the umask, a
-# group or an ACL gives, and so keep that.
-
-
-def restrict(path: str, folder: str) -> None:
-    """Close `path` to the group and to others, unless they may write in `folder`."""
-    with suppress(OSError):  # A mounted object store has no modes to change.
-        status = os.stat(folder)
-        # In another user's folder, that user must read what this one writes.
-        if os.name == "posix" and status.st_uid == os.geteuid():
-            closed = 0 if status.st_mode & stat.S_IWGRP else stat.S_IRWXG
-            closed |= 0 if status.st_mode & stat.S_IWOTH else stat.S_IRWXO
-            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & ~closed)
-
-
 UNFINISHED = ".unfinished"
 _MARKER = "_owned_by_spark_dl_ml"
 
@@ -130,7 +114,7 @@ class FileStore:
         return stored_names
 
     def get(self, stored_names: Mapping[str, str]) -> dict[str, Content]:
-        """Return files that are read when they are needed, and so only while the store has them."""
+        """Return files that are read lazily, and so work only while the store has them."""
         return {name: _StoredFile(self, stored_name) for name, stored_name in stored_names.items()}
 
     def discard(self, names: Iterable[str]) -> None:
@@ -175,6 +159,21 @@ def temporary_store(parent: Location | None) -> Iterator[FileStore]:
             yield store.claim()
         finally:
             _remove(store.location)
+
+
+def restrict(path: str, folder: str) -> None:
+    """Close `path` to the group and to others, unless they may write in `folder`.
+
+    Executors may run as another user than the driver. They then write by a right that the umask, a
+    group or an ACL gives them, and so can still read.
+    """
+    with suppress(OSError):  # A mounted object store has no modes to change.
+        status = os.stat(folder)
+        # In another user's folder, that user must read what this one writes.
+        if os.name == "posix" and status.st_uid == os.geteuid():
+            closed = 0 if status.st_mode & stat.S_IWGRP else stat.S_IRWXG
+            closed |= 0 if status.st_mode & stat.S_IWOTH else stat.S_IRWXO
+            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & ~closed)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from spark_dl_ml._storage.lazy_files import scratch_folder
 
 @contextmanager
 def environment(settings: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for a block."""
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
@@ -23,13 +24,13 @@ def environment(settings: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-# Moves the caches that a worker cannot write into its container's own folder. On YARN a worker may
-# have the driver's user name, but another id and no home.
-
-
 @cache
 def make_writable() -> None:
-    """Call this when a task begins, before a framework is imported. What the user has set stays."""
+    """Move the caches that a worker cannot write into its container's folder, unless they are set.
+
+    On YARN a worker may have the driver's user name, but another id and no home. Call this when a
+    task begins, before a framework is imported.
+    """
     if (scratch := scratch_folder()) is None:
         return
     home = Path(os.path.expanduser("~"))
@@ -41,7 +42,7 @@ def make_writable() -> None:
         "TORCH_HOME": shared / "torch",
     }
     moved = [name for name, usual in compiled.items() if not _can_write(usual)]
-    # Models and settings that someone has put there serve without being written.
+    # A folder that is only readable stays: someone may have put models or settings there.
     moved += [n for n, usual in downloads.items() if not (_can_write(usual) or _can_read(usual))]
     with suppress(KeyError, OSError):  # A user without a name gets a folder named for its id.
         if not _can_write(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")):

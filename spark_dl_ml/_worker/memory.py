@@ -67,7 +67,7 @@ def return_large_blocks() -> None:
 
 @contextmanager
 def releasing_memory() -> Iterator[None]:
-    """Frees the networks that a block has dropped. Each is a cycle, and glibc keeps its pages."""
+    """Free the networks that a block has dropped. Each is a cycle, and glibc keeps its pages."""
     process = psutil.Process()
     before = process.memory_info().rss
     yield

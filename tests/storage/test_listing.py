@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spark_dl_ml import DataError
-from spark_dl_ml._storage.listing import data_files, expand, list_files
+from spark_dl_ml._storage.listing import data_files, expand_glob, list_files
 from spark_dl_ml._storage.locations import Location
 
 
@@ -54,7 +54,7 @@ def test_subfolders_that_are_no_partitions_are_refused_unless_a_glob_names_them(
     with pytest.raises(DataError, match=r"no partitions, as for 'test/a'.*'/\*'"):
         found(tmp_path, ["test/a", "train/a"])
     assert found(tmp_path, [], "train") == ["a"]
-    assert expand(Location.of(f"{tmp_path}/*", {})).data_files() == ("/test/a", "/train/a")
+    assert expand_glob(Location.of(f"{tmp_path}/*", {}))[1] == ["/test/a", "/train/a"]
 
 
 def test_a_streams_log_counts_from_its_last_compaction(tmp_path):

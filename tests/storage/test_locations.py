@@ -84,7 +84,7 @@ IN_HOUSE = {"endpoint_override": "in-house", "access_key": "a", "secret_key": "b
     ],
 )
 def test_sparks_keys_go_only_to_the_place_that_spark_means(url, settings, own, expected):
-    assert paths.inherited(url, settings, own) == expected
+    assert paths.inherited_options(url, settings, own) == expected
 
 
 ALGORITHM, OF_X = "fs.s3a.encryption.algorithm", "fs.s3a.bucket.x.encryption.algorithm"
