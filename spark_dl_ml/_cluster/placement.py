@@ -29,7 +29,7 @@ class Placement:
     timeout: float
     cores: int | None = None
     """`coresPerWorker`."""
-    executors: int | None = None
+    spare_cores: int | None = None
     """The cores that a rank may take where `cores` is unset. Without it, those of its task."""
     useful_threads: int | None = None
     """The most threads that the network gains from. `preprocess` uses all of the rank's cores."""
