@@ -136,7 +136,8 @@ class Runner:
         if no_class.any() or (np.diff(rows) < 0).any():
             order = np.argsort(rows)
             order = order[~no_class[order]]
-            rows, outputs = rows[order], {head: each[order] for head, each in outputs.items()}
+            rows = rows[order]
+            outputs = {head: _take(each, order) for head, each in outputs.items()}
         valid[places[rows]] = True
         return BatchOutput(valid, outputs, reasons)
 
@@ -242,6 +243,10 @@ def _by_row(head: Head, output: Any, rows: int) -> Any:
         )
     flat = output.reshape(rows, -1)
     return flat.astype(np.float32, copy=False) if head.task == "raw" else flat
+
+
+def _take(output: Any, rows: np.ndarray) -> Any:
+    return output.take(rows) if isinstance(output, pa.Array) else output[rows]
 
 
 def _joined(pieces: list[Any]) -> Any:
