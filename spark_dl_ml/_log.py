@@ -15,3 +15,14 @@ def phase(name: str) -> Iterator[None]:
     log.info("%s: started", name)
     yield
     log.info("%s: took %.1f s", name, time.perf_counter() - started)
+
+
+@contextmanager
+def muted_logging() -> Iterator[None]:
+    """Mute a library for a block, as it logs pages of advice that is not meant for our users."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -10,7 +10,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._keras import forward, internals
-from spark_dl_ml._predict.onnx import muted_logging
+from spark_dl_ml._log import muted_logging
 
 
 def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:

@@ -11,11 +11,11 @@ from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.features import resolve_features
 from spark_dl_ml._ml.model_state import ModelState
 from spark_dl_ml._ml.outputs import predict_step_of
-from spark_dl_ml._network.builder import seeded
 from spark_dl_ml._network.features import Features, narrow_features
 from spark_dl_ml._network.framework import Framework, check_precision, load_framework
 from spark_dl_ml._network.heads import UNNAMED, Head, task_heads
 from spark_dl_ml._network.inputs import adapted, dummy_batch, match_inputs
+from spark_dl_ml._network.seeds import seeded
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.steps import PredictStep
 

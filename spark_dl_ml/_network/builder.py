@@ -1,20 +1,12 @@
 """Makes a network of our own from the `model` Param: a network, a class or a function."""
 
 import inspect
-import random
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._network.framework import Framework
-from spark_dl_ml._network.seeds import seed_python
-
-# Random state belongs to the process, and CrossValidator fits from several threads.
-_RANDOM_STATE = threading.RLock()
+from spark_dl_ml._network.seeds import seeded
 
 
 def check_model(framework: Framework, model: Any, params: dict[str, Any]) -> None:
@@ -49,19 +41,6 @@ def build_network(framework: Framework, model: Any, arguments: dict[str, Any], s
         )
     # The function may have returned a network that the user still holds.
     return framework.copy(network)
-
-
-@contextmanager
-def seeded(framework: Framework, seed: int) -> Iterator[None]:
-    """Seed Python, NumPy and the framework for a block, and put their states back afterwards."""
-    with _RANDOM_STATE, framework.building(seed):
-        before = random.getstate(), np.random.get_state()
-        seed_python(seed)
-        try:
-            yield
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
 
 
 def check_keywords(

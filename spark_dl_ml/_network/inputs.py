@@ -66,9 +66,8 @@ def match_inputs(
         row_values = sum(map(prod, shapes_of(sample).values()))
         if batch_rows and batch_rows != SAMPLE_ROWS and batch_rows * row_values <= ROW_VALUES:
             with suppress(ConfigError, DataError):
-                return _match_any_grouping(
-                    framework, network, features, resized(sample, batch_rows)
-                )
+                full = resized(sample, batch_rows)
+                return _match_any_grouping(framework, network, features, full)
         raise
 
 
@@ -91,7 +90,7 @@ def _match_any_grouping(
     return _match(framework, network, fitted, sample)
 
 
-def input_choices(
+def _input_choices(
     framework: Framework, network: Any, features: Features, sample: Arrays
 ) -> list[list[TensorSpec]]:
     """List for each input the forms to try."""
@@ -118,24 +117,23 @@ def match_step(
     """Call `attempt` with each form of the inputs until one works. `name` is the step's."""
 
     def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
-        return f"{name} failed on a trial batch ({describe_specs(specs)} per row). {error}"
+        return f"{name} failed on a trial batch ({_describe_specs(specs)} per row). {error}"
 
     def grouped(place: tuple[int, ...]) -> R:
-        choices = input_choices(framework, network, groupings[place[0]], sample)
+        choices = _input_choices(framework, network, groupings[place[0]], sample)
         return first_that_works(choices, attempt, explain)
 
     groupings = features.step_groupings(framework, network)
     return first_that_works([range(len(groupings))], grouped, lambda _, error: error)
 
 
-def describe_specs(specs: Iterable[TensorSpec]) -> str:
+def _describe_specs(specs: Iterable[TensorSpec]) -> str:
     return "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
 
 
 def _match(framework: Framework, network: Any, features: Features, sample: Arrays) -> InputMatch:
-    return match_choices(
-        framework, network, input_choices(framework, network, features, sample), sample
-    )
+    choices = _input_choices(framework, network, features, sample)
+    return match_choices(framework, network, choices, sample)
 
 
 def match_choices(
@@ -147,7 +145,7 @@ def match_choices(
         return specs, framework.probe(network, assemble_inputs(specs, sample))
 
     def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
-        given = describe_specs(specs)
+        given = _describe_specs(specs)
         return (
             f"The model failed on a trial batch of {rows} rows ({given} per row). {error}\nIf "
             "that is about shapes or types, check the first layer against the columns, or set "
@@ -167,9 +165,8 @@ def match_choices(
             f"{[list(shape) for shape, _ in outputs.values()]}. It must return a tensor, or a "
             "tuple or dict of tensors, with one row for each row of input."
         )
-    more = (
-        output_shapes(framework, network, assemble_inputs(specs, resized(sample, rows + 2))) or {}
-    )
+    larger = assemble_inputs(specs, resized(sample, rows + 2))
+    more = output_shapes(framework, network, larger) or {}
     if any(shape[:1] == (rows + 2,) for shape in more.values()):  # It takes other batch sizes.
         heads = _per_row(heads, rows, more)
     return InputMatch(specs, heads, rows)
@@ -269,7 +266,7 @@ def adapted(preprocess: Preprocess, load_network: Callable[[], Any]) -> Preproce
 
 
 def adapted_for_fit(preprocess: Preprocess, network: Any) -> Preprocess:
-    """As `adapted`, but refuse one that cannot make a batch."""
+    """As `adapted`, but refuse one that must not pad, as a fit cannot do without."""
     if not (own := adapted(preprocess, lambda: network)).may_pad:
         raise ConfigError(
             "A fit pads its batches, but preprocess says that this network would take padding for "

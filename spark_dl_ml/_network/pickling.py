@@ -40,7 +40,7 @@ class Pickler(cloudpickle.Pickler):
                 if isinstance(value, kind):
                     found[id(value)] = value
                     return "found"
-                return "left alone" if isinstance(value, type) and is_defined_here(value) else None
+                return "left alone" if isinstance(value, type) and _is_defined_here(value) else None
 
         Finder(io.BytesIO()).dump(owner)
         return list(found.values())
@@ -108,7 +108,7 @@ def holds_code(content: bytes) -> bool:
     return b"CodeType" in content
 
 
-def is_defined_here(cls: type) -> bool:
+def _is_defined_here(cls: type) -> bool:
     """Whether a class is this process's own, and not one that came by value in a pickle."""
     return getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
 
@@ -128,4 +128,4 @@ def _import(module: str) -> Any:
 def _fill_class(fill: Any, cls: type, state: Any) -> type:
     # In the process that defined a class, cloudpickle hands back that very class and then replaces
     # its methods with copies that no longer see the notebook's variables. Leave it alone.
-    return cls if is_defined_here(cls) else fill(cls, state)
+    return cls if _is_defined_here(cls) else fill(cls, state)

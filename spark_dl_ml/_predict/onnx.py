@@ -1,9 +1,7 @@
 """Checks an exported network, and scores with a quantized one, through onnxruntime."""
 
-import logging
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from spark_dl_ml._data.columns import Inputs, map_inputs
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._log import muted_logging
 
 _MOST_SESSIONS = 4
 
@@ -58,17 +57,6 @@ class Int8Predictor:
 
 def _at_least_two_rows(inputs: Inputs) -> Inputs:
     return map_inputs(lambda rows: np.resize(rows, (max(2, len(rows)), *rows.shape[1:])), inputs)
-
-
-@contextmanager
-def muted_logging() -> Iterator[None]:
-    """Mute exporters for a block, as they log pages of advice that is not meant for users."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 class _Session:

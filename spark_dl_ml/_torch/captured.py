@@ -30,9 +30,9 @@ def reduce(value: Any) -> Any:
         torch.jit.save(value, archive := io.BytesIO())
         archive.seek(0)
         return torch.jit.load, (archive, "cpu")
-    return (
-        _plain_graph(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL) if _is_exported(value) else None
-    )
+    if _is_exported(value):
+        return _plain_graph(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return None
 
 
 def _is_exported(module: object) -> bool:

@@ -18,8 +18,9 @@ from spark_dl_ml._network.heads import Link
 from spark_dl_ml._network.links import Activations, link_of
 from spark_dl_ml._predict.steps import without_tensors
 from spark_dl_ml._torch import internals, packing
-from spark_dl_ml._torch.half_precision import HALF_TYPES, is_half
 from spark_dl_ml._torch.rollback import rolled_back
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 _LINKS: dict[str, Link] = {
     **dict.fromkeys(("softmax", "sigmoid", "hardsigmoid"), "probabilities"),
@@ -107,6 +108,10 @@ def by_key(output: Any) -> dict[str, torch.Tensor]:
     if isinstance(output, Mapping | tuple | list):
         named = output.items() if isinstance(output, Mapping) else enumerate(output)
     return {str(key): value for key, value in named if isinstance(value, torch.Tensor)}
+
+
+def is_half(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in HALF_TYPES.values()
 
 
 def widened(outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

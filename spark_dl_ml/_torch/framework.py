@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import nn
 
-from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._network.framework import Framework, Predict
 from spark_dl_ml._network.ignored import own_methods
 from spark_dl_ml._network.pickling import CODE_FILE
@@ -34,6 +33,7 @@ class Torch(Framework):
     probe = staticmethod(forward.probe)
     parameter_names = staticmethod(forward.parameter_names)
     takes_by_name = staticmethod(forward.takes_by_name)
+    export_onnx = staticmethod(exporting.export_onnx)
     adopt = staticmethod(captured.adopt)
     declared_rows = staticmethod(captured.declared_rows)
 
@@ -64,9 +64,6 @@ class Torch(Framework):
         if precision == "int8":
             return Int8Predictor(partial(self.export_onnx, network), torch.get_num_threads())
         return channels_last.scoring(network, forward.predictor(network, precision))
-
-    def export_onnx(self, network: nn.Module, inputs: Inputs, path: str) -> None:
-        exporting.export_onnx(network, inputs, path)
 
 
 def load(variant: str | None) -> Framework:

@@ -75,17 +75,13 @@ def _copy(value: Any) -> Any:
 
 @torch.no_grad()
 def _restore(module: nn.Module, saved: dict[str, tuple[Any, Any]]) -> Iterator[str]:
-    now = members(module)
+    now, buffers = members(module), internals.own_buffers(module)
     for name in now.keys() - saved.keys():
         delattr(module, name)
         yield name
     for name, (value, content) in saved.items():
         if name not in now or now[name] is not value:
-            (
-                internals.own_buffers(module)
-                if name in internals.own_buffers(module)
-                else vars(module)
-            )[name] = value
+            (buffers if name in buffers else vars(module))[name] = value
             yield name
         if isinstance(content, torch.Tensor):
             if not torch.equal(value, content):

@@ -9,11 +9,11 @@ from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._network.features import Features, narrow, narrow_features
 from spark_dl_ml._network.inputs import adapted_for_fit, shapes_of
-from spark_dl_ml._network.targets import Targets
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.objectives import Objective
 from spark_dl_ml._train.planner import Planner, TrainPlan
 from spark_dl_ml._train.sizing import NetworkBuilder, NetworkSizer
+from spark_dl_ml._train.targets import Targets
 
 
 @dataclass(frozen=True)

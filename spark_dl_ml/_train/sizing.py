@@ -11,8 +11,9 @@ import numpy as np
 from spark_dl_ml._data.columns import Column, Shape, Shapes
 from spark_dl_ml._data.manifest import Manifest, Moments, count_rows
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._network.builder import build_network, check_model, parameters_of, seeded
+from spark_dl_ml._network.builder import build_network, check_model, parameters_of
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.seeds import seeded
 from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.objectives import Objective
 

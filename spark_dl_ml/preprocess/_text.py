@@ -12,8 +12,7 @@ import numpy as np
 from spark_dl_ml._data.preprocessing import Cells, Preprocessor
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._network.positions import positions, virtual_tokens
-from spark_dl_ml._network.targets import MADE_LABELS
+from spark_dl_ml._network.hugging_face import MADE_LABELS, positions, virtual_tokens
 from spark_dl_ml.preprocess._encoder import (
     FIELDS,
     IGNORED,

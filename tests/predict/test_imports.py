@@ -4,7 +4,7 @@ import pytest
 
 from tests.dataframes import run_script
 
-TRAINING = ("._train", ".training", "._ml.fit", "._ml.estimator", ".lightning")
+TRAINING = ("._train", ".training", "._ml.fit", "._ml.estimator", "._torch.lightning")
 
 
 @pytest.mark.any_backend

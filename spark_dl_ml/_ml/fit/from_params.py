@@ -21,9 +21,10 @@ from spark_dl_ml._ml.params.frameworks import LightningParams, TorchParams
 from spark_dl_ml._ml.params.groups import EstimatorParams, StepParams
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework
-from spark_dl_ml._network.targets import MADE_LABELS, Targets
+from spark_dl_ml._network.hugging_face import MADE_LABELS
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.config import Parallelism, TrainConfig
+from spark_dl_ml._train.targets import Targets
 
 
 def features_of(params: EstimatorParams, schema: Schema, framework: Framework) -> Features:

@@ -10,8 +10,8 @@ import torch
 
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._errors import WrongResult
+from spark_dl_ml._log import muted_logging
 from spark_dl_ml._network import ignored
-from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.lightning import assembly, old_hooks
 from spark_dl_ml._torch.lightning.trainer import LightningTrainer

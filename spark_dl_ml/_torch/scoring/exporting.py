@@ -9,7 +9,7 @@ from torch import nn
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, summarize
-from spark_dl_ml._predict.onnx import muted_logging
+from spark_dl_ml._log import muted_logging
 from spark_dl_ml._torch.forward import by_key
 
 _LARGEST_SINGLE_FILE = 2_000_000_000

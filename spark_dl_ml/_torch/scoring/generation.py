@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from spark_dl_ml._errors import ConfigError, InvalidRows
-from spark_dl_ml._network.positions import positions, virtual_tokens
+from spark_dl_ml._network.hugging_face import positions, virtual_tokens
 from spark_dl_ml._network.seeds import derive_seed
 
 # With any other value, these would count a row's padding or see it as text.
@@ -98,9 +98,8 @@ def _generate(
     def padded(rows: list[list[int]], value: int) -> torch.Tensor:
         gaps = ([value] * (longest - len(row)) for row in rows)
         pairs = zip(rows, gaps, strict=True)
-        return torch.tensor([row + gap if has_encoder else gap + row for row, gap in pairs]).to(
-            device
-        )
+        filled = [row + gap if has_encoder else gap + row for row, gap in pairs]
+        return torch.tensor(filled).to(device)
 
     ids = padded(prompts, options["pad_token_id"])
     mask = padded([[1] * len(prompt) for prompt in prompts], 0)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from spark_dl_ml._data.collator import as_given_to_a_step
 from spark_dl_ml._errors import ConfigError, summarize
+from spark_dl_ml._log import muted_logging
 from spark_dl_ml._network.framework import OwnCode
 from spark_dl_ml._network.ignored import own_methods
-from spark_dl_ml._predict.onnx import muted_logging
 from spark_dl_ml._torch import packing
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

@@ -12,9 +12,9 @@ from torch.nn.parameter import is_lazy
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.forward import Forward
-from spark_dl_ml._torch.half_precision import as_stored
 from spark_dl_ml._torch.rollback import members, rolled_back
 from spark_dl_ml._torch.training.buffers import hold_frozen_statistics
+from spark_dl_ml._torch.training.half_precision import as_stored
 from spark_dl_ml._torch.training.optimizers import TorchOptimizerSpec
 from spark_dl_ml._train.fingerprints import attributes
 

@@ -12,10 +12,17 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import half_precision, process
+from spark_dl_ml._torch import process
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.framework import Torch
-from spark_dl_ml._torch.training import dry_run, fingerprints, inspection, spilling, state
+from spark_dl_ml._torch.training import (
+    dry_run,
+    fingerprints,
+    half_precision,
+    inspection,
+    spilling,
+    state,
+)
 from spark_dl_ml._torch.training.group import connect
 from spark_dl_ml._torch.training.losses import HeadLoss, check_apart
 from spark_dl_ml._torch.training.metrics import check_metric

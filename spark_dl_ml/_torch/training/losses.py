@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from spark_dl_ml._errors import ConfigError, WrongResult, suggest
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._torch import half_precision, packing
+from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.captured import is_captured
+from spark_dl_ml._torch.training import half_precision
 from spark_dl_ml._torch.training.inspection import is_builtin
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.objectives import Objective

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.half_precision import HALF_TYPES
+from spark_dl_ml._torch.forward import HALF_TYPES
 from spark_dl_ml._torch.training import losses, state, strategies
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.optimizers import Schedule, factors_by_name

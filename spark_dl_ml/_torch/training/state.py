@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from spark_dl_ml._torch import internals
-from spark_dl_ml._torch.half_precision import is_half
+from spark_dl_ml._torch.forward import is_half
 from spark_dl_ml._torch.weight_files import StoredTensor
 
 Piece = dict[str, Any]

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import channels_last, gathering
-from spark_dl_ml._torch.half_precision import trained_in_half
 from spark_dl_ml._torch.training import like_lengths
 from spark_dl_ml._torch.training.buffers import allowing_single_row, discarding_statistics
 from spark_dl_ml._torch.training.criterion import StepOutput
+from spark_dl_ml._torch.training.half_precision import trained_in_half
 from spark_dl_ml._torch.training.inspection import nodes
 from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.training.model_state import ModelState

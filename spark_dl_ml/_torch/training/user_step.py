@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from spark_dl_ml._data.collator import Batch, as_given_to_a_step
 from spark_dl_ml._errors import ConfigError, WrongResult, outline
-from spark_dl_ml._network.targets import MADE_LABELS
+from spark_dl_ml._network.hugging_face import MADE_LABELS
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.forward import Forward, by_key, forward_parameters
 from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses, StepOutput, output_for

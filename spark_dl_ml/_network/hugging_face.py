@@ -1,6 +1,9 @@
-"""How many tokens a Hugging Face model has room for."""
+"""Hugging Face's conventions: the name of the labels, and the tokens that a model has room for."""
 
 from typing import Any
+
+MADE_LABELS = "labels"
+"""A result of `preprocess` under this key stands for a lone label."""
 
 
 def positions(network: Any) -> int | None:

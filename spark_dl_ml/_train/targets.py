@@ -6,9 +6,7 @@ from typing import Any
 
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import DataError
-
-MADE_LABELS = "labels"
-"""Hugging Face's name. A result of `preprocess` under it stands for a lone label."""
+from spark_dl_ml._network.hugging_face import MADE_LABELS
 
 
 @dataclass(frozen=True, kw_only=True)

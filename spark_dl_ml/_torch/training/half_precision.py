@@ -1,15 +1,10 @@
 """Keeps what trains in float32. In half precision most of an optimizer's steps are rounded away."""
 
-import torch
 from torch import Tensor, nn
 
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from spark_dl_ml._torch.forward import is_half
 
 _STORED_AS = "stored_as"
-
-
-def is_half(tensor: Tensor) -> bool:
-    return tensor.dtype in HALF_TYPES.values()
 
 
 def trained_in_half(network: nn.Module) -> list[str]:
