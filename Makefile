@@ -25,7 +25,7 @@ halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@,$@))
 
 MAKEFLAGS += --no-print-directory
 .PHONY: $(LOCAL_LANES) $(SPARK_LANES) check test-all test-gpu test-oldest test-stores chaos
-.PHONY: demo example core lane installed spark35 lint bench bench-petastorm docs api
+.PHONY: demo example core lane installed spark35 lint bench bench-petastorm params api
 
 demo:
 	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo CONSTRAINTS=constraints-demo.txt
@@ -136,8 +136,10 @@ bench: $(VENV)/.installed
 bench-petastorm:
 	$(MAKE) bench $(ON_SPARK35) BENCH=readers
 
-docs: $(VENV)/.installed
-	$(VENV)/bin/python scripts/param_reference.py > docs/reference/params.md
+# Writes all that follows from the Params' declarations.
+params: $(VENV)/.installed
+	$(VENV)/bin/python scripts/generate_from_params.py
+	$(MAKE) api
 
 api: $(VENV)/.installed
 	$(VENV)/bin/python -m tests.test_public_api

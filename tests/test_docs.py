@@ -9,7 +9,6 @@ from importlib.util import find_spec
 import pytest
 
 import spark_dl_ml
-from tests.dataframes import run_script
 from tests.pages import GUIDE, PAGES, REFERENCE, ROOT, accuracy_in, code_blocks
 
 
@@ -36,11 +35,6 @@ def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs, least)
     shown = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
     assert re.search("rows/s|trial/s|s/trial", shown)
     assert accuracy_in(shown) > least
-
-
-def test_the_param_reference_is_up_to_date(tmp_path):
-    generated = run_script(tmp_path, (ROOT / "scripts" / "param_reference.py").read_text())
-    assert generated == (REFERENCE / "params.md").read_text(), "Run `make docs`."
 
 
 @pytest.mark.docs

@@ -7,7 +7,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.params.keywords import ModelKeywords
+from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._network.framework import load_framework
 
 
@@ -21,14 +21,13 @@ class KerasModel(NetworkModel):
     """
 
     _framework = "keras"
-    _other_arguments = ("model", "customObjects")
 
     def __init__(
         self,
         *,
         model: Any = None,
         customObjects: Mapping[str, Any] | None = None,
-        **params: Unpack[ModelKeywords],
+        **params: Unpack[stubs.NetworkModelKeywords],
     ) -> None:
         super().__init__(**params)
         if model is not None:

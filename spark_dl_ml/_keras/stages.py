@@ -3,16 +3,13 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from typing_extensions import Self, Unpack
-
 from spark_dl_ml._keras.model import KerasModel, custom_object_scope
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._ml.params.frameworks import KerasParams
-from spark_dl_ml._ml.params.groups import StepParams
-from spark_dl_ml._ml.params.keywords import KerasKeywords
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.groups import KerasParams, StepParams
 
 
-class KerasEstimator(NetworkEstimator[KerasModel], StepParams, KerasParams):
+class KerasEstimator(stubs.KerasEstimator, NetworkEstimator[KerasModel], StepParams, KerasParams):
     """Trains a Keras 3 model on a DataFrame, on one Spark worker or many.
 
     `model` is required, and `loss` unless it is compiled. It reads the columns `features` and
@@ -24,14 +21,6 @@ class KerasEstimator(NetworkEstimator[KerasModel], StepParams, KerasParams):
 
     _framework = "keras"
     _model_class = KerasModel
-
-    def __init__(self, **params: Unpack[KerasKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Unpack[KerasKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     def _custom_object_scope(self) -> AbstractContextManager[Any]:
         return custom_object_scope(self.getCustomObjects())

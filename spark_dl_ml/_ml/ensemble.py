@@ -10,13 +10,13 @@ from typing_extensions import Self, Unpack
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml.model import NetworkModel
+from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.groups import OutputParams
-from spark_dl_ml._ml.params.keywords import OutputKeywords
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._ml.transform import transform
 
 
-class EnsembleModel(Model, OutputParams, Persistent):
+class EnsembleModel(stubs.EnsembleModel, Model, OutputParams, Persistent):
     """Averages TorchModels and KerasModels in one pass over the rows.
 
     Probabilities are averaged for classification and multilabel, and the outputs themselves for
@@ -25,10 +25,8 @@ class EnsembleModel(Model, OutputParams, Persistent):
     >>> EnsembleModel(models=net.fit(train, [{net.seed: seed} for seed in range(5)]))
     """
 
-    _other_arguments = ("models",)
-
     def __init__(
-        self, *, models: Sequence[NetworkModel] = (), **params: Unpack[OutputKeywords]
+        self, *, models: Sequence[NetworkModel] = (), **params: Unpack[stubs.EnsembleModelKeywords]
     ) -> None:
         super().__init__()
         self._set(**params)
@@ -40,10 +38,6 @@ class EnsembleModel(Model, OutputParams, Persistent):
                     f"{type(model).__name__}. Of a Pipeline, pass the last stage, and put the "
                     "ensemble after the others."
                 )
-
-    def setParams(self, **params: Unpack[OutputKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     def copy(self, extra: dict[Param, Any] | None = None) -> Self:
         copied = super().copy(extra)

@@ -23,8 +23,7 @@ from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.mlflow_runs import MlflowRun, active_run
 from spark_dl_ml._ml.model import NetworkModel
-from spark_dl_ml._ml.params.cluster import ClusterParams
-from spark_dl_ml._ml.params.groups import EstimatorParams
+from spark_dl_ml._ml.params.groups import ClusterParams, EstimatorParams
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
 from spark_dl_ml._train.framework import load_training
 

@@ -11,7 +11,7 @@ import pandas as pd
 from pyspark.ml import Model
 from pyspark.ml.linalg import DenseVector
 from pyspark.sql import DataFrame, Row, types
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError
@@ -22,7 +22,7 @@ from spark_dl_ml._ml.exporting import export_onnx
 from spark_dl_ml._ml.model_state import ModelState
 from spark_dl_ml._ml.network_spec import classes_of, network_spec
 from spark_dl_ml._ml.outputs import plan_scoring
-from spark_dl_ml._ml.params.keywords import ModelKeywords
+from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.transform import transform
 from spark_dl_ml._network.heads import Role
 from spark_dl_ml._predict.frames import score_frame
@@ -32,20 +32,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class NetworkModel(Model, ModelState):
+class NetworkModel(stubs.NetworkModel, Model, ModelState):
     """Scores with a network, in Spark or in this process, and hands it on to MLflow or ONNX."""
 
-    _other_defaults = (("task", "raw"),)
-
-    def __init__(self, *, model: Any = None, **params: Unpack[ModelKeywords]) -> None:
+    def __init__(self, *, model: Any = None, **params: Unpack[stubs.NetworkModelKeywords]) -> None:
         super().__init__()
         self._set(**params)
         if model is not None:
             self._take(model)
-
-    def setParams(self, **params: Unpack[ModelKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     @property
     def labels(self) -> list[Any]:

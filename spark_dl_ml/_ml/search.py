@@ -1,16 +1,15 @@
 """The Spark ML stages for successive halving."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from pyspark.ml import Estimator, Model
 from pyspark.ml.param import Param
 from pyspark.ml.util import MetaAlgorithmReadWrite
 from pyspark.sql import DataFrame, SparkSession
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._errors import ConfigError, warn
@@ -19,13 +18,14 @@ from spark_dl_ml._ml.candidates import Candidate
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.halving import halve
 from spark_dl_ml._ml.params import converters as to
-from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams, accessors
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
 from spark_dl_ml._ml.params.converters import is_json
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._train.metrics import greater_is_better
 
 
-def _param_map(value: Any) -> dict[Param, Any]:
+def _param_map(value: dict[Param, Any]) -> dict[Param, Any]:
     if not isinstance(value, dict) or not all(isinstance(key, Param) for key in value):
         raise TypeError("Expected dicts from Params to values, as ParamGridBuilder builds.")
     for param, entry in value.items():
@@ -40,37 +40,17 @@ class SearchParams(HasParams):
     estimator = AutoParam(
         "A TorchEstimator, a KerasEstimator, or a Pipeline that ends in one.", to.anything
     )
-    getEstimator, setEstimator = accessors(estimator)
-
     estimatorParamMaps = AutoParam(
         "The candidates, as ParamGridBuilder builds them.", to.list_of(_param_map)
     )
-    getEstimatorParamMaps, setEstimatorParamMaps = accessors(estimatorParamMaps)
-
     metric = AutoParam("The entry of history that ranks the candidates.", to.text, "val_loss")
-    getMetric, setMetric = accessors(metric)
-
     greaterIsBetter = AutoParam("If unset, the metric itself must say.", to.flag)
-    getGreaterIsBetter, setGreaterIsBetter = accessors(greaterIsBetter)
-
     minEpochs = AutoParam("The epochs that every candidate gets.", to.whole(1), 1)
-    getMinEpochs, setMinEpochs = accessors(minEpochs)
-
     reductionFactor = AutoParam(
         "Each round keeps one in so many candidates, and trains them to so many times the epochs.",
         to.number(1),
         3,
     )
-    getReductionFactor, setReductionFactor = accessors(reductionFactor)
-
-
-class SearchKeywords(TypedDict, total=False):
-    estimator: Estimator
-    estimatorParamMaps: Sequence[dict[Param, Any]]
-    metric: str
-    greaterIsBetter: bool | None
-    minEpochs: int
-    reductionFactor: float
 
 
 if TYPE_CHECKING:
@@ -83,8 +63,6 @@ class HalvingSearchModel(Model, Persistent):
     >>> search = HalvingSearch(estimator=net, estimatorParamMaps=grid).fit(train)
     >>> search.transform(test), search.trials, search.bestModel
     """
-
-    _other_arguments = ()
 
     bestModel: Any
     """A TorchModel or KerasModel, or a PipelineModel if a Pipeline was searched."""
@@ -115,7 +93,7 @@ class HalvingSearchModel(Model, Persistent):
         self._facts, self.bestModel = contents.facts, contents.stages["bestModel"]
 
 
-class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
+class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], SearchParams, Persistent):
     """Trains all candidates briefly and side by side, then ever fewer of them for ever longer.
 
     Survivors continue from their own state, and the winner trains to the estimator's `epochs`.
@@ -124,16 +102,6 @@ class HalvingSearch(Estimator[HalvingSearchModel], SearchParams, Persistent):
     >>> search = HalvingSearch(estimator=net, estimatorParamMaps=grid).fit(train)
     >>> search.trials
     """
-
-    _other_arguments = ()
-
-    def __init__(self, **params: Unpack[SearchKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Unpack[SearchKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     def copy(self, extra: dict[Param, Any] | None = None) -> Self:
         copied = super().copy(extra)

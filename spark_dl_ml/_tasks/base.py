@@ -11,7 +11,7 @@ from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.sources import Source
-from spark_dl_ml._ml.params.cluster import RecoveryParams
+from spark_dl_ml._ml.params.groups import RecoveryParams
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
@@ -23,11 +23,8 @@ class TaskModel(Model, Persistent):
     Only its own Params and the `TorchModel` that it holds are saved, and not what `_set_up` adds.
     """
 
-    _other_arguments: ClassVar[tuple[str, ...]] = ()
-
     def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._set(**params)
+        super().__init__(**params)
         self._model = TorchModel()
 
     def getModel(self) -> Any:
@@ -72,12 +69,7 @@ class TaskEstimator(BaseEstimator[M], RecoveryParams, Generic[M]):
     """
 
     _framework = "torch"
-    _other_arguments = ()
     _trainer_class: ClassVar[type[TorchEstimator]] = TorchEstimator
-
-    def __init__(self, **params: Any) -> None:
-        super().__init__()
-        self._set(**params)
 
     def _set_up(self, trainer: Any, schema: Schema) -> None:
         """Set the trainer's other Params. It already has those that it shares with this stage."""

@@ -6,21 +6,19 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 import pandas as pd
 from pyspark.sql import DataFrame, types
-from typing_extensions import Self, Unpack
 
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
 from spark_dl_ml._ml import plots
 from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._tasks.base import TaskEstimator
 from spark_dl_ml._tasks.importances import by_permutation
 from spark_dl_ml._tasks.tabular_params import (
-    ClassifierKeywords,
     ClassifierParams,
     PredictedLabelParams,
     TableLabelParams,
-    TabularKeywords,
     TabularParams,
 )
 from spark_dl_ml._torch.model import TorchModel
@@ -112,7 +110,7 @@ class TabularModel(TorchModel, TableLabelParams):
         return plots.plot_importances(importances[:top], ax)
 
 
-class TabularClassifierModel(TabularModel, PredictedLabelParams):
+class TabularClassifierModel(stubs.TabularClassifierModel, TabularModel, PredictedLabelParams):
     """What `TabularClassifier.fit` returns: a `TorchModel` that also adds `predictedLabel`.
 
     >>> model.transform(new).select("predictedLabel", "probability")
@@ -166,7 +164,9 @@ class TabularEstimator(TaskEstimator[T], TabularParams, Generic[T]):
         return super()._make_model(fit)._set(handleInvalid=self.getHandleInvalid())
 
 
-class TabularClassifier(TabularEstimator[TabularClassifierModel], ClassifierParams):
+class TabularClassifier(
+    stubs.TabularClassifier, TabularEstimator[TabularClassifierModel], ClassifierParams
+):
     """Learns to predict a class from a raw table, with its strings, nulls and dates.
 
     It needs no other stage and no tuning. `explainParams()` lists the Params.
@@ -178,16 +178,8 @@ class TabularClassifier(TabularEstimator[TabularClassifierModel], ClassifierPara
     _model_class = TabularClassifierModel
     _task = "classification"
 
-    def __init__(self, **params: Unpack[ClassifierKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
 
-    def setParams(self, **params: Unpack[ClassifierKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
-
-
-class TabularRegressor(TabularEstimator[TabularRegressorModel]):
+class TabularRegressor(stubs.TabularRegressor, TabularEstimator[TabularRegressorModel]):
     """Learns to predict a number from a raw table, with its strings, nulls and dates.
 
     It needs no other stage and no tuning. `explainParams()` lists the Params.
@@ -197,14 +189,6 @@ class TabularRegressor(TabularEstimator[TabularRegressorModel]):
 
     _model_class = TabularRegressorModel
     _task = "regression"
-
-    def __init__(self, **params: Unpack[TabularKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Unpack[TabularKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     def _set_up(self, trainer: _TableTrainer, schema: Schema) -> None:
         label = self.getLabelCol()

@@ -1,14 +1,14 @@
 """The stage that writes text with a Hugging Face language model."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, TypedDict
+from typing import Any
 
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._ml.params import converters as to
-from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams, accessors
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
 from spark_dl_ml._tasks.base import TaskModel
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml.preprocess import Tokenize
@@ -30,58 +30,26 @@ class GenerationParams(HasParams):
     """TextGenerator"""
 
     featuresCol = AutoParam("The prompts.", to.text, "features")
-    getFeaturesCol, setFeaturesCol = accessors(featuresCol)
-
     predictionCol = AutoParam("What the model writes.", to.text, "prediction")
-    getPredictionCol, setPredictionCol = accessors(predictionCol)
-
     maxNewTokens = AutoParam("The most tokens to write for a row.", to.whole(1), 64)
-    getMaxNewTokens, setMaxNewTokens = accessors(maxNewTokens)
-
     generateParams = AutoParam(
         "Keyword arguments for the model's generate, such as num_beams, or a GenerationConfig.",
         _generate_keywords,
         {},
     )
-    getGenerateParams, setGenerateParams = accessors(generateParams)
-
     seed = AutoParam("Seeds sampling, together with each prompt.", to.whole(0), 0)
-    getSeed, setSeed = accessors(seed)
-
     handleInvalid = AutoParam(
         "For a null or too long prompt: 'error', 'skip' the row, or 'keep' it with a null.",
         to.one_of("error", "skip", "keep"),
         "error",
     )
-    getHandleInvalid, setHandleInvalid = accessors(handleInvalid)
-
     errorCol = AutoParam("Under 'keep': why a row has no text, and else null.", to.text)
-    getErrorCol, setErrorCol = accessors(errorCol)
-
     inferenceBatchSize = AutoParam("Prompts per call of the model.", to.whole(1), 16)
-    getInferenceBatchSize, setInferenceBatchSize = accessors(inferenceBatchSize)
-
     device = AutoParam("As for a TorchModel.", to.one_of("auto", "cpu", "cuda"), "auto")
-    getDevice, setDevice = accessors(device)
-
     precision = AutoParam("As for a TorchModel.", to.one_of("fp32", "tf32", "bf16", "fp16"), "fp32")
-    getPrecision, setPrecision = accessors(precision)
 
 
-class GenerationKeywords(TypedDict, total=False):
-    featuresCol: str
-    predictionCol: str
-    maxNewTokens: int
-    generateParams: Mapping[str, Any]
-    seed: int
-    handleInvalid: Literal["error", "skip", "keep"]
-    errorCol: str
-    inferenceBatchSize: int
-    device: Literal["auto", "cpu", "cuda"]
-    precision: Literal["fp32", "tf32", "bf16", "fp16"]
-
-
-class TextGenerator(TaskModel, GenerationParams):
+class TextGenerator(stubs.TextGenerator, TaskModel, GenerationParams):
     """Writes a string for each prompt, greedily unless `generateParams` say otherwise.
 
     `model` is a Hugging Face model that has `generate`, or a `TorchModel` with one. `tokenizer` is
@@ -90,10 +58,12 @@ class TextGenerator(TaskModel, GenerationParams):
     >>> TextGenerator(model=tuned.getModel(), tokenizer=name, featuresCol="prompt").transform(df)
     """
 
-    _other_arguments = ("model", "tokenizer")
-
     def __init__(
-        self, *, model: Any = None, tokenizer: Any = None, **params: Unpack[GenerationKeywords]
+        self,
+        *,
+        model: Any = None,
+        tokenizer: Any = None,
+        **params: Unpack[stubs.TextGeneratorKeywords],
     ) -> None:
         super().__init__(**params)
         if model is None and tokenizer is None:
@@ -106,10 +76,6 @@ class TextGenerator(TaskModel, GenerationParams):
             )
         preprocess = tokenizer if isinstance(tokenizer, Tokenize) else Tokenize(tokenizer)
         self._model = TorchModel(model=network, preprocess=preprocess, outputSchema="string")
-
-    def setParams(self, **params: Unpack[GenerationKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
 
     def logModel(self, name: str, **options: Any) -> Any:
         """Log an MLflow pyfunc model, as `TorchModel.logModel` does."""

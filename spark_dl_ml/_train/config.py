@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any
 
 from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._train.param_fields import ParallelismFields, ParamFields
 
 SPLIT_NEEDS_OWN_GPUS = (
     "strategy 'fsdp', 'pipeline' and tensorParallel need a GPU for each worker, but some would "
@@ -16,13 +17,8 @@ SPLIT_NEEDS_OWN_GPUS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parallelism:
-    strategy: str = "ddp"
-    cpu_offload: bool = False
-    activation_checkpointing: bool = False
-    tensor_plan: dict[str, str] = field(default_factory=dict)
-    tensor_size: int | None = None
-    compression: str | None = None
+class Parallelism(ParallelismFields):
+    """How the network, its optimizer and its gradients are spread over the ranks."""
 
     @property
     def splits_weights(self) -> bool:
@@ -83,41 +79,14 @@ SCHEDULERS = ("cosine", "linear", "one_cycle", "plateau")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+class TrainConfig(ParamFields):
+    """It inherits a field for each Param that is declared with `config`. These are the others."""
+
     losses: tuple[Any, ...] = ()
     """One for each label. None leaves it to `step`, or to what a Keras model was compiled with."""
-    loss_weights: tuple[float, ...] | None = None
     step: Any = None
     """What computes the loss in place of `losses`: `trainStep`, or "model" for the network."""
-    optimizer: Any = None
-    optimizer_params: dict[str, Any] = field(default_factory=dict)
-    learning_rate: float | None = None
-    rate_factors: dict[str, float] = field(default_factory=dict)
-    scheduler: Any = None
-    scheduler_params: dict[str, Any] = field(default_factory=dict)
-    warmup: float = 0
-    metrics: list[Any] = field(default_factory=list)
-    accumulation_steps: int = 1
-    max_grad_norm: float | None = None
-    compile: str = "auto"
     parallelism: Parallelism = field(default_factory=Parallelism)
-    trainer_params: dict[str, Any] = field(default_factory=dict)
-    callbacks: list[Any]
-    epochs: int
-    batch_size: int
-    epoch_steps: int | None
-    """The steps of an epoch, if that is not one pass."""
-    augment: Any
-    shuffle: bool
-    seed: int
-    patience: int | None
-    monitor: str
-    greater_is_better: bool | None
-    """Whether early stopping wants `monitor` high. It is None until the user or the fit says."""
-    threshold: float
-    workers: int
-    device: str
-    precision: str
     gpu_fast_paths: bool
     memory_limit: int | None
     weighs_metrics: bool = True

@@ -4,25 +4,25 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from typing_extensions import Unpack
-
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._keras import stages as keras_stages
 from spark_dl_ml._keras.model import custom_object_scope
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params import converters as to
-from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch import stages as torch_stages
 from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 from spark_dl_ml.horovod import _params
-from spark_dl_ml.horovod._keywords import HorovodKerasKeywords, HorovodTorchKeywords
 from spark_dl_ml.horovod._models import KerasModel, TorchModel
 from spark_dl_ml.horovod._translation import HorovodEstimator
 
 
-class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
+class TorchEstimator(
+    stubs.HorovodTorchEstimator, HorovodEstimator[TorchModel], _params.HorovodTorchParams
+):
     """Stands in for `horovod.spark.torch.TorchEstimator`. `explainParams()` lists the keywords.
 
     >>> TorchEstimator(model=network, optimizer=optimizer, loss=loss, num_proc=2,
@@ -33,11 +33,6 @@ class TorchEstimator(HorovodEstimator[TorchModel], _params.HorovodTorchParams):
     _framework, _ours = "torch", torch_stages.TorchEstimator
 
     train_minibatch_fn = AutoParam("Computes one batch's loss and gradient.", to.function)
-    getTrainMinibatchFn, setTrainMinibatchFn = accessors(train_minibatch_fn)
-
-    def __init__(self, **params: Unpack[HorovodTorchKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
 
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("torch")
@@ -90,7 +85,9 @@ class BestModelCheckpoint:
     save_best_only: ClassVar[bool] = True
 
 
-class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
+class KerasEstimator(
+    stubs.HorovodKerasEstimator, HorovodEstimator[KerasModel], _params.HorovodKerasParams
+):
     """Stands in for `horovod.spark.keras.KerasEstimator`. `explainParams()` lists the keywords.
 
     >>> KerasEstimator(model=compiled_model, loss="mse", feature_cols=["x"], label_cols=["y"])
@@ -101,13 +98,7 @@ class KerasEstimator(HorovodEstimator[KerasModel], _params.HorovodKerasParams):
     _required = (*HorovodEstimator._required, "loss")
 
     checkpoint_callback = AutoParam("A BestModelCheckpoint, or a ModelCheckpoint.", to.anything)
-    getCheckpointCallback, setCheckpointCallback = accessors(checkpoint_callback)
     backend_env = _params.IgnoredParam()
-    getBackendEnv, setBackendEnv = accessors(backend_env)
-
-    def __init__(self, **params: Unpack[HorovodKerasKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
 
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("keras")

@@ -19,7 +19,8 @@ from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.network_spec import network_spec
 from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params import converters as to
-from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch import model as torch_model
@@ -125,7 +126,7 @@ def _as_type(values: sql.Column, wanted: types.DataType | None) -> sql.Column:
     return (functions.bround(values[0]) if is_whole else values[0]).cast(wanted)
 
 
-class TorchModel(HorovodModel, _params.HorovodTorchParams):
+class TorchModel(stubs.HorovodTorchModel, HorovodModel, _params.HorovodTorchParams):
     """Stands in for `horovod.spark.torch.TorchModel`, and adds a column `<label>__output`.
 
     >>> TorchModel(model=network, feature_columns=["x"], input_shapes=[[4]], label_columns=["y"])
@@ -135,7 +136,6 @@ class TorchModel(HorovodModel, _params.HorovodTorchParams):
     _framework = "torch"
 
     loss = AutoParam("What the network was trained with.", to.anything)
-    getLoss, setLoss = accessors(loss)
     optimizer = AutoParam("The class, settings and groups of the optimizer.", to.anything)
 
     def setParams(self, *, model: Any = None, optimizer: Any = None, **params: Any) -> Self:
@@ -169,7 +169,7 @@ class TorchModel(HorovodModel, _params.HorovodTorchParams):
         scorer.setInputTypes(["float32"] * len(self.getFeatureColumns()))
 
 
-class KerasModel(HorovodModel, _params.HorovodKerasParams):
+class KerasModel(stubs.HorovodKerasModel, HorovodModel, _params.HorovodKerasParams):
     """Stands in for `horovod.spark.keras.KerasModel`, and adds a column `<label>__output`.
 
     >>> KerasModel(model=compiled_model, feature_columns=["x"], label_columns=["y"])

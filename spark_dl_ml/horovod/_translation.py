@@ -69,10 +69,6 @@ class HorovodEstimator(Estimator[M], _params.HorovodEstimatorParams, HoldsObject
     _required: ClassVar[tuple[str, ...]] = ("model", "feature_cols", "label_cols")
     _is_copy = False
 
-    def setParams(self, **params: Any) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)
-
     def copy(self, extra: dict[Param, Any] | None = None) -> Self:
         copied = super().copy(extra)
         copied._is_copy = self.run_id not in (extra or {})

@@ -2,19 +2,17 @@
 
 from typing import Any, ClassVar
 
-from typing_extensions import Unpack
-
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.model import NetworkModel
 from spark_dl_ml._ml.params import converters as to
-from spark_dl_ml._ml.params.auto_param import AutoParam, accessors
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch.lightning.stages import LightningEstimator
 from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 from spark_dl_ml.horovod import _estimators, _models
-from spark_dl_ml.horovod._keywords import HorovodLightningKeywords
 from spark_dl_ml.horovod._params import IgnoredParam, without_batch_axis
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -36,7 +34,7 @@ class TorchModel(_models.TorchModel):
             super()._prepare(scorer)
 
 
-class TorchEstimator(_estimators.TorchEstimator):
+class TorchEstimator(stubs.HorovodLightningEstimator, _estimators.TorchEstimator):
     """Stands in for `horovod.spark.lightning.TorchEstimator`. A batch is a dict by column.
 
     >>> TorchEstimator(model=module, num_proc=2, feature_cols=["features"], label_cols=["label"],
@@ -46,28 +44,15 @@ class TorchEstimator(_estimators.TorchEstimator):
     _ours: ClassVar[Any] = LightningEstimator
 
     trainer_args = AutoParam("Keyword arguments for Lightning's Trainer.", to.keywords)
-    getTrainerArgs, setTrainerArgs = accessors(trainer_args)
     logger = AutoParam("A logger of Lightning's.", to.anything)
-    getLogger, setLogger = accessors(logger)
     log_every_n_steps = AutoParam("How often that logger writes.", to.whole(1), 50)
-    getLogEveryNSteps, setLogEveryNSteps = accessors(log_every_n_steps)
     profiler = AutoParam("A profiler of Lightning's.", to.anything)
-    getProfiler, setProfiler = accessors(profiler)
-    num_gpus = AutoParam("For each worker: 0 or 1.", to.whole(0, 1))
-    getNumGPUs, setNumGPUs = accessors(num_gpus)
-
+    num_gpus = AutoParam("For each worker: 0 or 1.", to.whole(0, 1), accessor="NumGPUs")
     terminate_on_nan = IgnoredParam(False)  # A loss of NaN always ends a fit.
-    getTerminateOnNan, setTerminateOnNan = accessors(terminate_on_nan)
     loader_num_epochs = IgnoredParam()
-    getLoaderNumEpochs, setLoaderNumEpochs = accessors(loader_num_epochs)
     debug_data_loader = IgnoredParam(False)
-    getDebugDataLoader, setDebugDataLoader = accessors(debug_data_loader)
     train_async_data_loader_queue_size = IgnoredParam()
     val_async_data_loader_queue_size = IgnoredParam()
-
-    def __init__(self, **params: Unpack[HorovodLightningKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
 
     def _fit_source(self, source: Source, validation: str | float | None) -> Any:
         if self.getModel() is None or hasattr(self.getModel(), "training_step"):

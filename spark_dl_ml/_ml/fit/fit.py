@@ -46,16 +46,6 @@ from spark_dl_ml._train.trainer import EpochRecord
 from spark_dl_ml._worker import memory
 from spark_dl_ml._worker.channel import Message, Receiver
 
-_SENT_TO_RANKS = (
-    "loss",
-    "trainStep",
-    "optimizer",
-    "lrScheduler",
-    "metrics",
-    "callbacks",
-    "augment",
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Checked:
@@ -135,8 +125,9 @@ def _read_params(params: EstimatorParams, framework: TrainingFramework, source: 
     targets, features = from_params.look_up(params, schema, features, has_own_loss)
     wants_moments = "data_summary" in builder.needs
     selection = from_params.selection_of(params, features, targets, schema, wants_moments)
-    for name in filter(params.hasParam, _SENT_TO_RANKS):
-        framework.pickler.dumps(params.getOrDefault(name), name)
+    for name, param in params._declared_params().items():
+        if param.config:  # So that an error names the Param that cannot be sent to ranks.
+            framework.pickler.dumps(params.getOrDefault(name), name)
     return DryRun(builder, features, selection, targets, config, params.getTask())
 
 

@@ -17,8 +17,7 @@ from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.features import resolve_features
 from spark_dl_ml._ml.params import converters
-from spark_dl_ml._ml.params.frameworks import LightningParams, TorchParams
-from spark_dl_ml._ml.params.groups import EstimatorParams, StepParams
+from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.hugging_face import MADE_LABELS
@@ -94,70 +93,33 @@ def config_of(params: EstimatorParams, spark: SparkSession) -> TrainConfig:
             f"earlyStoppingPatience is set and earlyStoppingMetric is {monitor!r}, but no rows "
             "are held out. Set validationFraction or validationIndicatorCol."
         )
+    fields = {
+        param.config: params.getOrDefault(name)
+        for name, param in params._declared_params().items()
+        if param.config
+    }
+    of_parallelism = [key for key in fields if key.startswith("parallelism.")]
+    parallelism = Parallelism(**{key.partition(".")[2]: fields.pop(key) for key in of_parallelism})
+    if "losses" in fields:
+        fields["losses"] = _for_each_label(fields["losses"], max(1, len(label_names(params))))
     limit = params.getMemoryLimit()
     config = TrainConfig(
-        callbacks=params.getCallbacks(),
-        epochs=params.getEpochs(),
-        batch_size=params.getBatchSize(),
-        epoch_steps=params.getStepsPerEpoch(),
-        augment=params.getAugment(),
-        shuffle=params.getShuffle(),
-        seed=params.getSeed(),
-        patience=patience,
-        monitor=monitor,
-        greater_is_better=params.getGreaterIsBetter(),
-        threshold=params.getThreshold(),
-        workers=params.getNumWorkers(),
-        device=params.getDevice(),
-        precision=params.getPrecision(),
+        parallelism=parallelism,
         gpu_fast_paths=context.gpu_fast_paths(spark),
         memory_limit=converters.to_bytes(limit) if limit else None,
-        **_of_the_step(params) | _of_the_framework(params),
+        **fields,
     )
     return replace(config, **dict(params._config_fields))
 
 
-def _of_the_step(params: EstimatorParams) -> dict[str, Any]:
-    if not isinstance(params, StepParams):
-        return {}
-    loss, labels = params.getLoss(), max(1, len(label_names(params)))
+def _for_each_label(loss: Any, labels: int) -> tuple[Any, ...]:
     losses = tuple(loss) if isinstance(loss, list | tuple) else (loss,) * labels
     if len(losses) != labels:
         raise ConfigError(
             f"loss has {len(losses)} entries, but there are {labels} labels. Give one loss for "
             "each entry of labelCols, or a single one for all."
         )
-    return {
-        "losses": losses,
-        "loss_weights": tuple(params.getLossWeights() or ()) or None,
-        "optimizer": params.getOptimizer(),
-        "optimizer_params": params.getOptimizerParams(),
-        "learning_rate": params.getLearningRate(),
-        "scheduler": params.getLrScheduler(),
-        "scheduler_params": params.getLrSchedulerParams(),
-        "warmup": params.getWarmup(),
-        "metrics": params.getMetrics(),
-        "accumulation_steps": params.getAccumulationSteps(),
-        "max_grad_norm": params.getMaxGradNorm(),
-        "compile": params.getCompile(),
-    }
-
-
-def _of_the_framework(params: EstimatorParams) -> dict[str, Any]:
-    if isinstance(params, LightningParams):
-        return {"trainer_params": params.getTrainerParams()}
-    if not isinstance(params, TorchParams):
-        return {}
-    parallelism = Parallelism(
-        strategy=params.getStrategy(),
-        cpu_offload=params.getCpuOffload(),
-        activation_checkpointing=params.getActivationCheckpointing(),
-        tensor_plan=params.getTensorParallel(),
-        tensor_size=params.getTensorParallelSize(),
-        compression=params.getGradientCompression(),
-    )
-    factors = params.getLearningRateFactors()
-    return {"step": params.getTrainStep(), "rate_factors": factors, "parallelism": parallelism}
+    return losses
 
 
 def look_up(

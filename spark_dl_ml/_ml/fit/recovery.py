@@ -16,8 +16,9 @@ from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._log import log
 from spark_dl_ml._ml.fit.lease import lease
+from spark_dl_ml._ml.params.auto_param import Identity
 from spark_dl_ml._ml.params.converters import is_json
-from spark_dl_ml._ml.params.groups import EstimatorParams
+from spark_dl_ml._ml.params.groups import EstimatorParams, StepParams
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import shuffle_buffer
@@ -28,24 +29,6 @@ from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.job import TrainJob
 from spark_dl_ml._train.planner import TrainPlan
 
-# A checkpoint would overrule a change to one of these, or make no sense after it. The folders of
-# a grid's points are named for them, so the list must stay as it is.
-_DEFINING = (
-    *("modelParams", "loss", "lossWeights", "optimizer", "optimizerParams", "learningRate"),
-    *("lrScheduler", "lrSchedulerParams", "metrics", "batchSize", "seed", "precision"),
-    *("maxGradNorm", "preprocess", "validationFraction"),
-    *("earlyStoppingMetric", "earlyStoppingPatience"),
-)
-# These count by content: a function's body, a loss's class weights.
-_BY_CONTENT = (
-    *("loss", "optimizerParams", "lrScheduler", "lrSchedulerParams", "metrics", "preprocess"),
-    *("shuffle", "greaterIsBetter", "callbacks"),
-)
-# These count by content too. A checkpoint that does not name one had it unset. New Params go here.
-_IF_SET = (
-    *("trainStep", "augment", "warmup", "learningRateFactors", "stepsPerEpoch", "classWeight"),
-    "trainerParams",
-)
 _START, _HELD_OUT = "starting weights", "held-out rows"
 # From its launch until its model is made, a fit has a file of this name at checkpointPath, followed
 # by the fingerprint of its starting weights and by its trial.
@@ -71,9 +54,12 @@ class Recovery:
             return
         by_name = partial(_by_name, dry_run.builder.framework)
         values = {param.name: value for param, value in given.extractParamMap().items()}
-        self._identity = {name: _describe(values.get(name), by_name) for name in _DEFINING}
-        objects = {name: values.get(name) for name in _BY_CONTENT}
-        objects |= {name: values[name] for name in _IF_SET if values.get(name)}
+        named = _recorded(given, Identity.NAME)
+        self._identity = {name: _describe(values.get(name), by_name) for name in named}
+        objects = {name: values.get(name) for name in _recorded(given, Identity.CONTENT)}
+        for name, default in _recorded(given, Identity.IF_SET).items():
+            if values.get(name, default) not in (default, {}):
+                objects[name] = values[name]
         objects["threshold"] = given.getThreshold() if values.get("metrics") else None
         objects["optimizer"] = dry_run.config.optimizer
         self._fingerprints = _fingerprints(objects, dry_run)
@@ -135,7 +121,7 @@ class Recovery:
 
     def _check_code(self, own: CheckpointFolder, header: dict[str, Any]) -> None:
         saved = header.get("fingerprints", {})
-        for name in _IF_SET:
+        for name in _recorded(self._given, Identity.IF_SET):
             if (name in saved) != (name in own.fingerprints):
                 raise own.of_another_fit(f"its {name} is {'set' if name in saved else 'not set'}")
         for name in (each for each in own.fingerprints if each not in (_START, _HELD_OUT)):
@@ -198,6 +184,13 @@ def next_attempt(job: TrainJob, workers: int, epochs: int, until: int | None) ->
     attempts = (checkpoints.attempts or checkpoints.attempts_present()) | {attempt}
     checkpoints = replace(checkpoints, attempts=attempts)
     return replace(job, checkpoints=checkpoints, resume=resume, attempt=attempt, pause_after=until)
+
+
+def _recorded(given: EstimatorParams, how: Identity) -> dict[str, Any]:
+    """Return the Params that a checkpoint records in this way, with their defaults."""
+    # Lightning's estimator lacks those of the step, which its checkpoints record as None.
+    declared = given._declared_params() | StepParams._declared_params()
+    return {name: param.default for name, param in declared.items() if how in param.identity}
 
 
 def _network(dry_run: DryRun, plan: TrainPlan) -> dict[str, Any]:

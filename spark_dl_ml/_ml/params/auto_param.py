@@ -1,8 +1,10 @@
-"""Lets a Spark Param be declared in one statement, with its documentation, check and default."""
+"""Lets a Spark Param be declared in one statement. See "Adding a Param" in CONTRIBUTING.md."""
 
+import copy
+import enum
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from pyspark.ml.param import Param, Params
 from typing_extensions import Self
@@ -10,12 +12,9 @@ from typing_extensions import Self
 from spark_dl_ml._errors import ConfigError, suggest
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-T_contra = TypeVar("T_contra", contravariant=True)
-Stage = TypeVar("Stage")
 
 # What MLlib, Keras, torch and Horovod call some of the Params.
-_ELSEWHERE = {
+_OTHER_NAMES = {
     **dict.fromkeys(("maxIter", "max_epochs"), "epochs"),
     **dict.fromkeys(("lr", "stepSize"), "learningRate"),
     "num_proc": "numWorkers",
@@ -24,66 +23,101 @@ _ELSEWHERE = {
 }
 
 
+class Identity(enum.Flag):
+    """How a checkpoint records a Param, so that a fit with another value does not resume it.
+
+    Released checkpoints record exactly the Params that have `NAME` or `CONTENT` now, and the
+    folders of a grid's points are named for those with `NAME`. So a new Param takes `IF_SET`.
+    """
+
+    NONE = 0
+    NAME = enum.auto()
+    """Its JSON form, or the name of an object."""
+    CONTENT = enum.auto()
+    """Its fingerprint, which covers a function's body and a loss's class weights."""
+    IF_SET = enum.auto()
+    """Its fingerprint, unless it has its default."""
+
+
 class AutoParam(Param[T]):
-    """A Param that takes its name from the attribute it is assigned to."""
+    """A Param that takes its name from the attribute it is assigned to.
+
+    `convert` checks a value as it is set, and its annotations are the types that editors show.
+    `config` names the field of `TrainConfig` in which ranks get the value. `needs` names a Param
+    without which this one has no effect. `accessor` is the X of `getX` and `setX`, where that does
+    not follow from the name.
+    """
 
     is_secret = False
 
-    def __init__(self, doc: str, convert: Callable[[Any], T], default: Any = None) -> None:
+    def __init__(
+        self,
+        doc: str,
+        convert: Callable[[Any], T],
+        default: Any = None,
+        *,
+        config: str | None = None,
+        identity: Identity = Identity.NONE,
+        needs: str | None = None,
+        accessor: str = "",
+    ) -> None:
         super().__init__(Params._dummy(), "", doc, self.checked)
-        self._convert = convert
-        self.default = default
+        self.convert, self.default, self.accessor = convert, default, accessor
+        self.config, self.identity, self.needs = config, identity, needs
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
+        self.accessor = self.accessor or "".join(w[0].upper() + w[1:] for w in name.split("_"))
+
+    def with_default(self, default: Any, doc: str | None = None) -> Self:
+        """Return this Param for a stage that has another default, and perhaps other words."""
+        changed = copy.copy(self)
+        changed.default, changed.doc = default, doc or self.doc
+        return changed
 
     def checked(self, value: Any) -> Any:
         try:
-            return None if value is None else self._convert(value)
+            return None if value is None else self.convert(value)
         except TypeError as error:
             raise ConfigError(f"{self.name} cannot be {repr(value)[:80]}. {error}") from None
 
+    def accessors(self) -> dict[str, Callable[..., Any]]:
+        """Make the methods `getX` and `setX`."""
 
-class Getter(Protocol[T_co]):
-    def __get__(self, stage: object, owner: type) -> Callable[[], T_co]: ...
+        def getter(stage: HasParams) -> Any:
+            return stage.getOrDefault(self.name)
 
+        def setter(stage: HasParams, value: Any) -> Any:
+            return stage._set(**{self.name: value})
 
-class Setter(Protocol[T_contra]):
-    def __get__(self, stage: Stage, owner: type) -> Callable[[T_contra], Stage]: ...
-
-
-def accessors(setting: AutoParam[T]) -> tuple[Getter[T], Setter[T]]:
-    """Make a Param's `getX` and `setX` methods, typed so that editors know them."""
-
-    def getter(self: "HasParams") -> Any:
-        return self.getOrDefault(setting.name)
-
-    def setter(self: "HasParams", value: Any) -> Any:
-        return self._set(**{setting.name: value})
-
-    getter.__doc__ = setter.__doc__ = setting.doc
-    pair: Any = getter, setter
-    return pair
+        getter.__doc__ = setter.__doc__ = self.doc
+        return {f"get{self.accessor}": getter, f"set{self.accessor}": setter}
 
 
 class HasParams(Params):
-    """A stage with `AutoParam`s, which checks each value as it is set."""
+    """A class that declares `AutoParam`s. Each gets a keyword, a getter and a setter."""
 
-    _other_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()
-    """Where this class's default is not the Param's own."""
-    _other_arguments: ClassVar[tuple[str, ...]] = ("model",)
-    """What the constructor takes, whether or not it is a Param."""
-
-    def __init__(self) -> None:
+    def __init__(self, **params: Any) -> None:
         super().__init__()
         self._setDefault(**self._defaults())
+        self._set(**params)
 
     def __init_subclass__(cls) -> None:
+        for param in [each for each in vars(cls).values() if isinstance(each, AutoParam)]:
+            for name, method in param.accessors().items():
+                if name not in vars(cls):
+                    setattr(cls, name, method)
         # What `help` and a notebook's completion show.
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        defaults = dict.fromkeys(cls._other_arguments) | cls._defaults()
-        parameters = [inspect.Parameter(name, keyword, default=defaults[name]) for name in defaults]
+        defaults = dict.fromkeys(cls._other_keywords()) | cls._defaults()
+        parameters = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name])
+            for name in sorted(defaults, key=lambda name: name != "model")
+        ]
         cls.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+
+    def setParams(self, **params: Any) -> Self:
+        """Set several Params by name."""
+        return self._set(**params)
 
     @classmethod
     def _declared_params(cls) -> dict[str, AutoParam]:
@@ -92,8 +126,13 @@ class HasParams(Params):
 
     @classmethod
     def _defaults(cls) -> dict[str, Any]:
-        own = {name: setting.default for name, setting in cls._declared_params().items()}
-        return own | dict(cls._other_defaults)
+        return {name: param.default for name, param in cls._declared_params().items()}
+
+    @classmethod
+    def _other_keywords(cls) -> list[str]:
+        """Name what the constructor takes beside the Params."""
+        parameters = inspect.signature(cls.__init__).parameters.values()
+        return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
 
     def _either(self, one: str, several: str) -> list[Any]:
         """Return the value of a pair such as `labelCol` and `labelCols`, as a list."""
@@ -114,10 +153,10 @@ class HasParams(Params):
         self._set(**{param.name: value})
 
     def _set(self, **values: Any) -> Self:
-        """Sets all of the values or none. None puts a Param back to its default."""
+        """Set all of the values or none. None puts a Param back to its default."""
         for name in values:
             if not self.hasParam(name):
-                advice = suggest(_ELSEWHERE.get(name, name), self._declared_params())
+                advice = suggest(_OTHER_NAMES.get(name, name), self._declared_params())
                 raise ConfigError(f"{type(self).__name__} has no Param {name!r}. {advice}")
         converted = {name: self._convert(name, value) for name, value in values.items()}
         for name, value in converted.items():
@@ -169,7 +208,7 @@ class SecretParam(AutoParam[Mapping[str, Any]]):
             )
         return value
 
-    def _hide(self, value: Any) -> Secrets:
+    def _hide(self, value: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise ConfigError(f"{self.name} must be a dict with names as its keys.")
         return Secrets(value)

@@ -1,14 +1,17 @@
 """Checks a Param's value as it is set. Each function raises a TypeError that says what it expects.
 
-JSON values stay JSON values, since CrossValidator saves its grid after these have seen it.
+Its annotations are the types of the Param's setter and getter. JSON values stay JSON values, since
+CrossValidator saves its grid after these have seen it.
 """
 
 import math
+import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from types import GenericAlias
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -19,31 +22,43 @@ from spark_dl_ml._storage.locations import check_no_credentials
 T = TypeVar("T")
 
 
+def types_of(convert: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Return the types that a converter takes and gives."""
+    annotations = getattr(convert, "__annotations__", {})
+    return annotations.get("value", Any), annotations.get("return", Any)
+
+
+def with_types(convert: Callable[[Any], T], takes: Any, gives: Any) -> Callable[[Any], T]:
+    """Annotate a converter whose types depend on the arguments that it was made from."""
+    convert.__annotations__ = {"value": takes, "return": gives}
+    return convert
+
+
 def anything(value: Any) -> Any:
     return value
 
 
-def text(value: Any) -> str:
+def text(value: str) -> str:
     if not isinstance(value, str):
         raise TypeError("Expected a string.")
     return value
 
 
-def path(value: Any) -> str:
+def path(value: str | os.PathLike[str]) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise TypeError("Expected a path.")
     check_no_credentials(os.fspath(value))
     return os.fspath(value)
 
 
-def flag(value: Any) -> bool:
+def flag(value: bool) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError("Expected True or False.")
     return bool(value)
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
-    def convert(value: Any) -> int:
+    def convert(value: int) -> int:
         is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
         if not is_whole or isinstance(value, bool) or value < least:
             raise TypeError(f"Expected a whole number of at least {least}.")
@@ -54,12 +69,12 @@ def whole(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
     return convert
 
 
-def verbosity(value: Any) -> int:
+def verbosity(value: int) -> int:
     return int(value) if isinstance(value, bool) else whole(0)(value)
 
 
 def number(low: float, high: float = math.inf, *, closed: bool = False) -> Callable[[Any], float]:
-    def convert(value: Any) -> float:
+    def convert(value: float) -> float:
         given = (
             float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
         )
@@ -78,10 +93,10 @@ def one_of(*options: str) -> Callable[[Any], str]:
             raise TypeError(suggest(value, options))
         return value
 
-    return convert
+    return with_types(convert, operator.getitem(Literal, options), str)
 
 
-def keywords(value: Any) -> dict[str, Any]:
+def keywords(value: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise TypeError("Expected a dict of keyword arguments.")
     return dict(value)
@@ -95,18 +110,23 @@ def list_of(convert: Callable[[Any], T], *, empty: bool = False) -> Callable[[An
             raise TypeError("Expected a list that is not empty.")
         return [convert(entry) for entry in value]
 
-    return convert_all
+    takes, gives = types_of(convert)
+    return with_types(convert_all, GenericAlias(Sequence, takes), GenericAlias(list, gives))
 
 
 def optional(convert: Callable[[Any], T]) -> Callable[[Any], T | None]:
-    return lambda value: None if value is None else convert(value)
+    def convert_some(value: Any) -> T | None:
+        return None if value is None else convert(value)
+
+    takes, gives = types_of(convert)
+    return with_types(convert_some, takes | None, gives | None)
 
 
-def text_or_texts(value: Any) -> str | list[str]:
+def text_or_texts(value: str | Sequence[str]) -> str | list[str]:
     return value if isinstance(value, str) else list_of(text)(value)
 
 
-def shape(value: Any) -> list[int]:
+def shape(value: Sequence[int]) -> list[int]:
     try:
         return list_of(whole(1), empty=True)(value)
     except TypeError:
@@ -115,13 +135,13 @@ def shape(value: Any) -> list[int]:
         ) from None
 
 
-def function(value: Any) -> Callable[..., Any]:
+def function(value: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(value) or isinstance(value, type):
         raise TypeError("Expected a function, or an instance that can be called.")
     return value
 
 
-def function_or_functions(value: Any) -> Any:
+def function_or_functions(value: Callable[..., Any] | Mapping[str, Callable[..., Any]]) -> Any:
     if not isinstance(value, Mapping):
         return function(value)
     if not value:
@@ -129,7 +149,7 @@ def function_or_functions(value: Any) -> Any:
     return {name: function(each) for name, each in keywords(value).items()}
 
 
-def steps_or_fraction(value: Any) -> int | float:
+def steps_or_fraction(value: float) -> int | float:
     with suppress(TypeError):
         return whole(0)(value)
     with suppress(TypeError):
@@ -137,19 +157,19 @@ def steps_or_fraction(value: Any) -> int | float:
     raise TypeError("Expected a whole number of steps, or a fraction between 0 and 1.")
 
 
-def factors(value: Any) -> dict[Any, float]:
+def factors(value: Mapping[Any, float]) -> dict[Any, float]:
     if not isinstance(value, Mapping):
         raise TypeError("Expected a dict of numbers.")
     return {key: number(0, closed=True)(each) for key, each in value.items()}
 
 
-def name_or_function(value: Any) -> Any:
+def name_or_function(value: str | Callable[..., Any]) -> Any:
     if not isinstance(value, str) and not callable(value):
         raise TypeError("Expected a name or a function.")
     return value
 
 
-def size(value: Any) -> int | str:
+def size(value: int | str) -> int | str:
     if to_bytes(value) < 1024:
         raise TypeError("Expected at least '1k'. A plain number counts bytes; '4g' is 4 GiB.")
     return value if isinstance(value, str) else int(value)

@@ -17,10 +17,9 @@ def warn_of_training_params(
     params: EstimatorParams, config: "TrainConfig", *places: Location | None
 ) -> None:
     spread = config.parallelism
-    if config.patience is None:
-        _warn(params, ("earlyStoppingMetric", "greaterIsBetter"), "without earlyStoppingPatience")
-    if not params.getCheckpointPath():
-        _warn(params, ["forceResume"], "without checkpointPath")
+    for name, param in params._declared_params().items():
+        if param.needs and params.getOrDefault(param.needs) is None:
+            _warn(params, [name], f"without {param.needs}")
     if config.workers == 1:
         between_workers = ["networkInterface", "gradientCompression", "tensorParallel"]
         between_workers += [] if spread.cpu_offload else ["strategy"]

@@ -1,14 +1,12 @@
 """The Spark ML stage for Lightning."""
 
-from typing_extensions import Self, Unpack
-
 from spark_dl_ml._ml.estimator import NetworkEstimator
-from spark_dl_ml._ml.params.frameworks import LightningParams
-from spark_dl_ml._ml.params.keywords import LightningKeywords
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.groups import LightningParams
 from spark_dl_ml._torch.model import TorchModel
 
 
-class LightningEstimator(NetworkEstimator[TorchModel], LightningParams):
+class LightningEstimator(stubs.LightningEstimator, NetworkEstimator[TorchModel], LightningParams):
     """Trains an unchanged LightningModule on a DataFrame, with Lightning's own `Trainer`.
 
     The module's steps get each batch as a DataLoader would give it: `(features, label)`. What it
@@ -19,11 +17,3 @@ class LightningEstimator(NetworkEstimator[TorchModel], LightningParams):
 
     _framework = "lightning"
     _model_class = TorchModel
-
-    def __init__(self, **params: Unpack[LightningKeywords]) -> None:
-        super().__init__()
-        self._set(**params)
-
-    def setParams(self, **params: Unpack[LightningKeywords]) -> Self:
-        """Set several Params by name."""
-        return self._set(**params)

@@ -1,14 +1,19 @@
 import inspect
 import json
 import re
+import subprocess
 import sys
-import typing
+from pathlib import Path
 
 import numpy as np
 import pytest
 from pyspark.ml.tuning import ParamGridBuilder
 
-from spark_dl_ml import ConfigError
+import spark_dl_ml
+from spark_dl_ml import ConfigError, TorchEstimator
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import HasParams, Identity
+from spark_dl_ml._ml.params.groups import EpochParams
 from tests.dataframes import run_script
 
 
@@ -26,17 +31,55 @@ def test_defaults_are_the_contracts(kit):
     assert kit.Model().getTask() == "raw"
 
 
-def test_every_param_has_accessors_a_typed_keyword_and_a_doc(kit):
+def test_every_param_has_accessors_a_keyword_and_a_doc(kit):
     for stage in (kit.Estimator(), kit.Model()):
         names = {param.name for param in stage.params}
-        (keywords,) = typing.get_args(typing.get_type_hints(stage.setParams)["params"])
-        assert names == set(keywords.__annotations__)
         arguments = {"model", "customObjects"} if kit.NAME == "keras" else {"model"}
         assert names | arguments == set(inspect.signature(type(stage)).parameters)
         for name in names:
             title = name[0].upper() + name[1:]
             assert getattr(stage, f"set{title}")(getattr(stage, f"get{title}")()) is stage
             assert f"{name}: {stage.getParam(name).doc}" in stage.explainParams()
+
+
+def test_the_generated_files_are_up_to_date():
+    script = Path(__file__).parents[3] / "scripts" / "generate_from_params.py"
+    stale = subprocess.check_output([sys.executable, script, "--check"], text=True)
+    assert stale == "", "Run `make params`."
+
+
+def test_editors_know_every_param_of_a_stage():
+    public = (getattr(spark_dl_ml, name) for name in spark_dl_ml.__all__)
+    for stage in (c for c in public if isinstance(c, type) and issubclass(c, HasParams)):
+        stubbed = (c for c in stage.__mro__[:-1] if c.__bases__[0].__module__ == stubs.__name__)
+        known = next(stubbed, HasParams)._declared_params()
+        assert known.keys() == stage._declared_params().keys(), f"{stage} needs its stub as a base."
+
+
+def test_a_stage_borrows_params_with_its_own_defaults():
+    class Tuner(HasParams):
+        seed = EpochParams.seed
+        epochs = EpochParams.epochs.with_default(3)
+
+    tuner = Tuner(seed=5)
+    assert (tuner.getSeed(), tuner.getEpochs(), TorchEstimator().getEpochs()) == (5, 3, 10)
+    assert str(inspect.signature(Tuner)) == "(*, seed=0, epochs=3)"
+    with pytest.raises(ConfigError, match="epochs cannot be 0"):
+        tuner.setEpochs(0)
+
+
+def test_checkpoints_always_record_the_params_that_released_ones_do():
+    def recorded(how):
+        declared = TorchEstimator._declared_params()
+        return {name for name, param in declared.items() if how in param.identity}
+
+    both = {"loss", "optimizerParams", "lrScheduler", "lrSchedulerParams", "metrics", "preprocess"}
+    assert recorded(Identity.CONTENT) == both | {"shuffle", "greaterIsBetter", "callbacks"}
+    assert recorded(Identity.NAME) == both | {
+        *("modelParams", "lossWeights", "optimizer", "learningRate", "batchSize", "seed"),
+        *("precision", "maxGradNorm", "validationFraction"),
+        *("earlyStoppingMetric", "earlyStoppingPatience"),
+    }
 
 
 def test_a_model_has_only_what_scoring_needs(df, estimator):

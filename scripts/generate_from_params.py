@@ -1,0 +1,192 @@
+"""Writes the files that follow from the Params' declarations. `--check` names the stale ones."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from pyspark.ml import Estimator, Transformer
+
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
+from spark_dl_ml._ml.params.converters import types_of
+
+ROOT = Path(__file__).parent.parent
+GENERATED = "`make params` writes this file from the Params' declarations. Do not edit it."
+
+INTRODUCTION = """\
+# Params
+
+Each is a constructor keyword, and has `getX` and `setX`. `None` puts a Param back to its default.
+A fitted model has those marked ✓. `make params` writes this page from the code.
+"""
+
+
+def public_stages(package: str) -> list[type[HasParams]]:
+    module = import_module(package)
+    members = (getattr(module, name) for name in module.__all__)
+    return [each for each in members if isinstance(each, type) and issubclass(each, HasParams)]
+
+
+def lineage(stages: list[type[HasParams]]) -> list[type[HasParams]]:
+    """List the stages and the classes that they get Params from, bases first."""
+    bases = (base for stage in stages for base in reversed(stage.__mro__))
+    return [each for each in dict.fromkeys(bases) if issubclass(each, HasParams)]
+
+
+def own_params(cls: type) -> list[AutoParam]:
+    return [each for each in vars(cls).values() if isinstance(each, AutoParam)]
+
+
+def stub_name(cls: type) -> str | None:
+    return next((b.__name__ for b in cls.__bases__ if b.__module__ == stubs.__name__), None)
+
+
+def source_of(annotation: Any, optional: bool = False) -> str:
+    """Write a type out, in the same way under every version of Python."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if optional and annotation is not Any:
+        return f"{source_of(annotation)} | None"
+    if origin in (Union, UnionType):
+        return " | ".join(map(source_of, arguments))
+    if origin and origin is not Literal:
+        return f"{source_of(origin)}[{', '.join(map(source_of, arguments))}]"
+    if isinstance(annotation, list):  # A Callable's arguments.
+        return f"[{', '.join(map(source_of, annotation))}]"
+    return {NoneType: "None", ...: "..."}.get(annotation) or inspect.formatannotation(annotation)
+
+
+def with_imports(docstring: str, code: str) -> str:
+    """Put the imports that `code` needs before it, and shorten its dotted names."""
+    usual = dict.fromkeys(("Any", "Literal", "TypedDict"), "typing")
+    usual |= dict.fromkeys(("Self", "Unpack"), "typing_extensions")
+    usual |= dict.fromkeys(("dataclass", "field"), "dataclasses")
+    dotted = r"(?<![\w'])([a-z_][\w.]*)\.([A-Z]\w*)"
+    modules = {name: module for name, module in usual.items() if re.search(rf"\b{name}\b", code)}
+    modules |= {name: module for module, name in re.findall(dotted, code)}
+    imports = sorted(f"from {module} import {name}" for name, module in modules.items())
+    head = [f'"""{docstring}\n\n{GENERATED}\n"""', "\n".join(imports), re.sub(dotted, r"\2", code)]
+    return "\n\n".join(filter(None, head)).rstrip() + "\n"
+
+
+def stub_lines(cls: type[HasParams]) -> Iterator[str]:
+    """Describe the accessors that no base's stub has, and for a stage its keywords too."""
+    name, params = stub_name(cls), cls._declared_params()
+    methods = []
+    if issubclass(cls, Estimator | Transformer):
+        yield f"class {name}Keywords(TypedDict, total=False):"
+        for param in params.values():
+            yield f"    {param.name}: {source_of(types_of(param.convert)[0], optional=True)}"
+        yield ""
+        keywords = f"**params: Unpack[{name}Keywords]"
+        others = "".join(f"{each}: Any = ..., " for each in cls._other_keywords())
+        methods.append(f"__init__(self, {others and '*, '}{others}{keywords}) -> None")
+        if cls.setParams is HasParams.setParams:
+            methods.append(f"setParams(self, {keywords}) -> Self")
+    covered = {
+        (param.name, param.convert)
+        for base in filter(stub_name, cls.__mro__[1:])
+        for param in base._declared_params().values()
+    }
+    for param in params.values():
+        if (param.name, param.convert) in covered:
+            continue
+        takes, gives = types_of(param.convert)
+        getter, setter = param.accessors()
+        # A class may write an accessor out, which then has its own annotations.
+        if getattr(cls, getter).__name__ == "getter":
+            methods.append(f"{getter}(self) -> {source_of(gives)}")
+        if getattr(cls, setter).__name__ == "setter":
+            methods.append(f"{setter}(self, value: {source_of(takes, optional=True)}) -> Self")
+    yield f"class {name}:"
+    yield from [f"    def {each}: ..." for each in methods] or ["    pass"]
+    yield ""
+
+
+def stub_files(classes: list[type[HasParams]]) -> tuple[str, str]:
+    """Return what editors read, and the empty classes that stand for it at run time."""
+    typed = "\n".join(line for cls in filter(stub_name, classes) for line in stub_lines(cls))
+    empty = "\n".join(f"class {name}: ..." for name in re.findall(r"^class (\w+)", typed, re.M))
+    return (
+        with_imports("The Params' keywords and accessors, for editors and type checkers.", typed),
+        with_imports("Empty base classes, whose methods editors read from `stubs.pyi`.", empty),
+    )
+
+
+def config_fields(classes: list[type[HasParams]]) -> str:
+    fields: dict[str, dict[str, str]] = {"parallelism": {}, "": {}}
+    for param in (each for cls in classes for each in own_params(cls) if each.config):
+        part, _, name = param.config.rpartition(".")
+        kind = source_of(types_of(param.convert)[1], optional=param.default is None)
+        default = repr(param.default)
+        if isinstance(param.default, list | dict):
+            default = f"field(default_factory=lambda: {default})"
+        fields[part].setdefault(name, f"    {name}: {kind} = {default}  # {param.name}")
+    code = "\n\n\n".join(
+        "\n".join(["@dataclass(frozen=True, kw_only=True)", f"class {name}:", *lines.values()])
+        for name, lines in zip(("ParallelismFields", "ParamFields"), fields.values(), strict=True)
+    )
+    return with_imports("The fields of `TrainConfig` and `Parallelism` that hold Params.", code)
+
+
+def reference(stages: list[type[HasParams]]) -> str:
+    """Give each Param a row where it is first declared. A class that borrows it only names it."""
+    groups = import_module("spark_dl_ml._ml.params.groups")
+    sections, titles, defaults = [], {}, {}
+    for cls in filter(own_params, lineage([groups.EstimatorParams, groups.StepParams, *stages])):
+        rows, borrowed = [], []
+        for param in own_params(cls):
+            default = "" if param.default is None else f"`{param.default!r}`"
+            if (key := (param.name, param.doc)) in defaults:
+                other = "" if default == defaults[key] else f" (default {default or 'unset'})"
+                borrowed.append(f"`{param.name}`{other}")
+            else:
+                defaults[key], mark = default, "✓" * issubclass(groups.ModelParams, cls)
+                rows.append(f"| `{param.name}` | {default} | {mark} | {param.doc} |")
+        is_named = cls in stages or not cls.__doc__
+        titles[cls] = cls.__name__ if is_named else cls.__doc__.splitlines()[0]
+        sections.append(f"## {titles[cls]}\n")
+        if rows:
+            sections += ["| Param | Default | Model | Meaning |", "|---|---|---|---|", *rows, ""]
+        if borrowed:
+            sections.append(f"As above: {', '.join(borrowed)}.\n")
+    overview = ["## Which stage has which\n", "| Stage | Sections |", "|---|---|"]
+    for stage in stages:
+        if has := [title for cls, title in titles.items() if issubclass(stage, cls)]:
+            overview.append(f"| `{stage.__name__}` | {' · '.join(has)} |")
+    return "\n".join([INTRODUCTION, *sections, *overview, ""])
+
+
+def add_new_stubs() -> None:
+    """Make the stubs that the source names and that are yet to be written, so that it imports."""
+    source = "".join(each.read_text("utf-8") for each in (ROOT / "spark_dl_ml").rglob("*.py"))
+    for name in set(re.findall(r"\bstubs\.([A-Z]\w*)", source)) - vars(stubs).keys():
+        setattr(stubs, name, type(name, (), {"__module__": stubs.__name__}))
+
+
+def generate() -> dict[str, str]:
+    add_new_stubs()
+    ours = public_stages("spark_dl_ml")
+    by_name = {each.__name__: each for each in ours}
+    first = ("TorchEstimator", "KerasEstimator", "LightningEstimator", "TorchModel")
+    ours = [*map(by_name.pop, first), *by_name.values()]
+    horovods = public_stages("spark_dl_ml.horovod") + public_stages("spark_dl_ml.horovod.lightning")
+    typed, empty = stub_files(lineage(ours + horovods))
+    return {
+        "spark_dl_ml/_ml/params/stubs.pyi": typed,
+        "spark_dl_ml/_ml/params/stubs.py": empty,
+        "spark_dl_ml/_train/param_fields.py": config_fields(lineage(ours)),
+        "docs/reference/params.md": reference(ours),
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generate().items():
+        if "--check" not in sys.argv:
+            (ROOT / path).write_text(text, encoding="utf-8")
+        elif (ROOT / path).read_text(encoding="utf-8") != text:
+            print(path)
