@@ -4,8 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial
-from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -108,18 +106,6 @@ def graph_assert() -> Callable[[Any, str], None]:
 def set_group_timeout(group: Any, seconds: float) -> None:
     set_timeout = _private("torch.distributed.distributed_c10d", "_set_pg_timeout")
     set_timeout(timedelta(seconds=seconds), group)
-
-
-def mend_pipeline_messages() -> None:
-    """Before 2.8, torch waits only for the last of a batch of messages, and gloo drops the rest."""
-    if torch.__version__ >= "2.8":
-        return
-
-    def start(operations: list[Any], desc: str | None = None) -> Any:
-        works = torch.distributed.batch_isend_irecv(operations) if operations else []
-        return SimpleNamespace(wait=lambda: [each.wait() for each in works]) if works else None
-
-    vars(import_module("torch.distributed.pipelining.schedules"))["_batch_p2p"] = start
 
 
 def clear_cublas_workspaces() -> None:

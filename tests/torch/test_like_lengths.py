@@ -90,8 +90,8 @@ def test_rows_that_interact_or_see_padding_stay_together(monkeypatch, flaw):
         found.append(check(*arguments))
         return found[-1]
 
-    found, check = [], like_lengths.changes_nothing
-    monkeypatch.setattr(like_lengths, "changes_nothing", note)
+    found, check = [], like_lengths.rows_are_independent
+    monkeypatch.setattr(like_lengths, "rows_are_independent", note)
     torch.manual_seed(0)
     network = (Mixing if flaw == "mixes" else Pooling)(flaw)
     network.words.weight.data *= flaw != "zero"

@@ -1,4 +1,7 @@
-"""What a step minimizes. Each kind of loss gives totals and masses, which add up over any parts."""
+"""What a step minimizes, in a form that adds up over ranks and micro-batches.
+
+A mean loss is a *total* over a *mass*: the rows, their weights, or the tokens that are not ignored.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -25,7 +28,7 @@ class StepOutput:
     outputs: list[Tensor]
     """The network's output for each label, for the metrics."""
     mass: Tensor | None = None
-    """The mass, if only the step itself could tell it."""
+    """The mass, if it is known only once the user's step has run."""
     figures: dict[str, tuple[Tensor, Tensor | int]] = field(default_factory=dict)
     """Other means for `history`, each with what it is over."""
     may_be_empty: bool = False
@@ -44,12 +47,9 @@ class Criterion(ABC):
     """What stands before "loss" in each term's name."""
     weights: np.ndarray
     objectives: list[Objective]
-    is_summed: list[bool]
-    """For each term, whether its gradient is not divided by its mass."""
     mass_is_rows = False
     is_builtin = False
-    needs_lockstep = False
-    """Whether it may talk to other ranks, so that one without rows must call it too."""
+    """Whether it runs none of the user's code."""
 
     @abstractmethod
     def masses(self, batch: Batch) -> Tensor | None:
@@ -57,6 +57,13 @@ class Criterion(ABC):
 
     @abstractmethod
     def evaluate(self, batch: Batch) -> StepOutput: ...
+
+    @abstractmethod
+    def loss(self, result: StepOutput, rows: int, overall: Tensor | None) -> Tensor:
+        """Return a micro-batch's part of the loss of a step with so many rows over all ranks.
+
+        `overall` has each term's mass over all ranks, unless that is the rows or not yet known.
+        """
 
 
 class LabelLosses(Criterion):
@@ -70,9 +77,7 @@ class LabelLosses(Criterion):
         self.prefixes = [prefix(head, setup.heads) for head in setup.heads]
         self.weights = np.array(config.loss_weights or [1.0] * len(self._losses))
         self.objectives = [loss.objective for loss in self._losses]
-        self.is_summed = [loss.is_sum for loss in self._losses]
         self.is_builtin = all(loss.is_builtin for loss in self._losses)
-        self.needs_lockstep = bool(setup.traits and setup.traits.gathers)
         self.mass_is_rows = setup.equal_rows and all(
             loss.counts_rows(head) for loss, head in zip(self._losses, setup.heads, strict=True)
         )
@@ -95,6 +100,16 @@ class LabelLosses(Criterion):
         labels, weight = self._targets(batch)
         triples = zip(self._losses, outputs, labels, strict=True)
         return StepOutput([loss.total(output, y, weight) for loss, output, y in triples], outputs)
+
+    def loss(self, result: StepOutput, rows: int, overall: Tensor | None) -> Tensor:
+        parts = []
+        for index, (loss, total) in enumerate(zip(self._losses, result.totals, strict=True)):
+            factor = float(self.weights[index])
+            if loss.is_sum or overall is None:
+                parts.append(total * (factor if loss.is_sum else factor / rows))
+            else:
+                parts.append(total * torch.where(overall[index] > 0, factor / overall[index], 0))
+        return sum(parts[1:], parts[0])
 
     def _targets(self, batch: Batch) -> tuple[list[Tensor], Tensor | None]:
         weight = None if batch.weight is None else self._forward.unrounded(batch.weight)

@@ -24,7 +24,7 @@ from spark_dl_ml._torch.training import (
     state,
 )
 from spark_dl_ml._torch.training.group import connect
-from spark_dl_ml._torch.training.losses import HeadLoss, check_apart
+from spark_dl_ml._torch.training.losses import HeadLoss, refuse_model_parameters
 from spark_dl_ml._torch.training.metrics import check_metric
 from spark_dl_ml._torch.training.optimizers import describe_optimizer
 from spark_dl_ml._torch.training.trainer import TorchTrainer
@@ -50,7 +50,7 @@ class TorchTraining(Torch, TrainingFramework):
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
         with process.seeded(config.seed):  # A loss's class may draw parameters.
             losses = tuple(each() if isinstance(each, type) else each for each in config.losses)
-        check_apart(losses, model)
+        refuse_model_parameters(losses, model)
         config = _with_own_step(replace(config, losses=losses))
         for index, loss in enumerate(config.losses):
             if config.step is None:

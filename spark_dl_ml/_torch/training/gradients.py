@@ -1,41 +1,26 @@
-"""Adds up the ranks' gradients, and clips them."""
+"""Adds up the ranks' gradients, compressed or not, and clips them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.training.group import Group
 
-BUCKET_BYTES = 25 << 20
+_BUCKET_BYTES = 25 << 20
+_HALVING = {"fp16": default_hooks.fp16_compress_hook, "bf16": default_hooks.bf16_compress_hook}
+_POWER_RANK, _EXACT_STEPS = 4, 10
+_POWER_MEMORY = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 
-class Gradients(Protocol):
-    """How the ranks' gradients become the whole batch's."""
-
-    @property
-    def are_dense(self) -> bool: ...
-
-    def overlapping(self) -> AbstractContextManager[None]: ...
-
-    def __call__(self) -> None: ...
-
-    def scale(self, factor: Tensor) -> None: ...
-
-    def clip(self, max_norm: float) -> None: ...
-
-
-StartSum = Callable[["Bucket"], Callable[[], None]]
-"""Starts a bucket's all-reduce, and returns what waits for it."""
-
-
-class GradientSum:
+class Gradients:
     """Leaves on every rank the gradients that one process would have got from all the rows.
 
     They travel in flat buckets. A small network has one, since the cost of its all-reduce is in the
@@ -48,11 +33,13 @@ class GradientSum:
         parameters: Iterable[nn.Parameter],
         group: Group,
         sparse: Iterable[int] = (),
-        start_sum: StartSum | None = None,
+        compression: "Compression | None" = None,
     ) -> None:
         """`sparse` has the ids of those whose gradients are to stay sparse."""
         self._group, sparse = group, set(sparse)
-        self._start_sum = start_sum or (lambda bucket: group.start_sum(bucket.flat))
+        self._start_sum = (
+            compression.start_sum if compression else (lambda bucket: group.start_sum(bucket.flat))
+        )
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         self._sparse = [parameter for parameter in trainable if id(parameter) in sparse]
         self._dense = [parameter for parameter in trainable if id(parameter) not in sparse]
@@ -67,7 +54,7 @@ class GradientSum:
 
     @contextmanager
     def overlapping(self) -> Iterator[None]:
-        """Wrap a step's last backward pass, in which buckets set out once they are complete."""
+        """Wrap a step's last backward pass, in which each bucket is sent once it is complete."""
         if len(self._buckets) < 2 or self._overlaps is False:
             yield
             return
@@ -99,7 +86,7 @@ class GradientSum:
             self._buckets[self._started].start(self._start_sum)
             self._started += 1
 
-    def __call__(self) -> None:
+    def add_up(self) -> None:
         for bucket in self._buckets[self._started :]:
             bucket.start(self._start_sum)
         self._started = 0
@@ -116,8 +103,13 @@ class GradientSum:
             internals.multiply_all(gradients, factor.to(gradients[0].device, torch.float32))
 
     def clip(self, max_norm: float) -> None:
-        if gradients := self._values():
-            scale_down(gradients, nn.utils.get_total_norm(gradients), max_norm)
+        gradients = self._values()
+        norm = self._norm(gradients)
+        if gradients:
+            internals.multiply_all(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients)
 
     def _values(self) -> list[Tensor]:
         gradients = [p.grad for p in self._dense if p.grad is not None]
@@ -140,10 +132,6 @@ class GradientSum:
         parameter.grad = total.to(parameter.device) if total.values().numel() else None
 
 
-def scale_down(gradients: list[Tensor], norm: Tensor, max_norm: float) -> None:
-    internals.multiply_all(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
-
-
 class Bucket:
     """Several parameters' gradients in one flat tensor, for one all-reduce."""
 
@@ -161,7 +149,8 @@ class Bucket:
         self._wait: Callable[[], None]
 
     @torch.no_grad()
-    def start(self, start_sum: StartSum) -> None:
+    def start(self, start_sum: Callable[["Bucket"], Callable[[], None]]) -> None:
+        """`start_sum` starts the all-reduce, and returns the function that waits for it."""
         _densify(self.parameters)
         self._users.fill_(1)
         self._unused = []
@@ -183,13 +172,70 @@ class Bucket:
                 if users[index] < 0.5:  # Compression may have blurred the count.
                     self.parameters[index].grad = None
 
+    # The methods of torch's `GradBucket`, which its hooks for compression call.
+
+    def buffer(self) -> Tensor:
+        return self.flat
+
+    def index(self) -> int:
+        return self.number
+
+    def is_last(self) -> bool:
+        return self.number == 0  # Only so that steps are counted once.
+
+    def gradients(self) -> list[Tensor]:
+        *parts, users = self.flat.split([*map(torch.numel, self.parameters), len(self.parameters)])
+        rows = [len(each) if each.ndim else 1 for each in self.parameters]
+        return [*(part.view(n, -1) for part, n in zip(parts, rows, strict=True)), users]
+
+
+class Compression:
+    """Sums buckets through one of the hooks that torch has for `DistributedDataParallel`."""
+
+    def __init__(self, kind: str, group: Group) -> None:
+        self._kind, self._group = kind, group
+        self._power = powerSGD_hook.PowerSGDState(None, _POWER_RANK, _EXACT_STEPS)
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether it has state: PowerSGD adds what it left out to the rank's next gradient."""
+        return self._kind == "powersgd"
+
+    def start_sum(self, bucket: Any) -> Callable[[], None]:
+        bucket.flat.mul_(self._group.world)  # The hooks take a mean.
+        if self.has_memory:
+            earlier = self._power.error_dict.get(bucket.number)
+            if earlier is not None and earlier.shape != bucket.flat.shape:
+                for name in _POWER_MEMORY:  # A callback has frozen or thawed layers.
+                    getattr(self._power, name).clear()
+            # Its rounds start each other, so two buckets at once would mix up their order.
+            with self._group.waiting():
+                powerSGD_hook.powerSGD_hook(self._power, bucket).wait()
+            return lambda: None
+        future = _HALVING[self._kind](self._group.handle, bucket)
+
+        def wait() -> None:
+            with self._group.waiting():
+                future.wait()
+
+        return wait
+
+    def save(self) -> dict[str, Any]:
+        return {name: getattr(self._power, name) for name in ("iter", *_POWER_MEMORY)}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._power.iter = saved["iter"]
+        for name in _POWER_MEMORY:
+            tensors = {key: each.to(self._group.device) for key, each in saved[name].items()}
+            setattr(self._power, name, tensors)
+
 
 def _fill_buckets(parameters: list[nn.Parameter]) -> list[Bucket]:
     full, filling = [], dict[torch.dtype, list[nn.Parameter]]()
     for parameter in parameters:
         same_type = filling.setdefault(parameter.dtype, [])
         same_type.append(parameter)
-        if sum(each.nbytes for each in same_type) >= BUCKET_BYTES:
+        if sum(each.nbytes for each in same_type) >= _BUCKET_BYTES:
             full.append(filling.pop(parameter.dtype))
     return [Bucket(each, number) for number, each in enumerate([*full, *filling.values()])]
 

@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -28,8 +28,17 @@ from spark_dl_ml._worker.rank import (
 )
 from spark_dl_ml._worker.torch_store import open_store
 
+T = TypeVar("T")
+
+_WITH_NCCL = "cpu:gloo,cuda:nccl"
+_SETTLE_SECONDS = 0.05
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_HEADER = 16
+
 
 class Stopwatch:
+    """Adds up the time that blocks take. On a GPU it uses events, so that nothing has to wait."""
+
     def __init__(self) -> None:
         self._seconds = 0.0
         self._pending: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
@@ -60,12 +69,6 @@ class Stopwatch:
             self._seconds += start.elapsed_time(end) / 1000
 
 
-T = TypeVar("T")
-
-_WITH_NCCL = "cpu:gloo,cuda:nccl"
-_SETTLE_SECONDS = 0.05
-
-
 @dataclass(frozen=True)
 class Group:
     device: torch.device
@@ -77,28 +80,28 @@ class Group:
     handle: Any = None
     """torch's process group, if this is only a part of all ranks."""
 
-    def part(self, handle: Any) -> "Group":
+    def subgroup(self, handle: Any) -> "Group":
         return replace(self, rank=handle.rank(), world=handle.size(), handle=handle)
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def share_timeout(self, handles: list[Any]) -> None:
+    def apply_timeout(self, handles: list[Any]) -> None:
         """Give new process groups our timeout. torch gives them half an hour."""
         for handle in handles:
             internals.set_group_timeout(handle, self.timeout)
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def sum(self, tensor: Tensor) -> Tensor:
         """Sum a tensor over the ranks, in place."""
         if self.world > 1:
             with self.waiting():
                 distributed.all_reduce(tensor, group=self.handle)
         return tensor
 
-    def start_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         """Start `sum` beside other work, and return what waits for its end."""
-        with _talking():
+        with _blaming_peers():
             work = distributed.all_reduce(tensor, group=self.handle, async_op=True)
 
         def wait() -> None:
@@ -107,13 +110,13 @@ class Group:
 
         return wait
 
-    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         """Overwrite a tensor with one rank's."""
         if self.world > 1:
             with self.waiting():
                 distributed.broadcast(tensor, group=self.handle, group_src=source)
 
-    def share(self, values: Any) -> torch.Tensor:
+    def from_first(self, values: Any) -> Tensor:
         """Return rank 0's array or tensor. The others' have its type and number of axes."""
         tensor = torch.as_tensor(values).to(self.device)
         self.broadcast(shape := torch.tensor(tensor.shape))
@@ -121,13 +124,22 @@ class Group:
         self.broadcast(shared.view(-1).view(torch.uint8))
         return shared
 
-    def send(self, tensor: torch.Tensor, to: int) -> None:
+    def send(self, tensor: Tensor | None, to: int) -> None:
+        """Send floats of any shape, or None. A header with their type and shape goes first."""
+        header = [-1] if tensor is None else [_FLOATS.index(tensor.dtype), *tensor.shape]
         with self.waiting():
-            distributed.send(tensor, group=self.handle, group_dst=to)
+            padded = torch.tensor(header + [-1] * (_HEADER - len(header)))
+            distributed.send(padded, group=self.handle, group_dst=to)
+            if tensor is not None:
+                distributed.send(tensor.detach().contiguous(), group=self.handle, group_dst=to)
 
-    def receive(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
-        """Overwrite a tensor with what a rank sends."""
+    def receive(self, source: int) -> Tensor | None:
         with self.waiting():
+            header = torch.empty(_HEADER, dtype=torch.int64)
+            distributed.recv(header, group=self.handle, group_src=source)
+            if not (entries := header[header >= 0].tolist()):
+                return None
+            tensor = torch.empty(entries[1:], dtype=_FLOATS[entries[0]], device=self.device)
             distributed.recv(tensor, group=self.handle, group_src=source)
         return tensor
 
@@ -151,28 +163,47 @@ class Group:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        with _talking(), self.stopwatch.running(self.on_gpu):
+        with _blaming_peers(), self.stopwatch.running(self.on_gpu):
             yield
+
+
+class _AllGather(torch.autograd.Function):
+    """Each rank fills its own part of a tensor of zeros, so one sum serves for unequal parts."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, is_real: bool) -> Tensor:
+        sizes = torch.zeros(group.world, dtype=torch.int64)
+        sizes[group.rank] = len(tensor) * is_real
+        ends = group.sum(sizes).cumsum(0).tolist()
+        ctx.group, ctx.is_real, ctx.rows, ctx.total = group, is_real, len(tensor), ends[-1]
+        ctx.start, ctx.stop = start, stop = [0, *ends][group.rank], ends[group.rank]
+        whole = tensor.new_zeros(ctx.total, *tensor.shape[1:])
+        whole[start:stop] = tensor[: stop - start]
+        group.sum(whole)
+        return torch.cat([tensor, whole[:start], whole[stop:]])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        own, others = gradient[: ctx.rows], gradient[ctx.rows :]
+        if not ctx.is_real:
+            ctx.group.sum(gradient.new_zeros(ctx.total, *gradient.shape[1:]))
+            return torch.zeros_like(own), None, None
+        whole = torch.cat([others[: ctx.start], own, others[ctx.start :]])
+        return ctx.group.sum(whole)[ctx.start : ctx.stop], None, None
 
 
 @contextmanager
 def connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
-    process.claim(gpu, rank.threads)
-    try:
-        with _connect(rank, gpu) as group:
-            yield group
-    finally:
-        process.claim(None, rank.resources.cores)  # This process may serve other tasks.
-
-
-@contextmanager
-def _connect(rank: Rank, gpu: int | None) -> Iterator[Group]:
+    """Take this rank's device and threads, and join the other ranks for a block."""
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    if rank.listener is None:
-        yield Group(device)
-        return
-    # Groups that a strategy makes later read the same settings.
-    with environment(rank.network_settings()):
+    with ExitStack() as stack:
+        process.claim(gpu, rank.threads)
+        stack.callback(process.claim, None, rank.resources.cores)  # The process may be reused.
+        if rank.listener is None:
+            yield Group(device)
+            return
+        # Groups that a strategy makes later read the same settings.
+        stack.enter_context(environment(rank.network_settings()))
         group = _join(rank, device)
         try:
             yield group
@@ -195,7 +226,7 @@ def _leave() -> None:
 
 
 def _join(rank: Rank, device: torch.device) -> Group:
-    with _talking(), batch_scheduling():
+    with _blaming_peers(), batch_scheduling():
         # Under a secret prefix, a stranger who reaches the port cannot pose as a rank.
         store = distributed.PrefixStore(rank.secret, open_store(rank))
         # One executor may have a CPU build of torch.
@@ -228,40 +259,16 @@ def _is_lost_peer(error: BaseException) -> bool:
 
 
 def _blame(error: BaseException) -> Exception:
-    """Find the error to raise. A kernel's shows at a later call, which may well be a collective."""
+    """Prefer this GPU's own error: that of a kernel shows at a later call, such as a collective."""
     return process.device_error() or PeerLost.of(str(error))
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _blaming_peers() -> Iterator[None]:
+    """Report the failure of a collective as a lost peer."""
     try:
         yield
     except (torch.OutOfMemoryError, PeerLost):
         raise
     except RuntimeError as error:
         raise _blame(error) from error
-
-
-class _AllGather(torch.autograd.Function):
-    """Each rank fills its own part of a tensor of zeros, so one sum serves for unequal parts."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group, counts: bool) -> Tensor:
-        sizes = torch.zeros(group.world, dtype=torch.int64)
-        sizes[group.rank] = len(tensor) * counts
-        ends = group.sum(sizes).cumsum(0).tolist()
-        ctx.group, ctx.counts, ctx.rows, ctx.total = group, counts, len(tensor), ends[-1]
-        ctx.start, ctx.stop = start, stop = [0, *ends][group.rank], ends[group.rank]
-        whole = tensor.new_zeros(ctx.total, *tensor.shape[1:])
-        whole[start:stop] = tensor[: stop - start]
-        group.sum(whole)
-        return torch.cat([tensor, whole[:start], whole[stop:]])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        own, others = gradient[: ctx.rows], gradient[ctx.rows :]
-        if not ctx.counts:
-            ctx.group.sum(gradient.new_zeros(ctx.total, *gradient.shape[1:]))
-            return torch.zeros_like(own), None, None
-        whole = torch.cat([others[: ctx.start], own, others[ctx.start :]])
-        return ctx.group.sum(whole)[ctx.start : ctx.stop], None, None

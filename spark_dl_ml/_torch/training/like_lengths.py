@@ -24,7 +24,7 @@ _CALL_TOKENS, _CALL_ARITHMETIC = 48, 5e8
 _GPU_CALL_ARITHMETIC, _NARROW_SPEED = 4e10, 8
 
 
-def call_tokens(network: nn.Module, gpu_precision: str | None) -> float:
+def tokens_per_call(network: nn.Module, gpu_precision: str | None) -> float:
     """Say how much padding costs as much as a further call. On CPUs the precision is None."""
     arithmetic = _CALL_ARITHMETIC
     if gpu_precision:
@@ -45,7 +45,7 @@ def split(batch: Batch, tokens: float) -> list[Batch]:
     return [_unpadded(batch.slice(each.start, each.stop, batch.total_rows)) for each in groups]
 
 
-def changes_nothing(
+def rows_are_independent(
     network: nn.Module, criterion: Criterion, setup: TrainSetup, batch: Batch
 ) -> bool:
     """Whether the rows of this trial batch have the same loss each alone, without padding."""
@@ -54,7 +54,7 @@ def changes_nothing(
     by_token = any(np.ndim(label) > 1 for label in batch.labels)
     if not has_texts or config.augment or callable(config.step) or (config.metrics and by_token):
         return False
-    if any(map(_differs_in_training, network.modules())):
+    if setup.traits.calls_gather or any(map(_differs_in_training, network.modules())):
         return False
     with suppress(Exception), rolled_back(network.eval()), torch.no_grad():
         batch = longest_first(batch)

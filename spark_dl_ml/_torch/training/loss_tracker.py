@@ -1,4 +1,4 @@
-"""Turns a criterion's totals into the loss to minimize, and keeps the figures for `history`."""
+"""Adds up an epoch's losses and metrics over all ranks, for `history`."""
 
 from typing import Any
 
@@ -21,13 +21,17 @@ _MOST_PENDING_VALUES = 1 << 22
 
 
 class TorchLossTracker:
-    """Scales the loss for a step, and adds it up. Only `flush` and `finish` wait for a GPU."""
+    """Only `flush` and `finish` wait for a GPU, or for the other ranks."""
 
     def __init__(self, setup: TrainSetup, forward: Forward, group: Group) -> None:
         self._setup, self._forward, self._group = setup, forward, group
         self.criterion = criterion_of(setup, forward)
-        self._metrics = self._make_metrics()
-        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._metrics: dict[str, tuple[int, GatheredMetric]] = {}  # Each with its label's index.
+        for index, given in assign_metrics(setup, self.criterion.objectives):
+            metric = GatheredMetric(given, setup, index, self.criterion.objectives[index])
+            name = unique_name(setup, index, metric.name, self._metrics)
+            self._metrics[name] = index, metric.to(group.device)
+        self._pending: list[tuple[Tensor, Tensor]] = []  # For each step: totals and masses.
         self._unmeasured: list[list[Tensor]] = []  # For each batch: outputs, labels and weights.
         self._sums = np.zeros((2, len(self.criterion.weights)))
         self._figures = Means(group)
@@ -43,32 +47,14 @@ class TorchLossTracker:
         for _, metric in self._metrics.values():
             metric.check_room(self._setup.rows)
 
-    def overall(self, masses: Tensor | None) -> Tensor | None:
-        """Sum the masses over all ranks, unless they are just the step's rows, or not yet known."""
-        if masses is None or self.criterion.mass_is_rows:
-            return None
-        return self._group.sum(masses.clone())
+    def record(self, batch: Batch, results: list[StepOutput], masses: Tensor | None) -> Tensor:
+        """Note one step, and return its masses: those given, or else those in `results`.
 
-    def loss(self, result: StepOutput, rows: int, overall: Tensor | None) -> Tensor:
-        """Return a micro-batch's part of the loss of a step with so many rows."""
-        parts, criterion = [], self.criterion
-        for index, (is_sum, total) in enumerate(
-            zip(criterion.is_summed, result.totals, strict=True)
-        ):
-            factor = float(criterion.weights[index])
-            if is_sum or overall is None:
-                parts.append(total * (factor if is_sum else factor / rows))
-            else:
-                parts.append(total * torch.where(overall[index] > 0, factor / overall[index], 0))
-        return sum(parts[1:], parts[0])
-
-    def told_mass(self, results: list[StepOutput]) -> Tensor:
-        """Add up the masses that the step itself has told."""
-        none = torch.zeros(1, dtype=torch.float64, device=self._group.device)
-        return sum((each.mass for each in results if each.mass is not None), none)
-
-    def record(self, batch: Batch, results: list[StepOutput], masses: Tensor) -> None:
-        """Note one step. Nothing of `results` is kept, so they may be overwritten."""
+        Nothing of `results` is kept, so they may be overwritten.
+        """
+        if masses is None:
+            zero = torch.zeros(1, dtype=torch.float64, device=self._group.device)
+            masses = sum((each.mass for each in results if each.mass is not None), zero)
         first, *rest = [torch.stack(each.totals) for each in results] or [torch.zeros_like(masses)]
         self._pending.append((sum(rest, first), masses))
         for result in results:
@@ -84,6 +70,7 @@ class TorchLossTracker:
                 self._measure(keep=1)
             if len(self._unmeasured) * sum(map(torch.numel, outputs)) > _MOST_PENDING_VALUES:
                 self._measure()
+        return masses
 
     def flush(self) -> np.ndarray:
         """Add up the noted steps over all ranks. Returns the sum of the totals of each step."""
@@ -103,7 +90,9 @@ class TorchLossTracker:
             f"{name}loss": float(mean)
             for name, mean in zip(self.criterion.prefixes, means, strict=True)
         }
-        return {"loss": 0.0} | each | {"loss": float(means @ self.criterion.weights)}
+        return (
+            {"loss": 0.0} | each | {"loss": float(means @ self.criterion.weights)}
+        )  # It is first.
 
     def finish(self) -> dict[str, float]:
         """Return the figures over all noted steps, and start anew."""
@@ -145,12 +134,3 @@ class TorchLossTracker:
             by_class = weigh_by_class(label.cpu().numpy(), np.array(config.class_weights))
             weight = weight / self._forward.unrounded(by_class)
         return weight
-
-    def _make_metrics(self) -> dict[str, tuple[int, GatheredMetric]]:
-        setup, objectives = self._setup, self.criterion.objectives
-        metrics: dict[str, tuple[int, GatheredMetric]] = {}
-        for index, given in assign_metrics(setup, objectives):
-            metric = GatheredMetric(given, setup, index, objectives[index])
-            name = unique_name(setup, index, metric.name, metrics)
-            metrics[name] = index, metric.to(self._group.device)
-        return metrics

@@ -1,4 +1,4 @@
-"""Losses as sums, so that ranks and micro-batches add up to exactly one batch's mean."""
+"""The `loss` Param: each label's loss as a sum over rows, and the parameters that it trains."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -91,7 +91,7 @@ class HeadLoss:
         return self
 
     def total(self, output: Tensor, label: Tensor, weight: Tensor | None) -> Tensor:
-        label = self._as_taken(label)
+        label = self._as_index(label)
         values = self._function(output, label)
         if not isinstance(values, Tensor) or values.shape[:1] not in ((), (1,), label.shape[:1]):
             raise ConfigError(
@@ -115,7 +115,7 @@ class HeadLoss:
 
     def mass(self, label: Tensor, weight: Tensor | None) -> Tensor:
         """Return how much these rows count, given torch's class weights and `ignore_index`."""
-        label = self._as_taken(label)
+        label = self._as_index(label)
         if self._counts_labels(label) and not self.is_sum:
             counted = label != self._function.ignore_index
             if self._function.weight is not None:
@@ -136,7 +136,8 @@ class HeadLoss:
     def _counts_labels(self, label: Tensor) -> bool:
         return self.objective.family == "classes" and not label.is_floating_point()
 
-    def _as_taken(self, label: Tensor) -> Tensor:
+    def _as_index(self, label: Tensor) -> Tensor:
+        """Turn a one-hot label into an index for `NLLLoss`, which takes no other."""
         one_hot = self.objective.link == "log_probabilities" and label.is_floating_point()
         return label.argmax(1) if one_hot else label
 
@@ -164,24 +165,27 @@ def _name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def named(losses: Sequence[Any]) -> dict[str, nn.Parameter]:
-    """Return those that train, under the names that they have on the network."""
+def loss_parameters(losses: Sequence[Any]) -> dict[str, nn.Parameter]:
+    """Return the loss modules' trainable parameters, under their names on the network."""
     pairs = _modules(losses).named_parameters()
     return {f"loss_{name}".replace(".", "_"): each for name, each in pairs if each.requires_grad}
 
 
-def check_apart(losses: Sequence[Any], model: Any) -> None:
-    if isinstance(model, nn.Module) and {*named(losses).values()} & {*model.parameters()}:
+def refuse_model_parameters(losses: Sequence[Any], model: Any) -> None:
+    if isinstance(model, nn.Module) and {*loss_parameters(losses).values()} & {*model.parameters()}:
         raise ConfigError(
             "The loss holds parameters of model, but fit trains a copy of that. Use trainStep, "
             "which is given the copy."
         )
 
 
-def lend(network: nn.Module, config: TrainConfig) -> Callable[[], None]:
-    """Put them on the network, and return the function that takes them off."""
+def attach_loss_parameters(network: nn.Module, config: TrainConfig) -> Callable[[], None]:
+    """Put them on the network, to be summed, updated and saved as its own.
+
+    Returns the function that takes them off.
+    """
     half_precision.widen(_modules(config.losses))
-    parameters = named(config.losses)
+    parameters = loss_parameters(config.losses)
     if parameters and (config.parallelism.splits_weights or is_captured(network)):
         raise WrongResult(
             "A loss module's parameters cannot be trained with a network that is split among "
@@ -190,11 +194,11 @@ def lend(network: nn.Module, config: TrainConfig) -> Callable[[], None]:
     for name, parameter in parameters.items():  # As a layer, a Sequential would call the loss.
         network.register_parameter(name, parameter)
 
-    def take_back() -> None:
+    def detach() -> None:
         for name in parameters:
             delattr(network, name)
 
-    return take_back
+    return detach
 
 
 def _modules(losses: Sequence[Any]) -> nn.Module:

@@ -79,7 +79,7 @@ class ModelState:
     def _prepare(self) -> None:
         """Make the changes to the network that must come before a strategy splits it."""
         network, parallelism = self.network, self._config.parallelism
-        self._take_back = losses.lend(network, self._config)
+        self._detach_losses = losses.attach_loss_parameters(network, self._config)
         packing.move_loose_tensors(network, self._group.device)
         factors = factors_by_name(self._config.rate_factors, network)
         named = network.named_parameters()
@@ -114,7 +114,7 @@ class ModelState:
         if compression and compression.has_memory:
             saved["compression"] = {(self._group.rank, self._group.world): compression.save()}
         if is_first or self.strategy.is_sharded:
-            stateful = self.strategy.stateful(self.optimizer)
+            stateful = self.strategy.local_optimizer(self.optimizer)
             saved["moments"] = state.save_moments(self.network, stateful)
         if is_first or self._config.parallelism.splits_weights:
             weights = {"weights": state.save_weights(self.network), "best": self._best}
@@ -154,17 +154,19 @@ class ModelState:
             self._best |= {key: best[key] for key in ("buffers", "extra")}
             for name, piece in best["parameters"].items():
                 state.fill(self._best["parameters"][name], piece)
-        state.restore_moments(self.network, self.strategy.stateful(self.optimizer), moments or {})
+        state.restore_moments(
+            self.network, self.strategy.local_optimizer(self.optimizer), moments or {}
+        )
 
     def pack(self) -> Files:
         """Serialize the network as an ordinary one. Its training state goes first, to make room."""
-        self.strategy.stateful(self.optimizer).state.clear()
+        self.strategy.local_optimizer(self.optimizer).state.clear()
         self._best = None
         if self._undo:
             self._undo()
         for name in self._held:
             self.network.get_parameter(name).requires_grad_(True)
-        self._take_back()
+        self._detach_losses()
         self.network.eval()
         return self.strategy.pack(self._initial)
 

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import check_keywords
-from spark_dl_ml._torch.training import losses
+from spark_dl_ml._torch.training.losses import loss_parameters
 from spark_dl_ml._train.config import TrainConfig
 
 
@@ -189,7 +189,7 @@ def describe_optimizer(config: TrainConfig, model: Any) -> TorchOptimizerSpec:
     elif isinstance(given, type) and issubclass(given, optim.Optimizer):
         spec = TorchOptimizerSpec(given)
     elif isinstance(given, optim.Optimizer):
-        spec = describe_instance(given, model, losses.named(config.losses))
+        spec = describe_instance(given, model, loss_parameters(config.losses))
     else:
         raise ConfigError(f"optimizer must be a name, or a torch class or instance, not {given!r}.")
     if issubclass(spec.cls, optim.LBFGS):
@@ -261,7 +261,3 @@ def shadowed_params(config: TrainConfig, network: nn.Module, steps: int) -> list
     if rate and rates == first_rates(replace(spec, settings=spec.settings | {"lr": rate / 2})):
         return [ignored.overruled_warning("learningRate", "lrScheduler sets rates of its own")]
     return []
-
-
-def takes_sparse_gradients(optimizer: optim.Optimizer) -> bool:
-    return isinstance(optimizer, optim.SparseAdam | optim.Adagrad | optim.SGD)

@@ -34,39 +34,39 @@ class Step:
         self._scaler, self._strategy = model_state.scaler, model_state.strategy
         self._tracker, self._config, self._example = tracker, setup.config, setup.example
         self._criterion = tracker.criterion
+        # The user's loss may talk to other ranks. Then a rank without rows must call it too.
+        self._may_communicate = callable(setup.config.step) or setup.traits.calls_gather
         self._group = model_state.strategy.replicas
         self._parameters = list(model_state.network.parameters())
         self._gradients = model_state.strategy.gradients(model_state.optimizer)
-        self._call_tokens = None
+        self._tokens_per_call = None
         if splits_by_length(setup) and not self._strategy.needs_lockstep:
             precision = setup.config.precision if self._group.on_gpu else None
-            self._call_tokens = like_lengths.call_tokens(self._network, precision)
+            self._tokens_per_call = like_lengths.tokens_per_call(self._network, precision)
         # Inductor chooses its own layouts, and a split network's dry run is of the whole one.
-        lays_out = self._group.on_gpu and self._config.compile != "inductor"
-        lays_out &= setup.traits.takes_channels_last and not self._strategy.needs_lockstep
-        self._convolutions = channels_last.convolutions(self._network) if lays_out else []
+        converts = self._group.on_gpu and self._config.compile != "inductor"
+        converts &= setup.traits.takes_channels_last and not self._strategy.needs_lockstep
+        self._convolutions = channels_last.convolutions(self._network) if converts else []
 
     def __call__(self, batch: Batch) -> None:
         batch = self._ordered(batch)
-        masses = self._masses(batch)
+        masses, overall = self._masses(batch), None
+        if masses is not None and not self._criterion.mass_is_rows:
+            overall = self._group.sum(masses.clone())
         with channels_last.training(self._convolutions):
-            results = self._backward(batch, self._tracker.overall(masses))
-        self._gradients()
-        if masses is None:  # The loss was divided by the rows, for want of anything better.
-            masses = self._tracker.told_mass(results)
-            overall = self._group.sum(masses.clone())[0]
-            self._gradients.scale(torch.where(overall > 0, batch.total_rows / overall, 0))
-        self._tracker.record(batch, results, masses)
+            results = self._backward(batch, overall)
+        self._gradients.add_up()
+        recorded = self._tracker.record(batch, results, masses)
+        if masses is None:  # The loss was divided by the rows, since its mass was not yet known.
+            mass = self._group.sum(recorded.clone())[0]
+            self._gradients.scale(torch.where(mass > 0, batch.total_rows / mass, 0))
         self._update()
         self._forget_gradients()
 
     def validate(self, batch: Batch) -> None:
         batch = self._ordered(batch)
         with channels_last.training(self._convolutions):
-            results, masses = self._evaluate(batch), self._masses(batch)
-        self._tracker.record(
-            batch, results, self._tracker.told_mass(results) if masses is None else masses
-        )
+            self._tracker.record(batch, self._evaluate(batch), self._masses(batch))
 
     def _masses(self, batch: Batch) -> Tensor | None:
         return self._criterion.masses(batch)
@@ -74,53 +74,54 @@ class Step:
     def _evaluate(self, batch: Batch) -> list[StepOutput]:
         (parts, dummies), results = self._split(batch), []
         for index, part in enumerate(parts + dummies):
-            with gathering.running(self._group, counts=index < len(parts)):
+            with gathering.running(self._group, index < len(parts)):
                 results.append(self._criterion.evaluate(part))
         return results[: len(parts)]
 
     def _ordered(self, batch: Batch) -> Batch:
-        return like_lengths.longest_first(batch) if self._call_tokens and batch.rows else batch
+        return like_lengths.longest_first(batch) if self._tokens_per_call and batch.rows else batch
 
     def _split(self, batch: Batch) -> tuple[list[Batch], list[Batch]]:
         """Return micro-batches, and dummy ones that only keep this rank in step with the others."""
         parts, calls = batch.split(self._config.accumulation_steps), 0
-        if tokens := self._call_tokens:
+        if tokens := self._tokens_per_call:
             parts = [each for part in parts for each in like_lengths.split(part, tokens)]
         if self._strategy.needs_lockstep:
             calls = min(self._config.accumulation_steps, -(-batch.total_rows // self._group.world))
-        elif self._criterion.needs_lockstep:
+        elif self._may_communicate:
             calls = 1
         return parts, [self._example] * (calls - len(parts))
 
     def _backward(
         self, batch: Batch, overall: Tensor | None, overlap: bool = True
     ) -> list[StepOutput]:
+        """Run each micro-batch forward and backward. `overall` is as for `Criterion.loss`."""
         results, (parts, dummies) = [], self._split(batch)
-        # The criterion's own messages would cross those of the gradients.
-        overlap = overlap and not self._criterion.needs_lockstep
+        # The loss's own messages would cross those of the gradients.
+        overlap = overlap and not self._may_communicate
         for index, part in enumerate(parts + dummies):
-            self._strategy.counts = counts = index < len(parts)
+            self._strategy.has_real_rows = is_real = index < len(parts)
             with ExitStack() as stack:  # Around the backward pass too, which may recompute.
                 if part.rows == 1:
                     stack.enter_context(allowing_single_row(self._network))
-                if not counts:
+                if not is_real:
                     stack.enter_context(discarding_statistics(self._network))
-                if self._criterion.needs_lockstep:
-                    running = stack.enter_context(gathering.running(self._group, counts))
+                if self._may_communicate:
+                    running = stack.enter_context(gathering.running(self._group, is_real))
                 result = self._criterion.evaluate(part)
-                loss = self._tracker.loss(result, batch.total_rows, overall)
-                if (factor := self._strategy.loss_factor * counts) != 1:
+                loss = self._criterion.loss(result, batch.total_rows, overall)
+                if (factor := self._strategy.loss_factor * is_real) != 1:
                     loss = loss * factor
+                # A loss that counts for nothing must still answer the other ranks' `gather`.
+                if self._may_communicate and not self._strategy.needs_lockstep:
+                    if not is_real:
+                        stack.enter_context(_discarding_gradients(self._parameters))
+                    elif loss.requires_grad and self._is_empty(result):
+                        loss = _zero_through(running.gathered, loss)
                 if loss.requires_grad:
                     if overlap and index == len(parts) - 1:
                         stack.enter_context(self._gradients.overlapping())
-                    if self._criterion.needs_lockstep and not self._strategy.needs_lockstep:
-                        if not counts:
-                            stack.enter_context(_discarding_gradients(self._parameters))
-                        elif self._is_empty(result):
-                            loss = _only_through(running.gathered, loss)
-                    if loss.requires_grad:
-                        self._scaler.scale(loss).backward()
+                    self._scaler.scale(loss).backward()
             results.append(result.detach())
         return results[: len(parts)]
 
@@ -149,7 +150,7 @@ def splits_by_length(setup: TrainSetup) -> bool:
     return setup.traits.splits_by_length and setup.config.compile in ("auto", "off")
 
 
-def _only_through(gathered: list[Tensor], loss: Tensor) -> Tensor:
+def _zero_through(gathered: list[Tensor], loss: Tensor) -> Tensor:
     """Return a loss of 0, by which this rank's rows still get the other ranks' gradients."""
     reached = nodes(loss)
     zeros = ((each * 0).sum() for each in gathered if each.grad_fn in reached)

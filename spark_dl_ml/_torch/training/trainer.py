@@ -114,7 +114,9 @@ class TorchTrainer(SteppingTrainer):
             cuda_graphs.IdleDetector() if watches else None,
             self._model_state.schedule,
         )
-        for step, batch in enumerate(map(self._agreed, batches), start=self._steps + 1):
+        for step, batch in enumerate(
+            map(self._same_within_replica, batches), start=self._steps + 1
+        ):
             self._step(batch)
             if watch and step % STEPS_PER_SYNC == 0:
                 watch.sample(STEPS_PER_SYNC)
@@ -144,11 +146,11 @@ class TorchTrainer(SteppingTrainer):
         torch.manual_seed(seed)
         return augment(self._config.augment, self._forward, inputs)
 
-    def _agreed(self, batch: Batch) -> Batch:
+    def _same_within_replica(self, batch: Batch) -> Batch:
         """Give a replica's ranks one result of `preprocess`, which may be random."""
         parts = self._strategy.parts
         may_differ = self._setup.preprocesses and parts.world > 1 and batch.rows
-        return batch.map(parts.share) if may_differ else batch
+        return batch.map(parts.from_first) if may_differ else batch
 
     def _end_step(self) -> bool:
         """Call `onStepEnd`, and return whether it wants to stop on any rank."""
@@ -186,7 +188,7 @@ class TorchTrainer(SteppingTrainer):
         assert self._step is not None
         modes = [(module, module.training) for module in self._network.modules()]
         self._network.eval()
-        for step, batch in enumerate(map(self._agreed, batches), start=1):
+        for step, batch in enumerate(map(self._same_within_replica, batches), start=1):
             self._step.validate(batch)
             if step % STEPS_PER_SYNC == 0:
                 self._tracker.flush()

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from spark_dl_ml import ConfigError, TorchEstimator
 from spark_dl_ml._torch import packing
-from spark_dl_ml._torch.training import pipeline_step
-from spark_dl_ml._torch.training.strategies.pipeline_stage import Cuts, balanced
+from spark_dl_ml._torch.training.strategies.pipeline_cuts import balanced
+from spark_dl_ml._torch.training.strategies.pipeline_stage import Cuts
 from tests.dataframes import assert_same_weights
 from tests.faults import Diary, assert_same_fit
 from tests.kits import torch_kit as kit
@@ -259,10 +259,23 @@ def test_fewer_workers_take_cuts_that_were_tried():
     assert (cuts.merged(3).starts, cuts.merged(2).owner("tied")) == ((0, 2, 4), None)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_envelope_gives_back_what_fits_in(dtype):
-    tensor = torch.randn(3, 5, 2).to(dtype).transpose(0, 1)
-    found = pipeline_step.content(pipeline_step.seal(tensor, 100, torch.float32))
-    torch.testing.assert_close(found, tensor, rtol=0, atol=0)
-    with pytest.raises(ConfigError, match="has grown"):
-        pipeline_step.seal(tensor, 40, torch.float32)
+class Repeats(Net):
+    """What passes between its blocks grows from step to step, though the batch does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].requires_grad_(False)
+        self.first.requires_grad_(False)  # So the first stage has nothing to train.
+        self.copies = 1
+
+    def forward(self, x):
+        self.copies += self.training
+        hidden = self.first(x).expand(self.copies, -1, -1)
+        return self.last(self.blocks[1](self.blocks[0](hidden)).float().mean(0))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02)])
+def test_stages_pass_on_floats_of_any_shape_and_type(precision, tolerance):
+    net = demanding(model=Repeats, optimizer="sgd", precision=precision, epochs=1)
+    found = net.copy().setStrategy("pipeline").fit(ROWS)
+    assert_as_ddp(found, net.setNumWorkers(1).fit(ROWS), tolerance)

@@ -85,12 +85,12 @@ class Columns(Tensor):
         return self.held.whole().tolist()
 
 
-def give(mesh: DeviceMesh, layer: nn.Module, inputs: object, own: Tensor) -> Tensor:
+def wrap_output(mesh: DeviceMesh, layer: nn.Module, inputs: object, own: Tensor) -> Tensor:
     """A colwise layer's forward hook."""
     return _Wrap.apply(own, mesh)
 
 
-def take(stays_split: bool, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def unwrap_input(stays_split: bool, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """A split layer's forward pre-hook. Only a rowwise Linear can take split columns."""
     if type(given := inputs[0]) is not Columns:
         return inputs

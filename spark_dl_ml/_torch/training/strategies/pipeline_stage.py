@@ -9,8 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import accumulate
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -22,10 +21,12 @@ from spark_dl_ml._torch import internals, rollback
 from spark_dl_ml._torch.training import state
 from spark_dl_ml._torch.training.strategies.blocks import replace_forward
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Cuts:
-    """A position is an index into `calls`."""
+    """Where a network is cut into stages. A position is an index into `calls`."""
 
     calls: tuple[str, ...]
     """The entries of the network's stack of blocks, in the order in which a step calls them."""
@@ -50,28 +51,6 @@ class Cuts:
             return None
         first, last = map(self.stage_at, self.parameters[parameter])
         return first if first == last else None
-
-
-def balanced(sizes: Sequence[int], allowed: Sequence[int], stages: int) -> tuple[int, ...]:
-    """Choose the stages' starts among the `allowed`, so that the largest is as small as can be."""
-    before = [0, *accumulate(sizes)]
-
-    @cache
-    def best(start: int, left: int) -> tuple[list[int], tuple[int, ...]]:
-        """Return the sizes of the stages from here on, largest first, and their starts."""
-        if left == 1:
-            return [before[-1] - before[start]], (start,)
-        choices = []
-        for stop in allowed[bisect_right(allowed, start) : len(allowed) - left + 2]:
-            loads, starts = best(stop, left - 1)
-            loads = sorted([before[stop] - before[start], *loads], reverse=True)
-            choices.append((loads, (start, *starts)))
-        return min(choices)
-
-    return best(0, stages)[1]
-
-
-T = TypeVar("T")
 
 
 class _Reached(BaseException):
@@ -165,15 +144,12 @@ def _overwritten(given: Any, received: Tensor) -> Tensor:
     return given.copy_(received)
 
 
-# The buffers and attributes that steps change, such as running statistics and counters. Each is
-# taken from the first stage that has changed it. A later one may have run that code on NaN.
-
-
 Changes = dict[tuple[str, str], Any]
 """New values, by the module's name and the member's."""
 
 
 def changes(network: nn.Module, before: rollback.Snapshot) -> Changes:
+    """Find the buffers and attributes that steps have changed, such as statistics and counters."""
     names, found = {module: name for name, module in network.named_modules()}, Changes()
     for module, member, value in rollback.changes(before):
         if isinstance(value, Tensor) and member in internals.own_buffers(module):
@@ -184,12 +160,5 @@ def changes(network: nn.Module, before: rollback.Snapshot) -> Changes:
 
 
 def merge(by_stage: Sequence[Changes]) -> Changes:
+    """Take each from the first stage that has changed it. A later one may have run on NaN."""
     return {key: value for each in reversed(by_stage) for key, value in each.items()}
-
-
-def apply(network: nn.Module, merged: Changes, device: torch.device) -> None:
-    for (module, member), value in merged.items():
-        if isinstance(value, Tensor):
-            state.restore_buffers(network.get_submodule(module), {member: value}, device)
-        else:
-            setattr(network.get_submodule(module), member, value)

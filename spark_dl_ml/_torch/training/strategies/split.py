@@ -1,8 +1,8 @@
-"""What the strategies share under which no rank has all weights, not even to load or save them."""
+"""The base of the strategies that split the weights. No rank has all, even to load or save."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from math import prod
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -17,11 +17,13 @@ from spark_dl_ml._network.pickling import CODE_FILE
 from spark_dl_ml._storage.lazy_files import Content, Files
 from spark_dl_ml._torch import internals, packing, weight_files
 from spark_dl_ml._torch.training import state
-from spark_dl_ml._torch.training.gradients import Gradients, scale_down, sparse_parameters
+from spark_dl_ml._torch.training.gradients import Gradients, sparse_parameters
 from spark_dl_ml._torch.training.group import Group, connect_to_itself
 from spark_dl_ml._torch.training.strategies.ddp import Replicated
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.trainer import TrainSetup
+
+_NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "SparseAdam")
 
 
 class Split(Replicated, ABC):
@@ -44,7 +46,7 @@ class Split(Replicated, ABC):
     @staticmethod
     @contextmanager
     def unpacking(files: Files) -> Iterator[nn.Module]:
-        """Give a network whose parameters are untouched memory, and read them once it is split."""
+        """Yield a network whose parameters take no memory yet, and read them once it is split."""
         stored = weight_files.index(files)
         empty = {name: each.empty() for name, each in stored.items()}
         network = packing.assemble(files[CODE_FILE], empty)[0]
@@ -100,57 +102,45 @@ def refuse_layerdrop(network: nn.Module, param: str) -> None:
         raise ConfigError(f"{param} needs all layers to run in each step. Set layerdrop to 0.")
 
 
-def keep_unflattened(network: nn.Module) -> None:
+def disable_rnn_flattening(network: nn.Module) -> None:
     """Keep cuDNN from copying a recurrent layer's weights, as the copy would never be updated."""
     for module in network.modules():
         if isinstance(module, nn.RNNBase):
             vars(module)["flatten_parameters"] = lambda: None
 
 
-def keep_padding() -> None:
+def disable_nested_tensors() -> None:
     """Keep a `TransformerEncoder` from validating on nested tensors, which cannot be exchanged."""
     torch.backends.mha.set_fastpath_enabled(False)
 
 
-class SplitGradients:
-    are_dense = True
+class SplitGradients(Gradients):
+    """The gradients of a network of which each rank has pieces. The strategy adds them up."""
 
     def __init__(
         self, copies: Mapping[nn.Parameter, int], group: Group, add_up: Callable[[], None]
     ) -> None:
         """`copies` says for each parameter how many ranks have the same piece as this one."""
-        self._copies, self._group, self._add_up = copies, group, add_up
+        super().__init__([], group)
+        self._copies, self._add_up = copies, add_up
 
-    def overlapping(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def __call__(self) -> None:
+    def add_up(self) -> None:
         self._add_up()
 
-    def scale(self, factor: Tensor) -> None:
-        for values, _ in self._pieces():
-            values.mul_(factor.to(values.device))
+    def _values(self) -> list[Tensor]:
+        return [state.piece_of(p.grad)["values"] for p in self._copies if p.grad is not None]
 
-    def clip(self, max_norm: float) -> None:
-        pieces = self._pieces()
-        squares = [torch.linalg.vector_norm(values).double() ** 2 / n for values, n in pieces]
-        own = torch.stack(squares).sum().cpu() if pieces else torch.zeros((), dtype=torch.float64)
-        norm = self._group.sum(own).sqrt().float()
-        if pieces:
-            scale_down([values for values, _ in pieces], norm, max_norm)
-
-    def _pieces(self) -> list[tuple[Tensor, int]]:
-        return [
-            (state.piece_of(parameter.grad)["values"], copies)
-            for parameter, copies in self._copies.items()
-            if parameter.grad is not None
-        ]
-
-
-_NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "SparseAdam")
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        copies = [n for parameter, n in self._copies.items() if parameter.grad is not None]
+        pieces = zip(gradients, copies, strict=True)
+        squares = (torch.linalg.vector_norm(values).double() ** 2 / n for values, n in pieces)
+        own = sum(squares, torch.zeros((), dtype=torch.float64))
+        return self._group.sum(own.cpu()).sqrt().float()
 
 
 class DTensorStrategy(Split):
+    """A strategy whose parameters are torch's distributed tensors."""
+
     @classmethod
     def check(cls, network: nn.Module, config: TrainConfig) -> None:
         if (name := config.optimizer.cls.__name__) in _NEED_WHOLE_TENSORS:
@@ -160,7 +150,7 @@ class DTensorStrategy(Split):
     def _mesh(self, *shape: int) -> DeviceMesh:
         names = ("replicas", "parts")[-len(shape) :]
         mesh = init_device_mesh(self._group.device.type, shape, mesh_dim_names=names)
-        self._group.share_timeout(mesh.get_all_groups())
+        self._group.apply_timeout(mesh.get_all_groups())
         return mesh
 
     def _gradients(self, add_up: Callable[[], None]) -> Gradients:
@@ -174,7 +164,7 @@ class DTensorStrategy(Split):
         return cast(DTensor, parameter.to(self._group.device)).full_tensor()
 
 
-def own_output(module: nn.Module, inputs: object, output: object) -> object:
+def copy_if_view(module: nn.Module, inputs: object, output: object) -> object:
     """A forward hook that copies a view, as changing one in place would cut the backward pass."""
     return output.clone() if isinstance(output, Tensor) and internals.is_view(output) else output
 

@@ -16,10 +16,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._torch.training import state
-from spark_dl_ml._torch.training.gradients import Gradients, GradientSum
+from spark_dl_ml._torch.training.gradients import Gradients
 from spark_dl_ml._torch.training.strategies import columns
 from spark_dl_ml._torch.training.strategies.fsdp import Fsdp
-from spark_dl_ml._torch.training.strategies.split import DTensorStrategy, keep_padding, own_output
+from spark_dl_ml._torch.training.strategies.split import (
+    DTensorStrategy,
+    copy_if_view,
+    disable_nested_tensors,
+)
 from spark_dl_ml._train.config import TrainConfig
 
 _STYLES = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
@@ -33,7 +37,7 @@ class TensorParallel(DTensorStrategy):
         super().check(network, config)
         uses = Counter(id(each) for _, each in network.named_parameters(remove_duplicate=False))
         size = config.parallelism.ranks_per_replica(config.workers)
-        for name, style in layer_styles(network, config).items():
+        for name, style in _layer_styles(network, config).items():
             layer = network.get_submodule(name)
             parent = network.get_submodule(name.rpartition(".")[0])
             if not isinstance(layer, nn.Linear | nn.Embedding):
@@ -57,10 +61,10 @@ class TensorParallel(DTensorStrategy):
     def _split_layers(self) -> DeviceMesh:
         size = self._config.parallelism.ranks_per_replica(self._group.world)
         mesh = self._mesh(self._group.world // size, size)
-        self.replicas = self._group.part(mesh.get_group("replicas"))
-        self.parts = self._group.part(mesh.get_group("parts"))
-        keep_padding()
-        named = layer_styles(self._network, self._config).items()
+        self.replicas = self._group.subgroup(mesh.get_group("replicas"))
+        self.parts = self._group.subgroup(mesh.get_group("parts"))
+        disable_nested_tensors()
+        named = _layer_styles(self._network, self._config).items()
         styles = {self._network.get_submodule(name): style for name, style in named}
         linear: dict[Any, str] = {
             each: style for each, style in styles.items() if isinstance(each, nn.Linear)
@@ -73,10 +77,12 @@ class TensorParallel(DTensorStrategy):
             frozen = [key for key, each in layer.named_parameters() if not each.requires_grad]
             parallelize_module(layer, mesh["parts"], layouts)
             layer.register_forward_hook(
-                partial(columns.give, mesh["parts"]) if stays_split else own_output
+                partial(columns.wrap_output, mesh["parts"]) if stays_split else copy_if_view
             )
             takes_split = linear.get(layer) == "rowwise"
-            layer.register_forward_pre_hook(partial(columns.take, takes_split), prepend=True)
+            layer.register_forward_pre_hook(
+                partial(columns.unwrap_input, takes_split), prepend=True
+            )
             for key in frozen:
                 layer.get_parameter(key).requires_grad_(False)
         return mesh
@@ -87,10 +93,10 @@ class TensorParallel(DTensorStrategy):
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
         parameters = list(self._network.parameters())
-        whole = GradientSum((p for p in parameters if not isinstance(p, DTensor)), self.replicas)
+        whole = Gradients((p for p in parameters if not isinstance(p, DTensor)), self.replicas)
 
         def add_up() -> None:
-            whole()
+            whole.add_up()
             for each in parameters:
                 if isinstance(each, DTensor) and isinstance(each.grad, DTensor):
                     if each.grad.placements != each.placements:
@@ -100,25 +106,15 @@ class TensorParallel(DTensorStrategy):
         return self._gradients(add_up)
 
 
-def layer_styles(network: nn.Module, config: TrainConfig) -> dict[str, str]:
-    names, styles = [name for name, _ in network.named_modules() if name], dict[str, str]()
-    for pattern, style in config.parallelism.tensor_plan.items():
-        matches = re.compile("[^.]*".join(map(re.escape, pattern.split("*")))).fullmatch
-        if not (found := list(filter(matches, names))):
-            raise ConfigError(
-                f"tensorParallel names {pattern!r}, which model lacks. {suggest(pattern, names)}"
-            )
-        styles |= dict.fromkeys(found, style)
-    return styles
-
-
 class TensorFsdp(Fsdp, TensorParallel):
+    """A mesh of two axes: layers are split within a replica, and sharded across the replicas."""
+
     param = "tensorParallel with strategy 'fsdp'"
 
     @classmethod
     def check(cls, network: nn.Module, config: TrainConfig) -> None:
         super().check(network, config)
-        for name, style in layer_styles(network, config).items():
+        for name, style in _layer_styles(network, config).items():
             layer, workers = network.get_submodule(name), config.workers
             is_cut_twice = (style == "colwise") == isinstance(layer, nn.Linear)
             rows = len(layer.get_parameter("weight"))
@@ -130,3 +126,15 @@ class TensorFsdp(Fsdp, TensorParallel):
 
     def _place(self) -> None:
         self._shard(self._split_layers()["replicas"])
+
+
+def _layer_styles(network: nn.Module, config: TrainConfig) -> dict[str, str]:
+    names, styles = [name for name, _ in network.named_modules() if name], dict[str, str]()
+    for pattern, style in config.parallelism.tensor_plan.items():
+        matches = re.compile("[^.]*".join(map(re.escape, pattern.split("*")))).fullmatch
+        if not (found := list(filter(matches, names))):
+            raise ConfigError(
+                f"tensorParallel names {pattern!r}, which model lacks. {suggest(pattern, names)}"
+            )
+        styles |= dict.fromkeys(found, style)
+    return styles

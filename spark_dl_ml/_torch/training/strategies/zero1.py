@@ -1,4 +1,4 @@
-"""Each rank updates some of the parameters, and holds the optimizer's state only for those."""
+"""ZeRO-1: each rank updates some of the parameters, and has the optimizer's state of those."""
 
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ class Zero1(Replicated):
             )
 
     def make_optimizer(self) -> optim.Optimizer:
+        self._frozen = {n for n, each in self._network.named_parameters() if not each.requires_grad}
         if self._group.world == 1:
             return super().make_optimizer()
         spec = self._config.optimizer
@@ -33,7 +34,7 @@ class Zero1(Replicated):
         optimizer.defaults = optimizer.optim.defaults  # Schedulers look there.
         return optimizer
 
-    def stateful(self, optimizer: optim.Optimizer) -> optim.Optimizer:
+    def local_optimizer(self, optimizer: optim.Optimizer) -> optim.Optimizer:
         return getattr(optimizer, "optim", optimizer)
 
     def gradients(self, optimizer: optim.Optimizer) -> Gradients:
@@ -45,7 +46,3 @@ class Zero1(Replicated):
                     "in model. Freeze it in onTrainBegin instead, or use another strategy."
                 )
         return super().gradients(optimizer)
-
-    def _place(self) -> None:
-        super()._place()
-        self._frozen = {n for n, each in self._network.named_parameters() if not each.requires_grad}

@@ -1,9 +1,12 @@
 """Cuts a network on the driver, and makes sure that its stages compute what the whole does."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,21 +20,47 @@ from spark_dl_ml._torch.training.strategies.blocks import entries, has_weights, 
 from spark_dl_ml._torch.training.strategies.pipeline_stage import (
     Cuts,
     Stage,
-    balanced,
     emptied,
     first_argument,
     with_first,
 )
 
+Results = Callable[[], list[Tensor]]
+"""Takes a step on a trial batch, and returns its losses and outputs."""
 
-class CannotCut(Exception):
+_ONLY_WAY = (
+    "a block's first argument, as with a skip connection around several blocks, or a loss that "
+    "adds up theirs"
+)
+
+
+class _CannotCut(Exception):
     """Its message is the reason."""
 
 
-class CallTrace:
+def find_cuts(network: nn.Module, step: Results, stages: int) -> Cuts:
+    try:
+        trace = _CallTrace(network)
+        for trains in (False, True):
+            with _trying(network, trains):
+                trace.watch(step)
+        cuts = trace.cuts(stages)
+        for trains in (False, True):
+            _check_graph(network, step, cuts, trains)
+            _check_results(network, step, cuts, trains)
+    except _CannotCut as reason:
+        raise ConfigError(
+            f"strategy 'pipeline' cannot cut model, since {reason}. Use strategy 'fsdp'."
+        ) from reason.__cause__
+    return cuts
+
+
+class _CallTrace:
+    """Notes in which order a step calls the blocks, and at which of them each weight is needed."""
+
     def __init__(self, network: nn.Module) -> None:
         if (stack := max(stacks(network), key=_size, default=None)) is None:
-            raise CannotCut("it has no blocks in an nn.Sequential or nn.ModuleList")
+            raise _CannotCut("it has no blocks in an nn.Sequential or nn.ModuleList")
         self._network, self._entries = network, set(entries(stack))
         self._names = {module: name for name, module in network.named_modules()}
         self._orders = set[tuple[nn.Module, ...]]()
@@ -53,13 +82,13 @@ class CallTrace:
     def cuts(self, stages: int) -> Cuts:
         weighted = [place for place, module in enumerate(self._calls) if has_weights(module)]
         if len(self._orders) > 1:
-            raise CannotCut("it calls other blocks in training than in validation")
+            raise _CannotCut("it calls other blocks in training than in validation")
         for module, count in Counter(self._calls[place] for place in weighted).items():
             if count > 1:
-                raise CannotCut(f"a step calls {self._names[module]!r} {count} times")
+                raise _CannotCut(f"a step calls {self._names[module]!r} {count} times")
         allowed = [place for place in weighted[1:] if self._takes_floats[place]]
         if len(allowed) + 1 < stages:
-            raise CannotCut(
+            raise _CannotCut(
                 f"numWorkers is {stages}, but its blocks make at most {len(allowed) + 1} stage(s), "
                 "of which each but the first must begin with one that takes a tensor of floats"
             )
@@ -87,7 +116,7 @@ class CallTrace:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module in self._entries:
             if self._in_entry:
-                raise CannotCut(f"one of its blocks calls another, {self._names[module]!r}")
+                raise _CannotCut(f"one of its blocks calls another, {self._names[module]!r}")
             first, self._in_entry = first_argument(args, kwargs), True
             self._calls.append(module)
             self._takes_floats.append(isinstance(first, Tensor) and first.is_floating_point())
@@ -104,30 +133,23 @@ def _size(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-Results = Callable[[], list[Tensor]]
-"""Takes a step on a trial batch, and returns its losses and outputs."""
+def balanced(sizes: Sequence[int], allowed: Sequence[int], stages: int) -> tuple[int, ...]:
+    """Choose the stages' starts among the `allowed`, so that the largest is as small as can be."""
+    before = [0, *accumulate(sizes)]
 
-_THE_WAY = (
-    "a block's first argument, as with a skip connection around several blocks, or a loss that "
-    "adds up theirs"
-)
+    @cache
+    def best(start: int, left: int) -> tuple[list[int], tuple[int, ...]]:
+        """Return the sizes of the stages from here on, largest first, and their starts."""
+        if left == 1:
+            return [before[-1] - before[start]], (start,)
+        choices = []
+        for stop in allowed[bisect_right(allowed, start) : len(allowed) - left + 2]:
+            loads, starts = best(stop, left - 1)
+            loads = sorted([before[stop] - before[start], *loads], reverse=True)
+            choices.append((loads, (start, *starts)))
+        return min(choices)
 
-
-def cut(network: nn.Module, step: Results, stages: int) -> Cuts:
-    try:
-        trace = CallTrace(network)
-        for trains in (False, True):
-            with _trying(network, trains):
-                trace.watch(step)
-        cuts = trace.cuts(stages)
-        for trains in (False, True):
-            _check_graph(network, step, cuts, trains)
-            _compare(network, step, cuts, trains)
-    except CannotCut as reason:
-        raise ConfigError(
-            f"strategy 'pipeline' cannot cut model, since {reason}. Use strategy 'fsdp'."
-        ) from reason.__cause__
-    return cuts
+    return best(0, stages)[1]
 
 
 def _check_graph(network: nn.Module, step: Results, cuts: Cuts, trains: bool) -> None:
@@ -147,22 +169,23 @@ def _check_graph(network: nn.Module, step: Results, cuts: Cuts, trains: bool) ->
     for index, used in enumerate([*reached, leaves(results)]):
         foreign = [*Stage(network, cuts, index).foreign, *entries[: max(index - 1, 0)]]
         for each in filter(used.__contains__, foreign):
-            raise CannotCut(
+            raise _CannotCut(
                 f"with cuts before {_first_blocks(cuts)}, stage {index} depends on "
-                f"{names.get(each, 'an earlier stage')} by another way than {_THE_WAY}"
+                f"{names.get(each, 'an earlier stage')} by another way than {_ONLY_WAY}"
             )
 
 
-def _compare(network: nn.Module, step: Results, cuts: Cuts, trains: bool) -> None:
+def _check_results(network: nn.Module, step: Results, cuts: Cuts, trains: bool) -> None:
+    """Run the stages in turn, and see that they give what the whole network does."""
     whole, staged = (_in_stages(network, step, each, trains) for each in (cuts.merged(1), cuts))
     if staged.trained != whole.trained or not all(map(_is_close, staged.results, whole.results)):
-        raise CannotCut(
+        raise _CannotCut(
             f"with cuts before {_first_blocks(cuts)}, something passes from one stage to another "
-            f"by another way than {_THE_WAY}"
+            f"by another way than {_ONLY_WAY}"
         )
     for key, value in whole.changes.items():
         if isinstance(value, Tensor) and not _is_close(staged.changes.get(key), value):
-            raise CannotCut(f"several stages change the buffer {'.'.join(key).lstrip('.')!r}")
+            raise _CannotCut(f"several stages change the buffer {'.'.join(key).lstrip('.')!r}")
 
 
 def _is_close(found: Any, expected: Tensor) -> bool:
@@ -191,7 +214,7 @@ def _in_stages(network: nn.Module, step: Results, cuts: Cuts, trains: bool) -> _
                 passed = [stage.run(step, each, seed=0) for each in received]
                 changes.append(pipeline_stage.changes(network, before))
         except Exception as error:
-            raise CannotCut(
+            raise _CannotCut(
                 f"with cuts before {_first_blocks(cuts)}, stage {index} does not run without the "
                 f"others' weights and results ({summarize(error)})"
             ) from error
