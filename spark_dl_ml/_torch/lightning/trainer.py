@@ -21,7 +21,6 @@ from spark_dl_ml._torch import gathering, internals, packing, process
 from spark_dl_ml._torch.forward import Forward
 from spark_dl_ml._torch.lightning import assembly, old_hooks
 from spark_dl_ml._torch.training import state
-from spark_dl_ml._torch.training.augmenting import augment
 from spark_dl_ml._torch.training.buffers import (
     allowing_single_row,
     hold_frozen_statistics,
@@ -29,6 +28,7 @@ from spark_dl_ml._torch.training.buffers import (
 )
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.metrics import Means
+from spark_dl_ml._torch.training.trainer import augment
 from spark_dl_ml._train.trainer import (
     STEPS_PER_SYNC,
     EpochRecord,

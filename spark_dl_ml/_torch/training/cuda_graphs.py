@@ -19,9 +19,11 @@ from spark_dl_ml._torch.training.step import Step
 T = TypeVar("T")
 
 _WARM_UP_CALLS = 3
+# Each shape of batch has graphs, and memory, of its own. Further shapes run eagerly.
+_MOST_SHAPES = 4
 
 
-class CaptureError(Exception):
+class _CaptureError(Exception):
     """The work cannot be a graph. None of it was done."""
 
 
@@ -44,26 +46,26 @@ class Replay(Generic[T]):
     def __call__(self, work: Callable[[], T]) -> T:
         if not self.is_warm:
             self._calls += 1
-            with on_side_stream():
+            with _on_side_stream():
                 return work()
         if self._graph is None:
             try:
-                self._graph = capture(work)
+                self._graph = _capture(work)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 # The end of a broken capture fails too, and hides what broke it.
-                raise CaptureError(summarize(error.__context__ or error)) from error
+                raise _CaptureError(summarize(error.__context__ or error)) from error
         replay, result = self._graph
         replay()
         return result
 
 
-def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+def _capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     # Other threads go on copying batches. The outer block restores the stream after a failure.
     with (
-        on_side_stream(),
+        _on_side_stream(),
         torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
     ):
         # A read must fail before it reaches CUDA: a capture that breaks there leaves this process's
@@ -78,7 +80,7 @@ def capture(work: Callable[[], T]) -> tuple[Callable[[], None], T]:
 
 
 @contextmanager
-def on_side_stream() -> Iterator[None]:
+def _on_side_stream() -> Iterator[None]:
     """Run a block on the stream that captures, in order with the default one, which cannot."""
     main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
     side.wait_stream(main)
@@ -92,38 +94,6 @@ def _side_stream(gpu: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu)
 
 
-def outdated_by_seeding(network: torch.nn.Module) -> bool:
-    """Whether a new seed spoils a graph: cuDNN then replaces an RNN's dropout state."""
-    return any(isinstance(each, torch.nn.RNNBase) and each.dropout for each in network.modules())
-
-
-def has_room() -> bool:
-    """Whether memory suffices for a graph, beside which eager steps and validation need as much."""
-    return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]
-
-
-class IdleDetector:
-    """Tells whether the GPU waits for Python, in which case it has no backlog."""
-
-    def __init__(self) -> None:
-        self._since, self._idle = time.perf_counter(), list[bool]()
-
-    def sample(self, steps: int) -> None:
-        """Take a sample, so many steps after the last."""
-        asked = time.perf_counter()
-        torch.cuda.current_stream().synchronize()
-        per_step, self._since = (asked - self._since) / steps, time.perf_counter()
-        self._idle.append(self._since - asked < per_step / 4)
-
-    @property
-    def mostly_idle(self) -> bool:
-        return sum(self._idle) > len(self._idle) / 2
-
-
-# Each shape of batch has graphs, and memory, of its own. Further shapes run eagerly.
-_MOST_SHAPES = 4
-
-
 @dataclass
 class _Graphs:
     """The graphs and their input tensors, for batches of one shape."""
@@ -132,14 +102,14 @@ class _Graphs:
     overall: Tensor | None
     backward: Replay[tuple[list[StepOutput], list[Tensor | None]]]
     update: Replay[None]
-    frozen: object = None
+    captured: object = None
     """What `update` holds that could change: the gradients' places and the optimizer's settings."""
 
 
 class ReplayedStep(Step):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.replayed = self._failed = False
+        self._failed = False
         self._by_shape: dict[object, _Graphs] = {}
         self._latest: _Graphs | None = None
         optimizer, groups = self._optimizer, self._optimizer.param_groups
@@ -166,17 +136,18 @@ class ReplayedStep(Step):
             return results, [parameter.grad for parameter in self._parameters]
 
         replays = graphs.backward.is_warm
-        if replays and not self.replayed and self._config.compile == "auto" and not has_room():
+        is_first = replays and self.compiled_as == "off"
+        if is_first and self._config.compile == "auto" and not _has_room():
             self._failed = True
             return super()._backward(batch, overall)
         try:
             results, gradients = graphs.backward(work)
-        except CaptureError as error:
+        except _CaptureError as error:
             self._give_up(error)
             self._forget_gradients()
             return super()._backward(batch, overall)
         if replays:
-            self._latest, self.replayed = graphs, True
+            self._latest, self.compiled_as = graphs, "cuda_graph"
             for parameter, gradient in zip(self._parameters, gradients, strict=True):
                 parameter.grad = gradient
         return results
@@ -186,23 +157,23 @@ class ReplayedStep(Step):
         if graphs is None or not self._replays_update:
             return super()._update()
         varies = ("params", "lr") if self._is_fused_adam else ("params",)
-        frozen = (
+        current = (
             [None if each.grad is None else each.grad.data_ptr() for each in self._parameters],
             [{key: value for key, value in each.items() if key not in varies} for each in groups],
         )
-        if frozen != graphs.frozen:  # If a scheduler changes it at every step, this stays eager.
-            graphs.frozen, graphs.update = frozen, Replay()
+        if current != graphs.captured:  # If a scheduler always changes it, this stays eager.
+            graphs.captured, graphs.update = current, Replay()
             return super()._update()
         reads_rates = self._is_fused_adam and graphs.update.is_warm
         try:
             with self._rates_on_the_device() if reads_rates else nullcontext():
                 graphs.update(super()._update)
-        except CaptureError:
+        except _CaptureError:
             self._replays_update = False
             super()._update()
 
     def _load(self, batch: Batch, overall: Tensor | None) -> _Graphs | None:
-        """Copies a full batch to where its graphs read it."""
+        """Copy a full batch to where its graphs read it."""
         if self._failed or not batch.rows or batch.total_rows != self._config.batch_size:
             return None
         batch = batch.ready()
@@ -234,11 +205,39 @@ class ReplayedStep(Step):
             for group, settings in zip(groups, plain, strict=True):
                 group.update(settings)
 
-    def _give_up(self, error: CaptureError) -> None:
+    def _give_up(self, error: _CaptureError) -> None:
         if self._config.compile == "cuda_graph":
             raise ConfigError(
                 "compile is 'cuda_graph', but the step cannot be captured. The network and loss "
                 "must not read values from the GPU, as `item()`, an `if` on a tensor or a boolean "
-                f"index do, nor make tensors on the CPU. Mend that, or turn it 'off'. {error}"
+                f"index do, nor make tensors on the CPU. Fix that, or turn it 'off'. {error}"
             ) from error
         self._failed = True
+
+
+def outdated_by_seeding(network: torch.nn.Module) -> bool:
+    """Whether a new seed spoils a graph: cuDNN then replaces an RNN's dropout state."""
+    return any(isinstance(each, torch.nn.RNNBase) and each.dropout for each in network.modules())
+
+
+def _has_room() -> bool:
+    """Whether memory suffices for a graph, beside which eager steps and validation need as much."""
+    return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]
+
+
+class IdleDetector:
+    """Tells whether the GPU waits for Python, in which case it has no backlog."""
+
+    def __init__(self) -> None:
+        self._since, self._idle = time.perf_counter(), list[bool]()
+
+    def sample(self, steps: int) -> None:
+        """Take a sample, so many steps after the last."""
+        asked = time.perf_counter()
+        torch.cuda.current_stream().synchronize()
+        per_step, self._since = (asked - self._since) / steps, time.perf_counter()
+        self._idle.append(self._since - asked < per_step / 4)
+
+    @property
+    def mostly_idle(self) -> bool:
+        return sum(self._idle) > len(self._idle) / 2

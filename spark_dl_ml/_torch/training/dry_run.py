@@ -21,7 +21,6 @@ from spark_dl_ml._torch.forward import Forward, by_key, widened
 from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._torch.scoring import lightning_hooks
 from spark_dl_ml._torch.training import like_lengths, strategies
-from spark_dl_ml._torch.training.augmenting import augment
 from spark_dl_ml._torch.training.buffers import allowing_single_row
 from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses
 from spark_dl_ml._torch.training.group import Group
@@ -30,6 +29,7 @@ from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
 from spark_dl_ml._torch.training.losses import attach_loss_parameters
 from spark_dl_ml._torch.training.optimizers import shadowed_params
 from spark_dl_ml._torch.training.strategies import activation_checkpointing
+from spark_dl_ml._torch.training.trainer import augment
 from spark_dl_ml._torch.training.user_step import StepTraits, UserStep, criterion_of
 from spark_dl_ml._train.augmenting import try_augment
 from spark_dl_ml._train.framework import DryRunReport

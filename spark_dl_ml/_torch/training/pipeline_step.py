@@ -8,7 +8,7 @@ and each micro-batch may have its own rows and padding.
 from collections import deque
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,11 +19,13 @@ from spark_dl_ml._torch.training.buffers import allowing_single_row
 from spark_dl_ml._torch.training.criterion import StepOutput
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.step import Step
-from spark_dl_ml._torch.training.strategies.pipeline import Pipelined
+
+if TYPE_CHECKING:  # Only a fit that chooses this strategy should pay for its import.
+    from spark_dl_ml._torch.training.strategies.pipeline import Pipelined
 
 
 class PipelinedStep(Step):
-    _strategy: Pipelined
+    _strategy: "Pipelined"
 
     def _masses(self, batch: Batch) -> Tensor | None:
         masses = super()._masses(batch)

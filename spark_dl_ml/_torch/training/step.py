@@ -39,6 +39,7 @@ class Step:
         self._group = model_state.strategy.replicas
         self._parameters = list(model_state.network.parameters())
         self._gradients = model_state.strategy.gradients(model_state.optimizer)
+        self.compiled_as = "inductor" if setup.config.compile == "inductor" else "off"
         self._tokens_per_call = None
         if splits_by_length(setup) and not self._strategy.needs_lockstep:
             precision = setup.config.precision if self._group.on_gpu else None
