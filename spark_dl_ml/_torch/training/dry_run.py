@@ -1,4 +1,4 @@
-"""Runs a sample batch through the loss, metrics and optimizer, and finds what will not train."""
+"""Tries a step on the driver, to refuse what will not train and learn how ranks may run it."""
 
 import copy
 import warnings
@@ -170,12 +170,7 @@ def _check_losses_train(network: nn.Module, losses: LabelLosses, batch: Batch) -
             return []
     names = {parameter: name for name, parameter in network.named_parameters()}
     trained, found = leaves(totals), []
-    if not trained & names.keys():
-        raise WrongResult(
-            "The loss has no gradient for any weight, so nothing would train. Do not detach or "
-            "round the output. If the model recomputes activations, pass use_reentrant=False."
-        )
-    _refuse_foreign(trained, network)
+    _check_gradients(trained, network)
     for key, output in _entries(returned).items():
         spare = leaves(output) - trained
         is_a_loss = isinstance(output, Tensor) and output.requires_grad and not output.ndim
@@ -195,25 +190,24 @@ def _check_step_trains(network: nn.Module, criterion: Criterion, batch: Batch) -
         network.train()
         with allowing_single_row(network):
             (total,) = criterion.evaluate(batch).totals
-        trained = leaves([total])
+        _check_gradients(trained := leaves([total]), network)
         own = [each for each in network.parameters() if each in trained]
-        if not own:
-            raise WrongResult(
-                "The step's loss has no gradient for any of the model's weights. Compute it from "
-                "the model that the step is given, and do not detach it. If it recomputes "
-                "activations, pass use_reentrant=False."
-            )
         try:  # A loss may object to a label's type only in its backward pass.
             torch.autograd.grad(total, own[-1])
         except RuntimeError as error:
             if "dtype" in str(error):
                 raise
-    _refuse_foreign(trained, network)
 
 
-def _refuse_foreign(trained: set[Tensor], network: nn.Module) -> None:
-    foreign = sum(isinstance(each, nn.Parameter) for each in trained - set(network.parameters()))
-    if foreign:
+def _check_gradients(trained: set[Tensor], network: nn.Module) -> None:
+    """Refuse a loss whose gradient reaches none of the network's weights, or reaches others too."""
+    if not trained & (own := set(network.parameters())):
+        raise WrongResult(
+            "The loss has no gradient for any weight, so nothing would train. Do not detach or "
+            "round the output. In trainStep, use the model that the step is given. If the model "
+            "recomputes activations, pass use_reentrant=False."
+        )
+    if foreign := sum(isinstance(each, nn.Parameter) for each in trained - own):
         raise WrongResult(
             f"The loss depends on {foreign} parameter(s) that are neither the model's nor a loss "
             "module's, and would not train: layers in a plain list or a closure, or those of your "

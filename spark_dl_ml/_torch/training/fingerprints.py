@@ -1,4 +1,4 @@
-"""What defines torch's objects, for a fingerprint. Trainable weights do not."""
+"""Describes networks and torch's other objects, for the identity of a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +17,14 @@ from spark_dl_ml._torch.training.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.training.half_precision import as_stored
 from spark_dl_ml._torch.training.optimizers import TorchOptimizerSpec
 from spark_dl_ml._train.fingerprints import attributes
+
+
+def outline(network: nn.Module) -> list[str]:
+    layers = [
+        f"{name} {type(module).__name__} {module.p if internals.is_dropout(module) else ''}"
+        for name, module in network.named_modules()
+    ]
+    return layers + [f"{name} {list(each.shape)}" for name, each in network.named_parameters()]
 
 
 def settings_of(value: object) -> Any:

@@ -38,7 +38,7 @@ from spark_dl_ml._worker.rank import Rank
 class TorchTraining(Torch, TrainingFramework):
     spilling = staticmethod(spilling.spilling)
     widen = staticmethod(half_precision.widen)
-    outline = staticmethod(state.outline)
+    outline = staticmethod(fingerprints.outline)
     multiply_adds = staticmethod(inspection.multiply_adds)
     write_state = staticmethod(state.write)
     read_state = staticmethod(state.read)

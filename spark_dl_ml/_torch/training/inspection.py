@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._torch import forward, internals
 
+_BUILTIN_MODULES = ("torch.nn.modules.", "spark_dl_ml.models")
+
 
 def nodes(nest: Any) -> set[Any]:
     """Find what a backward pass from the tensors in `nest` would run."""
@@ -35,10 +37,8 @@ def only_the_graph() -> Iterator[None]:
         yield
 
 
-_BUILTIN_MODULES = ("torch.nn.modules.", "spark_dl_ml.models")
-
-
 def is_builtin(network: nn.Module) -> bool:
+    """Whether it runs none of the user's Python, which a CUDA graph would not replay."""
     return not internals.has_hooks(network) and all(map(_is_plain, network.modules()))
 
 
@@ -59,7 +59,7 @@ def _reads_the_device(module: nn.Module) -> bool:
 
 
 def multiply_adds(network: nn.Module, inputs: Inputs) -> list[int]:
-    """Take each weight matrix once for each position that its layer puts out, or else each row."""
+    """Estimate them for each weight matrix: its size times the positions that its layer outputs."""
     weights = {
         layer: matrices
         for layer in network.modules()

@@ -1,4 +1,4 @@
-"""One head's torchmetrics, computed over all ranks' rows."""
+"""Figures over all ranks' rows: a label's torchmetrics, and the means that a step reports."""
 
 import inspect
 import re
@@ -149,7 +149,7 @@ class GatheredMetric:
         return getattr(torchmetrics, _CLASSIFICATION[name])(**options)
 
     def _weighted(self, given: Any, threshold: float, example: np.ndarray) -> Any:
-        """Return the metric's twin that takes the rows' weights."""
+        """Return a metric of the same meaning that takes the rows' weights."""
         from spark_dl_ml._torch.training import weighted_metrics
 
         metric = self._metric
@@ -208,6 +208,7 @@ def _counts_pairs_of_classes(metric: Any) -> bool:
 
 
 def _count_by_class(metric: Any, output: Tensor, label: Tensor) -> None:
+    """Update those four counts directly."""
     chosen = output.argmax(1)
     if metric.ignore_index is not None:
         chosen, label = (each[label != metric.ignore_index] for each in (chosen, label))
@@ -232,7 +233,7 @@ def _combine(states: list[Any], reduce: Any) -> Any:
 
 
 class Means:
-    """Holds each one's total and mass on the device. Ranks need not have the same names."""
+    """Named means, each as a total and a mass on the device. Ranks may differ in their names."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._sums = group, dict[str, Tensor]()

@@ -1,6 +1,7 @@
-"""A rank's network with all that training adds to it, and its way into a checkpoint and back."""
+"""A rank's network, strategy, optimizer and schedule, and their part of a checkpoint."""
 
 import zlib
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
@@ -18,8 +19,113 @@ from spark_dl_ml._torch.training.strategies import activation_checkpointing
 from spark_dl_ml._train.trainer import SavedState, TrainSetup
 
 
-class FrozenWeights:
-    """Knows them by their checksums, since a step may change one without a gradient."""
+class ModelState:
+    def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
+        self._group, self._config, self._initial = group, setup.config, files
+        config, strategy = setup.config, strategies.choose(setup.config.parallelism)
+        with strategy.unpacking(files) as self.network:
+            self._undo = self._prepare()
+            self._frozen = _FrozenWeights(
+                None if config.parallelism.splits_weights else self.network
+            )
+            self.strategy = strategy(self.network, group, setup)
+        self.optimizer = self.strategy.make_optimizer()
+        self._local_optimizer = self.strategy.local_optimizer(self.optimizer)
+        self.schedule = Schedule(config, self.optimizer, config.steps(setup.rows))
+        self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
+        # This starts the scaler, also on a rank that will have no loss to scale.
+        self.scaler.scale(torch.zeros((), device=group.device))
+        self._best: dict[str, Any] | None = None
+        compression = self.strategy.compression
+        self._power_sgd = compression if compression and compression.has_memory else None
+        self.is_sharded = self.strategy.is_sharded or bool(self._power_sgd)
+
+    def _prepare(self) -> ExitStack:
+        """Change the network before a strategy splits it, and return what undoes the changes."""
+        network, undo = self.network, ExitStack()
+        undo.callback(losses.attach_loss_parameters(network, self._config))
+        packing.move_loose_tensors(network, self._group.device)
+        for name, factor in factors_by_name(self._config.rate_factors, network).items():
+            if not factor and (parameter := network.get_parameter(name)).requires_grad:
+                parameter.requires_grad_(False)
+                undo.callback(lambda name: network.get_parameter(name).requires_grad_(True), name)
+        if self._config.parallelism.activation_checkpointing:
+            undo.callback(activation_checkpointing.recompute(network))
+        return undo
+
+    def keep_weights(self) -> None:
+        self._best = None  # Its memory is free for the new one.
+        self._best = state.save_weights(self.network, copy=True)
+
+    def restore_weights(self) -> None:
+        assert self._best is not None
+        state.restore_weights(self.network, self._best, self._group.device)
+
+    def save(self) -> dict[str, Any]:
+        """Return this rank's part of a checkpoint. What all ranks have alike is left to rank 0."""
+        self.strategy.before_checkpoint()
+        saved: dict[str, Any] = {"buffers": dict(self.network.named_buffers())}
+        is_first = self._group.rank == 0
+        if self._power_sgd:
+            saved["compression"] = {(self._group.rank, self._group.world): self._power_sgd.save()}
+        if is_first or self.strategy.is_sharded:
+            saved["moments"] = state.save_moments(self.network, self._local_optimizer)
+        if is_first or self._config.parallelism.splits_weights:
+            weights = {"weights": state.save_weights(self.network), "best": self._best}
+            saved |= self._frozen.leave_out(weights)
+        if is_first:
+            saved |= {
+                "settings": state.save_settings(self.network),
+                "groups": state.save_groups(self.optimizer),
+                "scheduler": self.schedule.save(),
+                "scaler": self.scaler.state_dict(),
+                "epochs": self._config.epochs,
+            }
+        return saved
+
+    def restore(self, saved: SavedState, steps: int) -> None:
+        """Load a checkpoint that was written after so many steps."""
+        first, device = saved.first, self._group.device
+        _FrozenWeights.check(first, self.network)
+        if first["best"]:
+            self.keep_weights()
+        if saved.own and saved.own is not first:
+            _take_pieces(saved.own)  # They come again among the others.
+        for part in chain([first], saved.others):
+            self._restore_pieces(*_take_pieces(part))
+            memory = part.get("compression", {}).get((self._group.rank, self._group.world))
+            if self._power_sgd and memory:
+                self._power_sgd.restore(memory)
+        state.restore_buffers(self.network, (saved.own or first)["buffers"], device)
+        state.restore_settings(self.network, first["settings"])
+        self.scaler.load_state_dict(first["scaler"])
+        self.schedule.restore(first, steps)
+
+    def _restore_pieces(self, weights: Any, best: Any, moments: Any) -> None:
+        if weights:
+            state.restore_weights(self.network, weights, self._group.device)
+        if self._best and best:
+            self._best |= {key: best[key] for key in ("buffers", "extra")}
+            for name, piece in best["parameters"].items():
+                state.fill(self._best["parameters"][name], piece)
+        state.restore_moments(self.network, self._local_optimizer, moments or {})
+
+    def pack(self) -> Files:
+        """Serialize the network as an ordinary one. Its training state goes first, to make room."""
+        self._local_optimizer.state.clear()
+        self._best = None
+        self._undo.close()
+        self.network.eval()
+        return self.strategy.pack(self._initial)
+
+
+def _take_pieces(part: dict[str, Any]) -> list[Any]:
+    """Take what is large out of a checkpoint's part, so that a rank holds one part at a time."""
+    return [part.pop(key, None) for key in ("weights", "best", "moments")]
+
+
+class _FrozenWeights:
+    """Keeps them out of checkpoints. It compares checksums, since a step may still change one."""
 
     def __init__(self, network: nn.Module | None) -> None:
         named = () if network is None else network.named_parameters()
@@ -42,6 +148,7 @@ class FrozenWeights:
 
     @staticmethod
     def check(saved: dict[str, Any], network: nn.Module) -> None:
+        """Refuse to resume with other values than those that were left out."""
         for name, checksum in saved.get("unchanged", {}).items():
             parameter = network.get_parameter(name)
             piece = state.piece_of(parameter)["values"]
@@ -59,118 +166,3 @@ class FrozenWeights:
 def _checksum(tensor: Tensor) -> int:
     values = tensor.detach().to_dense().cpu().contiguous()
     return zlib.crc32(values.view(-1).view(torch.uint8).numpy().data)
-
-
-class ModelState:
-    def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
-        self._group, self._config, self._initial = group, setup.config, files
-        config, strategy = setup.config, strategies.choose(setup.config.parallelism)
-        with strategy.unpacking(files) as network:
-            self.network = network
-            self._prepare()
-            self.strategy = strategy(network, group, setup)
-        self.optimizer = self.strategy.make_optimizer()
-        self.schedule = Schedule(config, self.optimizer, config.steps(setup.rows))
-        self.scaler = torch.GradScaler(group.device.type, enabled=config.precision == "fp16")
-        # This starts the scaler, also on a rank that will have no loss to scale.
-        self.scaler.scale(torch.zeros((), device=group.device))
-        self._best: dict[str, Any] | None = None
-
-    def _prepare(self) -> None:
-        """Make the changes to the network that must come before a strategy splits it."""
-        network, parallelism = self.network, self._config.parallelism
-        self._detach_losses = losses.attach_loss_parameters(network, self._config)
-        packing.move_loose_tensors(network, self._group.device)
-        factors = factors_by_name(self._config.rate_factors, network)
-        named = network.named_parameters()
-        self._held = [name for name, each in named if each.requires_grad and not factors[name]]
-        for name in self._held:
-            network.get_parameter(name).requires_grad_(False)
-        self._frozen = FrozenWeights(None if parallelism.splits_weights else network)
-        self._undo = (
-            activation_checkpointing.recompute(network)
-            if parallelism.activation_checkpointing
-            else None
-        )
-
-    @property
-    def is_sharded(self) -> bool:
-        compression = self.strategy.compression
-        return self.strategy.is_sharded or bool(compression and compression.has_memory)
-
-    def keep_weights(self) -> None:
-        self._best = None  # Its memory is free for the new one.
-        self._best = state.save_weights(self.network, copy=True)
-
-    def restore_weights(self) -> None:
-        assert self._best is not None
-        state.restore_weights(self.network, self._best, self._group.device)
-
-    def save(self) -> dict[str, Any]:
-        """Return this rank's part of a checkpoint. What all ranks have alike is left to rank 0."""
-        self.strategy.before_checkpoint()
-        saved: dict[str, Any] = {"buffers": dict(self.network.named_buffers())}
-        is_first, compression = self._group.rank == 0, self.strategy.compression
-        if compression and compression.has_memory:
-            saved["compression"] = {(self._group.rank, self._group.world): compression.save()}
-        if is_first or self.strategy.is_sharded:
-            stateful = self.strategy.local_optimizer(self.optimizer)
-            saved["moments"] = state.save_moments(self.network, stateful)
-        if is_first or self._config.parallelism.splits_weights:
-            weights = {"weights": state.save_weights(self.network), "best": self._best}
-            saved |= self._frozen.leave_out(weights)
-        if is_first:
-            saved |= {
-                "settings": state.save_settings(self.network),
-                "groups": state.save_groups(self.optimizer),
-                "scheduler": self.schedule.save(),
-                "scaler": self.scaler.state_dict(),
-                "epochs": self._config.epochs,
-            }
-        return saved
-
-    def restore(self, saved: SavedState, steps: int) -> None:
-        """Load a checkpoint that was written after so many steps."""
-        first, device, compression = saved.first, self._group.device, self.strategy.compression
-        FrozenWeights.check(first, self.network)
-        if first["best"]:
-            self.keep_weights()
-        if saved.own and saved.own is not first:
-            _take_pieces(saved.own)  # They come again among the others.
-        for part in chain([first], saved.others):
-            self._restore_pieces(*_take_pieces(part))
-            memory = part.get("compression", {}).get((self._group.rank, self._group.world))
-            if compression and memory:
-                compression.restore(memory)
-        state.restore_buffers(self.network, (saved.own or first)["buffers"], device)
-        state.restore_settings(self.network, first["settings"])
-        self.scaler.load_state_dict(first["scaler"])
-        self.schedule.restore(first, steps)
-
-    def _restore_pieces(self, weights: Any, best: Any, moments: Any) -> None:
-        if weights:
-            state.restore_weights(self.network, weights, self._group.device)
-        if self._best and best:
-            self._best |= {key: best[key] for key in ("buffers", "extra")}
-            for name, piece in best["parameters"].items():
-                state.fill(self._best["parameters"][name], piece)
-        state.restore_moments(
-            self.network, self.strategy.local_optimizer(self.optimizer), moments or {}
-        )
-
-    def pack(self) -> Files:
-        """Serialize the network as an ordinary one. Its training state goes first, to make room."""
-        self.strategy.local_optimizer(self.optimizer).state.clear()
-        self._best = None
-        if self._undo:
-            self._undo()
-        for name in self._held:
-            self.network.get_parameter(name).requires_grad_(True)
-        self._detach_losses()
-        self.network.eval()
-        return self.strategy.pack(self._initial)
-
-
-def _take_pieces(part: dict[str, Any]) -> list[Any]:
-    """Take what is large out of a checkpoint's part, so that a rank holds one part at a time."""
-    return [part.pop(key, None) for key in ("weights", "best", "moments")]

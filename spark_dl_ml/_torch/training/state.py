@@ -11,7 +11,6 @@ import cloudpickle
 import torch
 from torch import Tensor, nn, optim
 
-from spark_dl_ml._torch import internals
 from spark_dl_ml._torch.forward import is_half
 from spark_dl_ml._torch.weight_files import StoredTensor
 
@@ -26,14 +25,6 @@ def write(state: Any, stream: Any) -> None:
 
 def read(stream: Any) -> Any:
     return torch.load(stream, map_location="cpu", weights_only=False)
-
-
-def outline(network: nn.Module) -> list[str]:
-    layers = [
-        f"{name} {type(module).__name__} {module.p if internals.is_dropout(module) else ''}"
-        for name, module in network.named_modules()
-    ]
-    return layers + [f"{name} {list(each.shape)}" for name, each in network.named_parameters()]
 
 
 def piece_of(tensor: Any, copy: bool = False) -> Piece:
@@ -51,6 +42,7 @@ def piece_of(tensor: Any, copy: bool = False) -> Piece:
 
 
 def fill(target: Piece, source: Piece) -> None:
+    """Copy the values that two pieces of one tensor have in common."""
     into, origin = target["values"], source["values"]
     for axis, (ours, theirs) in enumerate(zip(target["offset"], source["offset"], strict=True)):
         start = max(ours, theirs)

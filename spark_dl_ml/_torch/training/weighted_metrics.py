@@ -1,6 +1,6 @@
 """The named metrics for rows with weights, which torchmetrics does not take.
 
-Each has the value that its unweighted twin would have if a row were repeated by its weight.
+Each has the value that torchmetrics would give if every row were repeated by its weight.
 """
 
 import torch
