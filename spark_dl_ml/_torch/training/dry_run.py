@@ -80,9 +80,11 @@ def _try_step(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunRepo
         activation_checkpointing.plan(network)
 
     if not callable(config.step):  # A step may call them.
-        found += ignored.of_methods(network, unused_methods(network), trains=True)
+        found += ignored.unused_method_warnings(network, unused_methods(network), trains=True)
     for callback in config.callbacks:
-        found += ignored.of_hooks(callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS)
+        found += ignored.unused_hook_warnings(
+            callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS
+        )
     if isinstance(criterion, LabelLosses):
         found += _check_losses_train(network, criterion, batch)
     else:
