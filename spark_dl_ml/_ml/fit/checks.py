@@ -1,14 +1,15 @@
-"""The driver's checks beside the dry run: of the GPUs, and of what the Model will output."""
+"""The driver's checks beside the dry run: of the Params, the GPUs, and the Model's outputs."""
 
 from dataclasses import replace
 
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.outputs import output_columns
-from spark_dl_ml._ml.params import unused
 from spark_dl_ml._ml.params.groups import EstimatorParams
+from spark_dl_ml._ml.params.unused import warn_if_set, warn_of_output_params
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._predict.steps import PredictStep
+from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS, TrainConfig
 from spark_dl_ml._train.dry_run import DryRun
 from spark_dl_ml._train.framework import TrainingFramework
@@ -16,6 +17,34 @@ from spark_dl_ml._train.metrics import greater_is_better
 from spark_dl_ml._train.planner import TrainPlan
 from spark_dl_ml._worker import gpus
 from spark_dl_ml._worker.rank import Resources, nothing
+
+
+def warn_of_unused_params(
+    params: EstimatorParams, config: TrainConfig, *places: Location | None
+) -> None:
+    """Warn of Params that are set, but that the others leave without effect in this fit."""
+    spread = config.parallelism
+    for name, param in params._declared_params().items():
+        if param.needs and params.getOrDefault(param.needs) is None:
+            warn_if_set(params, [name], f"without {param.needs}")
+    if config.workers == 1:
+        between_workers = ["networkInterface", "gradientCompression", "tensorParallel"]
+        between_workers += [] if spread.cpu_offload else ["strategy"]
+        warn_if_set(params, between_workers, "while numWorkers is 1")
+    elif spread.strategy == "pipeline" and config.accumulation_steps == 1:
+        warn(
+            "With accumulationSteps 1, the workers of a pipeline only take turns. Raise it to "
+            "numWorkers or more, so that they work at the same time.",
+            stacklevel=2,
+        )
+    elif spread.tensor_plan and spread.replicas(config.workers) == 1 and not spread.cpu_offload:
+        warn_if_set(params, ["strategy"], "unless tensorParallelSize is below numWorkers")
+    if not any(place and place.options for place in places):
+        warn_if_set(
+            params,
+            ["storageOptions"],
+            "while no path is a URL that takes them. Spark's own reads do not use it",
+        )
 
 
 def check_device(shares_machine: bool, framework: TrainingFramework, config: TrainConfig) -> None:
@@ -57,7 +86,7 @@ def check_outputs(
     """Check the Params that depend on the network's outputs, and decide which way is better."""
     heads = step.heads if step else plan.heads
     schema.check_free(each.name for each in output_columns(params, heads))
-    unused.warn_of_output_params(params, heads)
+    warn_of_output_params(params, heads)
     with dry_run.builder.seeded():
         _try_scoring(dry_run.builder.framework, plan, dry_run.features, step)
     if (config := plan.setup.config).patience is None:

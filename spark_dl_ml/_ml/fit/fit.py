@@ -21,14 +21,13 @@ from spark_dl_ml._errors import (
 )
 from spark_dl_ml._log import log, phase
 from spark_dl_ml._ml.fit import decisions, encoding, from_params, lease
-from spark_dl_ml._ml.fit.checks import check_device, check_outputs
+from spark_dl_ml._ml.fit.checks import check_device, check_outputs, warn_of_unused_params
 from spark_dl_ml._ml.fit.recovery import Recovery, next_attempt
 from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.transport import Rows, Transport
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.outputs import predict_step_of
-from spark_dl_ml._ml.params import unused
 from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import PackedNetwork
@@ -87,7 +86,7 @@ def check(
     workspace.check(source.engine, placement, framework.packages)
     store_path = from_params.store_path_of(params, spark)
     checkpoint_path = from_params.checkpoint_path_of(params, spark)
-    unused.warn_of_training_params(params, config, source.location, store_path, checkpoint_path)
+    warn_of_unused_params(params, config, source.location, store_path, checkpoint_path)
     checkpoint_seconds = context.seconds(spark, "spark.dlml.checkpointSeconds", 180)
     resources_of(spark)  # It refuses a bad setting.
     recovery = Recovery(params, checkpoint_path, dry_run, grid_point, workspace)
