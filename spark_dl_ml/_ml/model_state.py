@@ -115,19 +115,17 @@ class ModelState(ModelParams, _ShowsFitParams, Persistent):
         return "all" if is_raw and not self.getOutputLayer() else "hooks"
 
     def _take(self, model: Any) -> None:
+        """Hold a copy of a network that the user has built."""
         framework = load_framework(self._framework)
         if not framework.is_network(network := framework.adopt(model)):
             raise ConfigError(f"model must be a built {framework.name} network, not {network!r}.")
-        for warning in ignored.unused_method_warnings(
-            network, framework.unused_methods(network), False
-        ):
+        unused = framework.unused_methods(network)
+        for warning in ignored.unused_method_warnings(network, unused, trains=False):
             warn(warning, stacklevel=3)
-        self._set(
-            inferenceBatchSize=self.getInferenceBatchSize() or framework.declared_rows(network)
-        )
-        self._packed = PackedNetwork(
-            framework.name, framework.pack(network, {}), framework.float_type(network)
-        )
+        batch_size = self.getInferenceBatchSize() or framework.declared_rows(network)
+        self._set(inferenceBatchSize=batch_size)
+        files = framework.pack(network, {})
+        self._packed = PackedNetwork(framework.name, files, framework.float_type(network))
 
     def _contents(self) -> SavedStage:
         params, files = self._values_to_save(), dict(self._network.files)

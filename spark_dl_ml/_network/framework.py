@@ -116,7 +116,7 @@ class Framework(ABC):
         """The package that computes, and so needs a CUDA build."""
         return self.variant or self.name
 
-    # Networks
+    # Holding a network
 
     @abstractmethod
     def is_network(self, candidate: object) -> bool: ...
@@ -125,14 +125,6 @@ class Framework(ABC):
         """Take a network out of a wrapper, such as an exported program. All else stays as is."""
         return model
 
-    def declared_rows(self, network: Any) -> int | None:
-        """Return the one batch size that the network takes, if it declares one."""
-        return None
-
-    @abstractmethod
-    def unused_methods(self, network: Any) -> list[str]:
-        """Name the network's own methods for predicting that `transform` will never call."""
-
     def building(self, seed: int) -> AbstractContextManager[None]:
         """Return the block in which the driver builds or tries a network, with this seed."""
         return self.device.seeded(seed)
@@ -140,24 +132,6 @@ class Framework(ABC):
     @abstractmethod
     def copy(self, network: Any) -> Any:
         """Make an independent copy of the network on the CPU."""
-
-    @abstractmethod
-    def input_counts(self, network: Any) -> range:
-        """Return the numbers of inputs that the network can be called with."""
-
-    def declared_inputs(self, network: Any, count: int) -> list[DeclaredInput]:
-        return [DeclaredInput()] * count
-
-    def parameter_names(self, network: Any) -> list[str]:
-        """Name the parameters that take the network's inputs by position, if it has such."""
-        return []
-
-    def takes_by_name(self, network: Any, names: Sequence[str]) -> bool:
-        """Whether columns of these names are to be the network's keyword arguments."""
-        return False
-
-    @abstractmethod
-    def float_type(self, network: Any) -> str: ...
 
     @abstractmethod
     def pack(self, network: Any | None, extras: dict[str, Any]) -> Files:
@@ -174,7 +148,35 @@ class Framework(ABC):
     def restore(self, network: Any, files: Files) -> None:
         """Load the packed weights into another network, running none of the packed code."""
 
-    # Predicting
+    # What a network says of itself
+
+    @abstractmethod
+    def input_counts(self, network: Any) -> range:
+        """Return the numbers of inputs that the network can be called with."""
+
+    def declared_inputs(self, network: Any, count: int) -> list[DeclaredInput]:
+        return [DeclaredInput()] * count
+
+    def parameter_names(self, network: Any) -> list[str]:
+        """Name the parameters that take the network's inputs by position, if it has such."""
+        return []
+
+    def takes_by_name(self, network: Any, names: Sequence[str]) -> bool:
+        """Whether columns of these names are to be the network's keyword arguments."""
+        return False
+
+    def declared_rows(self, network: Any) -> int | None:
+        """Return the one batch size that the network takes, if it declares one."""
+        return None
+
+    @abstractmethod
+    def float_type(self, network: Any) -> str: ...
+
+    @abstractmethod
+    def unused_methods(self, network: Any) -> list[str]:
+        """Name the network's own methods for predicting that `transform` will never call."""
+
+    # Scoring
 
     def as_scored(self, network: Any, own_code: OwnCode) -> Any:
         """Return what `probe` and `predictor` must get for this code to run."""
