@@ -12,15 +12,19 @@ from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
 from spark_dl_ml._ml import plots
 from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
+from spark_dl_ml._ml.params.groups import (
+    EpochParams,
+    LabelParams,
+    OutputParams,
+    RecoveryParams,
+    RunParams,
+    StepParams,
+)
 from spark_dl_ml._tasks.base import TaskEstimator
 from spark_dl_ml._tasks.importances import by_permutation
-from spark_dl_ml._tasks.tabular_params import (
-    ClassifierParams,
-    PredictedLabelParams,
-    TableLabelParams,
-    TabularParams,
-)
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
@@ -46,39 +50,77 @@ _LEAST_EPOCHS = 10
 _VALIDATION_ROWS = 20_000
 
 
-class _TableTrainer(TorchEstimator, PredictedLabelParams):
-    """Sizes the fit to the table, once its rows are counted."""
+class TableLabelParams(stubs.TableLabelParams, HasParams):
+    """TabularClassifier, TabularRegressor and their Models"""
 
-    _hides_categories = True
-
-    def _sized_for(self, config: TrainConfig, rows: int) -> TrainConfig:
-        if not self.isSet(self.batchSize):
-            config = replace(config, batch_size=batch_size(rows, config.workers))
-        if not self.isSet(self.epochs):
-            epochs, steps = epochs_and_steps(rows, config.batch_size)
-            config = replace(config, epochs=epochs, epoch_steps=steps)
-        sizes = config.epochs, config.steps_per_epoch(rows), config.batch_size
-        log.info("At most %d epochs of %d steps, of %d rows each (epochs, batchSize)", *sizes)
-        # Of a large table's held-out rows, each epoch needs only some.
-        wanted = max(_VALIDATION_ROWS, rows // 100)
-        is_random = not self.getValidationIndicatorCol()
-        return replace(
-            config, validation_steps=-(-wanted // config.batch_size) if is_random else None
-        )
+    labelCol = AutoParam(
+        "What to predict. Classes are strings, booleans or whole numbers.", to.text, "label"
+    )
 
 
-def batch_size(rows: int, workers: int) -> int:
-    """Choose a power of two that gives a small table enough steps, and a large one not too many."""
-    size = max(32, min(rows / _STEPS_PER_PASS, 256), min(math.sqrt(rows) / 2, 4096))
-    return max(2 ** round(math.log2(size)), workers)
+class PredictedLabelParams(stubs.PredictedLabelParams, HasParams):
+    """TabularClassifier and its Model"""
+
+    predictedLabelCol = AutoParam(
+        "The predicted class as the label had it. An empty string leaves it out.",
+        to.text,
+        "predictedLabel",
+    )
 
 
-def epochs_and_steps(rows: int, batch: int) -> tuple[int, int | None]:
-    """Choose the epochs, and their steps if one is less than a pass over the rows."""
-    passes = min(_EPOCHS, max(_LEAST_PASSES, round(_ROWS_TO_SEE / rows)))
-    if passes >= _LEAST_EPOCHS:
-        return passes, None
-    return _LEAST_EPOCHS, -(-passes * -(-rows // batch) // _LEAST_EPOCHS)
+class TabularParams(stubs.TabularParams, TableLabelParams, RecoveryParams):
+    """TabularClassifier and TabularRegressor"""
+
+    featuresCols = AutoParam(
+        "If unset, every usable column but the label, weight and validation columns and "
+        "excludeCols.",
+        to.list_of(to.text),
+    )
+    excludeCols = AutoParam("Columns that are no features.", to.list_of(to.text, empty=True), [])
+    categoricalCols = AutoParam(
+        "Columns of numbers, or of strings that look like them, which are ids or codes.",
+        to.list_of(to.text, empty=True),
+        [],
+    )
+    modelParams = AutoParam(
+        "The network's hidden=(32, 32), members=8 and embeddingSize=8.", to.keywords, {}
+    )
+    epochs = AutoParam(
+        "The most passes over the training rows. It follows their number if unset.", to.whole(1)
+    )
+    batchSize = AutoParam(
+        "Rows per step, over all workers. It follows the number of rows if unset.", to.whole(1)
+    )
+    learningRate = AutoParam("The rate at the schedule's peak.", to.number(0), 0.015)
+    validationFraction = AutoParam(
+        "The chance that a row is held out. A tenth, unless validationIndicatorCol is set.",
+        to.number(0, 1),
+    )
+    earlyStoppingPatience = LabelParams.earlyStoppingPatience.with_default(12)
+    handleInvalid = AutoParam(
+        "What the Model does with a row in which a number or time cannot be read: 'error' stops, "
+        "'skip' drops the row, and 'keep' gives it null outputs. A null feature is valid.",
+        to.one_of("error", "skip", "keep"),
+        "error",
+    )
+    weightCol = LabelParams.weightCol
+    validationIndicatorCol = LabelParams.validationIndicatorCol
+    metrics = StepParams.metrics
+    seed = EpochParams.seed
+    device = RunParams.device
+    predictionCol = OutputParams.predictionCol
+    errorCol = OutputParams.errorCol
+
+
+class ClassifierParams(PredictedLabelParams):
+    """TabularClassifier only"""
+
+    classWeight = LabelParams.classWeight
+    probabilityCol = OutputParams.probabilityCol
+    rawPredictionCol = OutputParams.rawPredictionCol
+    threshold = OutputParams.threshold
+    thresholds = OutputParams.thresholds
+    labelIndexCol = OutputParams.labelIndexCol
 
 
 class TabularModel(TorchModel, TableLabelParams):
@@ -124,6 +166,41 @@ class TabularRegressorModel(TabularModel):
     >>> model.transform(new).select("prediction")
     >>> model.featureImportances(test)
     """
+
+
+class _TableTrainer(TorchEstimator, PredictedLabelParams):
+    """Sizes the fit to the table, once its rows are counted."""
+
+    _hides_categories = True
+
+    def _sized_for(self, config: TrainConfig, rows: int) -> TrainConfig:
+        if not self.isSet(self.batchSize):
+            config = replace(config, batch_size=batch_size(rows, config.workers))
+        if not self.isSet(self.epochs):
+            epochs, steps = epochs_and_steps(rows, config.batch_size)
+            config = replace(config, epochs=epochs, epoch_steps=steps)
+        sizes = config.epochs, config.steps_per_epoch(rows), config.batch_size
+        log.info("At most %d epochs of %d steps, of %d rows each (epochs, batchSize)", *sizes)
+        # Of a large table's held-out rows, each epoch needs only some.
+        wanted = max(_VALIDATION_ROWS, rows // 100)
+        is_random = not self.getValidationIndicatorCol()
+        return replace(
+            config, validation_steps=-(-wanted // config.batch_size) if is_random else None
+        )
+
+
+def batch_size(rows: int, workers: int) -> int:
+    """Choose a power of two that gives a small table enough steps, and a large one not too many."""
+    size = max(32, min(rows / _STEPS_PER_PASS, 256), min(math.sqrt(rows) / 2, 4096))
+    return max(2 ** round(math.log2(size)), workers)
+
+
+def epochs_and_steps(rows: int, batch: int) -> tuple[int, int | None]:
+    """Choose the epochs, and their steps if one is less than a pass over the rows."""
+    passes = min(_EPOCHS, max(_LEAST_PASSES, round(_ROWS_TO_SEE / rows)))
+    if passes >= _LEAST_EPOCHS:
+        return passes, None
+    return _LEAST_EPOCHS, -(-passes * -(-rows // batch) // _LEAST_EPOCHS)
 
 
 T = TypeVar("T", bound=TabularModel)

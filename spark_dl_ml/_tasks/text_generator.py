@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
-from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
+from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._tasks.base import TaskModel
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml.preprocess import Tokenize
@@ -26,8 +26,14 @@ def _is_config(value: Any) -> bool:
     return any(each.__name__ == "GenerationConfig" for each in type(value).__mro__)
 
 
-class GenerationParams(HasParams):
-    """TextGenerator"""
+class TextGenerator(stubs.TextGenerator, TaskModel):
+    """Writes a string for each prompt, greedily unless `generateParams` say otherwise.
+
+    `model` is a Hugging Face model that has `generate`, or a `TorchModel` with one. `tokenizer` is
+    a tokenizer, its name or folder, or a `Tokenize`. The prompt is not repeated in the result.
+
+    >>> TextGenerator(model=tuned.getModel(), tokenizer=name, featuresCol="prompt").transform(df)
+    """
 
     featuresCol = AutoParam("The prompts.", to.text, "features")
     predictionCol = AutoParam("What the model writes.", to.text, "prediction")
@@ -47,16 +53,6 @@ class GenerationParams(HasParams):
     inferenceBatchSize = AutoParam("Prompts per call of the model.", to.whole(1), 16)
     device = AutoParam("As for a TorchModel.", to.one_of("auto", "cpu", "cuda"), "auto")
     precision = AutoParam("As for a TorchModel.", to.one_of("fp32", "tf32", "bf16", "fp16"), "fp32")
-
-
-class TextGenerator(stubs.TextGenerator, TaskModel, GenerationParams):
-    """Writes a string for each prompt, greedily unless `generateParams` say otherwise.
-
-    `model` is a Hugging Face model that has `generate`, or a `TorchModel` with one. `tokenizer` is
-    a tokenizer, its name or folder, or a `Tokenize`. The prompt is not repeated in the result.
-
-    >>> TextGenerator(model=tuned.getModel(), tokenizer=name, featuresCol="prompt").transform(df)
-    """
 
     def __init__(
         self,
