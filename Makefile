@@ -12,20 +12,30 @@ ON_SPARK35 = VENV=$(VENV)-spark35 CONSTRAINTS=constraints-spark35.txt EXTRAS=pet
 # Runs a command with the environment's Python, also in Spark's workers, and with a suitable Java.
 RUN = scripts/with-java env PATH="$(abspath $(VENV))/bin:$$PATH" PYSPARK_PYTHON="$(abspath $(VENV))/bin/python"
 
-# A lane is the tests with some markers, which pyproject.toml explains. ALL=1 adds the slow ones.
-lane = pytest -m "($(1))$(if $(ALL),, and not slow)$(if $(ONLY), and $(ONLY))"
-USUAL = not gpu and not docs$(if $(ALL),, and not spark35_only)
-LOCAL_LANES = test test-keras test-simulated-gpu test-keras-on-torch test-spark35
-SPARK_LANES = test-docs test-cluster test-wheel
+# A lane is the tests with some markers, which pyproject.toml explains. It leaves out the slow
+# ones, unless SLOW=1 asks for those alone or ALL=1 for both.
+SPEED = $(if $(ALL),,$(if $(SLOW), and slow, and not slow))
+lane = pytest -m "($(1))$(SPEED)$(if $(ONLY), and $(ONLY))"
+USUAL = not gpu and not docs
 
-# Spark leaves a second core idle, so tests that need no Spark run beside those that do.
-in_halves = scripts/with-java scripts/beside \
-	"$(MAKE) -k $(1) ONLY=spark" "$(MAKE) -k $(2) ONLY='not spark'"
-halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@,$@))
+# Some lanes repeat tests on another stack. They run the cases $(2), or all with SLOW=1 or ALL=1.
+repeated = pytest $(if $(SLOW)$(ALL),-m "$(1)",$(2))
+
+# Makes the targets on two cores: one starts with the first target, and the other with the last.
+in_halves = scripts/with-java scripts/beside $(foreach each,$(1),"$(MAKE) $(each)")
+
+# Spark leaves a second core idle, so a lane's tests that need no Spark run beside those that do.
+halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@-with-spark $@-without-spark))
+
+# Those that mind a busy machine come first, and those without Spark last.
+LANES = test-cluster test-with-spark test-docs test-extras-with-spark test-keras-with-spark \
+	test-wheel test-spark35 test-keras-on-torch test-simulated-gpu \
+	test-extras-without-spark test-keras-without-spark test-without-spark
 
 MAKEFLAGS += --no-print-directory
-.PHONY: $(LOCAL_LANES) $(SPARK_LANES) check test-all test-gpu test-oldest test-stores chaos
-.PHONY: demo example core lane installed spark35 lint bench bench-petastorm params api
+.PHONY: test test-extras test-keras test-keras-on-torch test-spark35 test-simulated-gpu test-docs
+.PHONY: test-cluster test-wheel check test-slow test-all test-gpu test-oldest test-stores chaos
+.PHONY: demo example core lane repeat-on-spark35 installed lint bench bench-petastorm params api
 
 demo:
 	$(MAKE) example VENV=$(VENV)-demo EXTRAS=demo CONSTRAINTS=constraints-demo.txt
@@ -35,19 +45,34 @@ example: $(VENV)/.installed
 
 # PyTorch, and all that the frameworks share.
 test: $(VENV)/.installed
-	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras) $(TESTS))
+	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras and not extras) $(TESTS))
+
+test-extras: $(VENV)/.installed
+	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras and extras) $(TESTS))
 
 test-keras: $(VENV)/.installed
 	$(call halved,$(RUN) $(call lane,$(USUAL) and keras) $(TESTS))
 
+%-with-spark:
+	$(MAKE) $* ONLY=spark
+
+%-without-spark:
+	$(MAKE) $* ONLY='not spark'
+
+KERAS_CASE = tests/keras/test_steps.py::test_a_custom_train_step_with_two_optimizers_equals_plain_fit
 test-keras-on-torch: $(VENV)/.installed
-	$(RUN) KERAS_BACKEND=torch $(call lane,$(USUAL) and keras and any_backend) $(TESTS)
+	$(RUN) KERAS_BACKEND=torch $(call repeated,$(USUAL) and keras and any_backend,$(KERAS_CASE)) $(TESTS)
 
 test-docs: $(VENV)/.installed
 	$(RUN) $(call lane,docs) $(TESTS)
 
 test-spark35:
-	$(MAKE) lane $(ON_SPARK35) MARKERS="spark35_only or any_spark and not keras"
+	$(MAKE) repeat-on-spark35 $(ON_SPARK35)
+
+SPARK35_CASES = "tests/ml/test_saving.py::test_a_model_comes_back_whole_from_any_path[torch]" \
+	"tests/frames/test_petastorm.py::test_uneven_partitions_on_two_workers_equal_plain_training[torch]"
+repeat-on-spark35: $(VENV)/.installed
+	$(RUN) $(call repeated,spark35_only or any_spark and not keras,$(SPARK35_CASES)) $(TESTS)
 
 lane: $(VENV)/.installed
 	$(RUN) $(call lane,$(MARKERS)) $(TESTS)
@@ -59,12 +84,14 @@ test-simulated-gpu: $(VENV)/.installed
 test-gpu: $(VENV)/.installed
 	$(RUN) $(if $(SIMULATED),python -m tests.simulated_gpu) python -m tests.gpu $(PARTS)
 
-# The half without Spark is the shorter, so it also lints and installs.
 check: $(VENV)/.installed
-	$(call in_halves,-o installed $(LOCAL_LANES) $(SPARK_LANES),spark35 installed lint $(LOCAL_LANES) test-wheel)
+	$(call in_halves,$(LANES) lint)
+
+test-slow: $(VENV)/.installed
+	SLOW=1 $(call in_halves,$(LANES))
 
 test-all:
-	$(MAKE) check ALL=1
+	$(MAKE) -k -j1 check test-slow
 
 # The wheel, alone with each framework in an environment outside the checkout.
 INSTALLED = $(or $(TMPDIR),/tmp)/spark-dl-ml-installed-$(shell id -u)
@@ -73,18 +100,14 @@ test-wheel: installed
 
 # `FROM=git+file://localhost$PWD` installs from that URL instead.
 installed: $(VENV)/.installed
-	scripts/install-clean $(VENV)/bin/python $(INSTALLED) $(FROM)
-
-spark35:
-	$(MAKE) $(VENV)-spark35/.installed $(ON_SPARK35)
+	scripts/install-clean $(VENV)/bin/python $(INSTALLED) "keras$(if $(SLOW)$(ALL), torch demo)" $(FROM)
 
 # Separate executors, Spark Connect, and separate hosts in network namespaces, which need root.
 ON_HOSTS = python -m tests.deployed.hosts
 test-cluster: $(VENV)/.installed
 	$(RUN) $(call lane,spark) tests/deployed/test_executors.py
 	$(RUN) $(call lane,spark) tests/deployed/test_connect.py
-	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_hosts.py
-	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_chaos.py
+	$(RUN) $(ON_HOSTS) $(call lane,spark) tests/deployed/test_chaos.py tests/deployed/test_hosts.py
 
 # It installs the servers, and each one's tests start it.
 STORES = $(VENV)-stores
@@ -98,7 +121,7 @@ test-stores: $(VENV)/.installed
 OLDEST_PYTHON ?= python3.10
 NEWER_PYTHON ?= python3.12
 oldest = VENV=$(VENV)-oldest$(1) CONSTRAINTS=constraints-oldest-spark$(1).txt PYTHON=$(2) \
-	EXTRAS=torch,keras,images,mlflow,test$(3)
+	EXTRAS=torch,keras,images,mlflow,test$(3) ALL=1
 ON_OLDEST40 = $(call oldest,40,$(NEWER_PYTHON),$(comma)connect$(comma)onnx)
 comma = ,
 SPLIT = $(patsubst %,tests/torch/strategies/test_%.py,strategies tensor_parallel pipeline)

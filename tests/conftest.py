@@ -12,7 +12,7 @@ from spark_dl_ml._ml import udf
 from spark_dl_ml._ml.fit.transport import SharedStore
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._worker import gpus
-from tests import processes, simulated_gpu, tables, warm_daemon
+from tests import lanes, processes, simulated_gpu, tables, warm_daemon
 from tests.dataframes import blobs, frame
 from tests.deployed.hosts import QUICK_JAVA
 
@@ -50,11 +50,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kit", list(map(case, kits)), indirect=True)
 
 
+def pytest_ignore_collect(collection_path, config):
+    files = list(collection_path.rglob("test_*.py")) or [collection_path]
+    if all(file.match("test_*.py") for file in files):
+        return not any(lanes.may_select(config.option.markexpr, file) for file in files) or None
+
+
 def pytest_itemcollected(item):
     if "spark" in item.fixturenames:
         item.add_marker("spark")
-    if item.get_closest_marker("keras") and item.get_closest_marker("slow_on_keras"):
+    markers = {mark.name for mark in item.iter_markers()}
+    if markers >= {"keras", "slow_on_keras"} or "spark35_only" in markers:
         item.add_marker("slow")
+    for marker in markers:
+        if True not in lanes.possibilities(marker, item.path):
+            raise pytest.UsageError(
+                f"{item.nodeid} has the marker {marker!r}, but its file does not show that, so"
+                " a lane would miss it. Add what gives the marker to SOURCES in tests/lanes.py."
+            )
 
 
 def framework_of(item):

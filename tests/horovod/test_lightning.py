@@ -12,7 +12,10 @@ from tests.tables import table
 pl, torch = pytest.importorskip("pytorch_lightning"), pytest.importorskip("torch")
 kit = pytest.importorskip("tests.kits.torch_kit")
 
-pytestmark = pytest.mark.imports("pytorch_lightning", "spark_dl_ml._torch.lightning.framework")
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.imports("pytorch_lightning", "spark_dl_ml._torch.lightning.framework"),
+]
 
 X, Y = blobs(30)
 COLUMNS = {"features": X, "label": Y, "val": np.arange(30) >= 24}

@@ -108,6 +108,7 @@ def test_label_index_col_is_a_string_indexer_that_keeps_unknown_classes(spark, e
     assert "index" not in model.transform(new.drop("kind")).columns
 
 
+@pytest.mark.extras
 def test_a_pretrained_classifier_has_the_names_in_its_config(spark):
     transformers = pytest.importorskip("transformers")
     torch = pytest.importorskip("torch")

@@ -5,6 +5,8 @@ from spark_dl_ml import ConfigError
 from spark_dl_ml.preprocess import PadSequences
 from tests.dataframes import blobs, frame, values
 
+pytestmark = pytest.mark.extras
+
 onnxruntime = pytest.importorskip("onnxruntime")
 
 

@@ -15,9 +15,12 @@ from tests.tables import table
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 lm = pytest.importorskip("tests.language_models")
 
-pytestmark = pytest.mark.imports(
-    "peft", *(f"transformers.models.{n}.modeling_{n}" for n in ("gpt2", "t5", "bert"))
-)
+pytestmark = [
+    pytest.mark.extras,
+    pytest.mark.imports(
+        "peft", *(f"transformers.models.{n}.modeling_{n}" for n in ("gpt2", "t5", "bert"))
+    ),
+]
 
 TEXTS = lm.TEXTS
 SGD = {"optimizer": "sgd", "learningRate": 0.1, "epochs": 2, "batchSize": 3, "shuffle": False}

@@ -22,7 +22,7 @@ from tests.tables import table
 transformers = pytest.importorskip("transformers")
 lm = pytest.importorskip("tests.language_models")
 
-pytestmark = pytest.mark.imports("transformers.models.bert.modeling_bert")
+pytestmark = [pytest.mark.extras, pytest.mark.imports("transformers.models.bert.modeling_bert")]
 
 TEXTS = [*lm.TEXTS, "so " * 250 + "long", "and " * 90 + "long"]
 LABELS = [index % 2 for index in range(len(TEXTS))]

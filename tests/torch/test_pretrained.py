@@ -13,6 +13,8 @@ from tests.dataframes import assert_same_weights, frame, softmax, values
 from tests.kits.torch_kit import weights
 from tests.tables import table
 
+pytestmark = pytest.mark.extras
+
 transformers = pytest.importorskip("transformers")
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -15,6 +15,8 @@ from spark_dl_ml import TextGenerator, TorchModel
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import PadSequences, Tokenize
 
+pytestmark = pytest.mark.extras
+
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 sentence_transformers = pytest.importorskip("sentence_transformers")
 lm = pytest.importorskip("tests.language_models")

@@ -119,6 +119,7 @@ def test_a_search_that_died_keeps_its_finished_trials(rows, kit, estimator, tmp_
         search(2)
 
 
+@pytest.mark.extras
 @pytest.mark.one_framework
 def test_a_pretrained_models_name_counts_also_after_a_failure(kit, tmp_path):
     def net(name):

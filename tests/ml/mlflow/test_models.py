@@ -23,6 +23,8 @@ from tests.ml.mlflow.servers import running
 from tests.tables import table
 from tests.tasks.customers import QUICK, customers
 
+pytestmark = pytest.mark.extras
+
 X = blobs()[0]
 COLUMNS = ["rawPrediction", "probability", "prediction"]
 

@@ -15,6 +15,7 @@ kit = pytest.importorskip("tests.kits.torch_kit")
 modules = pytest.importorskip("tests.torch.lightning.modules")
 
 pytestmark = [
+    pytest.mark.extras,
     pytest.mark.imports("spark_dl_ml._torch.lightning.framework"),
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
 ]

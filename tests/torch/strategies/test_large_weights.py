@@ -105,6 +105,7 @@ def test_a_network_on_disk_has_the_weights_of_one_in_memory():
     assert name not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.extras
 def test_a_hugging_face_folder_is_read_without_being_held(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 2}

@@ -107,6 +107,7 @@ def padded(batch):
     return {"input_ids": tokens, "attention_mask": mask * 1, "labels": np.where(mask, tokens, -100)}
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize(
     "spread",
     [
@@ -130,6 +131,7 @@ def test_a_language_models_own_loss_on_texts_that_grow(spread):
     assert_as_ddp(net.copy().setParams(**spread).fit(rows), net.fit(rows))
 
 
+@pytest.mark.extras
 def test_a_returned_language_model_still_gives_its_hidden_states():
     pytest.importorskip("transformers")
     network, tokens = llama(), torch.tensor([[1, 2, 3]])
