@@ -28,12 +28,12 @@ in_halves = scripts/with-java scripts/beside $(foreach each,$(1),"$(MAKE) $(each
 halved = $(if $(ONLY)$(TESTS),$(1),$(call in_halves,$@-with-spark $@-without-spark))
 
 # Those that mind a busy machine come first, and those without Spark last.
-LANES = test-cluster test-with-spark test-docs test-extras-with-spark test-keras-with-spark \
+LANES = test-cluster test-with-spark test-docs test-heavy-with-spark test-keras-with-spark \
 	test-wheel test-spark35 test-keras-on-torch test-simulated-gpu \
-	test-extras-without-spark test-keras-without-spark test-without-spark
+	test-heavy-without-spark test-keras-without-spark test-without-spark
 
 MAKEFLAGS += --no-print-directory
-.PHONY: test test-extras test-keras test-keras-on-torch test-spark35 test-simulated-gpu test-docs
+.PHONY: test test-heavy test-keras test-keras-on-torch test-spark35 test-simulated-gpu test-docs
 .PHONY: test-cluster test-wheel check test-slow test-all test-gpu test-oldest test-stores chaos
 .PHONY: demo example core lane repeat-on-spark35 installed lint bench bench-petastorm params api
 
@@ -45,10 +45,10 @@ example: $(VENV)/.installed
 
 # PyTorch, and all that the frameworks share.
 test: $(VENV)/.installed
-	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras and not extras) $(TESTS))
+	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras and not heavy) $(TESTS))
 
-test-extras: $(VENV)/.installed
-	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras and extras) $(TESTS))
+test-heavy: $(VENV)/.installed
+	$(call halved,$(RUN) $(call lane,$(USUAL) and not keras and heavy) $(TESTS))
 
 test-keras: $(VENV)/.installed
 	$(call halved,$(RUN) $(call lane,$(USUAL) and keras) $(TESTS))

@@ -45,6 +45,7 @@ def test_a_layers_arithmetic_counts_every_position(kit):
     assert found == [2 * 36 * 8 * 27, 2 * 288 * 5]
 
 
+@pytest.mark.heavy
 @pytest.mark.any_spark
 @pytest.mark.slow_on_keras
 @pytest.mark.skipif(physical_cores() < 2, reason="needs two cores")
@@ -68,6 +69,7 @@ def test_a_large_network_takes_the_cores_that_it_has_to_itself(spark, kit, estim
     assert threads() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_trials_that_each_ask_for_all_cores_take_turns(df, kit, estimator, threads, tmp_path):
     def alone(**_):

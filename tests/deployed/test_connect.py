@@ -49,6 +49,7 @@ def spark(tmp_path_factory):
             server.terminate()
 
 
+@pytest.mark.slow_on_keras
 def test_fit_transform_save_and_load(check_fit, df, kit, tmp_path):
     model, path = check_fit(), str(tmp_path / "naive model [1]")
     kit.Model(model=kit.mlp(4, 3)).save(path)
@@ -91,10 +92,12 @@ def test_hdfs_is_used_as_the_servers_user(spark):
     assert spark.sql("set hadoop.security.authentication").first()[1] == "simple"
 
 
+@pytest.mark.slow_on_keras
 def test_what_a_classic_session_saved_loads(spark, kit):
     test_saving.test_format_version_1_loads(spark, kit)
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_what_it_saves_loads_in_a_classic_session(spark, kit, tmp_path, monkeypatch):
     network = kit.mlp(4, 100_000, 3)  # Several chunks.
@@ -113,7 +116,7 @@ def test_what_it_saves_loads_in_a_classic_session(spark, kit, tmp_path, monkeypa
     assert_same_weights(kit.weights(loaded), kit.weights(network), 0)
 
 
-@pytest.mark.slow_on_keras
+@pytest.mark.slow
 def test_a_pipeline_is_cross_validated_saved_and_loaded(df, estimator, tmp_path):
     net = estimator(featuresCol="x", epochs=20)
     pipeline = Pipeline(stages=[StandardScaler(inputCol="features", outputCol="x"), net])
@@ -132,6 +135,7 @@ def test_a_pipeline_is_cross_validated_saved_and_loaded(df, estimator, tmp_path)
     assert loaded.transform(df).collect() == best.transform(df).collect()
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_trials_run_side_by_side(df, estimator):
     net = estimator(epochs=3, batchSize=8)
@@ -140,6 +144,7 @@ def test_trials_run_side_by_side(df, estimator):
     assert list(found.trials["status"]) == ["dropped", "best"]
 
 
+@pytest.mark.slow
 def test_a_raw_table_on_two_workers(spark):
     rows = frame(spark, **customers())
     model = TabularClassifier(**ENOUGH, numWorkers=2).fit(rows)
@@ -169,6 +174,7 @@ def test_run_shows_the_output_at_the_end(capsys):
     assert capsys.readouterr().out == "[rank 0] hello\n[rank 1] hello\n"
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_the_wait_for_slots_ends_at_the_timeout(df, estimator):
     with pytest.raises(ConfigError, match="numWorkers is 3.*in 3 seconds"):

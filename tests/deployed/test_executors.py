@@ -108,6 +108,7 @@ class TestTwoExecutors:
         plain = kit.train_plainly(kit.mlp(*sizes), *blobs(), rate=0.01, epochs=1)
         assert_same_weights(kit.weights(model.getModel()), plain)
 
+    @pytest.mark.slow
     @pytest.mark.one_framework
     @pytest.mark.usefixtures("encrypted_only")
     def test_weights_with_no_way_back_are_refused_untrained(self, df, kit, estimator, tmp_path):
@@ -127,6 +128,7 @@ class TestTwoExecutors:
             model = estimator(preprocess=check_origin).fit(df)
             assert len(values(model.transform(df), "prediction")) == 60
 
+    @pytest.mark.slow
     def test_the_doctor_visits_both(self, spark, capsys):
         spark_dl_ml.doctor(numWorkers=2)
         report = capsys.readouterr().out
@@ -177,6 +179,7 @@ class TestWholeGpusOnlyForTraining:
         with pytest.raises(ConfigError, match="numWorkers is 3.*only 2"):
             run(visible, numWorkers=3)
 
+    @pytest.mark.slow
     @pytest.mark.one_framework
     def test_spark_reserves_the_cores_that_a_fit_takes(self, df, kit, estimator, monkeypatch):
         def what_spark_gave(job, read, rank):
@@ -206,6 +209,7 @@ class TestWholeGpusOnlyForTraining:
         with pytest.warns(UserWarning, match="has a GPU, but.*runs on the CPU.*pip install torch"):
             assert net.fit(rows.mapInArrow(etl, rows.schema)).history[0]["rows"] == 60
 
+    @pytest.mark.slow
     @pytest.mark.one_framework
     def test_two_replicas_of_a_split_network_train_as_one_process(self, df, kit, estimator):
         split = {"tensorParallel": {"0": "colwise", "2": "rowwise"}, "tensorParallelSize": 2}
@@ -217,6 +221,7 @@ class TestWholeGpusOnlyForTraining:
         assert_same_weights(kit.weights(model.getModel()), plain)
 
 
+@pytest.mark.slow
 class TestFractionsOfGpus:
     @pytest.fixture(scope="class")
     def spark(self, tmp_path_factory):
@@ -330,6 +335,7 @@ class TestDynamicAllocation:
         with pytest.raises(ConfigError, match="numWorkers is 4.*maxExecutors allows only 3"):
             estimator(numWorkers=4).fit(df)
 
+    @pytest.mark.slow
     @pytest.mark.one_framework
     def test_a_killed_executor_is_replaced(self, kit, check_fit, tmp_path):
         def kill_once(rank, epoch, **_):

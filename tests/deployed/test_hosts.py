@@ -27,6 +27,7 @@ def nothing_is_left(hosts):
     wait_for(lambda: not hosts.leftovers())
 
 
+@pytest.mark.slow_on_keras
 def test_a_fit_needs_no_shared_folder_and_no_name_look_up(check_fit, hosts, kit, capfd):
     def look(**_):
         assert not os.listdir(hosts.root / "master")
@@ -37,6 +38,7 @@ def test_a_fit_needs_no_shared_folder_and_no_name_look_up(check_fit, hosts, kit,
     assert hosts.bytes_sent("worker1", "fast") < before + 2000
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_network_interface_chooses_the_network(check_fit, hosts, df, estimator):
     before = hosts.bytes_sent("worker1", "fast")
@@ -46,6 +48,7 @@ def test_network_interface_chooses_the_network(check_fit, hosts, df, estimator):
         estimator(networkInterface="fats").fit(df)
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 @pytest.mark.parametrize("param", ["storePath", "checkpointPath"])
 def test_a_folder_that_only_the_driver_has_is_named(df, estimator, tmp_path, param):
@@ -53,13 +56,14 @@ def test_a_folder_that_only_the_driver_has_is_named(df, estimator, tmp_path, par
         estimator(**{param: tmp_path}).fit(df)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("spark")
 def test_run_connects_the_hosts():
     results = run(own_loops.ddp, (3,), numWorkers=2)
     assert_same_weights(results, [own_loops.by_hand(3)] * 2)
 
 
-@pytest.mark.slow_on_keras
+@pytest.mark.slow
 def test_a_killed_executor_is_replaced(check_fit, hosts, kit):
     folder = hosts.shared / f"killed-{kit.NAME}"
     folder.mkdir()

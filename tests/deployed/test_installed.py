@@ -23,6 +23,7 @@ def output_of(extra, script, folder):
     return done.stdout.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.spark
 def test_the_demo_learns_with_its_own_extra(tmp_path):
     assert accuracy_in(output_of("demo", ROOT / "examples" / "digits.py", tmp_path)) > 0.93

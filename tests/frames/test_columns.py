@@ -36,12 +36,14 @@ def test_dense_and_sparse_vectors_give_the_same_tensors(spark, kit, estimator):
     echo(kit, estimator, frame(spark, features=vectors), [[1, 0, 3], [0, 0, 5], [0, 0, 0]])
 
 
+@pytest.mark.slow_on_keras
 def test_nested_arrays_keep_their_shape(spark, kit, estimator):
     cells = np.arange(18).reshape(3, 2, 3)
     df = spark.createDataFrame([(cell,) for cell in cells.tolist()], "features array<array<int>>")
     echo(kit, estimator, df, cells)
 
 
+@pytest.mark.slow_on_keras
 def test_columns_of_every_type_and_name_are_joined(spark, kit, estimator):
     names = ["a.b", "with space", "back`tick", "café", "Upper", "x); DROP TABLE t; --"]
     schema = "a decimal(5, 2), b boolean, c byte, d array<float>, e long, f short"
@@ -52,6 +54,7 @@ def test_columns_of_every_type_and_name_are_joined(spark, kit, estimator):
     echo(kit, estimator, df, expected, featuresCols=wanted)
 
 
+@pytest.mark.slow
 def test_input_shapes_reshape_a_vector(spark, kit, estimator):
     x = np.arange(12.0).reshape(2, 6)
     echo(kit, estimator, frame(spark, features=x), x.reshape(2, 1, 2, 3), inputShapes=[[1, 2, 3]])
@@ -71,6 +74,7 @@ def test_ids_stay_exact_beside_floats_and_nulls(spark, kit, estimator):
     np.testing.assert_allclose(values(scored, "prediction"), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_one_hot_label_trains_like_an_index(spark, kit, estimator):
     x, y = blobs()
     df = frame(spark, features=x, label=y, one_hot=[Vectors.sparse(3, {int(c): 1}) for c in y])
@@ -80,6 +84,7 @@ def test_a_one_hot_label_trains_like_an_index(spark, kit, estimator):
     assert one_hot.history[0]["accuracy"] == by_index.history[0]["accuracy"]
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 def test_very_wide_vectors_are_staged_sparse(spark, kit, estimator, tmp_path):
     width = 1_000_000
@@ -99,7 +104,8 @@ def test_very_wide_vectors_are_staged_sparse(spark, kit, estimator, tmp_path):
     np.testing.assert_allclose(actual[:3], expected[:, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize(("partitions", "lengths"), [([3], "0, 2, 3"), ([1, 1], "2, 3")])
+@pytest.mark.slow_on_keras
+@pytest.mark.parametrize(("partitions", "lengths"), [pytest.param([3], "0, 2, 3", marks=pytest.mark.slow), ([1, 1], "2, 3")])
 def test_arrays_of_unequal_length_are_named(spark, kit, estimator, partitions, lengths):
     rows = sum(partitions)
     df = frame(spark, partitions, xs=[[1.0, 2.0], [1.0, 2.0, 3.0], []][:rows], label=[0.0] * rows)
@@ -128,12 +134,14 @@ def test_invalid_rows_follow_handle_invalid(spark, kit, estimator):
         model.setHandleInvalid("error").transform(df).collect()
 
 
+@pytest.mark.slow_on_keras
 def test_a_null_vector_gets_null_outputs(spark, kit):
     df = frame(spark, features=[Vectors.dense(1, 2), None])
     model = kit.Model(model=kit.mlp(2, 2), task="classification", handleInvalid="keep")
     assert [row.probability is None for row in model.transform(df).collect()] == [False, True]
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_a_nested_field_or_another_kind_of_frame_gets_its_remedy(df, kit, estimator):
     with pytest.raises(DataError, match=r"a field of a struct.*col\('parent.features'\)"):

@@ -57,6 +57,7 @@ def test_partitioned_vectors_with_invalid_rows_equal_plain_training(
     assert names == ["c0.0", "c1.0", "c2.0"]
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_one_large_row_group_is_streamed_and_split_the_same_way_by_all(kit, estimator, tmp_path):
     rows = 150_000
@@ -151,6 +152,7 @@ def test_a_folder_that_is_no_data_set_is_explained(kit, estimator, tmp_path, fil
         estimator(model=kit.mlp(1, 2)).fitOnParquet(tmp_path)
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.any_spark
 def test_a_streams_sink_gives_the_rows_that_spark_reads(spark, df, estimator, tmp_path):

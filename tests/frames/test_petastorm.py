@@ -20,6 +20,7 @@ def needs_petastorm(test):
 SETTING = "petastorm.spark.converter.parentCacheDirUrl"
 
 
+@pytest.mark.slow_on_keras
 def test_on_a_stack_where_it_cannot_run_the_error_has_the_install_line(
     df, kit, estimator, monkeypatch
 ):

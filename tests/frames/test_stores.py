@@ -45,7 +45,7 @@ def bucket(port):
     return s3.create_bucket(Bucket=uuid.uuid4().hex)
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 def test_s3_stages_and_only_this_fits_files_are_removed(df, kit, estimator, port, bucket):
     others = ["my store/mine.txt", "my store/spark-dl-ml-other/train/0.parquet"]
     for key in others:
@@ -64,7 +64,7 @@ def test_s3_stages_and_only_this_fits_files_are_removed(df, kit, estimator, port
     assert [each.key for each in bucket.objects.all() if each.key != "my store/"] == others
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 @pytest.mark.usefixtures("spark")
 def test_parquet_is_read_from_s3_with_fsspecs_option_names(kit, estimator, port, bucket):
     x, y = blobs()
@@ -80,7 +80,7 @@ def test_parquet_is_read_from_s3_with_fsspecs_option_names(kit, estimator, port,
     assert_same_weights(kit.weights(trained), plain)
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 @pytest.mark.parametrize("param", ["storePath", "checkpointPath"])
 def test_nothing_is_written_without_sparks_encryption(spark, df, estimator, port, bucket, param):
     net = estimator(storageOptions=options_for(port), **{param: f"s3a://{bucket.name}/x"})
@@ -104,7 +104,7 @@ def test_a_store_that_only_the_driver_sees_is_named(df, estimator):
         estimator(storePath="memory://rows").fit(df)
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 def test_a_store_that_nobody_reaches_is_named_without_its_secrets(df, estimator, port):
     with socket.socket() as silent:  # Bound, so that nothing else answers there.
         silent.bind(("127.0.0.1", 0))

@@ -41,6 +41,7 @@ def test_the_weights_are_those_of_a_fit_with_a_store(
     assert len(stagings) == 1
 
 
+@pytest.mark.heavy
 @pytest.mark.any_spark
 def test_sorted_rows_and_a_rank_without_any(spark, kit, estimator, apart):
     apart()
@@ -55,7 +56,8 @@ def test_sorted_rows_and_a_rank_without_any(spark, kit, estimator, apart):
     assert net.fit(frame(spark, features=[1.0], label=[1.0])).history[0]["rows"] == 1
 
 
-@pytest.mark.parametrize(("keeps", "epochs"), [(False, [1, 2, 1, 2, 3]), (True, [1, 2, 3])])
+@pytest.mark.heavy
+@pytest.mark.parametrize(("keeps", "epochs"), [pytest.param(False, [1, 2, 1, 2, 3], marks=pytest.mark.slow), (True, [1, 2, 3])])
 def test_a_restart_goes_on_only_from_a_checkpoint_path(
     df, kit, estimator, apart, tmp_path, keeps, epochs
 ):
@@ -70,6 +72,7 @@ def test_a_restart_goes_on_only_from_a_checkpoint_path(
     assert diary.read() == epochs
 
 
+@pytest.mark.slow
 def test_parquet_is_read_where_it_is(df, kit, estimator, apart, tmp_path):
     df.write.parquet(str(tmp_path / "rows"))
     shared = estimator().fitOnParquet(tmp_path / "rows")
@@ -77,6 +80,7 @@ def test_parquet_is_read_where_it_is(df, kit, estimator, apart, tmp_path):
     assert_same_fit(kit, estimator().fitOnParquet(tmp_path / "rows"), shared)
 
 
+@pytest.mark.slow
 def test_a_paused_trial_goes_on(df, kit, estimator, apart):
     net = estimator(epochs=3, batchSize=16, validationFraction=0.2)
     whole = net.fit(df, {net.learningRate: 0.1})

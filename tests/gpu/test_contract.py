@@ -27,9 +27,9 @@ def doubled(columns):
     ("fast", "params"),
     [
         (False, {}),
-        (False, {"preprocess": doubled}),
+        pytest.param(False, {"preprocess": doubled}, marks=pytest.mark.slow_on_keras),
         (True, {}),
-        (True, {"memoryLimit": "1k"}),
+        pytest.param(True, {"memoryLimit": "1k"}, marks=pytest.mark.slow_on_keras),
         pytest.param(True, {"numWorkers": 2}, marks=pytest.mark.slow_on_keras),
         pytest.param(False, {"numWorkers": 2}, marks=pytest.mark.slow),
     ],
@@ -68,6 +68,7 @@ def test_a_checkpoint_moves_between_a_gpu_and_a_cpu(kit, estimator, tmp_path):
         assert quality_metrics(ours) == pytest.approx(quality_metrics(theirs), abs=TOLERANCE)
 
 
+@pytest.mark.slow_on_keras
 def test_a_killed_rank_goes_on_within_its_epoch(conf, kit, estimator, tmp_path):
     conf["spark.dlml.checkpointSeconds"], diary = "0", Diary(tmp_path)
     network = kit.mlp(4, 8, 3, dropout=0.3)
@@ -83,6 +84,7 @@ def test_a_killed_rank_goes_on_within_its_epoch(conf, kit, estimator, tmp_path):
     )
 
 
+@pytest.mark.slow_on_keras
 def test_class_weights_in_a_closure_reach_the_gpu(kit, estimator):
     net = estimator(kit.class_weighted([0.2, 1, 5]), optimizer="sgd", learningRate=0.2, epochs=3)
     net.setParams(task="classification")
@@ -92,6 +94,7 @@ def test_class_weights_in_a_closure_reach_the_gpu(kit, estimator):
     assert abs(kit.weights(on_gpu.getModel())[-1] - unweighted[-1]).max() > 0.02
 
 
+@pytest.mark.slow_on_keras
 def test_ids_and_sequences_reach_the_gpu(kit, estimator):
     tokens = [[1, 2, 3], [0], [4], [4, 4, 4, 4, 1]]
     rows = table(features=tokens, label=[0.0, 1, 2, 3])

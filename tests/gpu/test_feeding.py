@@ -50,7 +50,7 @@ def convolution(flatten):
 
 
 @pytest.mark.parametrize(
-    ("flatten", "limit"), [(ChannelsLast, "1g"), (Viewing, "8k"), (ViewingInTraining, "1g")]
+    ("flatten", "limit"), [(ChannelsLast, "1g"), pytest.param(Viewing, "8k", marks=pytest.mark.slow), (ViewingInTraining, "1g")]
 )
 def test_images_train_and_score_as_in_plain_torch(flatten, limit):
     net = TorchEstimator(model=convolution(flatten), preprocess=DECODE, **USUAL)
@@ -91,6 +91,7 @@ def test_scoring_hands_over_bytes_and_copies_them_to_the_gpu(monkeypatch):
     assert sum(each.nbytes for each in copied if each.ndim == 4) == PIXELS.nbytes
 
 
+@pytest.mark.slow
 def test_texts_are_grouped_by_length_and_give_the_padded_batchs_gradient():
     transformers = pytest.importorskip("transformers")
     tokenizers = pytest.importorskip("tokenizers")

@@ -35,6 +35,7 @@ def assert_same_scores(model, rows):
         assert on_gpu.tolist() == on_cpu.tolist()
 
 
+@pytest.mark.slow_on_keras
 def test_augment_class_weights_a_predict_step_and_an_inner_layer(kit, estimator):
     network, name, _ = kit.with_a_named_layer()
     net = estimator(
@@ -59,6 +60,7 @@ def test_a_step_that_gathers_and_counts_on_two_ranks():
     on_both(net.setParams(validationIndicatorCol="held", learningRateFactors={"*.bias": 0}), ROWS)
 
 
+@pytest.mark.slow
 def test_lora_and_generation():
     pytest.importorskip("peft")
     lm = pytest.importorskip("tests.language_models")
@@ -70,6 +72,7 @@ def test_lora_and_generation():
     assert_same_scores(TextGenerator(model=model, tokenizer=lm.GPT2, maxNewTokens=3), rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_lightning(workers):
     modules = pytest.importorskip("tests.torch.lightning.modules")
@@ -77,6 +80,7 @@ def test_lightning(workers):
     on_both(net.setParams(numWorkers=workers, earlyStoppingPatience=3), ROWS)
 
 
+@pytest.mark.slow
 def test_a_raw_table():
     rows = table(**(columns := customers()))
     model = TabularClassifier(**ENOUGH | {"device": "cuda"}).fit(rows)

@@ -42,10 +42,10 @@ def assert_same_on_both(net, tolerance=1e-4, **on_gpu):
 @pytest.mark.parametrize(
     ("model", "params", "columns"),
     [
-        (MLP, {"dropout": 0}, ["features"]),
+        pytest.param(MLP, {"dropout": 0}, ["features"], marks=pytest.mark.slow),
         (TabularNet, {"dropout": 0, "categorical": ["user"]}, ["item", "user", "features"]),
-        (NeuralCF, {"dropout": 0}, ["user", "item"]),
-        (Forecaster, {"layers": 2}, ["features"]),
+        pytest.param(NeuralCF, {"dropout": 0}, ["user", "item"], marks=pytest.mark.slow),
+        pytest.param(Forecaster, {"layers": 2}, ["features"], marks=pytest.mark.slow),
     ],
     ids=["MLP", "TabularNet", "NeuralCF", "Forecaster"],
 )
@@ -55,6 +55,7 @@ def test_a_ready_made_network_trains_and_scores(model, params, columns, compile)
     assert found.history[-1]["compile"] == compile
 
 
+@pytest.mark.slow
 def test_texts_are_embedded():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -32,6 +32,7 @@ def plainly(kit, x=X[:36], y=Y[:36], **steps):
     return kit.train_plainly(kit.mlp(4, 8, 1), x, y[:, None], loss="mse", **steps)
 
 
+@pytest.mark.slow_on_keras
 def test_transformation_fn_changes_features_and_labels_for_training_alone(kit, fit):
     def transformation(frame):
         frame["features"] = [

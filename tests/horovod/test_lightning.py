@@ -13,7 +13,7 @@ pl, torch = pytest.importorskip("pytorch_lightning"), pytest.importorskip("torch
 kit = pytest.importorskip("tests.kits.torch_kit")
 
 pytestmark = [
-    pytest.mark.extras,
+    pytest.mark.heavy,
     pytest.mark.imports("pytorch_lightning", "spark_dl_ml._torch.lightning.framework"),
 ]
 
@@ -90,6 +90,7 @@ def test_a_model_checkpoint_has_its_best_epoch_returned(tmp_path):
     assert_same_weights(kit.weights(network), kit.weights(Old.load_from_checkpoint(file)), 0)
 
 
+@pytest.mark.slow
 def test_gradients_may_be_compressed_and_a_plain_module_trains_too():
     rows = table(**COLUMNS)
     halved = kit.weights(

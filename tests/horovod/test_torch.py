@@ -111,6 +111,7 @@ def test_every_param_is_a_typed_keyword(cls):
     cls(**dict.fromkeys(keywords.__annotations__))  # Most of Horovod's defaults are None.
 
 
+@pytest.mark.heavy
 def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):
     estimator = simple(store=hvd.Store.create(tmp_path), epochs=2, validation=0.2, random_seed=3)
     first = estimator.fit(rows)
@@ -123,6 +124,7 @@ def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):
         estimator.fit(rows.limit(20))
 
 
+@pytest.mark.heavy
 def test_an_estimator_is_saved_and_fits_on_parquet(rows, tmp_path):
     store = hvd.Store.create(str(tmp_path), save_runs=False, storage_options={"key": "hidden"})
     train = rows.where("not val")

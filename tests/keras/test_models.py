@@ -29,7 +29,7 @@ def rows():
     return table(features=X, a=X[:, 0], b=X[:, 1], label=Y)
 
 
-@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.parametrize("as_dict", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_columns_go_to_the_inputs_of_their_name(rows, as_dict):
     b, rest, a = keras.Input((1,), name="b"), keras.Input((4,)), keras.Input((), name="a")
     joined = layers.Concatenate()([b, rest, layers.Reshape((1,))(a)])

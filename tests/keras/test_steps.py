@@ -33,7 +33,7 @@ def rows():
     return table([40, 0, 1], features=X, label=Y, w=W, size=X[:, 0])
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_compiled_model_with_regularizers_and_clipping_equals_plain_fit(rows, workers):
     keras.utils.set_random_seed(0)
     hidden = layers.Dense(8, "tanh", kernel_regularizer="l2", activity_regularizer="l1")
@@ -146,7 +146,7 @@ def test_ranks_that_drift_apart_are_noticed(rows):
         fit(rows, mlp(4, 3), loss=LOSSES["classes"], callbacks=[Drift()], numWorkers=2)
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
+@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow), pytest.param("float64", marks=pytest.mark.slow)])
 def test_a_dtype_policy_is_kept_and_trains_as_in_plain_fit(rows, policy):
     class Net(keras.Model):
         def __init__(self, **kwargs):

@@ -44,6 +44,7 @@ def test_the_raw_prediction_ranks_rows_as_the_probability_does(last):
     assert raw.argsort().tolist() == probability.argsort().tolist()
 
 
+@pytest.mark.heavy
 def test_thresholds_and_single_rows_are_as_in_logistic_regression(df):
     theirs = LogisticRegression(maxIter=3, regParam=0.5).fit(df)
     network = linear(theirs.coefficientMatrix.toArray(), theirs.interceptVector.toArray())
@@ -96,6 +97,7 @@ def test_a_model_shows_how_it_was_fitted_also_after_loading(spark, kit, estimato
         model.setParams(epochs=2)
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.any_spark
 def test_label_index_col_is_a_string_indexer_that_keeps_unknown_classes(spark, estimator):
@@ -108,7 +110,7 @@ def test_label_index_col_is_a_string_indexer_that_keeps_unknown_classes(spark, e
     assert "index" not in model.transform(new.drop("kind")).columns
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 def test_a_pretrained_classifier_has_the_names_in_its_config(spark):
     transformers = pytest.importorskip("transformers")
     torch = pytest.importorskip("torch")

@@ -7,6 +7,7 @@ from tests.dataframes import blobs, frame, softmax, values
 X = blobs(20)[0]
 
 
+@pytest.mark.slow_on_keras
 def test_probabilities_are_averaged_in_one_pass_and_after_loading(spark, kit, tmp_path):
     df = frame(spark, features=X, half=X[:, :2])
     networks = [kit.mlp(4, 3), kit.mlp(2, 3, seed=1), kit.mlp(4, 3, seed=2, last="softmax")]

@@ -10,6 +10,7 @@ from spark_dl_ml import ConfigError, TrainingError
 from tests.dataframes import assert_same_weights, wait_for
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 def test_trials_share_their_staging_and_equal_single_fits(df, kit, estimator, stagings, tmp_path):
     net = estimator(model=kit.mlp(4, 8, 3, dropout=0.2), batchSize=16, storePath=tmp_path)
@@ -37,6 +38,7 @@ def test_trials_run_at_the_same_time(df, kit, estimator, tmp_path):
     assert len(net.fit(df, [meet("a"), meet("b")])) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_trials_of_any_width_queue_for_slots(df, estimator):
     net = estimator()
@@ -44,6 +46,7 @@ def test_trials_of_any_width_queue_for_slots(df, estimator):
     assert [model.history[0]["rows"] for model in models] == [60] * 5
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_an_abandoned_iterator_stops_its_trials_and_cleans_up(spark, df, kit, estimator, tmp_path):
     net = estimator(storePath=tmp_path)
@@ -58,6 +61,7 @@ def test_an_abandoned_iterator_stops_its_trials_and_cleans_up(spark, df, kit, es
     wait_for(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_a_bad_map_fails_before_any_trial_and_a_failed_one_ends_all(df, kit, estimator, tmp_path):
     store, mark = tmp_path / "store", tmp_path / "trained"
@@ -70,6 +74,7 @@ def test_a_bad_map_fails_before_any_trial_and_a_failed_one_ends_all(df, kit, est
     assert not list(store.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_cross_validation_stages_once_a_fold_and_agrees_with_sparks_way(df, estimator, stagings):
     net = estimator(epochs=3)

@@ -47,8 +47,9 @@ def test_output_arrives_while_it_runs_and_a_large_result_whole(capfd, tmp_path, 
     assert '"index": 0' in config
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("fault", "words"), [(lambda: {}["key"], "KeyError"), (lambda: os._exit(7), "status 7")]
+    ("fault", "words"), [(lambda: {}["key"], "KeyError"), pytest.param(lambda: os._exit(7), "status 7", marks=pytest.mark.slow)]
 )
 def test_a_failure_names_its_rank_and_stops_the_others(fault, words):
     def work():
@@ -74,6 +75,7 @@ def test_mistakes_are_named(arguments, words):
         run(**{"fn": print} | arguments)
 
 
+@pytest.mark.heavy
 def test_ddp_gets_every_row_once_an_epoch_and_unequal_ranks_do_not_hang(spark):
     x = np.random.default_rng(0).normal(size=(13, 3))
     y, names = x @ [1, 2, 3], list(map(str, range(13)))

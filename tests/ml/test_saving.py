@@ -51,6 +51,7 @@ def test_an_estimator_comes_back_with_its_objects(df, kit, estimator, tmp_path):
     assert_same_weights(kit.weights(second.getModel()), kit.weights(first.getModel()), 0)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 @pytest.mark.parametrize(
     "kind", ["CrossValidator", pytest.param("TrainValidationSplit", marks=pytest.mark.slow)]
@@ -91,6 +92,7 @@ def test_a_tuned_pipeline_saves_and_loads(df, kit, estimator, tmp_path, kind):
     )
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_saving_over_a_model_needs_overwrite_and_a_failure_keeps_it(
     spark, kit, estimator, tmp_path
@@ -107,6 +109,7 @@ def test_saving_over_a_model_needs_overwrite_and_a_failure_keeps_it(
     assert [each.name for each in tmp_path.iterdir()] == ["net"]
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.usefixtures("spark")
 def test_damaged_newer_and_other_saves_are_explained(kit, tmp_path):
     path = tmp_path / "model"
@@ -213,6 +216,7 @@ def test_a_rename_that_fails_halfway_is_undone(kit, tmp_path, monkeypatch):
     assert kit.Model.load(tmp_path / "model").getThreshold() == 0.1
 
 
+@pytest.mark.slow_on_keras
 def test_a_checkpoint_on_a_full_disk_says_so_and_leaves_no_part(rows, kit, estimator, small_disk):
     with pytest.raises(ConfigError, match="checkpointPath.*It is full"):
         estimator(model=kit.mlp(4, 30_000, 3), checkpointPath=small_disk).fit(rows)

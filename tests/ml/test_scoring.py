@@ -38,6 +38,7 @@ def test_classification_works_with_stock_stages(spark, kit, estimator):
     assert accuracy > 0.9
 
 
+@pytest.mark.slow_on_keras
 def test_a_builder_is_sized_from_the_data_without_metadata(rows, kit, estimator):
     def build(input_shapes, num_classes, hidden):
         return kit.mlp(input_shapes[0][0], hidden, num_classes)
@@ -48,7 +49,8 @@ def test_a_builder_is_sized_from_the_data_without_metadata(rows, kit, estimator)
     assert [array.size for array in kit.weights(model.getModel())] == [25, 5, 15, 3]
 
 
-@pytest.mark.parametrize(("loss", "last"), [("binary", None), ("binary_probabilities", "sigmoid")])
+@pytest.mark.slow_on_keras
+@pytest.mark.parametrize(("loss", "last"), [("binary", None), pytest.param("binary_probabilities", "sigmoid", marks=pytest.mark.slow)])
 def test_one_output_gives_two_classes(spark, kit, estimator, loss, last):
     x, y = blobs(classes=2)
     df = frame(spark, features=x, label=y == 1).selectExpr("*", "double(label) y")
@@ -64,6 +66,7 @@ def test_one_output_gives_two_classes(spark, kit, estimator, loss, last):
     assert area == pytest.approx(roc_auc_score(y, positive))
 
 
+@pytest.mark.slow_on_keras
 def test_multilabel(spark, kit, estimator):
     hot = X[:, :3] > 0.5
     indices = [np.flatnonzero(row).astype(float).tolist() for row in hot]
@@ -80,6 +83,7 @@ def test_multilabel(spark, kit, estimator):
     assert evaluator.evaluate(scored) == pytest.approx(hamming_loss(hot, predicted))
 
 
+@pytest.mark.slow_on_keras
 def test_regression_of_several_values_gives_a_vector(spark, kit, estimator):
     df = frame(spark, features=X, label=X[:, :2])
     model = estimator("mse", model=kit.mlp(4, 2)).fit(df)
@@ -91,7 +95,7 @@ def test_regression_of_several_values_gives_a_vector(spark, kit, estimator):
 
 
 @pytest.mark.parametrize(
-    ("keys", "labels"), [(None, ["kind", "size"]), (["kind", "size"], ["size", "kind"])]
+    ("keys", "labels"), [pytest.param(None, ["kind", "size"], marks=pytest.mark.slow), (["kind", "size"], ["size", "kind"])]
 )
 def test_each_label_has_its_loss_and_columns(spark, kit, estimator, keys, labels):
     df = frame(spark, features=X, kind=Y, size=X[:, 0])
@@ -121,6 +125,7 @@ def test_each_label_has_its_loss_and_columns(spark, kit, estimator, keys, labels
     np.testing.assert_allclose(values(scored, "size_prediction"), size[:, 0], atol=1e-5)
 
 
+@pytest.mark.slow_on_keras
 def test_a_head_without_a_label_comes_out_raw(df, kit, estimator):
     network = kit.two_heads()
     if kit.NAME == "torch":  # Weights that would not train are refused, unless they are frozen.
@@ -139,8 +144,9 @@ def test_a_head_without_a_label_comes_out_raw(df, kit, estimator):
     )
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.usefixtures("either_udf")
-@pytest.mark.parametrize("rows", [9, 1, 0])
+@pytest.mark.parametrize("rows", [9, pytest.param(1, marks=pytest.mark.slow), 0])
 def test_any_batch_size_gives_the_same_rows(df, kit, rows):
     network = kit.mlp(4, 8, 3, batch_norm=True, dropout=0.5)
     model = kit.Model(model=network, task="classification")
@@ -154,6 +160,7 @@ def test_any_batch_size_gives_the_same_rows(df, kit, rows):
         )
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.usefixtures("either_udf")
 def test_a_wrapped_network_with_named_heads(df, kit):
     network = kit.two_heads(["a", "b"])
@@ -171,11 +178,13 @@ def test_softmax_is_applied_once_to_a_wrapped_network(rows, kit, last):
     np.testing.assert_allclose(values(scored, "probability"), expected, atol=1e-6)
 
 
+@pytest.mark.slow_on_keras
 def test_a_wrapped_network_with_more_than_was_assumed_asks_for_input_shapes(df, kit):
     with pytest.raises(Exception, match="Set inputShapes"):
         kit.Model(model=kit.mlp(4, 3), task="regression").transform(df).collect()
 
 
+@pytest.mark.slow_on_keras
 def test_two_models_in_one_query_and_a_refit_keep_their_own_weights(df, kit, estimator):
     net = estimator(probabilityCol="", predictionCol="")
     first, second = (
@@ -189,6 +198,7 @@ def test_two_models_in_one_query_and_a_refit_keep_their_own_weights(df, kit, est
         )
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_transform_runs_no_job_and_checks_what_it_can(spark, df, kit, estimator):
     model = estimator().fit(df)
@@ -208,9 +218,10 @@ def test_transform_runs_no_job_and_checks_what_it_can(spark, df, kit, estimator)
         kit.Model().transform(df)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 @pytest.mark.usefixtures("either_udf")
-@pytest.mark.parametrize(("column", "width"), [("features", 4), ("label", 1)])
+@pytest.mark.parametrize(("column", "width"), [("features", 4), pytest.param("label", 1, marks=pytest.mark.slow)])
 def test_parquet_with_a_vector_column_is_scored(spark, df, kit, tmp_path, column, width):
     df.coalesce(1).write.parquet(str(tmp_path / "rows"))
     model = kit.Model(model=kit.mlp(width, 3), featuresCol=column)
@@ -227,6 +238,7 @@ def test_parquet_without_a_vector_column_gets_vectors(spark, kit, tmp_path):
     np.testing.assert_allclose(values(scored, "rawPrediction"), kit.predict(network, x), atol=1e-5)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_a_stream_is_scored_across_a_restart(spark, df, kit, tmp_path):

@@ -11,7 +11,8 @@ from spark_dl_ml._train.trainer import quality_metrics
 from tests.dataframes import assert_same_weights, wait_for
 
 
-@pytest.mark.parametrize("schedule", ["one_cycle", "plateau"])
+@pytest.mark.slow_on_keras
+@pytest.mark.parametrize("schedule", [pytest.param("one_cycle", marks=pytest.mark.slow), "plateau"])
 def test_the_winner_equals_a_fit_that_was_never_paused(df, kit, estimator, stagings, schedule):
     network = kit.mlp(4, 8, 3, dropout=0.2, batch_norm=True)
     net = estimator(model=network, epochs=5, batchSize=16, lrScheduler=schedule)
@@ -34,6 +35,7 @@ def test_the_winner_equals_a_fit_that_was_never_paused(df, kit, estimator, stagi
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_failures_are_recorded_and_the_direction_follows_the_metric(df, estimator, tmp_path):
     net = estimator(epochs=3, batchSize=8, metrics=["accuracy"], storePath=tmp_path, numWorkers=2)
@@ -53,6 +55,7 @@ def test_failures_are_recorded_and_the_direction_follows_the_metric(df, estimato
         search.setEstimatorParamMaps(maps[:1]).fit(df)
 
 
+@pytest.mark.heavy
 @pytest.mark.any_spark
 @pytest.mark.one_framework
 def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_path):
@@ -75,6 +78,7 @@ def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_p
         spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_every_candidate_gets_min_epochs(df, estimator):
     net = estimator(epochs=3)
@@ -83,6 +87,7 @@ def test_every_candidate_gets_min_epochs(df, estimator):
     assert list(found.trials["epoch"]) == [2, 3]
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_a_finished_search_is_not_resumed_with_other_weights(df, kit, estimator, tmp_path):
     net = estimator(epochs=2, checkpointPath=tmp_path)
@@ -102,6 +107,7 @@ class CountedScaler(StandardScaler):
         return super()._fit(dataset)
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_earlier_stages_are_fitted_once_for_each_of_their_settings(df, estimator, stagings):
     scaler, net = CountedScaler(inputCol="features", outputCol="x"), estimator(featuresCol="x")
@@ -117,6 +123,7 @@ def test_earlier_stages_are_fitted_once_for_each_of_their_settings(df, estimator
     assert len(found.bestModel.stages[1].history) == best.epochs
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_a_search_and_its_model_are_saved_and_loaded(df, estimator, tmp_path):
     scaler, net = StandardScaler(inputCol="features", outputCol="x"), estimator(featuresCol="x")

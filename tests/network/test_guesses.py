@@ -40,7 +40,7 @@ def test_probabilities_are_refused_by_a_loss_that_takes_logits(kit, estimator, l
 
 
 @pytest.mark.parametrize(
-    "ending", [lambda ops, x: ops.log_softmax(x, -1), lambda ops, x: x * ops.sigmoid(x)]
+    "ending", [lambda ops, x: ops.log_softmax(x, -1), pytest.param(lambda ops, x: x * ops.sigmoid(x), marks=pytest.mark.slow_on_keras)]
 )
 def test_an_activation_that_leaves_logits_is_taken(rows, kit, estimator, ending):
     model = estimator(model=kit.linear_then(4, 3, ending)).fit(rows)
@@ -99,6 +99,7 @@ def test_an_output_whose_weights_reach_no_loss_is_refused(rows, kit, estimator):
         estimator(model=kit.two_heads()).fit(rows)
 
 
+@pytest.mark.slow_on_keras
 def test_a_label_goes_to_its_namesake_though_another_has_none(kit, estimator):
     rows = table(features=X, price=Y, other=Y)
     net = estimator(["mse", "classes"], model=kit.two_heads(["kind", "price"]))
@@ -178,6 +179,7 @@ def test_a_stray_label_does_not_size_the_network(kit, estimator, labels):
         estimator(model=lambda num_classes: kit.mlp(4, num_classes)).fit(rows)
 
 
+@pytest.mark.slow_on_keras
 def test_a_builder_is_told_the_kind_that_its_loss_has(rows, kit, estimator):
     def build(data_summary):
         (label,) = data_summary["labels"]

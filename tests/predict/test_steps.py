@@ -26,6 +26,7 @@ def describing(model, x):
     }
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_a_step_returns_columns_of_any_type_after_a_save(
     spark, kit, estimator, either_udf, tmp_path
@@ -49,6 +50,7 @@ def test_a_step_returns_columns_of_any_type_after_a_save(
     assert model.predict(pd.DataFrame({"features": list(X)}))["name"].tolist() == expected["name"]
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.one_framework
 @pytest.mark.parametrize(
     ("step", "schema", "words"),
@@ -84,6 +86,7 @@ def test_steps_cannot_be_averaged(kit):
         EnsembleModel(models=[model, model]).transform(ROWS)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_an_inner_layer_gives_a_vector(spark, kit, either_udf):
     network, name, layer = kit.with_a_named_layer()

@@ -21,6 +21,7 @@ def numbered(names):
     return np.array([["cat", "dog", "eel"].index(name) for name in names])
 
 
+@pytest.mark.slow_on_keras
 def test_columns_without_a_function_take_the_usual_conversion(kit, estimator):
     user, item = np.arange(30) + 2**40, np.arange(30) % 5
     columns = {"user": user, "a": X[:, 0], "b": item > 2, "label": Y}

@@ -70,7 +70,8 @@ def test_each_type_arrives_as_documented(spark, kit, estimator):
     )
 
 
-@pytest.mark.parametrize("form", [tuple, dict])
+@pytest.mark.slow_on_keras
+@pytest.mark.parametrize("form", [pytest.param(tuple, marks=pytest.mark.slow), dict])
 def test_sequences_of_any_length_train_and_score_after_a_save(
     spark, kit, estimator, tmp_path, form
 ):
@@ -102,9 +103,10 @@ def test_sequences_of_any_length_train_and_score_after_a_save(
         np.testing.assert_allclose(values(each.transform(df), "prediction"), expected, atol=1e-5)
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.usefixtures("either_udf")
-@pytest.mark.parametrize(("source", "column"), [("binaryFile", "content"), ("image", "image")])
+@pytest.mark.parametrize(("source", "column"), [("binaryFile", "content"), pytest.param("image", "image", marks=pytest.mark.slow)])
 def test_mixed_images_train_and_corrupt_ones_follow_handle_invalid(
     spark, kit, estimator, tmp_path, source, column
 ):
@@ -141,6 +143,7 @@ def test_it_gets_one_batch_at_a_time_beside_the_step(df, estimator, tmp_path):
     assert [path.name[21:] for path in sorted(tmp_path.iterdir())] == ["25", "25", "10"]
 
 
+@pytest.mark.slow_on_keras
 def test_a_wrapped_network_with_two_heads_takes_it(df, kit):
     model = kit.Model(
         model=kit.two_heads(), preprocess=lambda c: 2 * c["features"], inputShapes=[[4]]
@@ -149,6 +152,7 @@ def test_a_wrapped_network_with_two_heads_takes_it(df, kit):
     np.testing.assert_allclose(values(model.transform(df), "1_prediction"), expected[1], atol=1e-5)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.usefixtures("spark")
 def test_under_another_python_it_is_passed_to_load(kit, tmp_path):
     kit.Model(model=kit.mlp(4, 3), preprocess=lambda c: c["x"]).save(tmp_path / "model")

@@ -102,6 +102,7 @@ class Bytes(Preprocessor):
         return np.clip(10 * columns["features"] + 30, 0, 255).astype(np.uint8)
 
 
+@pytest.mark.slow_on_keras
 def test_a_users_own_bytes_are_scaled_and_threads_change_no_weight(kit, estimator, conf, tmp_path):
     x, y = blobs()
     rows, floats = table(features=x, label=y), Bytes().unscaled({"features": x}) / 10 - [1, 2, 3, 4]

@@ -10,6 +10,7 @@ import pytest
 from spark_dl_ml._storage.store import FileStore
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_after_ctrl_c_the_lease_goes_last(df, kit, estimator, tmp_path, monkeypatch):
     def interrupt(**_):

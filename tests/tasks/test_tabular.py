@@ -192,9 +192,9 @@ def test_a_label_without_classes_is_refused(label, message):
 @pytest.mark.parametrize(
     ("params", "expected"),
     [
-        ({}, 0.25),
+        pytest.param({}, 0.25, marks=pytest.mark.slow),
         ({"classWeight": "balanced"}, 0.5),
-        ({"classWeight": {"b": 9}}, 0.75),
+        pytest.param({"classWeight": {"b": 9}}, 0.75, marks=pytest.mark.slow),
         ({"weightCol": "w", "excludeCols": []}, 0.75),
     ],
 )
@@ -231,6 +231,7 @@ def test_the_defaults_give_enough_steps_and_no_more_rows_than_needed(rows):
     assert 2 * rows <= total * batch <= max(700_000, 2.01 * rows)
 
 
+@pytest.mark.slow_on_keras
 def test_encode_table_feeds_a_network_of_ones_own(kit, estimator):
     def build(data_summary):
         numbers, categories = data_summary["inputs"]
@@ -299,7 +300,7 @@ def test_rows_of_weight_zero_do_not_scale_the_label():
     assert found.tolist() == pytest.approx([-1, 1], abs=0.2)
 
 
-@pytest.mark.parametrize("label", [1.7e12 + 10 * X, 1_700_000_000_000 + (10 * X).astype(int)])
+@pytest.mark.parametrize("label", [1.7e12 + 10 * X, pytest.param(1_700_000_000_000 + (10 * X).astype(int), marks=pytest.mark.slow)])
 def test_a_label_with_a_huge_offset_keeps_its_precision(label):
     fitted = TabularRegressor(**ENOUGH, metrics=["rmse"]).fit(table(x=X, label=label))
     found = fitted.predict(pd.DataFrame({"x": [-1.0, 1.0]})).prediction

@@ -53,6 +53,7 @@ def zone(spark):
     spark.conf.unset(ZONE)
 
 
+@pytest.mark.heavy
 @pytest.mark.any_spark
 def test_all_types_with_nulls_score_alike_in_any_time_zone(spark, zone):
     zone("Asia/Tokyo")
@@ -82,6 +83,7 @@ def test_the_source_is_computed_once_and_rows_without_a_label_are_dropped(spark)
     assert (calls.value, fitted.labels) == (100, [False, True])
 
 
+@pytest.mark.heavy
 def test_importances_are_those_of_shuffling_in_pandas(model, raw, capsys):
     def loss(rows):
         no, yes = np.stack(model.predict(rows).probability).T
@@ -122,6 +124,7 @@ def test_format_version_2_loads():
     assert [each[1] for each in scored.probability] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.heavy
 def test_cross_validation_on_string_labels(raw):
     net = TabularClassifier(**ENOUGH, labelIndexCol="index")
     best = CrossValidator(
@@ -137,7 +140,7 @@ def test_cross_validation_on_string_labels(raw):
     assert best.subModels[0][1].getFeaturesCols() == best.bestModel.getFeaturesCols()
 
 
-@pytest.mark.parametrize("label", ["int(x * 5) + 1", "if(x < 0.5, -1.0d, 1.0d)"])
+@pytest.mark.parametrize("label", [pytest.param("int(x * 5) + 1", marks=pytest.mark.slow), "if(x < 0.5, -1.0d, 1.0d)"])
 def test_the_stock_evaluator_takes_classes_that_do_not_start_at_0(spark, label):
     rows = spark.range(0, 400, 1, 2).selectExpr("rand(0) x").selectExpr("x", f"{label} label")
     scored = TabularClassifier(**ENOUGH).fit(rows).transform(rows)
@@ -175,6 +178,7 @@ def test_the_conversions_that_an_error_offers_work(spark, cell, choice, expected
     assert found == expected
 
 
+@pytest.mark.slow
 def test_a_huge_offset_survives_staging_and_scoring_and_importances_are_in_its_unit(spark):
     rows = spark.range(0, 400, 1, 2).selectExpr("rand(0) x", "rand(1) noise")
     rows = rows.selectExpr("*", "1.7e12 + x * 100 label")
@@ -185,6 +189,7 @@ def test_a_huge_offset_survives_staging_and_scoring_and_importances_are_in_its_u
     assert fitted.featureImportances(rows).importance.tolist() == pytest.approx(expected, abs=5)
 
 
+@pytest.mark.slow
 def test_a_halving_search(raw):
     net = TabularClassifier(**QUICK | {"epochs": 3})
     maps = [{net.learningRate: 1e-6}, {net.learningRate: 0.02}]
@@ -200,6 +205,7 @@ def test_existing_parquet(raw, tmp_path):
     assert fitted.transform(raw).where("label = predictedLabel").count() > 385
 
 
+@pytest.mark.heavy
 def test_indices_of_another_indexer_are_refused(raw):
     def indexed(order):
         indexer = StringIndexer(inputCol="label", outputCol="index", stringOrderType=order)

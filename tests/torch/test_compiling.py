@@ -30,7 +30,7 @@ def test_only_networks_without_python_of_the_users_are_stock():
     assert is_builtin(nn.TransformerEncoderLayer(4, 2))
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 def test_inductor_equals_eager_steps(rows):
     net = TorchEstimator(model=mlp(4, 8, 3), loss="cross_entropy", epochs=2, verbose=0)
     eager, compiled = (net.fit(rows, {net.compile: mode}) for mode in ("off", "inductor"))

@@ -18,7 +18,7 @@ from tests.tables import table
 
 transformers = pytest.importorskip("transformers")
 
-pytestmark = [pytest.mark.extras, pytest.mark.imports("transformers.models.resnet.modeling_resnet")]
+pytestmark = [pytest.mark.heavy, pytest.mark.imports("transformers.models.resnet.modeling_resnet")]
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(0, 256, (12, 16, 16, 3), np.uint8)

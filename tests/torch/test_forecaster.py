@@ -28,6 +28,7 @@ def forecast(model, past):
     return values(model.transform(table(features=past)), "prediction")
 
 
+@pytest.mark.heavy
 def test_series_of_all_sizes_are_forecast_better_than_by_last_week():
     (past, future), (window, truth) = weekly(1000, 0), weekly(300, 1)
     model = fit(table(features=past, label=future), epochs=6, learningRate=3e-3)

@@ -16,7 +16,7 @@ transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("p
 lm = pytest.importorskip("tests.language_models")
 
 pytestmark = [
-    pytest.mark.extras,
+    pytest.mark.heavy,
     pytest.mark.imports(
         "peft", *(f"transformers.models.{n}.modeling_{n}" for n in ("gpt2", "t5", "bert"))
     ),
@@ -62,7 +62,7 @@ def test_lora_takes_the_mean_over_all_workers_tokens_and_saves_only_what_trains(
     torch.testing.assert_close(adapted(**batches[0]).loss, plain(**batches[0]).loss)
 
 
-@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 5.0}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.slow), pytest.param({"repetition_penalty": 5.0}, marks=pytest.mark.slow), {"num_beams": 2}], ids=str)
 def test_each_rows_text_is_that_of_its_prompt_alone(gpt2, options):
     network = lm.with_lora().eval()
     writer = TextGenerator(model=network, tokenizer=lm.GPT2, featuresCol="text", maxNewTokens=6)

@@ -22,7 +22,7 @@ from tests.tables import table
 transformers = pytest.importorskip("transformers")
 lm = pytest.importorskip("tests.language_models")
 
-pytestmark = [pytest.mark.extras, pytest.mark.imports("transformers.models.bert.modeling_bert")]
+pytestmark = [pytest.mark.heavy, pytest.mark.imports("transformers.models.bert.modeling_bert")]
 
 TEXTS = [*lm.TEXTS, "so " * 250 + "long", "and " * 90 + "long"]
 LABELS = [index % 2 for index in range(len(TEXTS))]
@@ -100,7 +100,7 @@ def test_rows_that_interact_or_see_padding_stay_together(monkeypatch, flaw):
     assert set(found) == {flaw is None}
 
 
-@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("size", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_embeddings_come_back_in_the_rows_order(size):
     network = TextEmbedder(lm.bert("MaskedLM").bert).eval()
     tokenize = Tokenize(lm.BERT)

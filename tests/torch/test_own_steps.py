@@ -59,6 +59,7 @@ def reconstruct(model, x):
     return functional.mse_loss(model(x), x)
 
 
+@pytest.mark.heavy
 def test_an_autoencoder_validates_and_its_codes_go_into_kmeans(spark, tmp_path):
     from pyspark.ml import Pipeline
     from pyspark.ml.clustering import KMeans
@@ -195,7 +196,7 @@ def both_gathered(model, batch):
     return functional.cross_entropy(model.sharpness * users @ items.T, torch.arange(len(users)))
 
 
-@pytest.mark.parametrize(("step", "workers"), [(in_batch, 2), (both_gathered, 3)])
+@pytest.mark.parametrize(("step", "workers"), [(in_batch, 2), pytest.param(both_gathered, 3, marks=pytest.mark.slow)])
 def test_in_batch_negatives_come_from_all_workers_and_a_tower_scores_alone(step, workers):
     user, item = np.arange(42) % 7, np.arange(42)[::-1].copy()
     rows = table(user=np.tile(user, 2), item=np.tile(item, 2), held=np.arange(84) >= 42)

@@ -13,7 +13,7 @@ from tests.dataframes import assert_same_weights, frame, softmax, values
 from tests.kits.torch_kit import weights
 from tests.tables import table
 
-pytestmark = pytest.mark.extras
+pytestmark = pytest.mark.heavy
 
 transformers = pytest.importorskip("transformers")
 
@@ -106,6 +106,7 @@ def test_columns_go_to_the_keywords_of_their_name():
     assert_same_weights(weights(recomputed.getModel()), weights(plain.getModel()))
 
 
+@pytest.mark.slow
 def test_resnet_scores_image_bytes():
     from PIL import Image
     from sklearn.datasets import load_sample_images

@@ -15,7 +15,7 @@ from spark_dl_ml import TextGenerator, TorchModel
 from spark_dl_ml.models import TextEmbedder
 from spark_dl_ml.preprocess import PadSequences, Tokenize
 
-pytestmark = pytest.mark.extras
+pytestmark = pytest.mark.heavy
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 sentence_transformers = pytest.importorskip("sentence_transformers")

@@ -249,6 +249,7 @@ class CountEarlySums(Callback):
         state.history[-1].update(sums=len(self.early), early=sum(self.early))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("make", "buckets", "overlaps"),
     [(lambda: mlp(4, 8, 3), 1, False), (Wide, 3, True), (lambda: Wide(True), 3, False)],
@@ -273,6 +274,7 @@ class WarmUp:
         self.group["lr"] = 0.01 * self.steps
 
 
+@pytest.mark.heavy
 def test_a_scheduler_without_a_state_dict_goes_on_after_a_pause(spark):
     df = frame(spark, features=X, label=Y)
     net = TorchEstimator(model=mlp(4, 3), loss="cross_entropy", epochs=3, batchSize=8, verbose=0)

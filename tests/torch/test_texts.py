@@ -25,7 +25,7 @@ from tests.tables import table
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 lm = pytest.importorskip("tests.language_models")
 
-pytestmark = [pytest.mark.extras, pytest.mark.imports("transformers.models.gpt2.modeling_gpt2")]
+pytestmark = [pytest.mark.heavy, pytest.mark.imports("transformers.models.gpt2.modeling_gpt2")]
 
 TEXTS, LABELS = lm.TEXTS, [0, 1, 0, 1, 0, 1, 1]
 SGD = {"optimizer": "sgd", "learningRate": 0.1, "epochs": 1, "verbose": 0, "device": "cpu"}

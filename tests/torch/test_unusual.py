@@ -36,6 +36,7 @@ CAPTURES = {
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("capture", CAPTURES)
 def test_a_captured_network_trains_and_scores_as_the_plain_one(rows, capture):
     model = estimator(CAPTURES[capture](mlp(4, 8, 3)), numWorkers=2).fit(rows)

@@ -39,6 +39,7 @@ def test_the_rate_rises_and_then_follows_its_schedule(kit, estimator, params, ex
     assert rates(model) == pytest.approx(0.1 * np.array(expected), abs=1e-7)
 
 
+@pytest.mark.slow_on_keras
 def test_a_scheduler_is_told_the_steps_after_the_warm_up(kit, estimator):
     def schedule(optimizer, total_steps):
         return kit.constant_schedule(optimizer, total_steps / 100)
@@ -136,6 +137,7 @@ def test_pr_auc_is_the_average_precision(kit, estimator):
     assert model.history[-1]["val_pr_auc"] == pytest.approx(expected, abs=0.02)
 
 
+@pytest.mark.slow_on_keras
 def test_training_goes_on_from_a_fitted_model_with_its_preprocess(kit, estimator):
     first = estimator(**SGD, featuresCol="x", preprocess=lambda c: 2 * c["x"]).fit(
         table(x=X[:20], label=Y[:20])

@@ -33,6 +33,7 @@ def at_most(megabytes):
         tracemalloc.stop()
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_many_classes_are_scored_a_slice_at_a_time(kit):
     x, network = blobs(4000)[0], kit.mlp(4, 20_000)
@@ -76,6 +77,7 @@ def test_sparse_rows_are_dense_for_one_micro_batch():
             np.testing.assert_array_equal(part.ready().inputs[0].argmax(1), part.labels[0])
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_backend
 def test_batches_that_are_made_late_train_as_plain_ones(kit, estimator):
     x, y = blobs(9, width=600_000)
@@ -115,6 +117,7 @@ def test_a_long_thin_image_is_refused_by_its_header():
         DecodeImages(8)([file.getvalue()])
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.any_spark
 def test_a_dropped_models_broadcast_is_freed_once_no_frame_needs_it(spark, df, kit):
@@ -132,7 +135,7 @@ def test_a_dropped_models_broadcast_is_freed_once_no_frame_needs_it(spark, df, k
 
 @pytest.mark.one_framework
 @pytest.mark.any_spark
-@pytest.mark.parametrize("reason", ["preprocess", "doubles", "doubles by shape"])
+@pytest.mark.parametrize("reason", ["preprocess", pytest.param("doubles", marks=pytest.mark.slow), pytest.param("doubles by shape", marks=pytest.mark.slow)])
 def test_an_aggregate_is_computed_once(spark, kit, estimator, reason):
     calls = spark.sparkContext.accumulator(0)
     counted = functions.udf(lambda number: calls.add(1) or number, "long")

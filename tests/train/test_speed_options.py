@@ -14,7 +14,7 @@ from tests.dataframes import assert_same_weights, blobs, values, wait_for
     ("precision", "workers", "device"),
     [
         ("bf16", 1, "cpu"),
-        ("fp16", 2, "cpu"),
+        pytest.param("fp16", 2, "cpu", marks=pytest.mark.slow_on_keras),
         pytest.param("bf16", 1, "cuda", marks=pytest.mark.gpu),
         pytest.param("fp16", 2, "cuda", marks=[pytest.mark.gpu, pytest.mark.slow]),
     ],
@@ -64,6 +64,8 @@ def test_training_says_how_to_need_less_memory(rows, kit, estimator):
     assert net.setAccumulationSteps(5).fit(rows).history[0]["rows"] == 60
 
 
+@pytest.mark.slow_on_keras
+@pytest.mark.heavy
 def test_history_splits_an_epoch(rows, kit, estimator, tmp_path):
     """Each kind of delay is in its own entry. Time that was counted twice would leave one short."""
 

@@ -12,7 +12,7 @@ from tests.tables import table
 
 @pytest.mark.any_backend
 @pytest.mark.any_spark
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimator, workers):
     x, y = blobs(101)
     weight = np.linspace(0, 3, 101)
@@ -37,7 +37,7 @@ def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimato
     ]
 
 
-@pytest.mark.parametrize(("workers", "limit"), [(1, "1k"), (2, None)])
+@pytest.mark.parametrize(("workers", "limit"), [pytest.param(1, "1k", marks=pytest.mark.slow_on_keras), (2, None)])
 def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, limit):
     x, y = blobs(43)  # The last batch has one row, so one of two ranks has none.
     rows = table([5, 0, 37, 1], features=x, label=y)
@@ -47,6 +47,7 @@ def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, li
     assert_same_weights(kit.weights(model.getModel()), expected)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_three_rows_after_a_union_and_coalesce_with_one_held_out(spark, kit, estimator):
     x, y = blobs(3)
@@ -90,6 +91,7 @@ def test_losses_and_metrics_cover_all_workers_rows(kit, estimator):
         assert record[f"{name}f1"] == pytest.approx(f1, abs=1e-5)
 
 
+@pytest.mark.slow_on_keras
 def test_a_label_is_aligned_with_a_column_of_outputs(kit, estimator):
     x = np.linspace(-1, 1, 50)
     params = {"optimizer": "sgd", "learningRate": 0.5, "epochs": 30, "metrics": ["mae"]}
@@ -98,6 +100,7 @@ def test_a_label_is_aligned_with_a_column_of_outputs(kit, estimator):
     assert model.history[-1]["mae"] < 0.01
 
 
+@pytest.mark.slow_on_keras
 def test_weights_move_the_prediction(kit, estimator):
     rows = table(features=[1.0, 1.0], label=[0.0, 1.0], w=[9, 1])
     params = {"optimizer": "sgd", "learningRate": 0.04, "epochs": 60, "weightCol": "w"}
@@ -121,6 +124,7 @@ def test_the_seed_decides_the_weights(df, kit, estimator):
     assert not np.allclose(fit(2)[0], first[0], atol=0.01)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     x, y = blobs(2049, classes=2)  # The last batch has one row.
@@ -144,7 +148,7 @@ def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     assert accuracy(order, "8k") > shuffled - 0.01
 
 
-@pytest.mark.parametrize(("metric", "best"), [("val_loss", np.argmin), ("val_accuracy", np.argmax)])
+@pytest.mark.parametrize(("metric", "best"), [("val_loss", np.argmin), pytest.param("val_accuracy", np.argmax, marks=pytest.mark.slow_on_keras)])
 def test_early_stopping_returns_the_best_epoch(kit, estimator, metric, best):
     x, y = blobs(90)
     held = np.arange(90) >= 60
@@ -160,6 +164,7 @@ def test_early_stopping_returns_the_best_epoch(kit, estimator, metric, best):
     assert_same_weights(kit.weights(stopped.getModel()), kit.weights(short.getModel()), 0)
 
 
+@pytest.mark.slow_on_keras
 def test_a_callback_on_one_rank_stops_all(rows, kit, estimator):
     stop = kit.after_epoch(lambda rank, epoch, rate: rank == 1 and epoch == 2)
     assert len(estimator(epochs=9, numWorkers=2, callbacks=[stop]).fit(rows).history) == 2
@@ -199,6 +204,7 @@ def test_a_loss_that_stops_being_finite_names_the_epoch_and_step(kit, estimator)
         estimator("mse", model=kit.mlp(1, 1), batchSize=2, shuffle=False, numWorkers=2).fit(rows)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 def test_a_fit_sees_the_table_as_it_is_now(spark, estimator, df, tmp_path):
     net = estimator()

@@ -79,6 +79,7 @@ def test_a_loss_that_captures_the_session_is_named(spark, df, estimator):
         estimator(lambda left, right: (left - right) * len(spark.version)).fit(df)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.parametrize(
     ("columns", "params", "words"),
     [
@@ -102,11 +103,13 @@ def test_bad_values_get_a_remedy(spark, estimator, tmp_path, columns, params, wo
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow_on_keras
 def test_binary_labels_outside_0_to_1_are_refused(spark, kit, estimator):
     with pytest.raises(DataError, match="from -1 to 1.*0 to 1"):
         estimator("binary", model=kit.mlp(1, 1)).fit(frame(spark, features=[1, 2], label=[-1, 1]))
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_an_error_on_rank_1_reaches_the_driver_and_the_next_fit_works(df, kit, estimator, tmp_path):
     def explode(rank, epoch, rate):
@@ -130,8 +133,9 @@ def wait_until_gone(pid_files):
     return [process for process in processes if process.is_running()]
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
-@pytest.mark.parametrize("fault", ["ctrl_c", "ctrl_c_in_a_script", "peer_is_stuck", "crash"])
+@pytest.mark.parametrize("fault", ["ctrl_c", pytest.param("ctrl_c_in_a_script", marks=pytest.mark.slow), pytest.param("peer_is_stuck", marks=pytest.mark.slow), "crash"])
 def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path, fault):
     driver, pids, store = os.getpid(), tmp_path / "pids", tmp_path / "store"
     pids.mkdir()
@@ -162,6 +166,7 @@ def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path,
     assert not spark.sparkContext.getJobTags()
 
 
+@pytest.mark.slow_on_keras
 def test_a_module_that_workers_lack_is_named(df, kit, estimator, tmp_path, monkeypatch):
     (tmp_path / "only_on_driver.py").write_text("def action(**_):\n    return False\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -173,6 +178,7 @@ def test_a_module_that_workers_lack_is_named(df, kit, estimator, tmp_path, monke
     assert len(str(caught.value)) < 400
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 def test_a_retried_staging_task_adds_no_rows_and_rows_are_read_once(
@@ -202,6 +208,7 @@ def test_a_fit_leaves_settings_and_random_state_alone(spark, df, kit, estimator)
     np.testing.assert_array_equal(np.random.get_state()[1], state)
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.any_spark
 def test_cancelling_the_job_group_during_staging_gives_a_short_error(spark, estimator, tmp_path):

@@ -84,6 +84,7 @@ def test_other_settings_cannot_be_forced(rows, kit, estimator, tmp_path, change)
     assert "forceResume" not in str(caught.value)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.filterwarnings("ignore:checkpointPath holds all")
 def test_other_starting_weights_resume_only_a_fit_that_died(rows, kit, estimator, tmp_path):
     def drawn(seed):
@@ -119,7 +120,7 @@ def test_a_search_that_died_keeps_its_finished_trials(rows, kit, estimator, tmp_
         search(2)
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_a_pretrained_models_name_counts_also_after_a_failure(kit, tmp_path):
     def net(name):
@@ -166,6 +167,7 @@ def test_marked_rows_resume_in_any_order(estimator, tmp_path):
     assert net.setEpochs(2).fit(backwards).history[0] == first.history[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 def test_a_fingerprint_is_the_same_in_another_process(kit, tmp_path):
     code = f"""

@@ -43,6 +43,7 @@ def after_every_step(spark):
     spark.conf.unset("spark.dlml.checkpointSeconds")
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.any_backend
 @pytest.mark.any_spark
 @pytest.mark.usefixtures("after_every_step")
@@ -70,6 +71,7 @@ def test_a_lone_worker_restarts_from_the_last_epoch(rows, kit, stateful, tmp_pat
     assert diary.read() == [1, 2, 3, 4]
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_a_frozen_rank_is_replaced_after_the_timeout(df, kit, stateful, tmp_path):
     whole, diary = stateful.fit(df), Diary(tmp_path, at=2, signal=signal.SIGSTOP)
@@ -79,6 +81,7 @@ def test_a_frozen_rank_is_replaced_after_the_timeout(df, kit, stateful, tmp_path
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "victim").read_text())))
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.filterwarnings("ignore:Training restarts")
 @pytest.mark.parametrize(
@@ -126,6 +129,7 @@ def test_a_schedule_is_laid_out_anew_for_more_epochs(rows, kit, estimator, tmp_p
     assert float((tmp_path / "rate").read_text()) == pytest.approx(0.05)
 
 
+@pytest.mark.slow_on_keras
 def test_another_fits_checkpoint_is_refused_and_kept(spark, df, kit, estimator, tmp_path):
     usual = {"checkpointPath": tmp_path, "epochs": 2, "validationFraction": 0.2}
     usual["model"] = kit.mlp(4, 8, 3, dropout=0.5)
@@ -147,6 +151,7 @@ def test_another_fits_checkpoint_is_refused_and_kept(spark, df, kit, estimator, 
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
+@pytest.mark.heavy
 @pytest.mark.one_framework
 def test_points_of_a_grid_and_folds_have_checkpoints_of_their_own(df, kit, estimator, tmp_path):
     diary, folder = Diary(tmp_path), tmp_path / "checkpoints"

@@ -23,7 +23,7 @@ from tests.ml.mlflow.servers import running
 from tests.tables import table
 from tests.tasks.customers import QUICK, customers
 
-pytestmark = pytest.mark.extras
+pytestmark = pytest.mark.heavy
 
 X = blobs()[0]
 COLUMNS = ["rawPrediction", "probability", "prediction"]
@@ -50,6 +50,7 @@ def served_without_spark(uri, folder):
         yield ask
 
 
+@pytest.mark.slow
 def test_a_registered_model_is_served_without_spark(df, kit, estimator, run, tmp_path):
     model = estimator(preprocess=lambda columns: columns["features"] / 2).fit(df)
     model.logModel("net", registered_model_name=kit.NAME)

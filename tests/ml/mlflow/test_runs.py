@@ -12,7 +12,7 @@ from spark_dl_ml import HalvingSearch, TrainingError
 from spark_dl_ml._ml.fit import tracking
 from tests.dataframes import run_script, wait_for
 
-pytestmark = [pytest.mark.extras, pytest.mark.one_framework]
+pytestmark = [pytest.mark.heavy, pytest.mark.one_framework]
 
 
 def children(run):

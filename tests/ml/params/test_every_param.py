@@ -136,7 +136,7 @@ def test_what_only_the_keras_estimator_has(name):
     check(name, changes.of_keras_estimators(kit), losses)
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.imports("spark_dl_ml._torch.lightning.framework")
 def test_the_lightning_estimator(kit, tmp_path):
@@ -152,7 +152,7 @@ def test_the_lightning_estimator(kit, tmp_path):
         check(name, rows, result_of)
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 @pytest.mark.imports("peft")
 def test_the_text_generator():
     def texts(params):

@@ -15,7 +15,7 @@ kit = pytest.importorskip("tests.kits.torch_kit")
 modules = pytest.importorskip("tests.torch.lightning.modules")
 
 pytestmark = [
-    pytest.mark.extras,
+    pytest.mark.heavy,
     pytest.mark.imports("spark_dl_ml._torch.lightning.framework"),
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
 ]
@@ -32,7 +32,7 @@ def classifier(**params):
     )
 
 
-@pytest.mark.parametrize("schedule", ["cycle", "plateau"])
+@pytest.mark.parametrize("schedule", [pytest.param("cycle", marks=pytest.mark.slow), "plateau"])
 def test_a_module_trains_and_logs_as_under_its_own_trainer(schedule):
     clipped = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 1 + (schedule == "plateau")}
     net = classifier(modelParams={"schedule": schedule}, trainerParams=clipped, epochs=3)
@@ -50,7 +50,7 @@ def test_a_module_trains_and_logs_as_under_its_own_trainer(schedule):
     np.testing.assert_allclose(values(model.transform(ROWS), "probability"), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("schedule", ["step", "cycle", "plateau"])
+@pytest.mark.parametrize("schedule", [pytest.param("step", marks=pytest.mark.slow), "cycle", pytest.param("plateau", marks=pytest.mark.slow)])
 def test_a_restart_changes_nothing(tmp_path, schedule):
     diary = Diary(tmp_path, rank=1)
     net = classifier(

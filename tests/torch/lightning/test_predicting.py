@@ -13,7 +13,7 @@ kit = pytest.importorskip("tests.kits.torch_kit")
 modules = pytest.importorskip("tests.torch.lightning.modules")
 
 pytestmark = [
-    pytest.mark.extras,
+    pytest.mark.heavy,
     pytest.mark.imports("spark_dl_ml._torch.lightning.framework"),
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
     pytest.mark.filterwarnings("ignore:validation_step is not called"),

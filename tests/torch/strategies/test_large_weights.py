@@ -105,7 +105,7 @@ def test_a_network_on_disk_has_the_weights_of_one_in_memory():
     assert name not in Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 def test_a_hugging_face_folder_is_read_without_being_held(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 2}
@@ -121,7 +121,8 @@ def test_a_hugging_face_folder_is_read_without_being_held(tmp_path):
     assert all(map(torch.equal, loaded.parameters(), saved.parameters()))
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.heavy
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.filterwarnings("ignore:strategy does nothing")
 def test_seeded_initial_weights_do_not_depend_on_the_workers(workers):
     def network():
@@ -147,6 +148,7 @@ class Remembers(Net):
         return super().forward(x) + self.kept[0]
 
 
+@pytest.mark.heavy
 def test_a_weight_that_splitting_leaves_behind_has_its_values():
     net, rows = demanding(model=Remembers, epochs=1), awkward_rows()
     assert_as_ddp(net.copy().setStrategy("fsdp").fit(rows), net.fit(rows))

@@ -46,6 +46,7 @@ def test_it_gives_ddps_weights_even_across_a_restart(tmp_path):
     assert not any("forward" in vars(each) for each in model.getModel().modules())
 
 
+@pytest.mark.heavy
 def test_layers_are_dealt_by_size_and_keep_their_statistics(tmp_path):
     network = kit.mlp(4, 32, 32, 8, 8, 3, batch_norm=True)
     usual = {"model": network, "optimizer": "sgd", "accumulationSteps": 2, "batchSize": 14}
@@ -56,6 +57,7 @@ def test_layers_are_dealt_by_size_and_keep_their_statistics(tmp_path):
     assert held(tmp_path, 3) == [160 + 64, 1056, 64 + 264 + 16 + 72 + 16 + 27]
 
 
+@pytest.mark.heavy
 def test_dropout_restarts_exactly_within_an_epoch(conf, tmp_path):
     conf["spark.dlml.checkpointSeconds"] = "0"
     network = kit.mlp(4, 8, 8, 3, batch_norm=True, dropout=0.3)
@@ -77,12 +79,13 @@ def weighed_by_us(model, batch):
     return functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("step", "spread"),
     [
         (only_class_two, {"strategy": "pipeline"}),
-        (weighed_by_us, {"strategy": "pipeline"}),
-        (weighed_by_us, TWO_AXES),
+        pytest.param(weighed_by_us, {"strategy": "pipeline"}, marks=pytest.mark.slow),
+        pytest.param(weighed_by_us, TWO_AXES, marks=pytest.mark.slow),
     ],
     ids=["empty_means", "by_row", "two_axes"],
 )
@@ -107,18 +110,18 @@ def padded(batch):
     return {"input_ids": tokens, "attention_mask": mask * 1, "labels": np.where(mask, tokens, -100)}
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "spread",
     [
         {"strategy": "pipeline", "numWorkers": 3},
-        TWO_AXES
+        pytest.param(TWO_AXES
         | {
             "tensorParallel": {
                 f"model.layers.*.*.{name}_proj": "rowwise" if name in ("o", "down") else "colwise"
                 for name in ("q", "k", "v", "o", "gate", "up", "down")
             }
-        },
+        }, marks=pytest.mark.slow),
     ],
     ids=["pipeline", "two_axes"],
 )
@@ -131,7 +134,7 @@ def test_a_language_models_own_loss_on_texts_that_grow(spread):
     assert_as_ddp(net.copy().setParams(**spread).fit(rows), net.fit(rows))
 
 
-@pytest.mark.extras
+@pytest.mark.heavy
 def test_a_returned_language_model_still_gives_its_hidden_states():
     pytest.importorskip("transformers")
     network, tokens = llama(), torch.tensor([[1, 2, 3]])
@@ -140,6 +143,7 @@ def test_a_returned_language_model_still_gives_its_hidden_states():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.heavy
 def test_what_a_step_draws_is_the_same_in_its_first_stage_and_its_last():
     def flipping(model, batch):
         sign = random.choice([-1, 1]) * (2 * torch.randint(2, ()) - 1)
@@ -196,6 +200,7 @@ class FeedsBack(Centres):
         return super().forward(x + self.centre[0])
 
 
+@pytest.mark.heavy
 def test_state_that_changes_after_the_blocks_comes_from_the_last_stage(tmp_path):
     net = demanding(model=Centres, callbacks=[kit.after_epoch(Diary(tmp_path, at=3))])
     found = net.copy().setStrategy("pipeline").fit(ROWS)

@@ -8,6 +8,8 @@ from torch import nn
 from spark_dl_ml import Callback, ConfigError
 from tests.torch.strategies.spreading import SPLIT, Net, assert_as_ddp, awkward_rows, demanding
 
+pytestmark = pytest.mark.heavy
+
 ROWS = awkward_rows()
 
 
@@ -18,7 +20,7 @@ def flipped(columns):
 
 @pytest.mark.parametrize(
     "spread",
-    [{"strategy": "pipeline"}, {"tensorParallel": {"0": "colwise", "1": "rowwise"}}],
+    [pytest.param({"strategy": "pipeline"}, marks=pytest.mark.slow), {"tensorParallel": {"0": "colwise", "1": "rowwise"}}],
     ids=str,
 )
 def test_a_replicas_ranks_share_what_preprocess_draws(spread):
@@ -77,7 +79,7 @@ class Fills(Callback):
         state.model.mean, state.model.seen = torch.ones(2), [7]
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+@pytest.mark.parametrize("strategy", ["fsdp", pytest.param("pipeline", marks=pytest.mark.slow)])
 def test_new_buffers_and_extra_state_come_back(strategy):
     net = demanding(model=Stateful, strategy=strategy, callbacks=[Fills()], epochs=1)
     network = net.fit(ROWS).getModel()

@@ -40,8 +40,8 @@ def ddp(rows):
         ({"strategy": "zero1"}, (1, 0.5)),
         ({"strategy": "fsdp", "activationCheckpointing": True}, (0.5, 0.5)),
         ({"tensorParallel": SPLIT}, (0.6, 0.6)),
-        ({"tensorParallel": SPLIT, "activationCheckpointing": True}, (0.6, 0.6)),
-        (TWO_AXES, (0.3, 0.3)),
+        pytest.param({"tensorParallel": SPLIT, "activationCheckpointing": True}, (0.6, 0.6), marks=pytest.mark.slow),
+        pytest.param(TWO_AXES, (0.3, 0.3), marks=pytest.mark.slow),
         ({"activationCheckpointing": True}, (1, 1)),
     ],
     ids=["zero1", "fsdp", "tensor", "tensor-recomputed", "two-axes", "recomputed"],
@@ -66,7 +66,7 @@ def test_it_gives_ddps_weights_even_across_a_restart(rows, ddp, tmp_path, params
 
 @pytest.mark.parametrize(
     "params",
-    [{"strategy": "fsdp"}, {"strategy": "pipeline"}, TWO_AXES],
+    [{"strategy": "fsdp"}, {"strategy": "pipeline"}, pytest.param(TWO_AXES, marks=pytest.mark.heavy)],
     ids=["fsdp", "pipeline", "axes"],
 )
 def test_gradients_have_ddps_scale_which_adam_and_clipping_would_hide(rows, params):
@@ -74,6 +74,7 @@ def test_gradients_have_ddps_scale_which_adam_and_clipping_would_hide(rows, para
     assert_as_ddp(net.copy().setParams(**params).fit(rows), net.fit(rows))
 
 
+@pytest.mark.heavy
 def test_a_sharded_checkpoint_resumes_on_another_worker_count_and_strategy(rows, ddp, tmp_path):
     def fit(dies_in, **params):
         diary = Diary(tmp_path, at=dies_in)
@@ -92,6 +93,7 @@ def test_a_sharded_checkpoint_resumes_on_another_worker_count_and_strategy(rows,
     assert Diary(tmp_path).read() == [1, 2, 3, 4]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "params",
     [*({"strategy": each} for each in ("zero1", "fsdp", "pipeline")), {"tensorParallel": SPLIT}],
@@ -107,7 +109,7 @@ def test_the_best_epochs_weights_outlast_a_restart(rows, tmp_path, params):
     assert_same_weights(kit.weights(model.getModel()), kit.weights(first.getModel()), 1e-4)
 
 
-@pytest.mark.parametrize(("kind", "error"), [("fp16", 1e-3), ("bf16", 1e-2), ("powersgd", 0.2)])
+@pytest.mark.parametrize(("kind", "error"), [pytest.param("fp16", 1e-3, marks=pytest.mark.slow), ("bf16", 1e-2), ("powersgd", 0.2)])
 def test_compressed_gradients_are_close_and_restart_exactly(tmp_path, kind, error):
     x, y = blobs()
     rows = table(features=x, label=y)

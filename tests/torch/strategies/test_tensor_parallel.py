@@ -12,6 +12,8 @@ from tests.faults import Diary
 from tests.kits import torch_kit as kit
 from tests.torch.strategies.spreading import TWO_AXES, assert_as_ddp, awkward_rows, demanding
 
+pytestmark = pytest.mark.heavy
+
 PAIRS = {"pairs.*.up": "colwise", "pairs.*.gate": "colwise", "pairs.*.down": "rowwise"}
 
 
@@ -102,7 +104,7 @@ def test_a_pair_exchanges_data_once_in_each_direction(tmp_path):
     assert json.loads((tmp_path / "counts").read_text()) == [["gloo:all_reduce"] * 5] * 2
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_any_code_between_them_gives_the_weights_of_one_worker(precision):
     betweens = BY_VALUE + GATHERING
     net = demanding(model=Pairs, modelParams={"betweens": betweens}, optimizer="sgd", epochs=2)
