@@ -37,11 +37,15 @@ def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs, least)
     assert accuracy_in(shown) > least
 
 
+# These start further frameworks or many ranks, for features that have quicker tests.
+SLOW_PAGES = {"keras", "language", "large", "lightning", "migrating", "mlflow", "run", "tuning"}
+
+
 @pytest.mark.docs
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem == "language"))
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
         for page in filter(code_blocks, PAGES)
     ],
 )

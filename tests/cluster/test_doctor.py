@@ -24,8 +24,14 @@ def test_a_healthy_cluster(capsys, tmp_path):
     ("arguments", "advice"),
     [
         ({"numWorkers": 3}, "Lower numWorkers"),
-        pytest.param({"networkInterface": "nosuch0"}, "networkInterface is 'nosuch0'", marks=pytest.mark.slow),
-        pytest.param({"storePath": "memory://x", "storageOptions": {"key": "SECRET"}}, "from a worker", marks=pytest.mark.slow),
+        pytest.param(
+            {"networkInterface": "nosuch0"}, "networkInterface is 'nosuch0'", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {"storePath": "memory://x", "storageOptions": {"key": "SECRET"}},
+            "from a worker",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_problem_comes_with_its_setting(capsys, arguments, advice):

@@ -105,7 +105,10 @@ def test_very_wide_vectors_are_staged_sparse(spark, kit, estimator, tmp_path):
 
 
 @pytest.mark.slow_on_keras
-@pytest.mark.parametrize(("partitions", "lengths"), [pytest.param([3], "0, 2, 3", marks=pytest.mark.slow), ([1, 1], "2, 3")])
+@pytest.mark.parametrize(
+    ("partitions", "lengths"),
+    [pytest.param([3], "0, 2, 3", marks=pytest.mark.slow), ([1, 1], "2, 3")],
+)
 def test_arrays_of_unequal_length_are_named(spark, kit, estimator, partitions, lengths):
     rows = sum(partitions)
     df = frame(spark, partitions, xs=[[1.0, 2.0], [1.0, 2.0, 3.0], []][:rows], label=[0.0] * rows)

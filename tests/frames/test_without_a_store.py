@@ -57,7 +57,10 @@ def test_sorted_rows_and_a_rank_without_any(spark, kit, estimator, apart):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("keeps", "epochs"), [pytest.param(False, [1, 2, 1, 2, 3], marks=pytest.mark.slow), (True, [1, 2, 3])])
+@pytest.mark.parametrize(
+    ("keeps", "epochs"),
+    [pytest.param(False, [1, 2, 1, 2, 3], marks=pytest.mark.slow), (True, [1, 2, 3])],
+)
 def test_a_restart_goes_on_only_from_a_checkpoint_path(
     df, kit, estimator, apart, tmp_path, keeps, epochs
 ):

@@ -50,7 +50,12 @@ def convolution(flatten):
 
 
 @pytest.mark.parametrize(
-    ("flatten", "limit"), [(ChannelsLast, "1g"), pytest.param(Viewing, "8k", marks=pytest.mark.slow), (ViewingInTraining, "1g")]
+    ("flatten", "limit"),
+    [
+        (ChannelsLast, "1g"),
+        pytest.param(Viewing, "8k", marks=pytest.mark.slow),
+        (ViewingInTraining, "1g"),
+    ],
 )
 def test_images_train_and_score_as_in_plain_torch(flatten, limit):
     net = TorchEstimator(model=convolution(flatten), preprocess=DECODE, **USUAL)

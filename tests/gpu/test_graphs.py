@@ -26,8 +26,14 @@ def estimator(**params):
     "params",
     [
         {"lrScheduler": "cosine", "maxGradNorm": 0.5, "weightCol": "w", "learningRate": 0.01},
-        pytest.param({"lrScheduler": "one_cycle", "accumulationSteps": 2, "learningRate": 0.01}, marks=pytest.mark.slow),
-        pytest.param({"optimizer": "sgd", "optimizerParams": {"momentum": 0.9}, "learningRate": 0.01}, marks=pytest.mark.slow),
+        pytest.param(
+            {"lrScheduler": "one_cycle", "accumulationSteps": 2, "learningRate": 0.01},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"optimizer": "sgd", "optimizerParams": {"momentum": 0.9}, "learningRate": 0.01},
+            marks=pytest.mark.slow,
+        ),
         {"optimizer": "rmsprop", "validationFraction": 0.1},
         pytest.param(
             {"numWorkers": 2, "batchSize": 7, "weightCol": "w", "maxGradNorm": 0.5},

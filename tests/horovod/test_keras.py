@@ -58,7 +58,9 @@ def test_its_conventions_hold(rows, tmp_path):
         np.testing.assert_allclose(found, kit.predict(plain, X), atol=1e-5)
 
 
-@pytest.mark.parametrize(("mode", "kept"), [pytest.param("auto", 3, marks=pytest.mark.slow), ("max", 1)])
+@pytest.mark.parametrize(
+    ("mode", "kept"), [pytest.param("auto", 3, marks=pytest.mark.slow), ("max", 1)]
+)
 def test_the_checkpoint_callback_chooses_the_epoch(rows, mode, kept):
     def fit(**params):
         network = kit.mlp(4, 3, last="softmax")

@@ -146,7 +146,14 @@ def test_ranks_that_drift_apart_are_noticed(rows):
         fit(rows, mlp(4, 3), loss=LOSSES["classes"], callbacks=[Drift()], numWorkers=2)
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", pytest.param("mixed_bfloat16", marks=pytest.mark.slow), pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "mixed_float16",
+        pytest.param("mixed_bfloat16", marks=pytest.mark.slow),
+        pytest.param("float64", marks=pytest.mark.slow),
+    ],
+)
 def test_a_dtype_policy_is_kept_and_trains_as_in_plain_fit(rows, policy):
     class Net(keras.Model):
         def __init__(self, **kwargs):

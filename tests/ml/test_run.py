@@ -49,7 +49,11 @@ def test_output_arrives_while_it_runs_and_a_large_result_whole(capfd, tmp_path, 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("fault", "words"), [(lambda: {}["key"], "KeyError"), pytest.param(lambda: os._exit(7), "status 7", marks=pytest.mark.slow)]
+    ("fault", "words"),
+    [
+        (lambda: {}["key"], "KeyError"),
+        pytest.param(lambda: os._exit(7), "status 7", marks=pytest.mark.slow),
+    ],
 )
 def test_a_failure_names_its_rank_and_stops_the_others(fault, words):
     def work():

@@ -50,7 +50,10 @@ def test_a_builder_is_sized_from_the_data_without_metadata(rows, kit, estimator)
 
 
 @pytest.mark.slow_on_keras
-@pytest.mark.parametrize(("loss", "last"), [("binary", None), pytest.param("binary_probabilities", "sigmoid", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("loss", "last"),
+    [("binary", None), pytest.param("binary_probabilities", "sigmoid", marks=pytest.mark.slow)],
+)
 def test_one_output_gives_two_classes(spark, kit, estimator, loss, last):
     x, y = blobs(classes=2)
     df = frame(spark, features=x, label=y == 1).selectExpr("*", "double(label) y")
@@ -95,7 +98,11 @@ def test_regression_of_several_values_gives_a_vector(spark, kit, estimator):
 
 
 @pytest.mark.parametrize(
-    ("keys", "labels"), [pytest.param(None, ["kind", "size"], marks=pytest.mark.slow), (["kind", "size"], ["size", "kind"])]
+    ("keys", "labels"),
+    [
+        pytest.param(None, ["kind", "size"], marks=pytest.mark.slow),
+        (["kind", "size"], ["size", "kind"]),
+    ],
 )
 def test_each_label_has_its_loss_and_columns(spark, kit, estimator, keys, labels):
     df = frame(spark, features=X, kind=Y, size=X[:, 0])
@@ -221,7 +228,9 @@ def test_transform_runs_no_job_and_checks_what_it_can(spark, df, kit, estimator)
 @pytest.mark.slow_on_keras
 @pytest.mark.any_spark
 @pytest.mark.usefixtures("either_udf")
-@pytest.mark.parametrize(("column", "width"), [("features", 4), pytest.param("label", 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("column", "width"), [("features", 4), pytest.param("label", 1, marks=pytest.mark.slow)]
+)
 def test_parquet_with_a_vector_column_is_scored(spark, df, kit, tmp_path, column, width):
     df.coalesce(1).write.parquet(str(tmp_path / "rows"))
     model = kit.Model(model=kit.mlp(width, 3), featuresCol=column)

@@ -78,6 +78,7 @@ def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_p
         spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 @pytest.mark.one_framework
 def test_every_candidate_gets_min_epochs(df, estimator):

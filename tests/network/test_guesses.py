@@ -40,7 +40,11 @@ def test_probabilities_are_refused_by_a_loss_that_takes_logits(kit, estimator, l
 
 
 @pytest.mark.parametrize(
-    "ending", [lambda ops, x: ops.log_softmax(x, -1), pytest.param(lambda ops, x: x * ops.sigmoid(x), marks=pytest.mark.slow_on_keras)]
+    "ending",
+    [
+        lambda ops, x: ops.log_softmax(x, -1),
+        pytest.param(lambda ops, x: x * ops.sigmoid(x), marks=pytest.mark.slow_on_keras),
+    ],
 )
 def test_an_activation_that_leaves_logits_is_taken(rows, kit, estimator, ending):
     model = estimator(model=kit.linear_then(4, 3, ending)).fit(rows)

@@ -7,6 +7,7 @@ from tests.dataframes import run_script
 TRAINING = ("._train", ".training", "._ml.fit", "._ml.estimator", "._torch.lightning")
 
 
+@pytest.mark.heavy
 @pytest.mark.any_backend
 def test_a_model_scores_without_loading_a_module_of_training(kit, tmp_path):
     network = {

@@ -24,6 +24,7 @@ def test_a_saved_fit_is_exported(df, kit, estimator, tmp_path):
         np.testing.assert_allclose(found, kit.predict(model.getModel(), rows), atol=1e-5)
 
 
+@pytest.mark.slow_on_keras
 @pytest.mark.slow
 def test_a_wrapped_network_learns_its_inputs_from_rows(spark, kit, tmp_path):
     def keywords(columns):

@@ -106,7 +106,10 @@ def test_sequences_of_any_length_train_and_score_after_a_save(
 @pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.usefixtures("either_udf")
-@pytest.mark.parametrize(("source", "column"), [("binaryFile", "content"), pytest.param("image", "image", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("source", "column"),
+    [("binaryFile", "content"), pytest.param("image", "image", marks=pytest.mark.slow)],
+)
 def test_mixed_images_train_and_corrupt_ones_follow_handle_invalid(
     spark, kit, estimator, tmp_path, source, column
 ):

@@ -300,7 +300,13 @@ def test_rows_of_weight_zero_do_not_scale_the_label():
     assert found.tolist() == pytest.approx([-1, 1], abs=0.2)
 
 
-@pytest.mark.parametrize("label", [1.7e12 + 10 * X, pytest.param(1_700_000_000_000 + (10 * X).astype(int), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "label",
+    [
+        1.7e12 + 10 * X,
+        pytest.param(1_700_000_000_000 + (10 * X).astype(int), marks=pytest.mark.slow),
+    ],
+)
 def test_a_label_with_a_huge_offset_keeps_its_precision(label):
     fitted = TabularRegressor(**ENOUGH, metrics=["rmse"]).fit(table(x=X, label=label))
     found = fitted.predict(pd.DataFrame({"x": [-1.0, 1.0]})).prediction

@@ -140,7 +140,9 @@ def test_cross_validation_on_string_labels(raw):
     assert best.subModels[0][1].getFeaturesCols() == best.bestModel.getFeaturesCols()
 
 
-@pytest.mark.parametrize("label", [pytest.param("int(x * 5) + 1", marks=pytest.mark.slow), "if(x < 0.5, -1.0d, 1.0d)"])
+@pytest.mark.parametrize(
+    "label", [pytest.param("int(x * 5) + 1", marks=pytest.mark.slow), "if(x < 0.5, -1.0d, 1.0d)"]
+)
 def test_the_stock_evaluator_takes_classes_that_do_not_start_at_0(spark, label):
     rows = spark.range(0, 400, 1, 2).selectExpr("rand(0) x").selectExpr("x", f"{label} label")
     scored = TabularClassifier(**ENOUGH).fit(rows).transform(rows)

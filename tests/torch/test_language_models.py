@@ -62,7 +62,15 @@ def test_lora_takes_the_mean_over_all_workers_tokens_and_saves_only_what_trains(
     torch.testing.assert_close(adapted(**batches[0]).loss, plain(**batches[0]).loss)
 
 
-@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.slow), pytest.param({"repetition_penalty": 5.0}, marks=pytest.mark.slow), {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"repetition_penalty": 5.0}, marks=pytest.mark.slow),
+        {"num_beams": 2},
+    ],
+    ids=str,
+)
 def test_each_rows_text_is_that_of_its_prompt_alone(gpt2, options):
     network = lm.with_lora().eval()
     writer = TextGenerator(model=network, tokenizer=lm.GPT2, featuresCol="text", maxNewTokens=6)

@@ -196,7 +196,9 @@ def both_gathered(model, batch):
     return functional.cross_entropy(model.sharpness * users @ items.T, torch.arange(len(users)))
 
 
-@pytest.mark.parametrize(("step", "workers"), [(in_batch, 2), pytest.param(both_gathered, 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("step", "workers"), [(in_batch, 2), pytest.param(both_gathered, 3, marks=pytest.mark.slow)]
+)
 def test_in_batch_negatives_come_from_all_workers_and_a_tower_scores_alone(step, workers):
     user, item = np.arange(42) % 7, np.arange(42)[::-1].copy()
     rows = table(user=np.tile(user, 2), item=np.tile(item, 2), held=np.arange(84) >= 42)

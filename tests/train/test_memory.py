@@ -135,7 +135,14 @@ def test_a_dropped_models_broadcast_is_freed_once_no_frame_needs_it(spark, df, k
 
 @pytest.mark.one_framework
 @pytest.mark.any_spark
-@pytest.mark.parametrize("reason", ["preprocess", pytest.param("doubles", marks=pytest.mark.slow), pytest.param("doubles by shape", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "preprocess",
+        pytest.param("doubles", marks=pytest.mark.slow),
+        pytest.param("doubles by shape", marks=pytest.mark.slow),
+    ],
+)
 def test_an_aggregate_is_computed_once(spark, kit, estimator, reason):
     calls = spark.sparkContext.accumulator(0)
     counted = functions.udf(lambda number: calls.add(1) or number, "long")

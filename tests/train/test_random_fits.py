@@ -87,12 +87,17 @@ def compare_with_plain(kit, estimator, seed, make_rows, most_workers):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow_on_keras] * (n > 3)) for n in range(CASES)]
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.slow_on_keras] * (n > 2) + [pytest.mark.slow] * (n > 9))
+        for n in range(CASES)
+    ],
 )
 def test_on_up_to_three_workers(kit, estimator, seed):
     compare_with_plain(kit, estimator, seed, table, most_workers=3)
 
 
+@pytest.mark.heavy
 @pytest.mark.slow_on_keras
 @pytest.mark.parametrize("seed", range(10_000, 10_000 + CASES // 10))
 def test_through_spark(spark, kit, estimator, seed):

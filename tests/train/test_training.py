@@ -37,7 +37,9 @@ def test_weighted_clipped_full_batches_equal_plain_training(spark, kit, estimato
     ]
 
 
-@pytest.mark.parametrize(("workers", "limit"), [pytest.param(1, "1k", marks=pytest.mark.slow_on_keras), (2, None)])
+@pytest.mark.parametrize(
+    ("workers", "limit"), [pytest.param(1, "1k", marks=pytest.mark.slow_on_keras), (2, None)]
+)
 def test_unshuffled_minibatches_equal_plain_training(kit, estimator, workers, limit):
     x, y = blobs(43)  # The last batch has one row, so one of two ranks has none.
     rows = table([5, 0, 37, 1], features=x, label=y)
@@ -148,7 +150,13 @@ def test_rows_sorted_by_label_train_as_well_with_batch_norm(kit, estimator):
     assert accuracy(order, "8k") > shuffled - 0.01
 
 
-@pytest.mark.parametrize(("metric", "best"), [("val_loss", np.argmin), pytest.param("val_accuracy", np.argmax, marks=pytest.mark.slow_on_keras)])
+@pytest.mark.parametrize(
+    ("metric", "best"),
+    [
+        ("val_loss", np.argmin),
+        pytest.param("val_accuracy", np.argmax, marks=pytest.mark.slow_on_keras),
+    ],
+)
 def test_early_stopping_returns_the_best_epoch(kit, estimator, metric, best):
     x, y = blobs(90)
     held = np.arange(90) >= 60

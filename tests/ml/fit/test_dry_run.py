@@ -32,6 +32,7 @@ def test_the_network_is_also_tried_before_staging_only_if_sizes_are_known(rows, 
     assert builds == [[[4]]] * times
 
 
+@pytest.mark.heavy
 def test_only_the_first_of_many_fits_is_tried_before_staging(df):
     net = regressor(counting(builds := []), inputShapes=[[4]])
     net.fit(df, [{net.seed: seed} for seed in range(3)])

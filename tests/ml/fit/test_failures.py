@@ -135,7 +135,15 @@ def wait_until_gone(pid_files):
 
 @pytest.mark.heavy
 @pytest.mark.slow_on_keras
-@pytest.mark.parametrize("fault", ["ctrl_c", pytest.param("ctrl_c_in_a_script", marks=pytest.mark.slow), pytest.param("peer_is_stuck", marks=pytest.mark.slow), "crash"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "ctrl_c",
+        pytest.param("ctrl_c_in_a_script", marks=pytest.mark.slow),
+        pytest.param("peer_is_stuck", marks=pytest.mark.slow),
+        "crash",
+    ],
+)
 def test_no_rank_and_no_file_outlives_a_fit(spark, df, kit, estimator, tmp_path, fault):
     driver, pids, store = os.getpid(), tmp_path / "pids", tmp_path / "store"
     pids.mkdir()

@@ -193,6 +193,7 @@ def test_ensembles(kit, name):
     check(name, changes.of_output_params(kit), lambda params: scores(dict(params)))
 
 
+@pytest.mark.slow
 @pytest.mark.one_framework
 def test_searches(estimator, wide):
     net, seen = estimator(epochs=3, validationIndicatorCol="odd"), {}
@@ -236,6 +237,8 @@ def test_horovods_estimators_pass_each_on_to_ours(kit, wide, tmp_path, monkeypat
         check(param.name, rows, translated)
 
 
+@pytest.mark.slow_on_keras
+@pytest.mark.heavy
 def test_horovods_models(kit, wide):
     def scores(params):
         usual = {"feature_columns": ["features"], "label_columns": ["label"]}

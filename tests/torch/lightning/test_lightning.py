@@ -50,7 +50,14 @@ def test_a_module_trains_and_logs_as_under_its_own_trainer(schedule):
     np.testing.assert_allclose(values(model.transform(ROWS), "probability"), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("schedule", [pytest.param("step", marks=pytest.mark.slow), "cycle", pytest.param("plateau", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        pytest.param("step", marks=pytest.mark.slow),
+        "cycle",
+        pytest.param("plateau", marks=pytest.mark.slow),
+    ],
+)
 def test_a_restart_changes_nothing(tmp_path, schedule):
     diary = Diary(tmp_path, rank=1)
     net = classifier(

@@ -115,13 +115,18 @@ def padded(batch):
     "spread",
     [
         {"strategy": "pipeline", "numWorkers": 3},
-        pytest.param(TWO_AXES
-        | {
-            "tensorParallel": {
-                f"model.layers.*.*.{name}_proj": "rowwise" if name in ("o", "down") else "colwise"
-                for name in ("q", "k", "v", "o", "gate", "up", "down")
-            }
-        }, marks=pytest.mark.slow),
+        pytest.param(
+            TWO_AXES
+            | {
+                "tensorParallel": {
+                    f"model.layers.*.*.{name}_proj": "rowwise"
+                    if name in ("o", "down")
+                    else "colwise"
+                    for name in ("q", "k", "v", "o", "gate", "up", "down")
+                }
+            },
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["pipeline", "two_axes"],
 )

@@ -8,7 +8,7 @@ from torch import nn
 from spark_dl_ml import Callback, ConfigError
 from tests.torch.strategies.spreading import SPLIT, Net, assert_as_ddp, awkward_rows, demanding
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.heavy]
 
 ROWS = awkward_rows()
 
@@ -20,7 +20,10 @@ def flipped(columns):
 
 @pytest.mark.parametrize(
     "spread",
-    [pytest.param({"strategy": "pipeline"}, marks=pytest.mark.slow), {"tensorParallel": {"0": "colwise", "1": "rowwise"}}],
+    [
+        pytest.param({"strategy": "pipeline"}, marks=pytest.mark.slow),
+        {"tensorParallel": {"0": "colwise", "1": "rowwise"}},
+    ],
     ids=str,
 )
 def test_a_replicas_ranks_share_what_preprocess_draws(spread):

@@ -40,7 +40,11 @@ def ddp(rows):
         ({"strategy": "zero1"}, (1, 0.5)),
         ({"strategy": "fsdp", "activationCheckpointing": True}, (0.5, 0.5)),
         ({"tensorParallel": SPLIT}, (0.6, 0.6)),
-        pytest.param({"tensorParallel": SPLIT, "activationCheckpointing": True}, (0.6, 0.6), marks=pytest.mark.slow),
+        pytest.param(
+            {"tensorParallel": SPLIT, "activationCheckpointing": True},
+            (0.6, 0.6),
+            marks=pytest.mark.slow,
+        ),
         pytest.param(TWO_AXES, (0.3, 0.3), marks=pytest.mark.slow),
         ({"activationCheckpointing": True}, (1, 1)),
     ],
@@ -66,7 +70,11 @@ def test_it_gives_ddps_weights_even_across_a_restart(rows, ddp, tmp_path, params
 
 @pytest.mark.parametrize(
     "params",
-    [{"strategy": "fsdp"}, {"strategy": "pipeline"}, pytest.param(TWO_AXES, marks=pytest.mark.heavy)],
+    [
+        {"strategy": "fsdp"},
+        {"strategy": "pipeline"},
+        pytest.param(TWO_AXES, marks=pytest.mark.heavy),
+    ],
     ids=["fsdp", "pipeline", "axes"],
 )
 def test_gradients_have_ddps_scale_which_adam_and_clipping_would_hide(rows, params):
@@ -109,7 +117,10 @@ def test_the_best_epochs_weights_outlast_a_restart(rows, tmp_path, params):
     assert_same_weights(kit.weights(model.getModel()), kit.weights(first.getModel()), 1e-4)
 
 
-@pytest.mark.parametrize(("kind", "error"), [pytest.param("fp16", 1e-3, marks=pytest.mark.slow), ("bf16", 1e-2), ("powersgd", 0.2)])
+@pytest.mark.parametrize(
+    ("kind", "error"),
+    [pytest.param("fp16", 1e-3, marks=pytest.mark.slow), ("bf16", 1e-2), ("powersgd", 0.2)],
+)
 def test_compressed_gradients_are_close_and_restart_exactly(tmp_path, kind, error):
     x, y = blobs()
     rows = table(features=x, label=y)

@@ -12,7 +12,7 @@ from tests.faults import Diary
 from tests.kits import torch_kit as kit
 from tests.torch.strategies.spreading import TWO_AXES, assert_as_ddp, awkward_rows, demanding
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.heavy]
 
 PAIRS = {"pairs.*.up": "colwise", "pairs.*.gate": "colwise", "pairs.*.down": "rowwise"}
 
