@@ -25,6 +25,9 @@ os.environ.update(
 )
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
+# Two lanes run at once, and a thread that spins while it waits would take the other's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 gc.set_threshold(50_000)  # Collections take a sixth of the time that a framework's import does.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

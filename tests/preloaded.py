@@ -7,7 +7,10 @@ from importlib import import_module
 from spark_dl_ml._worker import gpus
 
 _BY_FRAMEWORK = {
-    "torch": ("torch._dynamo", "torchmetrics", "spark_dl_ml._torch.training.framework"),
+    "torch": (
+        *("torch._dynamo", "torch.distributed.optim", "torchmetrics"),
+        "spark_dl_ml._torch.training.framework",
+    ),
     "keras": ("keras",),
 }
 
@@ -17,7 +20,7 @@ for framework in [] if gpus.visible() else os.environ.get("TESTED_FRAMEWORKS", "
     for module in _BY_FRAMEWORK[framework]:
         import_module(module)
 marked = [] if gpus.visible() else os.environ.get("TESTED_IMPORTS", "").split()
-for module in (*marked, "pytest", "spark_dl_ml._ml.estimator"):
+for module in (*marked, "pytest", "pyarrow.pandas_compat", "spark_dl_ml._ml.estimator"):
     import_module(module)
 gc.freeze()
 gc.enable()

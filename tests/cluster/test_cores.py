@@ -70,7 +70,6 @@ def test_a_large_network_takes_the_cores_that_it_has_to_itself(spark, kit, estim
 
 
 @pytest.mark.heavy
-@pytest.mark.slow
 @pytest.mark.one_framework
 def test_trials_that_each_ask_for_all_cores_take_turns(df, kit, estimator, threads, tmp_path):
     def alone(**_):

@@ -174,7 +174,6 @@ def test_run_shows_the_output_at_the_end(capsys):
     assert capsys.readouterr().out == "[rank 0] hello\n[rank 1] hello\n"
 
 
-@pytest.mark.slow
 @pytest.mark.one_framework
 def test_the_wait_for_slots_ends_at_the_timeout(df, estimator):
     with pytest.raises(ConfigError, match="numWorkers is 3.*in 3 seconds"):

@@ -179,7 +179,6 @@ class TestWholeGpusOnlyForTraining:
         with pytest.raises(ConfigError, match="numWorkers is 3.*only 2"):
             run(visible, numWorkers=3)
 
-    @pytest.mark.slow
     @pytest.mark.one_framework
     def test_spark_reserves_the_cores_that_a_fit_takes(self, df, kit, estimator, monkeypatch):
         def what_spark_gave(job, read, rank):
@@ -221,7 +220,6 @@ class TestWholeGpusOnlyForTraining:
         assert_same_weights(kit.weights(model.getModel()), plain)
 
 
-@pytest.mark.slow
 class TestFractionsOfGpus:
     @pytest.fixture(scope="class")
     def spark(self, tmp_path_factory):
@@ -335,7 +333,6 @@ class TestDynamicAllocation:
         with pytest.raises(ConfigError, match="numWorkers is 4.*maxExecutors allows only 3"):
             estimator(numWorkers=4).fit(df)
 
-    @pytest.mark.slow
     @pytest.mark.one_framework
     def test_a_killed_executor_is_replaced(self, kit, check_fit, tmp_path):
         def kill_once(rank, epoch, **_):

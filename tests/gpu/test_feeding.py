@@ -96,7 +96,6 @@ def test_scoring_hands_over_bytes_and_copies_them_to_the_gpu(monkeypatch):
     assert sum(each.nbytes for each in copied if each.ndim == 4) == PIXELS.nbytes
 
 
-@pytest.mark.slow
 def test_texts_are_grouped_by_length_and_give_the_padded_batchs_gradient():
     transformers = pytest.importorskip("transformers")
     tokenizers = pytest.importorskip("tokenizers")

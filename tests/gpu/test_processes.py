@@ -112,14 +112,12 @@ def test_a_fit_frees_the_memory_that_it_took(df, tmp_path):
     assert after - before < (large - before) / 100
 
 
-@pytest.mark.slow
 def test_a_fit_and_a_transform_on_the_cpu_touch_no_gpu(df, witness):
     model = estimator(device="cpu", callbacks=[after_epoch(witness)]).fit(df)
     assert list(witness.read().values()) == [{"gpu": "", "context": False, "backend": None}]
     assert len(model.setDevice("cpu").transform(df).collect()) == 60
 
 
-@pytest.mark.slow
 def test_a_file_that_was_added_to_spark_is_found(spark, tmp_path):
     (tmp_path / "offset.txt").write_text("7")
     spark.sparkContext.addFile(str(tmp_path / "offset.txt"))

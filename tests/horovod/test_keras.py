@@ -5,6 +5,7 @@ import pytest
 
 import spark_dl_ml.horovod as hvd
 from tests.dataframes import assert_same_weights, blobs, frame, values
+from tests.tables import table
 
 pytestmark = pytest.mark.keras
 
@@ -61,7 +62,9 @@ def test_its_conventions_hold(rows, tmp_path):
 @pytest.mark.parametrize(
     ("mode", "kept"), [pytest.param("auto", 3, marks=pytest.mark.slow), ("max", 1)]
 )
-def test_the_checkpoint_callback_chooses_the_epoch(rows, mode, kept):
+def test_the_checkpoint_callback_chooses_the_epoch(mode, kept):
+    rows = table(features=X, y=np.eye(3)[Y.astype(int)], val=np.arange(28) >= 24)
+
     def fit(**params):
         network = kit.mlp(4, 3, last="softmax")
         given = {"model": network, "optimizer": "sgd", "loss": "categorical_crossentropy"}

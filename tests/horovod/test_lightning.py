@@ -90,7 +90,6 @@ def test_a_model_checkpoint_has_its_best_epoch_returned(tmp_path):
     assert_same_weights(kit.weights(network), kit.weights(Old.load_from_checkpoint(file)), 0)
 
 
-@pytest.mark.slow
 def test_gradients_may_be_compressed_and_a_plain_module_trains_too():
     rows = table(**COLUMNS)
     halved = kit.weights(

@@ -13,6 +13,7 @@ import spark_dl_ml.horovod as hvd
 from spark_dl_ml import ConfigError, DataError
 from spark_dl_ml.horovod import lightning
 from tests.dataframes import assert_same_weights, blobs, frame, values
+from tests.tables import table
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -111,8 +112,8 @@ def test_every_param_is_a_typed_keyword(cls):
     cls(**dict.fromkeys(keywords.__annotations__))  # Most of Horovod's defaults are None.
 
 
-@pytest.mark.heavy
-def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):
+def test_a_run_id_resumes_for_so_many_more_epochs(tmp_path):
+    rows = table(features=X, y=Y)
     estimator = simple(store=hvd.Store.create(tmp_path), epochs=2, validation=0.2, random_seed=3)
     first = estimator.fit(rows)
     second = estimator.setRunId(first.getRunId()).fit(rows)
@@ -121,7 +122,7 @@ def test_a_run_id_resumes_for_so_many_more_epochs(rows, tmp_path):
     assert [each["epoch"] for each in second.getHistory()] == [0, 1]
     assert estimator.fit(rows, {estimator.batch_size: 4}).getRunId() != first.getRunId()
     with pytest.raises(ConfigError, match="run_id .* its own rows.*getModel"):
-        estimator.fit(rows.limit(20))
+        estimator.fit(table(features=X[:20], y=Y[:20]))
 
 
 @pytest.mark.heavy

@@ -76,7 +76,6 @@ def test_one_rank_stops_all_within_an_epoch_and_may_predict_alone():
     assert [each["rows"] for each in model.history] == [30]
 
 
-@pytest.mark.slow
 def test_a_search_ranks_by_the_weights_that_early_stopping_puts_back(df):
     stop = keras.callbacks.EarlyStopping(mode="max", patience=2, restore_best_weights=True)
     net = KerasEstimator(model=mlp(4, 3), loss=LOSSES["classes"], callbacks=[stop], verbose=0)

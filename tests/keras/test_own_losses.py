@@ -100,7 +100,6 @@ def test_a_vae_trains_on_two_workers_and_gives_its_codes():
         np.testing.assert_allclose(codes, plain.encoder.predict(X[:40], verbose=0)[0], atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_vae_goes_on_from_its_checkpoint(tmp_path):
     net, rows = KerasEstimator(model=build_vae, **SGD), table(features=X)
     whole = net.fit(rows)

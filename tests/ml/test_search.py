@@ -79,7 +79,6 @@ def test_cancelling_its_job_group_ends_a_search(spark, df, kit, estimator, tmp_p
 
 
 @pytest.mark.heavy
-@pytest.mark.slow
 @pytest.mark.one_framework
 def test_every_candidate_gets_min_epochs(df, estimator):
     net = estimator(epochs=3)

@@ -25,7 +25,6 @@ def test_a_saved_fit_is_exported(df, kit, estimator, tmp_path):
 
 
 @pytest.mark.slow_on_keras
-@pytest.mark.slow
 def test_a_wrapped_network_learns_its_inputs_from_rows(spark, kit, tmp_path):
     def keywords(columns):
         return dict(zip(("ids", "mask"), PadSequences()(columns), strict=True))
@@ -49,7 +48,7 @@ def test_int8_scores_nearly_as_floats_do_at_any_batch_size(df, kit):
     assert 1e-5 < np.abs(errors).max() < 0.05
 
 
-def test_int8_is_refused_where_it_cannot_run(df, kit):
+def test_int8_is_refused_where_it_cannot_run(rows, kit):
     model = kit.Model(model=kit.mlp(4, 3), precision="int8", device="cuda")
     with pytest.raises(ConfigError, match="'int8' is (only for a TorchModel|for CPUs)"):
-        model.transform(df)
+        model.transform(rows)

@@ -111,13 +111,13 @@ def test_weights_move_the_prediction(kit, estimator):
 
 
 @pytest.mark.slow_on_keras
-def test_the_seed_decides_the_weights(df, kit, estimator):
+def test_the_seed_decides_the_weights(rows, kit, estimator):
     def build():
         return kit.mlp(4, 8, 3, dropout=0.3, seed=None)
 
     def fit(seed):
         params = {"batchSize": 16, "validationFraction": 0.3, "numWorkers": 2, "epochs": 2}
-        model = estimator(model=build, seed=seed, **params).fit(df)
+        model = estimator(model=build, seed=seed, **params).fit(rows)
         assert 30 < model.history[0]["rows"] < 55
         return kit.weights(model.getModel())
 

@@ -14,7 +14,8 @@ from pyspark.ml.feature import StringIndexer, VectorSizeHint
 from pyspark.sql.functions import udf
 
 from spark_dl_ml import ConfigError, DataError, TrainingError
-from tests.dataframes import blobs, frame, wait_for
+from tests.dataframes import blobs, wait_for
+from tests.tables import table
 
 
 @pytest.fixture
@@ -94,19 +95,17 @@ def test_a_loss_that_captures_the_session_is_named(spark, df, estimator):
         ({"label": [0.0, None, 1.0]}, {}, "'label' holds a null.*handleInvalid"),
     ],
 )
-def test_bad_values_get_a_remedy(spark, estimator, tmp_path, columns, params, words):
+def test_bad_values_get_a_remedy(estimator, tmp_path, columns, params, words):
     x, y = blobs(3)
     with pytest.raises(DataError, match=words):
-        estimator(storePath=tmp_path, **params).fit(
-            frame(spark, **{"features": x, "label": y} | columns)
-        )
+        estimator(storePath=tmp_path, **params).fit(table(**{"features": x, "label": y} | columns))
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow_on_keras
-def test_binary_labels_outside_0_to_1_are_refused(spark, kit, estimator):
+def test_binary_labels_outside_0_to_1_are_refused(kit, estimator):
     with pytest.raises(DataError, match="from -1 to 1.*0 to 1"):
-        estimator("binary", model=kit.mlp(1, 1)).fit(frame(spark, features=[1, 2], label=[-1, 1]))
+        estimator("binary", model=kit.mlp(1, 1)).fit(table(features=[1, 2], label=[-1, 1]))
 
 
 @pytest.mark.slow_on_keras

@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from pyspark.ml import Pipeline
@@ -17,6 +18,7 @@ from pyspark.ml.tuning import CrossValidator
 from spark_dl_ml import ConfigError, DataError, TrainingError
 from tests.dataframes import assert_same_weights, blobs, frame, wait_for
 from tests.faults import Diary, assert_same_fit
+from tests.tables import table
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -130,24 +132,26 @@ def test_a_schedule_is_laid_out_anew_for_more_epochs(rows, kit, estimator, tmp_p
 
 
 @pytest.mark.slow_on_keras
-def test_another_fits_checkpoint_is_refused_and_kept(spark, df, kit, estimator, tmp_path):
+def test_another_fits_checkpoint_is_refused_and_kept(rows, kit, estimator, tmp_path):
     usual = {"checkpointPath": tmp_path, "epochs": 2, "validationFraction": 0.2}
     usual["model"] = kit.mlp(4, 8, 3, dropout=0.5)
-    estimator(**usual).fit(df)
+    estimator(**usual).fit(rows)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     x, y = blobs()
+    order = np.argsort(y)
+    by_label = table(features=x[order], label=y[order])
     x[7, 2] += 1e-3
-    for params, rows, words in [
-        ({"model": kit.mlp(4, 9, 3)}, df, "another fit: its network"),
-        ({"model": kit.mlp(4, 8, 3, dropout=0.1)}, df, "its network"),
-        ({"learningRate": 0.5}, df, "its learningRate is None, and this one's is 0.5"),
-        ({}, frame(spark, features=x, label=y), "its data is 60 rows"),
-        ({"model": kit.mlp(4, 8, 3, dropout=0.5, seed=5)}, df, "other starting weights"),
-        ({}, df.orderBy("label"), "validationFraction would now hold out"),
-        ({"epochs": 1}, df, "epochs is 1.*after 2 epochs"),
+    for params, given, words in [
+        ({"model": kit.mlp(4, 9, 3)}, rows, "another fit: its network"),
+        ({"model": kit.mlp(4, 8, 3, dropout=0.1)}, rows, "its network"),
+        ({"learningRate": 0.5}, rows, "its learningRate is None, and this one's is 0.5"),
+        ({}, table(features=x, label=y), "its data is 60 rows"),
+        ({"model": kit.mlp(4, 8, 3, dropout=0.5, seed=5)}, rows, "other starting weights"),
+        ({}, by_label, "validationFraction would now hold out"),
+        ({"epochs": 1}, rows, "epochs is 1.*after 2 epochs"),
     ]:
         with pytest.raises(ConfigError, match=words):
-            estimator(**usual | params).fit(rows)
+            estimator(**usual | params).fit(given)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 

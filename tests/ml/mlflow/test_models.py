@@ -141,8 +141,8 @@ def test_format_version_2_is_served():
 
 
 @pytest.mark.one_framework
-def test_a_served_null_is_null_and_a_missing_column_is_an_error(df, estimator, run):
-    logged = estimator(handleInvalid="keep").fit(df).logModel("net")
+def test_a_served_null_is_null_and_a_missing_column_is_an_error(rows, estimator, run):
+    logged = estimator(handleInvalid="keep").fit(rows).logModel("net")
     served, output = mlflow.pyfunc.load_model(logged.model_uri), io.StringIO()
     predictions_to_json(served.predict(pd.DataFrame({"features": [[1.0] * 4, None]})), output)
     first, second = json.loads(output.getvalue())["predictions"]

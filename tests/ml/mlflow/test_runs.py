@@ -51,14 +51,14 @@ def test_the_first_fit_logs_into_the_run_while_it_trains(df, kit, estimator, run
     assert not children(run)
 
 
-def test_later_fits_are_children_unless_logging_is_off(df, kit, estimator, run):
+def test_later_fits_are_children_unless_logging_is_off(rows, kit, estimator, run):
     net = estimator()
-    net.fit(df, {net.logToMlflow: False})
+    net.fit(rows, {net.logToMlflow: False})
     assert not mlflow.get_run(run.info.run_id).data.params
     for seed in (1, 2):
-        net.fit(df, {net.seed: seed})
+        net.fit(rows, {net.seed: seed})
     with pytest.raises(TrainingError):
-        net.setCallbacks([kit.after_epoch(lambda **_: 1 / 0)]).fit(df)
+        net.setCallbacks([kit.after_epoch(lambda **_: 1 / 0)]).fit(rows)
     assert mlflow.get_run(run.info.run_id).data.params["seed"] == "1"
     found = [(each.data.params["seed"], each.info.status) for each in children(run)]
     assert found == [("2", "FINISHED"), ("0", "FAILED")]
@@ -83,10 +83,10 @@ def test_a_logged_model_has_the_params_and_metrics_of_its_own_fit(rows, estimato
     assert record(estimator(logToMlflow=False).fit(rows)).params == {"note": "1"}
 
 
-def test_a_copy_does_not_log_into_a_run_that_has_ended(df, estimator, run):
+def test_a_copy_does_not_log_into_a_run_that_has_ended(rows, estimator, run):
     copied = estimator().copy()
     mlflow.end_run()
-    copied.fit(df)
+    copied.fit(rows)
     assert not children(run)
 
 
@@ -117,13 +117,13 @@ def test_a_paused_trial_keeps_one_run(df, estimator, run):
     assert {each.info.status for each in children(run)} == {"FINISHED"}
 
 
-def test_a_silent_server_costs_a_warning(df, estimator, run, monkeypatch):
+def test_a_silent_server_costs_a_warning(rows, estimator, run, monkeypatch):
     monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         with pytest.warns(UserWarning, match="MLflow's record of this fit is incomplete"):
-            assert len(estimator(epochs=2).fit(df).history) == 2
+            assert len(estimator(epochs=2).fit(rows).history) == 2
 
 
 @pytest.mark.spark
