@@ -1,18 +1,26 @@
 """For each Param of each stage, changes that a user must be able to tell from no change.
 
-Several rows for one Param set it beside each Param that could shadow it.
+Several rows for one Param set it beside each Param that could shadow it. Where the right result
+can be computed, a row `gives` it.
 """
 
 import os
 import signal
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 import spark_dl_ml.horovod as hvd
 from spark_dl_ml import Callback
+from tests.dataframes import blobs, softmax
+
+X, Y = blobs()
+ODD = np.arange(60) % 2
+COLUMNS = {"features": X, "other": -X, "holes": np.where(X > 4, np.nan, X), "label": Y}
+COLUMNS |= {"odd": ODD, "contrary": (Y + ODD) % 3, "skewed": Y * ODD}
 
 
 @dataclass
@@ -21,6 +29,8 @@ class Change:
 
     value: Any
     beside: dict[str, Any] = field(default_factory=dict)
+    gives: Callable[[], dict[str, Any]] = dict
+    """Computes the right values of output columns, and of entries of the history."""
 
 
 class Refused(Change):
@@ -36,6 +46,9 @@ HELD_OUT = {"validationIndicatorCol": "odd"}
 # The held-out rows have other labels, so training makes their loss worse.
 WORSENING = HELD_OUT | {"labelCol": "contrary", "epochs": 4, "learningRate": 0.1}
 TWO = {"numWorkers": 2}
+RATE = 0.1
+HALVES = np.split(np.arange(60), 2)
+"""The batches of an epoch that is not shuffled."""
 
 
 def doubled(columns):
@@ -46,16 +59,54 @@ def twice(model, x):
     return 2 * model(x)
 
 
+def by_sgd(kit, network, x=X, y=Y, batches=HALVES * 2, rates=None, weight=None, **how):
+    """Train a linear classifier in NumPy, and return its scores for `x`.
+
+    `how` may have `momentum`, `clip`, `augment`, and a `factor` for each row's loss.
+    """
+    bias, *rows = kit.predict(network, np.eye(5, 4, -1, dtype=np.float32)).astype(float)
+    matrix, velocity = np.vstack([rows - bias, bias]), 0
+    factor = np.ones(len(x)) * how.get("factor", 1)
+    inputs = np.c_[how.get("augment", np.asarray)(x), np.ones(len(x))]
+    for batch, rate in zip(batches, rates or [RATE] * len(batches), strict=True):
+        each = np.ones(len(batch)) if weight is None else weight[batch]
+        share = each / each.sum() * kit.mean_of_weighted(np.ones(len(batch)), each) * factor[batch]
+        errors = softmax(inputs[batch] @ matrix) - np.eye(3)[y[batch].astype(int)]
+        gradient = inputs[batch].T @ (errors * share[:, None])
+        gradient *= min(1, how.get("clip", np.inf) / np.linalg.norm(gradient))
+        velocity = how.get("momentum", 0) * velocity + gradient
+        matrix = matrix - rate * velocity
+    return np.c_[x, np.ones(len(x))] @ matrix
+
+
+def scores(kit, *sizes, x=X):
+    return kit.predict(kit.mlp(*sizes), x)
+
+
 def of_output_params(kit):
     binary = {"model": kit.mlp(4, 2)} | CLASSES
     regression = {"model": kit.mlp(4, 1), "task": "regression"}
     return {
-        "predictionCol": [Change("p"), Change("")],
-        "probabilityCol": [Change("p", CLASSES), Warned("p", regression)],
-        "rawPredictionCol": [Change("p", CLASSES), Warned("p", regression)],
-        "threshold": [Change(0.01, binary), Warned(0.9, CLASSES), Warned(0.9, regression)],
+        "predictionCol": [Change("p", {}, lambda: {"p": scores(kit, 4, 3)}), Change("")],
+        "probabilityCol": [
+            Change("p", CLASSES, lambda: {"p": softmax(scores(kit, 4, 3))}),
+            Warned("p", regression),
+        ],
+        "rawPredictionCol": [
+            Change("p", CLASSES, lambda: {"p": scores(kit, 4, 3)}),
+            Warned("p", regression),
+        ],
+        "threshold": [
+            Change(0.01, binary, lambda: {"prediction": softmax(scores(kit, 4, 2))[:, 1] > 0.01}),
+            Warned(0.9, CLASSES),
+            Warned(0.9, regression),
+        ],
         "thresholds": [
-            Change([0.01, 1, 1], CLASSES),
+            Change(
+                [0.01, 1, 1],
+                CLASSES,
+                lambda: {"prediction": (softmax(scores(kit, 4, 3)) / [0.01, 1, 1]).argmax(1)},
+            ),
             Refused([0.5, 0.5], binary | {"threshold": 0.2}),
             Warned([1], regression),
         ],
@@ -67,16 +118,28 @@ def of_output_params(kit):
 
 
 def of_models(kit):
-    network, layer, _ = kit.with_a_named_layer()
+    def predicts(x, then=np.asarray):
+        return lambda: {"prediction": then(scores(kit, 4, 3, x=x))}
+
+    network, layer, first = kit.with_a_named_layer()
     centring = kit.linear_then(4, 3, lambda ops, x: x - ops.mean(x, 0))
     return of_output_params(kit) | {
-        "featuresCol": [Change("other"), Refused("other", {"featuresCols": ["features"]})],
-        "featuresCols": [Change(["other"]), Refused(["other"], {"featuresCol": "features"})],
+        "featuresCol": [
+            Change("other", {}, predicts(-X)),
+            Refused("other", {"featuresCols": ["features"]}),
+        ],
+        "featuresCols": [
+            Change(["other"], {}, predicts(-X)),
+            Refused(["other"], {"featuresCol": "features"}),
+        ],
         "inputShapes": [Refused([[5]]), Refused([[5]], {"preprocess": doubled})],
         "inputTypes": [Refused(["int64"]), Refused(["int64"], {"preprocess": doubled})],
-        "preprocess": [Change(doubled)],
-        "task": [Change("multilabel"), Warned("multilabel", {"predictStep": twice})],
-        "predictStep": [Change(twice)],
+        "preprocess": [Change(doubled, {}, predicts(2 * X))],
+        "task": [
+            Change("multilabel", {}, predicts(X, lambda z: z > 0)),
+            Warned("multilabel", {"predictStep": twice}),
+        ],
+        "predictStep": [Change(twice, {}, predicts(X, lambda z: 2 * z))],
         "outputSchema": [
             Refused("string"),
             Refused("string", {"predictStep": twice, "inputShapes": [[4]]}),
@@ -89,7 +152,7 @@ def of_models(kit):
             Refused("bf16", {"model": kit.in_float64()}),
         ],
         "outputLayer": [
-            Change(layer, {"model": network}),
+            Change(layer, {"model": network}, lambda: {"prediction": kit.predict(first, X)}),
             Refused(layer, {"model": network, "predictStep": twice}),
         ],
         "inferenceBatchSize": [Change(7, {"model": centring})],
@@ -111,61 +174,115 @@ def of_estimators(kit, folder):
     def build(width=8):
         return kit.mlp(4, width, 3, seed=None)
 
+    def as_in_numpy(value, beside=None, **how):
+        """A change to plain SGD, whose result is that of `by_sgd(**how)`."""
+        plain = {"model": linear, "optimizer": "sgd", "learningRate": RATE, "shuffle": False}
+        beside = plain | CLASSES | (beside or {})
+        return Change(value, beside, lambda: {"rawPrediction": by_sgd(kit, linear, **how)})
+
+    def epochs(count):
+        return lambda: {"epoch": range(1, count + 1)}
+
+    linear, by_class = kit.mlp(4, 3), np.array([1.0, 2.0, 3.0])
+    cosine = [RATE * (1 + np.cos(np.pi * step / 4)) / 2 for step in range(4)]
+    skewed = COLUMNS["skewed"]
+    balanced = (20 / np.bincount(skewed.astype(int)))[skewed.astype(int)]
     regression = {"model": kit.mlp(4, 1), "loss": "mse"}
     binary = {"model": kit.mlp(4, 2), "labelCol": "odd"}
     two_labels = {"model": kit.two_heads(), "labelCols": ["label", "odd"]}
     instance, rate = {"optimizer": kit.sgd(0.5)}, kit.RATE_ARGUMENT
     watching = {"callbacks": [kit.after_epoch(stop_if_staged)]}
     patient = WORSENING | {"earlyStoppingPatience": 1}
-    return of_models(kit) | {
-        "model": [Change(kit.mlp(4, 3))],
+    # What a Model gives for these is known only for a network that is not trained.
+    of_scoring = {
+        name: [replace(each, gives=dict) for each in rows] for name, rows in of_models(kit).items()
+    }
+    return of_scoring | {
+        "model": [as_in_numpy(linear, {"model": kit.mlp(4, 8, 3)})],
+        "featuresCol": [as_in_numpy("other", x=-X), *of_scoring["featuresCol"][1:]],
+        "featuresCols": [as_in_numpy(["other"], x=-X), *of_scoring["featuresCols"][1:]],
+        "preprocess": [as_in_numpy(doubled, x=2 * X)],
         "modelParams": [Change({"width": 3}, {"model": build}), Refused({"width": 3})],
-        "loss": [Change(kit.class_weighted([1.0, 2.0, 3.0]))],
-        "lossWeights": [Change([2]), Change([1, 3], two_labels | {"loss": ["classes", "mse"]})],
-        "optimizer": [Change("sgd"), Change(kit.sgd(0.9), instance)],
+        "loss": [
+            as_in_numpy(kit.class_weighted(by_class.tolist()), factor=by_class[Y.astype(int)])
+        ],
+        "lossWeights": [
+            as_in_numpy([2], factor=2),
+            Change([1, 3], two_labels | {"loss": ["classes", "mse"]}),
+        ],
+        "optimizer": [
+            as_in_numpy("sgd", {"optimizer": "adam"}),
+            as_in_numpy(kit.sgd(0.9), instance, momentum=0.9),
+        ],
         "optimizerParams": [
-            Change({"momentum": 0.9}, {"optimizer": "sgd"}),
-            Change({"momentum": 0.9}, instance),
+            as_in_numpy({"momentum": 0.9}, momentum=0.9),
+            as_in_numpy({"momentum": 0.9}, instance, momentum=0.9),
             Warned({rate: 0.5}, {"learningRate": 0.1}),
         ],
         "learningRate": [
-            *(Change(0.3, each) for each in ({}, instance, {"optimizerParams": {rate: 0.5}})),
-            *(Change(0.3, {"lrScheduler": each}) for each in ("cosine", "one_cycle", "plateau")),
+            as_in_numpy(0.3, rates=[0.3] * 4),
+            as_in_numpy(0.3, instance | {"learningRate": None}, rates=[0.3] * 4, momentum=0.5),
+            Change(0.3, {"optimizerParams": {rate: 0.5}}),
+            as_in_numpy(0.3, {"lrScheduler": "cosine"}, rates=[3 * each for each in cosine]),
+            as_in_numpy(0.3, {"lrScheduler": "plateau"}, rates=[0.3] * 4),
+            Change(0.3, {"lrScheduler": "one_cycle"}),
         ],
-        "lrScheduler": [Change("cosine"), Change("cosine", instance)],
+        "lrScheduler": [as_in_numpy("cosine", rates=cosine), Change("cosine", instance)],
         "lrSchedulerParams": [
             Change(kit.ALWAYS_ON_A_PLATEAU, {"lrScheduler": "plateau", "epochs": 3}),
             Refused(kit.ALWAYS_ON_A_PLATEAU),
         ],
-        "warmup": [Change(2), Change(0.5, {"lrScheduler": "cosine"}), Change(2, instance)],
-        "stepsPerEpoch": [Change(1)],
-        "augment": [Change(abs), Change(abs, {"preprocess": doubled})],
+        "warmup": [
+            as_in_numpy(2, rates=[0, RATE / 2, RATE, RATE]),
+            as_in_numpy(0.5, {"lrScheduler": "cosine"}, rates=[0, RATE / 2, RATE, RATE / 2]),
+            Change(2, instance),
+        ],
+        "stepsPerEpoch": [as_in_numpy(1, batches=HALVES)],
+        "augment": [
+            as_in_numpy(abs, augment=abs),
+            as_in_numpy(abs, {"preprocess": doubled}, x=2 * X, augment=abs),
+        ],
         "classWeight": [
-            Change({0: 2}),
-            Change("balanced", {"labelCol": "skewed"}),
+            as_in_numpy({0: 2}, weight=np.where(Y == 0, 2, 1)),
+            as_in_numpy("balanced", {"labelCol": "skewed"}, y=skewed, weight=balanced),
             Refused({0: 2}, regression),
         ],
-        "metrics": [Change(["accuracy"])],
-        "callbacks": [Change([kit.after_epoch(lambda **_: True)])],
-        "epochs": [Change(3)],
-        "batchSize": [Change(20)],
+        "metrics": [
+            Change(
+                ["accuracy"],
+                {"model": linear, "learningRate": 0},
+                lambda: {"accuracy": [np.mean(kit.predict(linear, X).argmax(1) == Y)] * 2},
+            )
+        ],
+        "callbacks": [Change([kit.after_epoch(lambda **_: True)], {}, epochs(1))],
+        "epochs": [as_in_numpy(3, batches=HALVES * 3)],
+        "batchSize": [as_in_numpy(20, batches=np.split(np.arange(60), 3) * 2)],
         "accumulationSteps": [Change(2, {"model": kit.mlp(4, 8, 3, batch_norm=True)})],
-        "maxGradNorm": [Change(0.01, {"optimizer": "sgd"}), Change(0.01, instance)],
+        "maxGradNorm": [
+            as_in_numpy(0.01, clip=0.01),
+            as_in_numpy(0.01, instance, clip=0.01, momentum=0.5),
+        ],
         "compile": [Refused("cuda_graph")],
-        "shuffle": [Change(False)],
+        "shuffle": [as_in_numpy(False, {"shuffle": True})],
         "seed": [
             Change(1),
             Change(1, {"shuffle": False, "model": build}),
             Change(1, {"shuffle": False, "model": kit.mlp(4, 8, 3, dropout=0.5)}),
             Change(1, {"shuffle": False, "validationFraction": 0.5}),
         ],
-        "labelCol": [Change("odd"), Refused("odd", {"labelCols": ["label"]})],
-        "labelCols": [Change(["odd"]), Refused(["odd"], {"labelCol": "label"})],
-        "weightCol": [Change("odd"), Change("odd", {"loss": kit.class_weighted([1.0, 2.0, 3.0])})],
-        "validationIndicatorCol": [Change("odd"), Refused("odd", {"validationFraction": 0.5})],
+        "labelCol": [as_in_numpy("odd", y=ODD), Refused("odd", {"labelCols": ["label"]})],
+        "labelCols": [as_in_numpy(["odd"], y=ODD), Refused(["odd"], {"labelCol": "label"})],
+        "weightCol": [
+            as_in_numpy("odd", weight=ODD),
+            Change("odd", {"loss": kit.class_weighted([1.0, 2.0, 3.0])}),
+        ],
+        "validationIndicatorCol": [
+            as_in_numpy("odd", batches=[np.arange(0, 60, 2)] * 2),
+            Refused("odd", {"validationFraction": 0.5}),
+        ],
         "validationFraction": [Change(0.5), Refused(0.5, HELD_OUT)],
         "earlyStoppingPatience": [Change(1, WORSENING), Refused(1)],
-        "earlyStoppingMetric": [Change("loss", patient), Warned("loss", WORSENING)],
+        "earlyStoppingMetric": [Change("loss", patient, epochs(4)), Warned("loss", WORSENING)],
         "greaterIsBetter": [Change(True, patient), Warned(True, WORSENING)],
         "probabilityCol": [Change("p"), Warned("p", regression)],
         "rawPredictionCol": [Change("p"), Warned("p", regression)],
@@ -253,16 +370,20 @@ def of_keras_estimators(kit):
     return {"customObjects": [Change({"mine": weighted}, mine)]}
 
 
-def of_lightning_estimators(kit, folder):
+def of_lightning_estimators():
     """Of the Params that its trainer reads. The driver and the loader have the others."""
     from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
     from tests.torch.lightning.modules import Classifier
 
-    shared = of_estimators(kit, folder)
-    names = ("epochs", "batchSize", "stepsPerEpoch", "augment", "shuffle", "numWorkers")
     patient = HELD_OUT | {"labelCol": "contrary", "epochs": 6}
-    return {name: shared[name][:1] for name in names} | {
+    return {
+        "epochs": [Change(3, {}, lambda: {"epoch": [1, 2, 3]})],
+        "batchSize": [Change(20)],
+        "stepsPerEpoch": [Change(1, {}, lambda: {"rows": [30, 30]})],
+        "augment": [Change(abs)],
+        "shuffle": [Change(False)],
+        "numWorkers": [Change(2)],
         "trainerParams": [Change({"gradient_clip_val": 0.01}), Refused({"devices": 2})],
         "callbacks": [Change([GradientAccumulationScheduler({0: 2})])],
         "precision": [Change("bf16"), Refused("fp16")],

@@ -19,14 +19,10 @@ from spark_dl_ml._train.fingerprints import Fingerprint
 from spark_dl_ml._train.framework import load_training
 from spark_dl_ml._train.trainer import quality_metrics
 from spark_dl_ml.horovod._params import IgnoredParam
-from tests.dataframes import blobs, frame
+from tests.dataframes import frame
 from tests.ml.params import changes
+from tests.ml.params.changes import COLUMNS
 from tests.tables import table
-
-X, Y = blobs()
-ODD = np.arange(60) % 2
-COLUMNS = {"features": X, "other": -X, "holes": np.where(X > 4, np.nan, X), "label": Y}
-COLUMNS |= {"odd": ODD, "contrary": (Y + ODD) % 3, "skewed": Y * ODD}
 
 # For these, Keras has code of its own.
 QUICK_ON_KERAS = {"optimizerParams", "learningRate", "maxGradNorm", "lossWeights"}
@@ -39,6 +35,13 @@ def names(*stages):
 
 def added_by(model):
     return model.transform(table(**COLUMNS)).rows.drop_columns(list(COLUMNS)).to_pydict()
+
+
+def seen_of_fit(kit, model):
+    """The weights, and the history by entry, without its timings."""
+    keys = ["epoch", "rows", *quality_metrics(model.history[0])]
+    history = {key: [each.get(key) for each in model.history] for key in keys}
+    return history | {"weights": [each.tolist() for each in kit.weights(model.getModel())]}
 
 
 def check(name, rows, result_of):
@@ -57,6 +60,8 @@ def check(name, rows, result_of):
                 warnings.simplefilter("always")
                 before, result = result_of(change.beside), result_of(changed)
             assert result != before, change
+            for key, right in change.gives().items():
+                np.testing.assert_allclose(result[key], right, atol=1e-5, err_msg=str(change))
             assert not [each for each in caught if re.match(f"{name} does", str(each.message))]
 
 
@@ -74,9 +79,8 @@ def wide(spark):
 def fit_and_score(kit, estimator, capsys):
     def result_of(params, rows=None):
         model = estimator(**{"epochs": 2, "batchSize": 30} | params).fit(rows or table(**COLUMNS))
-        weights = [each.tolist() for each in kit.weights(model.getModel())]
         lines = capsys.readouterr().err.count("\n")
-        return weights, list(map(quality_metrics, model.history)), added_by(model), lines
+        return seen_of_fit(kit, model) | added_by(model) | {"lines": lines}
 
     return result_of
 
@@ -139,14 +143,14 @@ def test_what_only_the_keras_estimator_has(name):
 @pytest.mark.heavy
 @pytest.mark.one_framework
 @pytest.mark.imports("spark_dl_ml._torch.lightning.framework")
-def test_the_lightning_estimator(kit, tmp_path):
+def test_the_lightning_estimator(kit):
     def result_of(params):
         usual = {"model": modules.Classifier(), "epochs": 2, "batchSize": 30, "verbose": 0}
         model = dl.LightningEstimator(**usual | params).fit(table(**COLUMNS))
-        return [each.tolist() for each in kit.weights(model.getModel())]
+        return seen_of_fit(kit, model)
 
     modules = pytest.importorskip("tests.torch.lightning.modules")
-    rows = changes.of_lightning_estimators(kit, tmp_path)
+    rows = changes.of_lightning_estimators()
     assert set(names(dl.LightningEstimator)) <= {*rows, *SHARED}
     for name in rows:
         check(name, rows, result_of)
