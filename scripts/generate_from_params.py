@@ -76,7 +76,7 @@ def with_imports(docstring: str, code: str) -> str:
 def stub_lines(cls: type[HasParams]) -> Iterator[str]:
     """Describe the accessors that no base's stub has, and for a stage its keywords too."""
     name, params = stub_name(cls), cls._declared_params()
-    methods = []
+    methods, base = [], ""
     if issubclass(cls, Estimator | Transformer):
         yield f"class {name}Keywords(TypedDict, total=False):"
         for param in params.values():
@@ -87,10 +87,11 @@ def stub_lines(cls: type[HasParams]) -> Iterator[str]:
         methods.append(f"__init__(self, {others and '*, '}{others}{keywords}) -> None")
         if cls.setParams is HasParams.setParams:
             methods.append(f"setParams(self, {keywords}) -> Self")
+            base = f"({source_of(HasParams)})"  # So that mypy takes that for an override.
     covered = {
         (param.name, param.convert)
-        for base in filter(stub_name, cls.__mro__[1:])
-        for param in base._declared_params().values()
+        for parent in filter(stub_name, cls.__mro__[1:])
+        for param in parent._declared_params().values()
     }
     for param in params.values():
         if (param.name, param.convert) in covered:
@@ -102,7 +103,7 @@ def stub_lines(cls: type[HasParams]) -> Iterator[str]:
             methods.append(f"{getter}(self) -> {source_of(gives)}")
         if getattr(cls, setter).__name__ == "setter":
             methods.append(f"{setter}(self, value: {source_of(takes, optional=True)}) -> Self")
-    yield f"class {name}:"
+    yield f"class {name}{base}:"
     yield from [f"    def {each}: ..." for each in methods] or ["    pass"]
     yield ""
 
@@ -111,8 +112,9 @@ def stub_files(classes: list[type[HasParams]]) -> tuple[str, str]:
     """Return what editors read, and the empty classes that stand for it at run time."""
     typed = "\n".join(line for cls in filter(stub_name, classes) for line in stub_lines(cls))
     empty = "\n".join(f"class {name}: ..." for name in re.findall(r"^class (\w+)", typed, re.M))
+    docstring = "The Params' keywords and accessors, for editors and type checkers."
     return (
-        with_imports("The Params' keywords and accessors, for editors and type checkers.", typed),
+        f"# mypy: disable-error-code=override\n{with_imports(docstring, typed)}",
         with_imports("Empty base classes, whose methods editors read from `stubs.pyi`.", empty),
     )
 

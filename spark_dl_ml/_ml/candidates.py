@@ -19,7 +19,7 @@ from spark_dl_ml._ml.params.converters import is_json
 
 ParamMap = dict[Param, Any]
 
-_HELD_OUT = 0.2
+_VALIDATION_FRACTION = 0.2
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Candidate:
 
     @property
     def rank_score(self) -> float | None:
+        """A score of which greater is better. None once it has failed."""
         if self.error:
             return None
         return self.score if self.greater_is_better else -self.score
@@ -87,6 +88,7 @@ class Candidate:
 
 
 def network_in(estimator: Any) -> BaseEstimator:
+    """Return the stage that trains the network: the estimator itself, or a Pipeline's last."""
     last = estimator.getStages()[-1:] if isinstance(estimator, Pipeline) else [estimator]
     if not last or not isinstance(last[0], BaseEstimator):
         raise ConfigError(
@@ -136,7 +138,7 @@ def prepare(
                 candidate.earlier, rows = fit_earlier(estimator, own)
             net = candidate.estimator = network._candidate(index, each)
             if not any(map(net.getOrDefault, ("validationIndicatorCol", "validationFraction"))):
-                net._set(validationFraction=_HELD_OUT)
+                net._set(validationFraction=_VALIDATION_FRACTION)
             candidate.fit = net._prepare(rows, workspace)
             candidate.fit.logger.note_params({f"{p.parent}.{p.name}": v for p, v in own.items()})
         except Exception as error:

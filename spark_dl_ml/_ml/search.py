@@ -1,5 +1,7 @@
 """The Spark ML stages for successive halving."""
 
+import math
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,45 +18,23 @@ from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._ml import candidates, plots
 from spark_dl_ml._ml.candidates import Candidate
 from spark_dl_ml._ml.fit.workspace import Workspace
-from spark_dl_ml._ml.halving import halve
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
-from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
-from spark_dl_ml._ml.params.converters import is_json
+from spark_dl_ml._ml.params.auto_param import AutoParam, SecretParam
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._train.metrics import greater_is_better
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def _param_map(value: dict[Param, Any]) -> dict[Param, Any]:
     if not isinstance(value, dict) or not all(isinstance(key, Param) for key in value):
         raise TypeError("Expected dicts from Params to values, as ParamGridBuilder builds.")
     for param, entry in value.items():
-        if getattr(param, "is_secret", False):
+        if isinstance(param, SecretParam):
             param.refuse_in_grid(entry)
     return dict(value)
-
-
-class SearchParams(HasParams):
-    """HalvingSearch"""
-
-    estimator = AutoParam(
-        "A TorchEstimator, a KerasEstimator, or a Pipeline that ends in one.", to.anything
-    )
-    estimatorParamMaps = AutoParam(
-        "The candidates, as ParamGridBuilder builds them.", to.list_of(_param_map)
-    )
-    metric = AutoParam("The entry of history that ranks the candidates.", to.text, "val_loss")
-    greaterIsBetter = AutoParam("If unset, the metric itself must say.", to.flag)
-    minEpochs = AutoParam("The epochs that every candidate gets.", to.whole(1), 1)
-    reductionFactor = AutoParam(
-        "Each round keeps one in so many candidates, and trains them to so many times the epochs.",
-        to.number(1),
-        3,
-    )
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 class HalvingSearchModel(Model, Persistent):
@@ -93,7 +73,7 @@ class HalvingSearchModel(Model, Persistent):
         self._facts, self.bestModel = contents.facts, contents.stages["bestModel"]
 
 
-class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], SearchParams, Persistent):
+class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], Persistent):
     """Trains all candidates briefly and side by side, then ever fewer of them for ever longer.
 
     Survivors continue from their own state, and the winner trains to the estimator's `epochs`.
@@ -103,14 +83,28 @@ class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], SearchPa
     >>> search.trials
     """
 
+    estimator = AutoParam(
+        "A TorchEstimator, a KerasEstimator, or a Pipeline that ends in one.", to.anything
+    )
+    estimatorParamMaps = AutoParam(
+        "The candidates, as ParamGridBuilder builds them.", to.list_of(_param_map)
+    )
+    metric = AutoParam("The entry of history that ranks the candidates.", to.text, "val_loss")
+    greaterIsBetter = AutoParam("If unset, the metric itself must say.", to.flag)
+    minEpochs = AutoParam("The epochs that every candidate gets.", to.whole(1), 1)
+    reductionFactor = AutoParam(
+        "Each round keeps one in so many candidates, and trains them to so many times the epochs.",
+        to.number(1),
+        3,
+    )
+
     def copy(self, extra: dict[Param, Any] | None = None) -> Self:
         copied = super().copy(extra)
         estimator = copied.getEstimator()
         return copied.setEstimator(estimator and estimator.copy(extra))
 
     def _fit(self, dataset: DataFrame) -> HalvingSearchModel:
-        estimator = self.getEstimator()
-        maps = self.getEstimatorParamMaps()
+        estimator, maps = self.getEstimator(), self.getEstimatorParamMaps()
         metric = self.getMetric()
         verbose = candidates.network_in(estimator).getVerbose()
         if not maps:
@@ -154,7 +148,7 @@ class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], SearchPa
         stages = {"estimator": params.pop("estimator")} if "estimator" in params else {}
         maps = params.pop("estimatorParamMaps", [])
         grid = [[[p.parent, p.name, value] for p, value in each.items()] for each in maps]
-        for _, name, value in (entry for each in grid for entry in each if not is_json(entry)):
+        for _, name, value in (entry for each in grid for entry in each if not to.is_json(entry)):
             raise ConfigError(
                 f"A grid is saved as JSON, but has {name}={value!r}. Search over names, numbers "
                 "and modelParams."
@@ -172,7 +166,32 @@ class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], SearchPa
             )
 
 
+def halve(
+    trials: Sequence[Candidate],
+    train: Callable[[list[Candidate], int | None], None],
+    min_epochs: int,
+    factor: float,
+) -> Candidate | None:
+    """Return the trained winner, unless all fail. `train` goes to an epoch, or to the end."""
+    alive, dropped, epoch = list(trials), list[Candidate](), min_epochs
+    while alive:
+        train([each for each in alive if not each.has_ended], epoch if len(alive) > 1 else None)
+        sound = [each for each in alive if each.rank_score is not None]
+        ranked = sorted(sound, key=lambda each: each.rank_score or 0, reverse=True)
+        if ranked and all(each.has_ended for each in ranked):
+            return ranked[0]
+        kept = max(1, min(len(alive) - 1, math.ceil(len(alive) / factor)))
+        # Candidates that differ only in when they stop are tied until the first of them does.
+        kept += sum(each.rank_score == ranked[kept - 1].rank_score for each in ranked[kept:])
+        alive, dropped = ranked[:kept], ranked[kept:] + dropped
+        if not alive:  # The best of those that were dropped last gets another chance.
+            alive, dropped = dropped[:1], dropped[1:]
+        epoch = math.ceil(epoch * factor)
+    return None
+
+
 def _train(spark: SparkSession, verbose: int, alive: list[Candidate], until: int | None) -> None:
+    """Train the candidates side by side. Each keeps its own result or error."""
     results = run_in_pool(
         spark,
         [partial(each.train, until) for each in alive],

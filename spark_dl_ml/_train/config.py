@@ -9,6 +9,7 @@ from typing import Any
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._train.param_fields import ParallelismFields, ParamFields
 
+SCHEDULERS = ("cosine", "linear", "one_cycle", "plateau")
 SPLIT_NEEDS_OWN_GPUS = (
     "strategy 'fsdp', 'pipeline' and tensorParallel need a GPU for each worker, but some would "
     "share one, and NCCL refuses that. Lower numWorkers to the number of GPUs, or set device to "
@@ -41,46 +42,41 @@ class Parallelism(ParallelismFields):
 
     def check(self, workers: int, precision: str, compile: str) -> None:
         split = "tensorParallel" if self.tensor_plan else f"strategy {self.strategy!r}"
-        rules = {
-            "cpuOffload needs strategy='fsdp'. Set that too.": (
-                self.cpu_offload and self.strategy != "fsdp"
-            ),
-            "tensorParallelSize is set, but tensorParallel is not. Name the layers to split.": (
-                self.tensor_size and not self.tensor_plan
-            ),
-            f"tensorParallelSize is {self.tensor_size}, which does not divide numWorkers, "
-            f"{workers}. Change one of them.": workers % (self.tensor_size or 1),
-            f"tensorParallel cannot be combined with strategy {self.strategy!r}. Use 'ddp' "
-            "or 'fsdp'.": self.tensor_plan and self.strategy not in ("ddp", "fsdp"),
-            "activationCheckpointing cannot be combined with strategy 'pipeline'. Unset it, and "
-            "raise accumulationSteps to save memory.": (
-                self.activation_checkpointing and self.strategy == "pipeline"
-            ),
-            f"gradientCompression cannot be combined with {split}. Unset it.": (
-                self.compression and self.splits_weights
-            ),
-            f"precision 'fp16' cannot be combined with {split}. Use 'bf16'.": (
-                precision == "fp16" and self.splits_weights
-            ),
-            "precision 'fp16' cannot be combined with gradientCompression 'powersgd', which would "
-            "remember an overflow. Use 'bf16'.": (
-                precision == "fp16" and self.compression == "powersgd"
-            ),
-            f"compile {compile!r} cannot be combined with strategy, tensorParallel, "
-            "activationCheckpointing or gradientCompression. Use 'auto'.": (
-                compile not in ("auto", "off") and self != Parallelism()
-            ),
-        }
-        for problem in filter(rules.get, rules):
-            raise ConfigError(problem)
+        if self.cpu_offload and self.strategy != "fsdp":
+            raise ConfigError("cpuOffload needs strategy='fsdp'. Set that too.")
+        if self.tensor_size and not self.tensor_plan:
+            raise ConfigError(
+                "tensorParallelSize is set, but tensorParallel is not. Name the layers to split."
+            )
+        if workers % (self.tensor_size or 1):
+            raise ConfigError(
+                f"tensorParallelSize is {self.tensor_size}, which does not divide numWorkers, "
+                f"{workers}. Change one of them."
+            )
+        if self.tensor_plan and self.strategy not in ("ddp", "fsdp"):
+            _refuse("tensorParallel", f"strategy {self.strategy!r}", "Use 'ddp' or 'fsdp'.")
+        if self.activation_checkpointing and self.strategy == "pipeline":
+            remedy = "Unset it, and raise accumulationSteps to save memory."
+            _refuse("activationCheckpointing", "strategy 'pipeline'", remedy)
+        if self.compression and self.splits_weights:
+            _refuse("gradientCompression", split, "Unset it.")
+        if precision == "fp16" and self.splits_weights:
+            _refuse("precision 'fp16'", split, "Use 'bf16'.")
+        if precision == "fp16" and self.compression == "powersgd":
+            other = "gradientCompression 'powersgd', which would remember an overflow"
+            _refuse("precision 'fp16'", other, "Use 'bf16'.")
+        if compile not in ("auto", "off") and self != Parallelism():
+            other = "strategy, tensorParallel, activationCheckpointing or gradientCompression"
+            _refuse(f"compile {compile!r}", other, "Use 'auto'.")
 
 
-SCHEDULERS = ("cosine", "linear", "one_cycle", "plateau")
+def _refuse(one: str, other: str, remedy: str) -> None:
+    raise ConfigError(f"{one} cannot be combined with {other}. {remedy}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(ParamFields):
-    """It inherits a field for each Param that is declared with `config`. These are the others."""
+    """What a rank trains by: a field for each Param that is declared with `config`, and these."""
 
     losses: tuple[Any, ...] = ()
     """One for each label. None leaves it to `step`, or to what a Keras model was compiled with."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from spark_dl_ml._ml.halving import halve
+from spark_dl_ml._ml.search import halve
 
 
 @dataclass

@@ -73,7 +73,7 @@ class KerasTrainer(SteppingTrainer):
             and execution.may_group_steps(network, self._config, setup.rows, setup.example)
         )
         self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
-        self._augment = self._config.augment and _Augment(self._config.augment)
+        self._augment: Any = self._config.augment and _Augment(self._config.augment)
         self._restored, self.replica = False, peers.rank
         self._epoch = self._steps = self._rows = self._total_rows = 0
         self._best: list[np.ndarray] = []

@@ -121,7 +121,7 @@ def _read_params(params: EstimatorParams, framework: TrainingFramework, source: 
     builder = replace(builder, spills=config.parallelism.splits_weights)
     features = from_params.features_of(params, schema, framework)
     has_own_loss = framework.may_compute_loss(config, model)
-    targets, features = from_params.look_up(params, schema, features, has_own_loss)
+    targets, features = from_params.targets_of(params, schema, features, has_own_loss)
     wants_moments = "data_summary" in builder.needs
     selection = from_params.selection_of(params, features, targets, schema, wants_moments)
     for name, param in params._declared_params().items():

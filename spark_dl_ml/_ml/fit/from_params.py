@@ -122,51 +122,51 @@ def _for_each_label(loss: Any, labels: int) -> tuple[Any, ...]:
     return losses
 
 
-def look_up(
+def targets_of(
     params: EstimatorParams, schema: Schema, features: Features, has_own_loss: bool
 ) -> tuple[Targets, Features]:
-    """Return the targets, and the features with the label columns that `preprocess` gets."""
+    """Return the targets, and the features with the label columns that `preprocess` gets.
+
+    A label or weight that `preprocess` gets or may make has no column here. It has a problem
+    instead, which the dry run reports if `preprocess` does not return it.
+    """
     function, names = params.getPreprocess(), label_names(params)
     param = "labelCols" if params.isSet("labelCols") else "labelCol"
     are_optional = has_own_loss and not (names and params.isSet(param))
     if are_optional and isinstance(function, Preprocessor) and function.makesLabels:
-        names = []  # Whatever happens to be called "label" is none.
-    handed, problems = label_columns(function), {}
-    makes_labels = function and not isinstance(function, EncodeTable)
+        names = []  # A column that happens to be called "label" is not a label then.
+    handed = label_columns(function)
     if isinstance(function, Mapping) and features.preprocess:
         handed += [name for name in function if name not in features.preprocess.names]
+    may_be_absent = are_optional or (function and not isinstance(function, EncodeTable))
+    takes_any_type = callable(function) and not isinstance(function, Preprocessor)
 
-    def column(name: str, key: str) -> Column | None:
-        problems[name] = f"preprocess gets the column {name!r}. Leave that to {param}."
+    labels: dict[str, Column | None] = dict.fromkeys(names or [MADE_LABELS])
+    problems = {}
+    for index, name in enumerate(names):
         if name in handed:
-            return None
-        if params._indexes_classes:
-            del problems[name]
-            return raw_table.class_label(schema.field(name, param), key)
-        try:
-            found = schema.column(name, param, key)
-        except DataError as error:
-            problems[name] = str(error)
-            takes_any = callable(function) and not isinstance(function, Preprocessor)
-            if not schema.has(name) and (makes_labels or are_optional):
-                return None
-            if not (schema.has(name) and takes_any):
-                raise
-            handed.append(name)
-            return None
-        del problems[name]
-        return found
-
-    labels = {name: column(name, f"y{index}") for index, name in enumerate(names)}
+            problems[name] = f"preprocess gets the column {name!r}. Leave that to {param}."
+        elif params._indexes_classes:
+            labels[name] = raw_table.class_label(schema.field(name, param), f"y{index}")
+        else:
+            try:
+                labels[name] = schema.column(name, param, f"y{index}")
+            except DataError as error:
+                if not (takes_any_type if schema.has(name) else may_be_absent):
+                    raise
+                problems[name] = str(error)
+                if schema.has(name):
+                    handed.append(name)
     if not names:
         problems[MADE_LABELS] = "labelCol is '', but the loss needs a label. Set labelCol."
-        labels = {MADE_LABELS: None}
         if not function and not has_own_loss:
             raise ConfigError(f"{problems[MADE_LABELS]} Or compute the loss in a step of your own.")
-    weight = None
-    if name := params.getWeightCol():
-        problems |= {name: f"preprocess gets weightCol {name!r}."} if name in handed else {}
-        weight = name, None if name in handed else schema.scalar(name, "weightCol", "weight")
+
+    weight: tuple[str, Column | None] | None = None
+    if (name := params.getWeightCol()) and name in handed:
+        weight, problems[name] = (name, None), f"preprocess gets weightCol {name!r}."
+    elif name:
+        weight = name, schema.scalar(name, "weightCol", "weight")
     targets = Targets(
         labels=labels,
         weight=weight,

@@ -29,7 +29,7 @@ def types_of(convert: Callable[[Any], Any]) -> tuple[Any, Any]:
 
 
 def with_types(convert: Callable[[Any], T], takes: Any, gives: Any) -> Callable[[Any], T]:
-    """Annotate a converter whose types depend on the arguments that it was made from."""
+    """Annotate a converter whose types cannot be written in its signature."""
     convert.__annotations__ = {"value": takes, "return": gives}
     return convert
 
@@ -58,7 +58,7 @@ def flag(value: bool) -> bool:
 
 
 def whole(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
-    def convert(value: int) -> int:
+    def convert(value: Any) -> int:
         is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
         if not is_whole or isinstance(value, bool) or value < least:
             raise TypeError(f"Expected a whole number of at least {least}.")
@@ -66,7 +66,7 @@ def whole(least: int, most: int = 2**63 - 1) -> Callable[[Any], int]:
             raise TypeError(f"Expected a whole number of at most {most}.")
         return int(value)
 
-    return convert
+    return with_types(convert, int, int)
 
 
 def verbosity(value: int) -> int:

@@ -1,3 +1,4 @@
+# mypy: disable-error-code=override
 """The Params' keywords and accessors, for editors and type checkers.
 
 `make params` writes this file from the Params' declarations. Do not edit it.
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from collections.abc import Sequence
 from os import PathLike
 from pyspark.ml.param import Param
+from spark_dl_ml._ml.params.auto_param import HasParams
 from spark_dl_ml.horovod import SparkBackend
 from spark_dl_ml.horovod import Store
 from typing import Any
@@ -250,7 +252,7 @@ class TorchEstimatorKeywords(TypedDict, total=False):
     maxRestarts: int | None
     timeout: float | None
 
-class TorchEstimator:
+class TorchEstimator(HasParams):
     def __init__(self, **params: Unpack[TorchEstimatorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[TorchEstimatorKeywords]) -> Self: ...
 
@@ -323,7 +325,7 @@ class KerasEstimatorKeywords(TypedDict, total=False):
     maxRestarts: int | None
     timeout: float | None
 
-class KerasEstimator:
+class KerasEstimator(HasParams):
     def __init__(self, **params: Unpack[KerasEstimatorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[KerasEstimatorKeywords]) -> Self: ...
 
@@ -384,7 +386,7 @@ class LightningEstimatorKeywords(TypedDict, total=False):
     maxRestarts: int | None
     timeout: float | None
 
-class LightningEstimator:
+class LightningEstimator(HasParams):
     def __init__(self, **params: Unpack[LightningEstimatorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[LightningEstimatorKeywords]) -> Self: ...
 
@@ -417,7 +419,7 @@ class NetworkModelKeywords(TypedDict, total=False):
     inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None
     preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
-class NetworkModel:
+class NetworkModel(HasParams):
     def __init__(self, *, model: Any = ..., **params: Unpack[NetworkModelKeywords]) -> None: ...
     def setParams(self, **params: Unpack[NetworkModelKeywords]) -> Self: ...
 
@@ -431,7 +433,7 @@ class EnsembleModelKeywords(TypedDict, total=False):
     handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None
     errorCol: str | None
 
-class EnsembleModel:
+class EnsembleModel(HasParams):
     def __init__(self, *, models: Any = ..., **params: Unpack[EnsembleModelKeywords]) -> None: ...
     def setParams(self, **params: Unpack[EnsembleModelKeywords]) -> Self: ...
 
@@ -443,7 +445,7 @@ class HalvingSearchKeywords(TypedDict, total=False):
     minEpochs: int | None
     reductionFactor: float | None
 
-class HalvingSearch:
+class HalvingSearch(HasParams):
     def __init__(self, **params: Unpack[HalvingSearchKeywords]) -> None: ...
     def setParams(self, **params: Unpack[HalvingSearchKeywords]) -> Self: ...
     def getEstimator(self) -> Any: ...
@@ -543,7 +545,7 @@ class TabularClassifierKeywords(TypedDict, total=False):
     logToMlflow: bool | None
     verbose: int | None
 
-class TabularClassifier:
+class TabularClassifier(HasParams):
     def __init__(self, **params: Unpack[TabularClassifierKeywords]) -> None: ...
     def setParams(self, **params: Unpack[TabularClassifierKeywords]) -> Self: ...
     def getClassWeight(self) -> str | dict[Any, float]: ...
@@ -583,7 +585,7 @@ class TabularClassifierModelKeywords(TypedDict, total=False):
     inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None
     preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
-class TabularClassifierModel:
+class TabularClassifierModel(HasParams):
     def __init__(self, *, model: Any = ..., **params: Unpack[TabularClassifierModelKeywords]) -> None: ...
     def setParams(self, **params: Unpack[TabularClassifierModelKeywords]) -> Self: ...
 
@@ -620,7 +622,7 @@ class TabularRegressorKeywords(TypedDict, total=False):
     logToMlflow: bool | None
     verbose: int | None
 
-class TabularRegressor:
+class TabularRegressor(HasParams):
     def __init__(self, **params: Unpack[TabularRegressorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[TabularRegressorKeywords]) -> Self: ...
 
@@ -636,7 +638,7 @@ class TextGeneratorKeywords(TypedDict, total=False):
     device: Literal['auto', 'cpu', 'cuda'] | None
     precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None
 
-class TextGenerator:
+class TextGenerator(HasParams):
     def __init__(self, *, model: Any = ..., tokenizer: Any = ..., **params: Unpack[TextGeneratorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[TextGeneratorKeywords]) -> Self: ...
     def getFeaturesCol(self) -> str: ...
@@ -787,7 +789,7 @@ class HorovodKerasEstimatorKeywords(TypedDict, total=False):
     checkpoint_callback: Any
     backend_env: Any
 
-class HorovodKerasEstimator:
+class HorovodKerasEstimator(HasParams):
     def __init__(self, **params: Unpack[HorovodKerasEstimatorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[HorovodKerasEstimatorKeywords]) -> Self: ...
     def getCustomObjects(self) -> dict[str, Any]: ...
@@ -866,7 +868,7 @@ class HorovodTorchEstimatorKeywords(TypedDict, total=False):
     transformation_removed_fields: Sequence[str] | None
     train_minibatch_fn: Callable[..., Any] | None
 
-class HorovodTorchEstimator:
+class HorovodTorchEstimator(HasParams):
     def __init__(self, **params: Unpack[HorovodTorchEstimatorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[HorovodTorchEstimatorKeywords]) -> Self: ...
     def getInputShapes(self) -> list[list[int]]: ...
@@ -951,7 +953,7 @@ class HorovodLightningEstimatorKeywords(TypedDict, total=False):
     train_async_data_loader_queue_size: Any
     val_async_data_loader_queue_size: Any
 
-class HorovodLightningEstimator:
+class HorovodLightningEstimator(HasParams):
     def __init__(self, **params: Unpack[HorovodLightningEstimatorKeywords]) -> None: ...
     def setParams(self, **params: Unpack[HorovodLightningEstimatorKeywords]) -> Self: ...
     def getTrainerArgs(self) -> dict[str, Any]: ...

@@ -117,6 +117,12 @@ def of_output_params(kit):
     }
 
 
+def of_ensembles(kit):
+    rows = of_output_params(kit)
+    # An ensemble's raw prediction is the mean of its members' probabilities.
+    return rows | {"rawPredictionCol": rows["probabilityCol"]}
+
+
 def of_models(kit):
     def predicts(x, then=np.asarray):
         return lambda: {"prediction": then(scores(kit, 4, 3, x=x))}
@@ -136,7 +142,7 @@ def of_models(kit):
         "inputTypes": [Refused(["int64"]), Refused(["int64"], {"preprocess": doubled})],
         "preprocess": [Change(doubled, {}, predicts(2 * X))],
         "task": [
-            Change("multilabel", {}, predicts(X, lambda z: z > 0)),
+            Change("multilabel", {}, lambda: {"probability": 1 / (1 + np.exp(-scores(kit, 4, 3)))}),
             Warned("multilabel", {"predictStep": twice}),
         ],
         "predictStep": [Change(twice, {}, predicts(X, lambda z: 2 * z))],

@@ -194,7 +194,7 @@ def test_ensembles(kit, name):
         member = kit.Model(**{"model": kit.mlp(4, 3)} | own)
         return added_by(dl.EnsembleModel(models=[member] * 2, **params))
 
-    check(name, changes.of_output_params(kit), lambda params: scores(dict(params)))
+    check(name, changes.of_ensembles(kit), lambda params: scores(dict(params)))
 
 
 @pytest.mark.slow
