@@ -23,7 +23,11 @@ import pyspark
 MASTER = "10.200.0.1"
 HOSTS = {"master": MASTER, "worker1": "10.200.0.11", "worker2": "10.200.0.12"}
 WORKERS = ("worker1", "worker2")
-QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+# For short runs: no optimizing compiler, and no full collections while classes load. Without that
+# compiler the cache for compiled code would shrink to 48 MB, which a long lane can fill.
+QUICK_JAVA = (
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:MetaspaceSize=256m -XX:ReservedCodeCacheSize=240m"
+)
 
 SETTINGS = {
     "spark.master": f"spark://{MASTER}:7077",
