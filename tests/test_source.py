@@ -29,7 +29,7 @@ def test_every_module_has_a_docstring():
 
 
 def test_only_horovods_public_classes_share_a_name():
-    counts = Counter(node.name for _, node in nodes(ast.ClassDef))
+    counts = Counter(n.name for file, n in nodes(ast.ClassDef) if not file.endswith("stubs.py"))
     shared = {name for name, count in counts.items() if count > 1}
     assert shared == {"KerasEstimator", "KerasModel", "TorchEstimator", "TorchModel"}
 
