@@ -15,8 +15,8 @@ from spark_dl_ml._cluster import paths
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._ml.fit.fit import Fit, check, stage
+from spark_dl_ml._ml.fit.identity import describe_map
 from spark_dl_ml._ml.fit.petastorm import PetastormSource
-from spark_dl_ml._ml.fit.recovery import describe_map
 from spark_dl_ml._ml.fit.sources import FrameSource, ParquetSource, Source
 from spark_dl_ml._ml.fit.to_model import make_model
 from spark_dl_ml._ml.fit.tracking import FitLogger

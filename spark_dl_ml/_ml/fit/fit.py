@@ -22,7 +22,8 @@ from spark_dl_ml._errors import (
 from spark_dl_ml._log import log, phase
 from spark_dl_ml._ml.fit import decisions, encoding, from_params, lease
 from spark_dl_ml._ml.fit.checks import check_device, check_outputs, warn_of_unused_params
-from spark_dl_ml._ml.fit.recovery import Recovery, next_attempt
+from spark_dl_ml._ml.fit.identity import FitIdentity
+from spark_dl_ml._ml.fit.recovery import Claim, Recovery, next_attempt
 from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.transport import Rows, Transport
@@ -35,6 +36,7 @@ from spark_dl_ml._network.inputs import dummy_batch, sample_batch
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.locations import Location
+from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml._train.dry_run import DryRun
 from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.job import TrainJob, TrainResult
@@ -60,7 +62,7 @@ class Checked:
     predict_step: PredictStep | None
     placement: Placement
     store_path: Location | None
-    recovery: Recovery
+    claim: Claim | None
     checkpoint_seconds: float
 
 
@@ -89,7 +91,9 @@ def check(
     warn_of_unused_params(params, config, source.location, store_path, checkpoint_path)
     checkpoint_seconds = context.seconds(spark, "spark.dlml.checkpointSeconds", 180)
     resources_of(spark)  # It refuses a bad setting.
-    recovery = Recovery(params, checkpoint_path, dry_run, grid_point, workspace)
+    claim = None
+    if checkpoint_path:
+        claim = Claim(checkpoint_path, FitIdentity(params, dry_run), grid_point, workspace)
 
     narrowed = dry_run.narrowed_for(None)
     # The dry run after staging is enough if another fit of a search has staged the same rows.
@@ -107,7 +111,7 @@ def check(
         predict_step=predict_step,
         placement=placement,
         store_path=store_path,
-        recovery=recovery,
+        claim=claim,
         checkpoint_seconds=checkpoint_seconds,
     )
 
@@ -150,7 +154,7 @@ def _plan_before_staging(dry_run: DryRun, source: Source) -> TrainPlan | None:
 @memory.releasing_memory()
 def stage(checked: Checked, logger: FitLogger) -> "Fit":
     """Put the rows and the starting weights where ranks get them, and make the ranks' job."""
-    params, source, recovery = checked.params, checked.source, checked.recovery
+    params, source = checked.params, checked.source
     transport = checked.workspace.transport(source.engine, checked.store_path)
     rows, dry_run, plan = _stage_and_plan(checked, checked.narrowed, transport)
     # A network that is built from facts of the rows shows only now which types it takes.
@@ -168,6 +172,7 @@ def stage(checked: Checked, logger: FitLogger) -> "Fit":
     logger.note_data(source.schema.describe(manifest.columns), manifest)
 
     store = transport.store.child(uuid.uuid4().hex).claim()
+    recovery = checked.claim.complete(plan, manifest) if checked.claim else None
     restarts = params.getMaxRestarts() and transport.is_shared
     job = TrainJob(
         framework=framework.name,
@@ -183,8 +188,8 @@ def stage(checked: Checked, logger: FitLogger) -> "Fit":
         totals=manifest.totals,
         store=store,
         network=store.put("initial", framework.pack(plan.network, {})),
-        checkpoints=recovery.checkpoints(store, plan, manifest),
-        checkpoints_for="new drivers" if recovery.folder else "restarts" if restarts else "pauses",
+        checkpoints=recovery.checkpoints if recovery else CheckpointFolder(store),
+        checkpoints_for="new drivers" if recovery else "restarts" if restarts else "pauses",
         checkpoint_seconds=checked.checkpoint_seconds,
     )
     with dry_run.builder.seeded():
@@ -234,7 +239,8 @@ class Fit:
     params: EstimatorParams
     source: Source
     workspace: Workspace
-    recovery: Recovery
+    recovery: Recovery | None
+    """None without `checkpointPath`."""
     logger: FitLogger
     transport: Transport
     rows: Rows
@@ -290,14 +296,15 @@ class Fit:
         engine, restarts, most = self.source.engine, 0, self.params.getMaxRestarts()
         while True:
             self.job = next_attempt(self.job, self.workers, self.plan.setup.config.epochs, until)
-            self.recovery.begin()
+            if self.recovery:
+                self.recovery.begin()
             fits, wants_all = self.workspace.fits_that_share_spark, self.job.preprocesses_in_threads
             wide = engine.with_spare_cores(self.placement, self.useful_threads, fits, wants_all)
             try:
                 by_rank = self.transport.launch(train_rank, self.job, self.rows, wide, receive)
                 return TrainResult.merged(by_rank)
             except (KeyboardInterrupt, Cancelled):
-                if self.recovery.folder:
+                if self.recovery:
                     lease.outlast_cancelled_workers()
                 raise
             except WorkerLost as lost:
@@ -323,4 +330,5 @@ class Fit:
 
     def finish(self) -> None:
         """Mark the fit as finished. A search also does so for a trial that it drops."""
-        self.recovery.finish()
+        if self.recovery:
+            self.recovery.finish()

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from spark_dl_ml import ConfigError, TrainingError
-from spark_dl_ml._ml.fit import lease, recovery
+from spark_dl_ml._ml.fit import identity, lease
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import fingerprints
@@ -151,7 +151,7 @@ def test_a_fit_resumes_only_with_the_rows_that_it_held_out(
     whole = net.fit(rows)
     with monkeypatch.context() as patch:
         if is_from_an_earlier_release:
-            patch.setattr(recovery, "_HELD_OUT", "unknown to this release")
+            patch.setattr(identity, "_HELD_OUT", "unknown to this release")
         net.setParams(checkpointPath=tmp_path, epochs=1).fit(rows)
     with pytest.raises(ConfigError, match="validationFraction would now hold out"):
         net.setParams(epochs=2, forceResume=True).fit(backwards)
