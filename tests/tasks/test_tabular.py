@@ -40,6 +40,7 @@ def test_strings_nulls_and_a_threshold_are_learned(model):
     np.testing.assert_allclose(scored.probability.tolist(), expected, atol=1e-6)
 
 
+@pytest.mark.heavy
 def test_a_regression_with_no_param_set_finds_a_curve_at_any_scale():
     fitted = TabularRegressor(verbose=0).fit(table(x=X * 1e9, label=1e6 + 100 * np.abs(X)))
     found = fitted.predict(pd.DataFrame({"x": [-1e9, 0.1e9, 1.5e9]})).prediction
@@ -206,6 +207,7 @@ def test_weights_move_the_probability_as_they_should(params, expected):
     assert probability[1] == pytest.approx(expected, abs=0.09)
 
 
+@pytest.mark.heavy
 def test_two_workers_learn_the_same_encoding_and_as_well(model):
     fitted = TabularClassifier(**ENOUGH, numWorkers=2).fit(table(**COLUMNS))
     assert learned(fitted) == learned(model)

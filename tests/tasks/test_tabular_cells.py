@@ -213,6 +213,7 @@ def test_the_estimator_hands_its_choice_for_invalid_rows_to_the_model():
     assert "'two' cannot be read" in found.why[1]
 
 
+@pytest.mark.heavy
 def test_a_huge_cell_has_no_effect_on_the_others():
     shop = [f"s{each % 40}" for each in range(400)]
     huge, short = (fit(shop=[*shop[:-1], cell], x=-X) for cell in ("x" * 20_000_000, "x"))

@@ -71,6 +71,7 @@ def freeze(_):
     signal.raise_signal(signal.SIGSTOP)
 
 
+@pytest.mark.heavy
 def test_one_that_dies_or_freezes_is_reported(monkeypatch):
     with pytest.raises(Crashed, match="status 3"):
         fresh(die)

@@ -62,6 +62,7 @@ def stay(file):
     wait_for(lambda: False)
 
 
+@pytest.mark.heavy
 def test_a_task_that_is_killed_in_a_call_takes_it_along(tmp_path):
     pid, _ = ask(tmp_path, idle=600)
     code = f"""
