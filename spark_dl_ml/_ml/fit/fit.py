@@ -20,10 +20,10 @@ from spark_dl_ml._errors import (
     warn,
 )
 from spark_dl_ml._log import log, phase
-from spark_dl_ml._ml.fit import decisions, encoding, from_params, lease
+from spark_dl_ml._ml.fit import decisions, encoding, from_params
 from spark_dl_ml._ml.fit.checks import check_device, check_outputs, warn_of_unused_params
 from spark_dl_ml._ml.fit.identity import FitIdentity
-from spark_dl_ml._ml.fit.recovery import Claim, Recovery, next_attempt
+from spark_dl_ml._ml.fit.recovery import Claim, Recovery, next_attempt, wait_for_cancelled_workers
 from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.transport import Rows, Transport
@@ -305,7 +305,7 @@ class Fit:
                 return TrainResult.merged(by_rank)
             except (KeyboardInterrupt, Cancelled):
                 if self.recovery:
-                    lease.outlast_cancelled_workers()
+                    wait_for_cancelled_workers()
                 raise
             except WorkerLost as lost:
                 restarts += not isinstance(lost, SlotsLost)

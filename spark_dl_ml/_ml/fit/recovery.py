@@ -1,15 +1,17 @@
 """Takes hold of `checkpointPath`, and chooses the checkpoint from which a launch resumes."""
 
+import time
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from spark_dl_ml._cluster import heartbeat
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._log import log
 from spark_dl_ml._ml.fit.identity import FitIdentity, start_of
-from spark_dl_ml._ml.fit.lease import lease
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train.checkpoints import CheckpointFolder
@@ -19,6 +21,12 @@ from spark_dl_ml._train.planner import TrainPlan
 # From its launch until its model is made, a fit has a file of this name at checkpointPath, followed
 # by the fingerprint of its starting weights and by its trial.
 _UNFINISHED = "_unfinished-"
+_RUNNING = "_running-"
+_RENEWAL_SECONDS = 2
+_PATIENCE_SECONDS = 10
+# Spark looks for cancelled tasks every 2 seconds, and kills their Python 2 seconds later. A rank
+# in a process of its own takes another second to notice.
+_KILL_SECONDS = 6
 
 
 class Claim:
@@ -104,3 +112,62 @@ def next_attempt(job: TrainJob, workers: int, epochs: int, until: int | None) ->
     attempts = (checkpoints.attempts or checkpoints.attempts_present()) | {attempt}
     checkpoints = replace(checkpoints, attempts=attempts)
     return replace(job, checkpoints=checkpoints, resume=resume, attempt=attempt, pause_after=until)
+
+
+@contextmanager
+def lease(store: FileStore) -> Iterator[None]:
+    """Keep a second fit out of a folder of checkpoints for as long as this block runs.
+
+    The holder rewrites a file of its own every few seconds. One that stops changing was left by a
+    driver that died. No clocks are compared, and no store needs to lock anything.
+    """
+    name, written = f"{_RUNNING}{time.time_ns()}-{uuid.uuid4().hex[:8]}", b""
+
+    def renew() -> None:
+        nonlocal written
+        if (now := b"%d" % (time.monotonic() // _RENEWAL_SECONDS)) != written:
+            store.write({name: now})
+            written = now
+
+    def leases() -> set[str]:
+        return {each for each in store.names() if each.startswith(_RUNNING)}
+
+    earlier = leases()
+    try:
+        renew()
+        with heartbeat.every_second(renew):
+            # Of two fits that start at the same moment, the one with the lower name goes first.
+            _wait_out(store, sorted(earlier | {each for each in leases() if each < name}))
+            yield
+    finally:
+        store.discard([name])
+
+
+def wait_for_cancelled_workers() -> None:
+    """Wait, with the lease held, until a cancelled job's workers can write no more checkpoints."""
+    log.info("Waiting %d seconds for Spark to stop the workers", _KILL_SECONDS)
+    time.sleep(_KILL_SECONDS)
+
+
+def _wait_out(store: FileStore, earlier: list[str]) -> None:
+    """Remove the leases of drivers that died, and refuse the folder if one is still renewed."""
+
+    def look() -> dict[str, bytes | None]:
+        return {name: _read(store, name) for name in earlier}
+
+    first, deadline = look(), time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline and set((now := look()).values()) - {None}:
+        if any(now[name] not in (None, first[name]) for name in earlier):
+            raise ConfigError(
+                f"checkpointPath {store.location.url!r} is in use by another fit, which is still "
+                "running. Give each fit a folder of its own."
+            )
+        time.sleep(0.25)
+    store.discard(earlier)
+
+
+def _read(store: FileStore, name: str) -> bytes | None:
+    try:
+        return bytes(store.get({name: name})[name])
+    except ConfigError:  # Its fit has just ended.
+        return None

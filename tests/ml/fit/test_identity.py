@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from spark_dl_ml import ConfigError, TrainingError
-from spark_dl_ml._ml.fit import identity, lease
+from spark_dl_ml._ml.fit import identity, recovery
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train import fingerprints
@@ -246,15 +246,15 @@ def test_a_second_fit_is_refused_while_the_first_runs(rows, kit, estimator, tmp_
 
 def test_a_lease_holds_against_a_driver_whose_clock_is_behind(tmp_path, monkeypatch):
     store = FileStore(Location.of(str(tmp_path), {}))
-    with lease.lease(store):
-        monkeypatch.setattr(lease.time, "time_ns", lambda: 10**18)
-        with pytest.raises(ConfigError, match="in use by another fit"), lease.lease(store):
+    with recovery.lease(store):
+        monkeypatch.setattr(recovery.time, "time_ns", lambda: 10**18)
+        with pytest.raises(ConfigError, match="in use by another fit"), recovery.lease(store):
             pass
 
 
 @pytest.mark.one_framework
 def test_a_dead_drivers_folder_is_taken_over(rows, estimator, tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(recovery, "_PATIENCE_SECONDS", 0.5)
     (tmp_path / "_running-1-dead").write_text("7")
     assert estimator(checkpointPath=tmp_path).fit(rows).history
     assert not list(tmp_path.glob("_running*"))
