@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -30,8 +30,9 @@ from spark_dl_ml._torch.training.losses import attach_loss_parameters
 from spark_dl_ml._torch.training.optimizers import shadowed_params
 from spark_dl_ml._torch.training.strategies import activation_checkpointing
 from spark_dl_ml._torch.training.trainer import augment
-from spark_dl_ml._torch.training.user_step import StepTraits, UserStep, criterion_of
+from spark_dl_ml._torch.training.user_step import StepTraits, UserStep
 from spark_dl_ml._train.augmenting import try_augment
+from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.framework import DryRunReport
 from spark_dl_ml._train.trainer import TrainSetup
 
@@ -51,15 +52,20 @@ def dry_run(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport
     setup = packing.copy_on_cpu(setup, "A Param")
     detach_losses = attach_loss_parameters(network, setup.config)
     try:
-        return _try_step(network, setup, batch)
+        with gathering.running(_ALONE) as running:
+            return _try_step(network, setup, batch, running)
     finally:
         detach_losses()
 
 
-def _try_step(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunReport:
-    config, forward = setup.config, Forward(network)
-    setup = replace(setup, traits=_loss_traits(forward, setup, batch))
-    tracker = TorchLossTracker(setup, forward, _ALONE)
+def _try_step(
+    network: nn.Module, setup: TrainSetup, batch: Batch, running: gathering.RunningStep
+) -> DryRunReport:
+    config, forward, traits = setup.config, Forward(network), StepTraits()
+    if config.step is not None:
+        with rolled_back(network.eval()):
+            traits = UserStep(setup, forward).find_traits(forward.tensors(batch).map(torch.clone))
+    tracker = TorchLossTracker(replace(setup, traits=traits), forward, _ALONE)
     criterion = tracker.criterion
     if setup.rows_are_known:
         tracker.check_room()
@@ -79,49 +85,31 @@ def _try_step(network: nn.Module, setup: TrainSetup, batch: Batch) -> DryRunRepo
     if config.parallelism.activation_checkpointing:
         activation_checkpointing.plan(network)
 
-    if not callable(config.step):  # A step may call them.
-        found += ignored.unused_method_warnings(network, unused_methods(network), trains=True)
-    for callback in config.callbacks:
-        found += ignored.unused_hook_warnings(
-            callback, ignored.own_methods(callback, _LIBRARIES), _HOOKS
-        )
+    found += _unused_methods(network, config)
     if isinstance(criterion, LabelLosses):
         found += _check_losses_train(network, criterion, batch)
     else:
         _check_step_trains(network, criterion, batch)
 
-    may_get_a_gpu = setup.rows_are_known and config.device != "cpu"
-    traits = replace(
-        setup.traits,
-        splits_by_length=like_lengths.rows_are_independent(network, criterion, setup, batch),
-        takes_channels_last=may_get_a_gpu and _takes_channels_last(network, criterion, batch),
-        strategy_plan=plan,
-    )
-    return DryRunReport(directions, found, traits)
-
-
-def _loss_traits(forward: Forward, setup: TrainSetup, batch: Batch) -> StepTraits:
-    """See how the user's loss treats a batch, so that the parts of a batch will add up."""
-    network, traits = forward.network, StepTraits()
-    if (criterion := criterion_of(setup, forward)).is_builtin:
-        return traits
-    tensors = forward.tensors(batch).map(torch.clone)
-    with gathering.running(_ALONE) as running:
-        with rolled_back(network.eval()):
-            if isinstance(criterion, UserStep):
-                traits = criterion.find_traits(tensors)
-            else:
-                with torch.no_grad():
-                    criterion.evaluate(tensors)
-        with rolled_back(network), torch.no_grad(), suppress(Exception):
-            network.train()  # It may gather in this mode alone.
-            criterion.evaluate(tensors)
-    if running.gathered and setup.config.accumulation_steps > 1:
+    # By now the loss has run in both modes.
+    calls_gather = bool(running.gathered) and not criterion.is_builtin
+    if calls_gather and config.accumulation_steps > 1:
         raise WrongResult(
             "The loss calls gather, but with accumulationSteps it would see only a part of each "
             "batch. Set that to 1, and use activationCheckpointing to save memory."
         )
-    return replace(traits, calls_gather=bool(running.gathered))
+    splits = not calls_gather and like_lengths.rows_are_independent(
+        network, criterion, setup, batch
+    )
+    may_get_a_gpu = setup.rows_are_known and config.device != "cpu"
+    traits = replace(
+        traits,
+        calls_gather=calls_gather,
+        splits_by_length=splits,
+        takes_channels_last=may_get_a_gpu and _takes_channels_last(network, criterion, batch),
+        strategy_plan=plan,
+    )
+    return DryRunReport(directions, found, traits)
 
 
 def _takes_channels_last(network: nn.Module, criterion: Criterion, batch: Batch) -> bool:
@@ -131,22 +119,27 @@ def _takes_channels_last(network: nn.Module, criterion: Criterion, batch: Batch)
     with suppress(Exception), rolled_back(network), channels_last.training(layers):
         for is_training in (False, True):
             network.train(is_training)
-            with gathering.running(_ALONE), torch.set_grad_enabled(is_training):
+            with torch.set_grad_enabled(is_training):
                 totals = criterion.evaluate(batch.map(np.copy)).totals
         torch.autograd.grad(totals, trainable, allow_unused=True)
         return True
     return False
 
 
-def unused_methods(network: nn.Module) -> list[str]:
-    names = [*_LIGHTNING_TRAINING]
-    names += [] if lightning_hooks.package_of(network) else ["predict_step"]
-    return [name for name in ignored.own_methods(network, _LIBRARIES) if name in names]
+def _unused_methods(network: nn.Module, config: TrainConfig) -> Iterator[str]:
+    """Warn of the network's and the callbacks' methods that this fit will never call."""
+    if not callable(config.step):  # A step may call them.
+        known = [*_LIGHTNING_TRAINING]
+        known += [] if lightning_hooks.package_of(network) else ["predict_step"]
+        unused = [name for name in ignored.own_methods(network, _LIBRARIES) if name in known]
+        yield from ignored.unused_method_warnings(network, unused, trains=True)
+    for callback in config.callbacks:
+        methods = ignored.own_methods(callback, _LIBRARIES)
+        yield from ignored.unused_hook_warnings(callback, methods, _HOOKS)
 
 
 def _losses_and_outputs(criterion: Criterion, batch: Batch) -> list[Tensor]:
-    with gathering.running(_ALONE):
-        result = criterion.evaluate(batch.map(copy.deepcopy))
+    result = criterion.evaluate(batch.map(copy.deepcopy))
     return [*result.totals, *result.outputs, *(mean for mean, _ in result.figures.values())]
 
 

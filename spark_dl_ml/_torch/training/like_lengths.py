@@ -54,7 +54,7 @@ def rows_are_independent(
     by_token = any(np.ndim(label) > 1 for label in batch.labels)
     if not has_texts or config.augment or callable(config.step) or (config.metrics and by_token):
         return False
-    if setup.traits.calls_gather or any(map(_differs_in_training, network.modules())):
+    if any(map(_differs_in_training, network.modules())):
         return False
     with suppress(Exception), rolled_back(network.eval()), torch.no_grad():
         batch = longest_first(batch)

@@ -185,7 +185,8 @@ class TorchTrainer(SteppingTrainer):
             self._make_step()
 
     def _make_step(self) -> None:
-        self._step, kind = None, Step  # The old one's memory is free for the new one.
+        self._step = None  # Its memory is free for the new one.
+        kind: type[Step] = Step
         if self._config.parallelism.strategy == "pipeline":
             kind = PipelinedStep
         elif self._config.compile == "cuda_graph" or (

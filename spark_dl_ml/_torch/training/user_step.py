@@ -1,8 +1,8 @@
 """The criterion of `trainStep` and of `loss="model"`: the user's code gets the whole batch."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -52,7 +52,7 @@ class _Returned:
     count: Any
     """What the step has said that its mean is over, if anything."""
     figures: dict[str, Tensor]
-    cross_entropy: "CrossEntropy | None"
+    cross_entropy: "_CrossEntropy | None"
 
 
 class UserStep(Criterion):
@@ -76,7 +76,11 @@ class UserStep(Criterion):
     def evaluate(self, batch: Batch) -> StepOutput:
         batch = self._forward.tensors(batch)
         weight, traits, rows = batch.weight, self._traits, batch.rows
-        with self._watching_outputs() as outputs:
+        outputs: list[Any] = []
+        with ExitStack() as hooks:
+            if self._setup.config.metrics:
+                network = self._forward.network
+                hooks.enter_context(network.register_forward_hook(lambda *a: outputs.append(a[-1])))
             returned = self._call(batch, watch=traits.is_cross_entropy)
         loss, count = returned.loss, returned.count
         may_be_empty = count is not None or traits.divides_by_weight
@@ -84,15 +88,16 @@ class UserStep(Criterion):
             name: (mean, rows if count is None else count)
             for name, mean in returned.figures.items()
         }
-        call = returned.cross_entropy  # One over gathered rows would count each on every rank.
+        # A cross-entropy over gathered rows would count each row once on every rank.
+        call = returned.cross_entropy
         if count is None and call and (call.targets == rows or not traits.calls_gather):
             count, may_be_empty = call.count, may_be_empty or call.is_weighted
-        if loss.ndim and not traits.divides_by_weight:
+        if loss.ndim and not traits.divides_by_weight:  # We take the mean over the rows.
             by_row = loss.reshape(rows, -1).mean(1)
             if weight is not None and not traits.applies_weight:
                 by_row = by_row * weight
             total, mass = by_row.sum(), self._number(rows if weight is None else weight.sum())
-        else:
+        else:  # The step has taken a mean, which we turn back into a total.
             usual = weight.sum() if weight is not None and traits.divides_by_weight else rows
             mass = self._number(usual if count is None else count)
             total = total_of(loss.mean(), mass)
@@ -163,15 +168,6 @@ class UserStep(Criterion):
     def _number(self, value: Any) -> Tensor:
         return as_number(value, self._forward.device)
 
-    @contextmanager
-    def _watching_outputs(self) -> Iterator[list[Any]]:
-        outputs: list[Any] = []
-        if not self._setup.config.metrics:
-            yield outputs
-            return
-        with self._forward.network.register_forward_hook(lambda *call: outputs.append(call[-1])):
-            yield outputs
-
     def _for_metrics(self, outputs: list[Any], rows: int) -> list[Tensor]:
         if not self._setup.config.metrics:
             return []
@@ -219,7 +215,7 @@ def _call_for_loss(forward: Forward, batch: Batch, setup: TrainSetup) -> Tensor:
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
+class _CrossEntropy:
     result: Tensor
     count: Tensor | None
     """The targets that are not ignored, or the sum of their classes' weights. None if soft."""
@@ -233,7 +229,7 @@ class _CrossEntropyWatcher(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[CrossEntropy] = []
+        self._calls: list[_CrossEntropy] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -241,7 +237,7 @@ class _CrossEntropyWatcher(TorchFunctionMode):
             self._calls.append(_describe(result, *args, **(kwargs or {})))
         return result
 
-    def source_of(self, loss: Tensor, may_be_derived: bool) -> CrossEntropy | None:
+    def source_of(self, loss: Tensor, may_be_derived: bool) -> _CrossEntropy | None:
         """Return the only call, if `loss` is its mean or, where allowed, made from it."""
         if len(self._calls) != 1 or (call := self._calls[0]).count is None:
             return None
@@ -258,7 +254,7 @@ def _describe(
     reduce: Any = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> CrossEntropy:
+) -> _CrossEntropy:
     is_mean, count = reduction == "mean", None
     if not target.is_floating_point():
         counts = target != ignore_index
@@ -266,4 +262,4 @@ def _describe(
             weight[target.long() * counts] * counts if is_mean and weight is not None else counts
         )
         count = weighed.detach().sum()
-    return CrossEntropy(result, count, target.numel(), is_mean, is_mean and weight is not None)
+    return _CrossEntropy(result, count, target.numel(), is_mean, is_mean and weight is not None)
