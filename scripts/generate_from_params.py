@@ -60,11 +60,15 @@ def source_of(annotation: Any, optional: bool = False) -> str:
     return {NoneType: "None", ...: "..."}.get(annotation) or inspect.formatannotation(annotation)
 
 
+def accepted_type(param: AutoParam) -> str:
+    """Write the type that sets a Param. None puts it back to its default."""
+    return source_of(types_of(param.convert)[0], optional=True)
+
+
 def with_imports(docstring: str, code: str) -> str:
     """Put the imports that `code` needs before it, and shorten its dotted names."""
     usual = dict.fromkeys(("Any", "Literal", "TypedDict"), "typing")
-    usual |= dict.fromkeys(("Self", "Unpack"), "typing_extensions")
-    usual |= dict.fromkeys(("dataclass", "field"), "dataclasses")
+    usual |= {"Self": "typing_extensions", "dataclass": "dataclasses", "field": "dataclasses"}
     dotted = r"(?<![\w'])([a-z_][\w.]*)\.([A-Z]\w*)"
     modules = {name: module for name, module in usual.items() if re.search(rf"\b{name}\b", code)}
     modules |= {name: module for module, name in re.findall(dotted, code)}
@@ -73,39 +77,48 @@ def with_imports(docstring: str, code: str) -> str:
     return "\n\n".join(filter(None, head)).rstrip() + "\n"
 
 
-def stub_lines(cls: type[HasParams]) -> Iterator[str]:
-    """Describe the accessors that no base's stub has, and for a stage its keywords too."""
-    name, params = stub_name(cls), cls._declared_params()
-    methods, base = [], ""
-    if issubclass(cls, Estimator | Transformer):
-        yield f"class {name}Keywords(TypedDict, total=False):"
-        for param in params.values():
-            yield f"    {param.name}: {source_of(types_of(param.convert)[0], optional=True)}"
-        yield ""
-        keywords = f"**params: Unpack[{name}Keywords]"
-        others = "".join(f"{each}: Any = ..., " for each in cls._other_keywords())
-        methods.append(f"__init__(self, {others and '*, '}{others}{keywords}) -> None")
-        if cls.setParams is HasParams.setParams:
-            methods.append(f"setParams(self, {keywords}) -> Self")
-            base = f"({source_of(HasParams)})"  # So that mypy takes that for an override.
-    covered = {
+def signature(method: str, keywords: list[str], returns: str) -> str:
+    """Write each keyword out, since not every editor completes those of a `TypedDict`."""
+    arguments = ["self", "*", *keywords] if keywords else ["self"]
+    lines = "".join(f"        {each},\n" for each in arguments)
+    return f"    def {method}(\n{lines}    ) -> {returns}: ..."
+
+
+def accessor_lines(cls: type[HasParams]) -> Iterator[str]:
+    """Describe the getters and setters that no base's stub has."""
+    inherited = {
         (param.name, param.convert)
         for parent in filter(stub_name, cls.__mro__[1:])
         for param in parent._declared_params().values()
     }
-    for param in params.values():
-        if (param.name, param.convert) in covered:
+    for param in cls._declared_params().values():
+        if (param.name, param.convert) in inherited:
             continue
-        takes, gives = types_of(param.convert)
         getter, setter = param.accessors()
         # A class may write an accessor out, which then has its own annotations.
         if getattr(cls, getter).__name__ == "getter":
-            methods.append(f"{getter}(self) -> {source_of(gives)}")
+            yield f"    def {getter}(self) -> {source_of(types_of(param.convert)[1])}: ..."
         if getattr(cls, setter).__name__ == "setter":
-            methods.append(f"{setter}(self, value: {source_of(takes, optional=True)}) -> Self")
-    yield f"class {name}{base}:"
-    yield from [f"    def {each}: ..." for each in methods] or ["    pass"]
-    yield ""
+            yield f"    def {setter}(self, value: {accepted_type(param)}) -> Self: ..."
+
+
+def stub_lines(cls: type[HasParams]) -> Iterator[str]:
+    name, params = stub_name(cls), cls._declared_params().values()
+    if not issubclass(cls, Estimator | Transformer):
+        yield from (f"class {name}:", *([*accessor_lines(cls)] or ["    pass"]), "")
+        return
+    if others := [f"{each}: Any = None" for each in cls._other_keywords()]:
+        # With this, a stage that has its own `__init__` annotates `**params`.
+        yield f"class {name}Keywords(TypedDict, total=False):"
+        yield from (*(f"    {each.name}: {accepted_type(each)}" for each in params), "")
+    keywords = [f"{each.name}: {accepted_type(each)} = {each.default!r}" for each in params]
+    # The base makes mypy take `setParams` for an override, and not for a clash.
+    yield f"class {name}({source_of(HasParams)}):"
+    yield signature("__init__", others + keywords, "None")
+    if cls.setParams is HasParams.setParams:
+        keywords = [f"{each.name}: {accepted_type(each)} = ..." for each in params]
+        yield signature("setParams", keywords, "Self")
+    yield from (*accessor_lines(cls), "")
 
 
 def stub_files(classes: list[type[HasParams]]) -> tuple[str, str]:

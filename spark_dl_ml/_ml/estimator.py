@@ -147,8 +147,7 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
         """Only a fit that runs `alone` may log into the active MLflow run itself."""
         here = active_run()
         run = (here or self._inherited_run) if self.getLogToMlflow() else None
-        values = self.extractParamMap().items()
-        params = {p.name: value for p, value in values if not getattr(p, "is_secret", False)}
+        params = self._shown_values()
         logger = FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
         workspace.callback(logger.close)
         own, framework = self._fit_params(source), load_training(self._framework)

@@ -47,10 +47,9 @@ class _ShowsFitParams(HasParams):
 
     def _note_fit(self, estimator: HasParams) -> None:
         self._fitted_with = {
-            param.name: value
-            for param, value in estimator.extractParamMap().items()
-            if is_json(value) and not getattr(param, "is_secret", False)
-            if not self.hasParam(param.name)
+            name: value
+            for name, value in estimator._shown_values().items()
+            if is_json(value) and not self.hasParam(name)
         }
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -48,8 +48,6 @@ class AutoParam(Param[T]):
     not follow from the name.
     """
 
-    is_secret = False
-
     def __init__(
         self,
         doc: str,
@@ -144,9 +142,15 @@ class HasParams(Params):
         param = self.getParam(name)
         return param.checked(value) if isinstance(param, AutoParam) else param.typeConverter(value)
 
+    def _shown_values(self) -> dict[str, Any]:
+        """Return every Param's value by name, but for secrets."""
+        values = self.extractParamMap().items()
+        return {param.name: value for param, value in values if not isinstance(param, SecretParam)}
+
     def _values_to_save(self) -> dict[str, Any]:
-        shown = (param for param in self._paramMap if not getattr(param, "is_secret", False))
-        return {param.name: self._paramMap[param] for param in shown}
+        """Return the values that are set, but for secrets."""
+        values = self._paramMap.items()
+        return {param.name: value for param, value in values if not isinstance(param, SecretParam)}
 
     def set(self, param: Param, value: Any) -> None:
         self._shouldOwn(param)
@@ -193,7 +197,7 @@ class Secrets(Mapping[str, Any]):
 
 
 class SecretParam(AutoParam[Mapping[str, Any]]):
-    is_secret = True
+    """A dict of credentials, which is never shown, logged or saved."""
 
     def __init__(self, doc: str) -> None:
         super().__init__(doc, self._hide, {})
