@@ -16,7 +16,6 @@ from typing import Any
 from typing import Literal
 from typing import TypedDict
 from typing_extensions import Self
-from typing_extensions import Unpack
 
 class TorchParams:
     def getTrainStep(self) -> Callable[..., Any]: ...
@@ -180,215 +179,411 @@ class RecoveryParams:
     def getTimeout(self) -> float: ...
     def setTimeout(self, value: float | None) -> Self: ...
 
-class TorchEstimatorKeywords(TypedDict, total=False):
-    trainStep: Callable[..., Any] | None
-    learningRateFactors: Mapping[str, float] | None
-    strategy: Literal['ddp', 'zero1', 'fsdp', 'pipeline'] | None
-    cpuOffload: bool | None
-    activationCheckpointing: bool | None
-    tensorParallel: Mapping[str, Literal['colwise', 'rowwise']] | None
-    tensorParallelSize: int | None
-    gradientCompression: Literal['fp16', 'bf16', 'powersgd'] | None
-    loss: Any
-    lossWeights: Sequence[float] | None
-    optimizer: Any
-    optimizerParams: Mapping[str, Any] | None
-    learningRate: float | None
-    lrScheduler: str | Callable[..., Any] | None
-    lrSchedulerParams: Mapping[str, Any] | None
-    warmup: float | None
-    metrics: Sequence[Any] | None
-    accumulationSteps: int | None
-    maxGradNorm: float | None
-    compile: Literal['auto', 'off', 'cuda_graph', 'inductor'] | None
-    model: Any
-    modelParams: Mapping[str, Any] | None
-    epochs: int | None
-    batchSize: int | None
-    stepsPerEpoch: int | None
-    augment: Callable[..., Any] | None
-    shuffle: bool | None
-    seed: int | None
-    callbacks: Sequence[Any] | None
-    labelCol: str | None
-    labelCols: Sequence[str] | None
-    weightCol: str | None
-    classWeight: Literal['balanced'] | Mapping[Any, float] | None
-    validationIndicatorCol: str | None
-    validationFraction: float | None
-    earlyStoppingPatience: int | None
-    earlyStoppingMetric: str | None
-    greaterIsBetter: bool | None
-    task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
-    device: Literal['auto', 'cpu', 'cuda'] | None
-    precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
-    inferenceBatchSize: int | None
-    predictStep: Callable[..., Any] | None
-    outputSchema: str | None
-    predictionCol: str | None
-    probabilityCol: str | None
-    rawPredictionCol: str | None
-    threshold: float | None
-    thresholds: Sequence[float] | None
-    labelIndexCol: str | None
-    handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None
-    errorCol: str | None
-    featuresCol: str | None
-    featuresCols: Sequence[str | Sequence[str]] | None
-    inputShapes: Sequence[Sequence[int] | None] | None
-    inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None
-    preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
-    numWorkers: int | None
-    coresPerWorker: int | None
-    networkInterface: str | None
-    storePath: str | PathLike[str] | None
-    storageOptions: Mapping[str, Any] | None
-    dataBackend: Literal['arrow', 'petastorm'] | None
-    memoryLimit: int | str | None
-    logToMlflow: bool | None
-    verbose: int | None
-    checkpointPath: str | PathLike[str] | None
-    forceResume: bool | None
-    maxRestarts: int | None
-    timeout: float | None
-
 class TorchEstimator(HasParams):
-    def __init__(self, **params: Unpack[TorchEstimatorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[TorchEstimatorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        trainStep: Callable[..., Any] | None = None,
+        learningRateFactors: Mapping[str, float] | None = {},
+        strategy: Literal['ddp', 'zero1', 'fsdp', 'pipeline'] | None = 'ddp',
+        cpuOffload: bool | None = False,
+        activationCheckpointing: bool | None = False,
+        tensorParallel: Mapping[str, Literal['colwise', 'rowwise']] | None = {},
+        tensorParallelSize: int | None = None,
+        gradientCompression: Literal['fp16', 'bf16', 'powersgd'] | None = None,
+        loss: Any = None,
+        lossWeights: Sequence[float] | None = None,
+        optimizer: Any = 'adam',
+        optimizerParams: Mapping[str, Any] | None = {},
+        learningRate: float | None = None,
+        lrScheduler: str | Callable[..., Any] | None = None,
+        lrSchedulerParams: Mapping[str, Any] | None = {},
+        warmup: float | None = 0,
+        metrics: Sequence[Any] | None = [],
+        accumulationSteps: int | None = 1,
+        maxGradNorm: float | None = None,
+        compile: Literal['auto', 'off', 'cuda_graph', 'inductor'] | None = 'auto',
+        model: Any = None,
+        modelParams: Mapping[str, Any] | None = {},
+        epochs: int | None = 10,
+        batchSize: int | None = 256,
+        stepsPerEpoch: int | None = None,
+        augment: Callable[..., Any] | None = None,
+        shuffle: bool | None = True,
+        seed: int | None = 0,
+        callbacks: Sequence[Any] | None = [],
+        labelCol: str | None = 'label',
+        labelCols: Sequence[str] | None = None,
+        weightCol: str | None = None,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = None,
+        validationIndicatorCol: str | None = None,
+        validationFraction: float | None = None,
+        earlyStoppingPatience: int | None = None,
+        earlyStoppingMetric: str | None = 'val_loss',
+        greaterIsBetter: bool | None = None,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'auto',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        inferenceBatchSize: int | None = None,
+        predictStep: Callable[..., Any] | None = None,
+        outputSchema: str | None = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+        featuresCol: str | None = 'features',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        inputShapes: Sequence[Sequence[int] | None] | None = None,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = None,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        trainStep: Callable[..., Any] | None = ...,
+        learningRateFactors: Mapping[str, float] | None = ...,
+        strategy: Literal['ddp', 'zero1', 'fsdp', 'pipeline'] | None = ...,
+        cpuOffload: bool | None = ...,
+        activationCheckpointing: bool | None = ...,
+        tensorParallel: Mapping[str, Literal['colwise', 'rowwise']] | None = ...,
+        tensorParallelSize: int | None = ...,
+        gradientCompression: Literal['fp16', 'bf16', 'powersgd'] | None = ...,
+        loss: Any = ...,
+        lossWeights: Sequence[float] | None = ...,
+        optimizer: Any = ...,
+        optimizerParams: Mapping[str, Any] | None = ...,
+        learningRate: float | None = ...,
+        lrScheduler: str | Callable[..., Any] | None = ...,
+        lrSchedulerParams: Mapping[str, Any] | None = ...,
+        warmup: float | None = ...,
+        metrics: Sequence[Any] | None = ...,
+        accumulationSteps: int | None = ...,
+        maxGradNorm: float | None = ...,
+        compile: Literal['auto', 'off', 'cuda_graph', 'inductor'] | None = ...,
+        model: Any = ...,
+        modelParams: Mapping[str, Any] | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        stepsPerEpoch: int | None = ...,
+        augment: Callable[..., Any] | None = ...,
+        shuffle: bool | None = ...,
+        seed: int | None = ...,
+        callbacks: Sequence[Any] | None = ...,
+        labelCol: str | None = ...,
+        labelCols: Sequence[str] | None = ...,
+        weightCol: str | None = ...,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = ...,
+        validationIndicatorCol: str | None = ...,
+        validationFraction: float | None = ...,
+        earlyStoppingPatience: int | None = ...,
+        earlyStoppingMetric: str | None = ...,
+        greaterIsBetter: bool | None = ...,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        inferenceBatchSize: int | None = ...,
+        predictStep: Callable[..., Any] | None = ...,
+        outputSchema: str | None = ...,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+        featuresCol: str | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        inputShapes: Sequence[Sequence[int] | None] | None = ...,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+    ) -> Self: ...
 
 class KerasParams:
     def getCustomObjects(self) -> dict[str, Any]: ...
     def setCustomObjects(self, value: Mapping[str, Any] | None) -> Self: ...
 
-class KerasEstimatorKeywords(TypedDict, total=False):
-    customObjects: Mapping[str, Any] | None
-    loss: Any
-    lossWeights: Sequence[float] | None
-    optimizer: Any
-    optimizerParams: Mapping[str, Any] | None
-    learningRate: float | None
-    lrScheduler: str | Callable[..., Any] | None
-    lrSchedulerParams: Mapping[str, Any] | None
-    warmup: float | None
-    metrics: Sequence[Any] | None
-    accumulationSteps: int | None
-    maxGradNorm: float | None
-    compile: Literal['auto', 'off', 'cuda_graph', 'inductor'] | None
-    model: Any
-    modelParams: Mapping[str, Any] | None
-    epochs: int | None
-    batchSize: int | None
-    stepsPerEpoch: int | None
-    augment: Callable[..., Any] | None
-    shuffle: bool | None
-    seed: int | None
-    callbacks: Sequence[Any] | None
-    labelCol: str | None
-    labelCols: Sequence[str] | None
-    weightCol: str | None
-    classWeight: Literal['balanced'] | Mapping[Any, float] | None
-    validationIndicatorCol: str | None
-    validationFraction: float | None
-    earlyStoppingPatience: int | None
-    earlyStoppingMetric: str | None
-    greaterIsBetter: bool | None
-    task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
-    device: Literal['auto', 'cpu', 'cuda'] | None
-    precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
-    inferenceBatchSize: int | None
-    predictStep: Callable[..., Any] | None
-    outputSchema: str | None
-    predictionCol: str | None
-    probabilityCol: str | None
-    rawPredictionCol: str | None
-    threshold: float | None
-    thresholds: Sequence[float] | None
-    labelIndexCol: str | None
-    handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None
-    errorCol: str | None
-    featuresCol: str | None
-    featuresCols: Sequence[str | Sequence[str]] | None
-    inputShapes: Sequence[Sequence[int] | None] | None
-    inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None
-    preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
-    numWorkers: int | None
-    coresPerWorker: int | None
-    networkInterface: str | None
-    storePath: str | PathLike[str] | None
-    storageOptions: Mapping[str, Any] | None
-    dataBackend: Literal['arrow', 'petastorm'] | None
-    memoryLimit: int | str | None
-    logToMlflow: bool | None
-    verbose: int | None
-    checkpointPath: str | PathLike[str] | None
-    forceResume: bool | None
-    maxRestarts: int | None
-    timeout: float | None
-
 class KerasEstimator(HasParams):
-    def __init__(self, **params: Unpack[KerasEstimatorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[KerasEstimatorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        customObjects: Mapping[str, Any] | None = {},
+        loss: Any = None,
+        lossWeights: Sequence[float] | None = None,
+        optimizer: Any = None,
+        optimizerParams: Mapping[str, Any] | None = {},
+        learningRate: float | None = None,
+        lrScheduler: str | Callable[..., Any] | None = None,
+        lrSchedulerParams: Mapping[str, Any] | None = {},
+        warmup: float | None = 0,
+        metrics: Sequence[Any] | None = [],
+        accumulationSteps: int | None = 1,
+        maxGradNorm: float | None = None,
+        compile: Literal['auto', 'off', 'cuda_graph', 'inductor'] | None = 'auto',
+        model: Any = None,
+        modelParams: Mapping[str, Any] | None = {},
+        epochs: int | None = 10,
+        batchSize: int | None = 256,
+        stepsPerEpoch: int | None = None,
+        augment: Callable[..., Any] | None = None,
+        shuffle: bool | None = True,
+        seed: int | None = 0,
+        callbacks: Sequence[Any] | None = [],
+        labelCol: str | None = 'label',
+        labelCols: Sequence[str] | None = None,
+        weightCol: str | None = None,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = None,
+        validationIndicatorCol: str | None = None,
+        validationFraction: float | None = None,
+        earlyStoppingPatience: int | None = None,
+        earlyStoppingMetric: str | None = 'val_loss',
+        greaterIsBetter: bool | None = None,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'auto',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        inferenceBatchSize: int | None = None,
+        predictStep: Callable[..., Any] | None = None,
+        outputSchema: str | None = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+        featuresCol: str | None = 'features',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        inputShapes: Sequence[Sequence[int] | None] | None = None,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = None,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        customObjects: Mapping[str, Any] | None = ...,
+        loss: Any = ...,
+        lossWeights: Sequence[float] | None = ...,
+        optimizer: Any = ...,
+        optimizerParams: Mapping[str, Any] | None = ...,
+        learningRate: float | None = ...,
+        lrScheduler: str | Callable[..., Any] | None = ...,
+        lrSchedulerParams: Mapping[str, Any] | None = ...,
+        warmup: float | None = ...,
+        metrics: Sequence[Any] | None = ...,
+        accumulationSteps: int | None = ...,
+        maxGradNorm: float | None = ...,
+        compile: Literal['auto', 'off', 'cuda_graph', 'inductor'] | None = ...,
+        model: Any = ...,
+        modelParams: Mapping[str, Any] | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        stepsPerEpoch: int | None = ...,
+        augment: Callable[..., Any] | None = ...,
+        shuffle: bool | None = ...,
+        seed: int | None = ...,
+        callbacks: Sequence[Any] | None = ...,
+        labelCol: str | None = ...,
+        labelCols: Sequence[str] | None = ...,
+        weightCol: str | None = ...,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = ...,
+        validationIndicatorCol: str | None = ...,
+        validationFraction: float | None = ...,
+        earlyStoppingPatience: int | None = ...,
+        earlyStoppingMetric: str | None = ...,
+        greaterIsBetter: bool | None = ...,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        inferenceBatchSize: int | None = ...,
+        predictStep: Callable[..., Any] | None = ...,
+        outputSchema: str | None = ...,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+        featuresCol: str | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        inputShapes: Sequence[Sequence[int] | None] | None = ...,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+    ) -> Self: ...
 
 class LightningParams:
     def getTrainerParams(self) -> dict[str, Any]: ...
     def setTrainerParams(self, value: Mapping[str, Any] | None) -> Self: ...
 
-class LightningEstimatorKeywords(TypedDict, total=False):
-    trainerParams: Mapping[str, Any] | None
-    model: Any
-    modelParams: Mapping[str, Any] | None
-    epochs: int | None
-    batchSize: int | None
-    stepsPerEpoch: int | None
-    augment: Callable[..., Any] | None
-    shuffle: bool | None
-    seed: int | None
-    callbacks: Sequence[Any] | None
-    labelCol: str | None
-    labelCols: Sequence[str] | None
-    weightCol: str | None
-    classWeight: Literal['balanced'] | Mapping[Any, float] | None
-    validationIndicatorCol: str | None
-    validationFraction: float | None
-    earlyStoppingPatience: int | None
-    earlyStoppingMetric: str | None
-    greaterIsBetter: bool | None
-    task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
-    device: Literal['auto', 'cpu', 'cuda'] | None
-    precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
-    inferenceBatchSize: int | None
-    predictStep: Callable[..., Any] | None
-    outputSchema: str | None
-    predictionCol: str | None
-    probabilityCol: str | None
-    rawPredictionCol: str | None
-    threshold: float | None
-    thresholds: Sequence[float] | None
-    labelIndexCol: str | None
-    handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None
-    errorCol: str | None
-    featuresCol: str | None
-    featuresCols: Sequence[str | Sequence[str]] | None
-    inputShapes: Sequence[Sequence[int] | None] | None
-    inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None
-    preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
-    numWorkers: int | None
-    coresPerWorker: int | None
-    networkInterface: str | None
-    storePath: str | PathLike[str] | None
-    storageOptions: Mapping[str, Any] | None
-    dataBackend: Literal['arrow', 'petastorm'] | None
-    memoryLimit: int | str | None
-    logToMlflow: bool | None
-    verbose: int | None
-    checkpointPath: str | PathLike[str] | None
-    forceResume: bool | None
-    maxRestarts: int | None
-    timeout: float | None
-
 class LightningEstimator(HasParams):
-    def __init__(self, **params: Unpack[LightningEstimatorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[LightningEstimatorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        trainerParams: Mapping[str, Any] | None = {},
+        model: Any = None,
+        modelParams: Mapping[str, Any] | None = {},
+        epochs: int | None = 10,
+        batchSize: int | None = 256,
+        stepsPerEpoch: int | None = None,
+        augment: Callable[..., Any] | None = None,
+        shuffle: bool | None = True,
+        seed: int | None = 0,
+        callbacks: Sequence[Any] | None = [],
+        labelCol: str | None = 'label',
+        labelCols: Sequence[str] | None = None,
+        weightCol: str | None = None,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = None,
+        validationIndicatorCol: str | None = None,
+        validationFraction: float | None = None,
+        earlyStoppingPatience: int | None = None,
+        earlyStoppingMetric: str | None = 'val_loss',
+        greaterIsBetter: bool | None = None,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'auto',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        inferenceBatchSize: int | None = None,
+        predictStep: Callable[..., Any] | None = None,
+        outputSchema: str | None = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+        featuresCol: str | None = 'features',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        inputShapes: Sequence[Sequence[int] | None] | None = None,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = None,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        trainerParams: Mapping[str, Any] | None = ...,
+        model: Any = ...,
+        modelParams: Mapping[str, Any] | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        stepsPerEpoch: int | None = ...,
+        augment: Callable[..., Any] | None = ...,
+        shuffle: bool | None = ...,
+        seed: int | None = ...,
+        callbacks: Sequence[Any] | None = ...,
+        labelCol: str | None = ...,
+        labelCols: Sequence[str] | None = ...,
+        weightCol: str | None = ...,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = ...,
+        validationIndicatorCol: str | None = ...,
+        validationFraction: float | None = ...,
+        earlyStoppingPatience: int | None = ...,
+        earlyStoppingMetric: str | None = ...,
+        greaterIsBetter: bool | None = ...,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        inferenceBatchSize: int | None = ...,
+        predictStep: Callable[..., Any] | None = ...,
+        outputSchema: str | None = ...,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+        featuresCol: str | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        inputShapes: Sequence[Sequence[int] | None] | None = ...,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+    ) -> Self: ...
 
 class ModelOnlyParams:
     def getOutputLayer(self) -> str: ...
@@ -420,8 +615,57 @@ class NetworkModelKeywords(TypedDict, total=False):
     preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
 class NetworkModel(HasParams):
-    def __init__(self, *, model: Any = ..., **params: Unpack[NetworkModelKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[NetworkModelKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        outputLayer: str | None = None,
+        labelCol: str | None = 'label',
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'raw',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        inferenceBatchSize: int | None = None,
+        predictStep: Callable[..., Any] | None = None,
+        outputSchema: str | None = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+        featuresCol: str | None = 'features',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        inputShapes: Sequence[Sequence[int] | None] | None = None,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = None,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        outputLayer: str | None = ...,
+        labelCol: str | None = ...,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        inferenceBatchSize: int | None = ...,
+        predictStep: Callable[..., Any] | None = ...,
+        outputSchema: str | None = ...,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+        featuresCol: str | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        inputShapes: Sequence[Sequence[int] | None] | None = ...,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
+    ) -> Self: ...
 
 class EnsembleModelKeywords(TypedDict, total=False):
     predictionCol: str | None
@@ -434,20 +678,53 @@ class EnsembleModelKeywords(TypedDict, total=False):
     errorCol: str | None
 
 class EnsembleModel(HasParams):
-    def __init__(self, *, models: Any = ..., **params: Unpack[EnsembleModelKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[EnsembleModelKeywords]) -> Self: ...
-
-class HalvingSearchKeywords(TypedDict, total=False):
-    estimator: Any
-    estimatorParamMaps: Sequence[dict[Param, Any]] | None
-    metric: str | None
-    greaterIsBetter: bool | None
-    minEpochs: int | None
-    reductionFactor: float | None
+    def __init__(
+        self,
+        *,
+        models: Any = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+    ) -> Self: ...
 
 class HalvingSearch(HasParams):
-    def __init__(self, **params: Unpack[HalvingSearchKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[HalvingSearchKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        estimator: Any = None,
+        estimatorParamMaps: Sequence[dict[Param, Any]] | None = None,
+        metric: str | None = 'val_loss',
+        greaterIsBetter: bool | None = None,
+        minEpochs: int | None = 1,
+        reductionFactor: float | None = 3,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        estimator: Any = ...,
+        estimatorParamMaps: Sequence[dict[Param, Any]] | None = ...,
+        metric: str | None = ...,
+        greaterIsBetter: bool | None = ...,
+        minEpochs: int | None = ...,
+        reductionFactor: float | None = ...,
+    ) -> Self: ...
     def getEstimator(self) -> Any: ...
     def setEstimator(self, value: Any) -> Self: ...
     def getEstimatorParamMaps(self) -> list[dict[Param, Any]]: ...
@@ -505,49 +782,91 @@ class TabularParams:
     def getErrorCol(self) -> str: ...
     def setErrorCol(self, value: str | None) -> Self: ...
 
-class TabularClassifierKeywords(TypedDict, total=False):
-    predictedLabelCol: str | None
-    classWeight: Literal['balanced'] | Mapping[Any, float] | None
-    probabilityCol: str | None
-    rawPredictionCol: str | None
-    threshold: float | None
-    thresholds: Sequence[float] | None
-    labelIndexCol: str | None
-    checkpointPath: str | PathLike[str] | None
-    forceResume: bool | None
-    maxRestarts: int | None
-    timeout: float | None
-    labelCol: str | None
-    featuresCols: Sequence[str] | None
-    excludeCols: Sequence[str] | None
-    categoricalCols: Sequence[str] | None
-    modelParams: Mapping[str, Any] | None
-    epochs: int | None
-    batchSize: int | None
-    learningRate: float | None
-    validationFraction: float | None
-    earlyStoppingPatience: int | None
-    handleInvalid: Literal['error', 'skip', 'keep'] | None
-    weightCol: str | None
-    validationIndicatorCol: str | None
-    metrics: Sequence[Any] | None
-    seed: int | None
-    device: Literal['auto', 'cpu', 'cuda'] | None
-    predictionCol: str | None
-    errorCol: str | None
-    numWorkers: int | None
-    coresPerWorker: int | None
-    networkInterface: str | None
-    storePath: str | PathLike[str] | None
-    storageOptions: Mapping[str, Any] | None
-    dataBackend: Literal['arrow', 'petastorm'] | None
-    memoryLimit: int | str | None
-    logToMlflow: bool | None
-    verbose: int | None
-
 class TabularClassifier(HasParams):
-    def __init__(self, **params: Unpack[TabularClassifierKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[TabularClassifierKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        predictedLabelCol: str | None = 'predictedLabel',
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = None,
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+        labelCol: str | None = 'label',
+        featuresCols: Sequence[str] | None = None,
+        excludeCols: Sequence[str] | None = [],
+        categoricalCols: Sequence[str] | None = [],
+        modelParams: Mapping[str, Any] | None = {},
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float | None = 0.015,
+        validationFraction: float | None = None,
+        earlyStoppingPatience: int | None = 12,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        metrics: Sequence[Any] | None = [],
+        seed: int | None = 0,
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        predictionCol: str | None = 'prediction',
+        errorCol: str | None = None,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        predictedLabelCol: str | None = ...,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+        labelCol: str | None = ...,
+        featuresCols: Sequence[str] | None = ...,
+        excludeCols: Sequence[str] | None = ...,
+        categoricalCols: Sequence[str] | None = ...,
+        modelParams: Mapping[str, Any] | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        learningRate: float | None = ...,
+        validationFraction: float | None = ...,
+        earlyStoppingPatience: int | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = ...,
+        weightCol: str | None = ...,
+        validationIndicatorCol: str | None = ...,
+        metrics: Sequence[Any] | None = ...,
+        seed: int | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        predictionCol: str | None = ...,
+        errorCol: str | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+    ) -> Self: ...
     def getClassWeight(self) -> str | dict[Any, float]: ...
     def setClassWeight(self, value: Literal['balanced'] | Mapping[Any, float] | None) -> Self: ...
     def getProbabilityCol(self) -> str: ...
@@ -586,45 +905,131 @@ class TabularClassifierModelKeywords(TypedDict, total=False):
     preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
 class TabularClassifierModel(HasParams):
-    def __init__(self, *, model: Any = ..., **params: Unpack[TabularClassifierModelKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[TabularClassifierModelKeywords]) -> Self: ...
-
-class TabularRegressorKeywords(TypedDict, total=False):
-    checkpointPath: str | PathLike[str] | None
-    forceResume: bool | None
-    maxRestarts: int | None
-    timeout: float | None
-    labelCol: str | None
-    featuresCols: Sequence[str] | None
-    excludeCols: Sequence[str] | None
-    categoricalCols: Sequence[str] | None
-    modelParams: Mapping[str, Any] | None
-    epochs: int | None
-    batchSize: int | None
-    learningRate: float | None
-    validationFraction: float | None
-    earlyStoppingPatience: int | None
-    handleInvalid: Literal['error', 'skip', 'keep'] | None
-    weightCol: str | None
-    validationIndicatorCol: str | None
-    metrics: Sequence[Any] | None
-    seed: int | None
-    device: Literal['auto', 'cpu', 'cuda'] | None
-    predictionCol: str | None
-    errorCol: str | None
-    numWorkers: int | None
-    coresPerWorker: int | None
-    networkInterface: str | None
-    storePath: str | PathLike[str] | None
-    storageOptions: Mapping[str, Any] | None
-    dataBackend: Literal['arrow', 'petastorm'] | None
-    memoryLimit: int | str | None
-    logToMlflow: bool | None
-    verbose: int | None
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        predictedLabelCol: str | None = 'predictedLabel',
+        labelCol: str | None = 'label',
+        outputLayer: str | None = None,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'raw',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        inferenceBatchSize: int | None = None,
+        predictStep: Callable[..., Any] | None = None,
+        outputSchema: str | None = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+        featuresCol: str | None = 'features',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        inputShapes: Sequence[Sequence[int] | None] | None = None,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = None,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        predictedLabelCol: str | None = ...,
+        labelCol: str | None = ...,
+        outputLayer: str | None = ...,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        inferenceBatchSize: int | None = ...,
+        predictStep: Callable[..., Any] | None = ...,
+        outputSchema: str | None = ...,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+        featuresCol: str | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        inputShapes: Sequence[Sequence[int] | None] | None = ...,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
+    ) -> Self: ...
 
 class TabularRegressor(HasParams):
-    def __init__(self, **params: Unpack[TabularRegressorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[TabularRegressorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+        labelCol: str | None = 'label',
+        featuresCols: Sequence[str] | None = None,
+        excludeCols: Sequence[str] | None = [],
+        categoricalCols: Sequence[str] | None = [],
+        modelParams: Mapping[str, Any] | None = {},
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float | None = 0.015,
+        validationFraction: float | None = None,
+        earlyStoppingPatience: int | None = 12,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        metrics: Sequence[Any] | None = [],
+        seed: int | None = 0,
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        predictionCol: str | None = 'prediction',
+        errorCol: str | None = None,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+        labelCol: str | None = ...,
+        featuresCols: Sequence[str] | None = ...,
+        excludeCols: Sequence[str] | None = ...,
+        categoricalCols: Sequence[str] | None = ...,
+        modelParams: Mapping[str, Any] | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        learningRate: float | None = ...,
+        validationFraction: float | None = ...,
+        earlyStoppingPatience: int | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = ...,
+        weightCol: str | None = ...,
+        validationIndicatorCol: str | None = ...,
+        metrics: Sequence[Any] | None = ...,
+        seed: int | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        predictionCol: str | None = ...,
+        errorCol: str | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+    ) -> Self: ...
 
 class TextGeneratorKeywords(TypedDict, total=False):
     featuresCol: str | None
@@ -639,8 +1044,36 @@ class TextGeneratorKeywords(TypedDict, total=False):
     precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None
 
 class TextGenerator(HasParams):
-    def __init__(self, *, model: Any = ..., tokenizer: Any = ..., **params: Unpack[TextGeneratorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[TextGeneratorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        tokenizer: Any = None,
+        featuresCol: str | None = 'features',
+        predictionCol: str | None = 'prediction',
+        maxNewTokens: int | None = 64,
+        generateParams: Any = {},
+        seed: int | None = 0,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
+        errorCol: str | None = None,
+        inferenceBatchSize: int | None = 16,
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None = 'fp32',
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        featuresCol: str | None = ...,
+        predictionCol: str | None = ...,
+        maxNewTokens: int | None = ...,
+        generateParams: Any = ...,
+        seed: int | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = ...,
+        errorCol: str | None = ...,
+        inferenceBatchSize: int | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None = ...,
+    ) -> Self: ...
     def getFeaturesCol(self) -> str: ...
     def setFeaturesCol(self, value: str | None) -> Self: ...
     def getPredictionCol(self) -> str: ...
@@ -744,54 +1177,101 @@ class HorovodEstimatorParams:
     def getTransformationRemovedFields(self) -> list[str]: ...
     def setTransformationRemovedFields(self, value: Sequence[str] | None) -> Self: ...
 
-class HorovodKerasEstimatorKeywords(TypedDict, total=False):
-    custom_objects: Mapping[str, Any] | None
-    num_proc: int | None
-    backend: SparkBackend | None
-    store: Store | None
-    model: Any
-    optimizer: Any
-    loss: Any
-    loss_weights: Sequence[float] | None
-    metrics: Any
-    callbacks: Any
-    feature_cols: Sequence[str] | None
-    label_cols: Sequence[str] | None
-    label_shapes: Sequence[Sequence[int]] | None
-    sample_weight_col: str | None
-    validation: str | float | None
-    batch_size: int | None
-    epochs: int | None
-    backward_passes_per_step: int | None
-    shuffle: bool | None
-    random_seed: int | None
-    run_id: str | None
-    use_gpu: bool | None
-    verbose: int | None
-    val_batch_size: Any
-    shuffle_buffer_size: Any
-    partitions_per_process: Any
-    train_reader_num_workers: Any
-    val_reader_num_workers: Any
-    reader_pool_type: Any
-    inmemory_cache_all: Any
-    compress_sparse_cols: Any
-    data_module: Any
-    continuous_cols: Any
-    categorical_cols: Any
-    gradient_compression: Any
-    mp_start_method: Any
-    train_steps_per_epoch: int | None
-    validation_steps_per_epoch: int | None
-    transformation_fn: Callable[..., Any] | None
-    transformation_edit_fields: Sequence[Any] | None
-    transformation_removed_fields: Sequence[str] | None
-    checkpoint_callback: Any
-    backend_env: Any
-
 class HorovodKerasEstimator(HasParams):
-    def __init__(self, **params: Unpack[HorovodKerasEstimatorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[HorovodKerasEstimatorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        custom_objects: Mapping[str, Any] | None = {},
+        num_proc: int | None = None,
+        backend: SparkBackend | None = None,
+        store: Store | None = None,
+        model: Any = None,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Sequence[float] | None = None,
+        metrics: Any = None,
+        callbacks: Any = None,
+        feature_cols: Sequence[str] | None = None,
+        label_cols: Sequence[str] | None = None,
+        label_shapes: Sequence[Sequence[int]] | None = None,
+        sample_weight_col: str | None = None,
+        validation: str | float | None = None,
+        batch_size: int | None = 32,
+        epochs: int | None = 1,
+        backward_passes_per_step: int | None = 1,
+        shuffle: bool | None = True,
+        random_seed: int | None = None,
+        run_id: str | None = None,
+        use_gpu: bool | None = True,
+        verbose: int | None = 1,
+        val_batch_size: Any = None,
+        shuffle_buffer_size: Any = None,
+        partitions_per_process: Any = 10,
+        train_reader_num_workers: Any = 2,
+        val_reader_num_workers: Any = 2,
+        reader_pool_type: Any = 'thread',
+        inmemory_cache_all: Any = False,
+        compress_sparse_cols: Any = False,
+        data_module: Any = None,
+        continuous_cols: Any = None,
+        categorical_cols: Any = None,
+        gradient_compression: Any = None,
+        mp_start_method: Any = None,
+        train_steps_per_epoch: int | None = None,
+        validation_steps_per_epoch: int | None = None,
+        transformation_fn: Callable[..., Any] | None = None,
+        transformation_edit_fields: Sequence[Any] | None = None,
+        transformation_removed_fields: Sequence[str] | None = None,
+        checkpoint_callback: Any = None,
+        backend_env: Any = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        custom_objects: Mapping[str, Any] | None = ...,
+        num_proc: int | None = ...,
+        backend: SparkBackend | None = ...,
+        store: Store | None = ...,
+        model: Any = ...,
+        optimizer: Any = ...,
+        loss: Any = ...,
+        loss_weights: Sequence[float] | None = ...,
+        metrics: Any = ...,
+        callbacks: Any = ...,
+        feature_cols: Sequence[str] | None = ...,
+        label_cols: Sequence[str] | None = ...,
+        label_shapes: Sequence[Sequence[int]] | None = ...,
+        sample_weight_col: str | None = ...,
+        validation: str | float | None = ...,
+        batch_size: int | None = ...,
+        epochs: int | None = ...,
+        backward_passes_per_step: int | None = ...,
+        shuffle: bool | None = ...,
+        random_seed: int | None = ...,
+        run_id: str | None = ...,
+        use_gpu: bool | None = ...,
+        verbose: int | None = ...,
+        val_batch_size: Any = ...,
+        shuffle_buffer_size: Any = ...,
+        partitions_per_process: Any = ...,
+        train_reader_num_workers: Any = ...,
+        val_reader_num_workers: Any = ...,
+        reader_pool_type: Any = ...,
+        inmemory_cache_all: Any = ...,
+        compress_sparse_cols: Any = ...,
+        data_module: Any = ...,
+        continuous_cols: Any = ...,
+        categorical_cols: Any = ...,
+        gradient_compression: Any = ...,
+        mp_start_method: Any = ...,
+        train_steps_per_epoch: int | None = ...,
+        validation_steps_per_epoch: int | None = ...,
+        transformation_fn: Callable[..., Any] | None = ...,
+        transformation_edit_fields: Sequence[Any] | None = ...,
+        transformation_removed_fields: Sequence[str] | None = ...,
+        checkpoint_callback: Any = ...,
+        backend_env: Any = ...,
+    ) -> Self: ...
     def getCustomObjects(self) -> dict[str, Any]: ...
     def setCustomObjects(self, value: Mapping[str, Any] | None) -> Self: ...
     def getCheckpointCallback(self) -> Any: ...
@@ -818,59 +1298,116 @@ class HorovodKerasModelKeywords(TypedDict, total=False):
     run_id: str | None
     outputCols: Sequence[str] | None
 
-class HorovodKerasModel:
-    def __init__(self, *, model: Any = ..., **params: Unpack[HorovodKerasModelKeywords]) -> None: ...
+class HorovodKerasModel(HasParams):
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        custom_objects: Mapping[str, Any] | None = {},
+        history: Any = None,
+        feature_columns: Sequence[str] | None = None,
+        label_columns: Sequence[str] | None = None,
+        run_id: str | None = None,
+        outputCols: Sequence[str] | None = None,
+    ) -> None: ...
     def getCustomObjects(self) -> dict[str, Any]: ...
     def setCustomObjects(self, value: Mapping[str, Any] | None) -> Self: ...
 
-class HorovodTorchEstimatorKeywords(TypedDict, total=False):
-    input_shapes: Sequence[Sequence[int]] | None
-    loss_constructors: Any
-    num_proc: int | None
-    backend: SparkBackend | None
-    store: Store | None
-    model: Any
-    optimizer: Any
-    loss: Any
-    loss_weights: Sequence[float] | None
-    metrics: Any
-    callbacks: Any
-    feature_cols: Sequence[str] | None
-    label_cols: Sequence[str] | None
-    label_shapes: Sequence[Sequence[int]] | None
-    sample_weight_col: str | None
-    validation: str | float | None
-    batch_size: int | None
-    epochs: int | None
-    backward_passes_per_step: int | None
-    shuffle: bool | None
-    random_seed: int | None
-    run_id: str | None
-    use_gpu: bool | None
-    verbose: int | None
-    val_batch_size: Any
-    shuffle_buffer_size: Any
-    partitions_per_process: Any
-    train_reader_num_workers: Any
-    val_reader_num_workers: Any
-    reader_pool_type: Any
-    inmemory_cache_all: Any
-    compress_sparse_cols: Any
-    data_module: Any
-    continuous_cols: Any
-    categorical_cols: Any
-    gradient_compression: Any
-    mp_start_method: Any
-    train_steps_per_epoch: int | None
-    validation_steps_per_epoch: int | None
-    transformation_fn: Callable[..., Any] | None
-    transformation_edit_fields: Sequence[Any] | None
-    transformation_removed_fields: Sequence[str] | None
-    train_minibatch_fn: Callable[..., Any] | None
-
 class HorovodTorchEstimator(HasParams):
-    def __init__(self, **params: Unpack[HorovodTorchEstimatorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[HorovodTorchEstimatorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        input_shapes: Sequence[Sequence[int]] | None = None,
+        loss_constructors: Any = None,
+        num_proc: int | None = None,
+        backend: SparkBackend | None = None,
+        store: Store | None = None,
+        model: Any = None,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Sequence[float] | None = None,
+        metrics: Any = None,
+        callbacks: Any = None,
+        feature_cols: Sequence[str] | None = None,
+        label_cols: Sequence[str] | None = None,
+        label_shapes: Sequence[Sequence[int]] | None = None,
+        sample_weight_col: str | None = None,
+        validation: str | float | None = None,
+        batch_size: int | None = 32,
+        epochs: int | None = 1,
+        backward_passes_per_step: int | None = 1,
+        shuffle: bool | None = True,
+        random_seed: int | None = None,
+        run_id: str | None = None,
+        use_gpu: bool | None = True,
+        verbose: int | None = 1,
+        val_batch_size: Any = None,
+        shuffle_buffer_size: Any = None,
+        partitions_per_process: Any = 10,
+        train_reader_num_workers: Any = 2,
+        val_reader_num_workers: Any = 2,
+        reader_pool_type: Any = 'thread',
+        inmemory_cache_all: Any = False,
+        compress_sparse_cols: Any = False,
+        data_module: Any = None,
+        continuous_cols: Any = None,
+        categorical_cols: Any = None,
+        gradient_compression: Any = None,
+        mp_start_method: Any = None,
+        train_steps_per_epoch: int | None = None,
+        validation_steps_per_epoch: int | None = None,
+        transformation_fn: Callable[..., Any] | None = None,
+        transformation_edit_fields: Sequence[Any] | None = None,
+        transformation_removed_fields: Sequence[str] | None = None,
+        train_minibatch_fn: Callable[..., Any] | None = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        input_shapes: Sequence[Sequence[int]] | None = ...,
+        loss_constructors: Any = ...,
+        num_proc: int | None = ...,
+        backend: SparkBackend | None = ...,
+        store: Store | None = ...,
+        model: Any = ...,
+        optimizer: Any = ...,
+        loss: Any = ...,
+        loss_weights: Sequence[float] | None = ...,
+        metrics: Any = ...,
+        callbacks: Any = ...,
+        feature_cols: Sequence[str] | None = ...,
+        label_cols: Sequence[str] | None = ...,
+        label_shapes: Sequence[Sequence[int]] | None = ...,
+        sample_weight_col: str | None = ...,
+        validation: str | float | None = ...,
+        batch_size: int | None = ...,
+        epochs: int | None = ...,
+        backward_passes_per_step: int | None = ...,
+        shuffle: bool | None = ...,
+        random_seed: int | None = ...,
+        run_id: str | None = ...,
+        use_gpu: bool | None = ...,
+        verbose: int | None = ...,
+        val_batch_size: Any = ...,
+        shuffle_buffer_size: Any = ...,
+        partitions_per_process: Any = ...,
+        train_reader_num_workers: Any = ...,
+        val_reader_num_workers: Any = ...,
+        reader_pool_type: Any = ...,
+        inmemory_cache_all: Any = ...,
+        compress_sparse_cols: Any = ...,
+        data_module: Any = ...,
+        continuous_cols: Any = ...,
+        categorical_cols: Any = ...,
+        gradient_compression: Any = ...,
+        mp_start_method: Any = ...,
+        train_steps_per_epoch: int | None = ...,
+        validation_steps_per_epoch: int | None = ...,
+        transformation_fn: Callable[..., Any] | None = ...,
+        transformation_edit_fields: Sequence[Any] | None = ...,
+        transformation_removed_fields: Sequence[str] | None = ...,
+        train_minibatch_fn: Callable[..., Any] | None = ...,
+    ) -> Self: ...
     def getInputShapes(self) -> list[list[int]]: ...
     def setInputShapes(self, value: Sequence[Sequence[int]] | None) -> Self: ...
     def getLossConstructors(self) -> Any: ...
@@ -889,8 +1426,21 @@ class HorovodTorchModelKeywords(TypedDict, total=False):
     loss: Any
     optimizer: Any
 
-class HorovodTorchModel:
-    def __init__(self, *, model: Any = ..., **params: Unpack[HorovodTorchModelKeywords]) -> None: ...
+class HorovodTorchModel(HasParams):
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        input_shapes: Sequence[Sequence[int]] | None = None,
+        loss_constructors: Any = None,
+        history: Any = None,
+        feature_columns: Sequence[str] | None = None,
+        label_columns: Sequence[str] | None = None,
+        run_id: str | None = None,
+        outputCols: Sequence[str] | None = None,
+        loss: Any = None,
+        optimizer: Any = None,
+    ) -> None: ...
     def getInputShapes(self) -> list[list[int]]: ...
     def setInputShapes(self, value: Sequence[Sequence[int]] | None) -> Self: ...
     def getLossConstructors(self) -> Any: ...
@@ -898,64 +1448,121 @@ class HorovodTorchModel:
     def getLoss(self) -> Any: ...
     def setLoss(self, value: Any) -> Self: ...
 
-class HorovodLightningEstimatorKeywords(TypedDict, total=False):
-    input_shapes: Sequence[Sequence[int]] | None
-    loss_constructors: Any
-    num_proc: int | None
-    backend: SparkBackend | None
-    store: Store | None
-    model: Any
-    optimizer: Any
-    loss: Any
-    loss_weights: Sequence[float] | None
-    metrics: Any
-    callbacks: Any
-    feature_cols: Sequence[str] | None
-    label_cols: Sequence[str] | None
-    label_shapes: Sequence[Sequence[int]] | None
-    sample_weight_col: str | None
-    validation: str | float | None
-    batch_size: int | None
-    epochs: int | None
-    backward_passes_per_step: int | None
-    shuffle: bool | None
-    random_seed: int | None
-    run_id: str | None
-    use_gpu: bool | None
-    verbose: int | None
-    val_batch_size: Any
-    shuffle_buffer_size: Any
-    partitions_per_process: Any
-    train_reader_num_workers: Any
-    val_reader_num_workers: Any
-    reader_pool_type: Any
-    inmemory_cache_all: Any
-    compress_sparse_cols: Any
-    data_module: Any
-    continuous_cols: Any
-    categorical_cols: Any
-    gradient_compression: Any
-    mp_start_method: Any
-    train_steps_per_epoch: int | None
-    validation_steps_per_epoch: int | None
-    transformation_fn: Callable[..., Any] | None
-    transformation_edit_fields: Sequence[Any] | None
-    transformation_removed_fields: Sequence[str] | None
-    train_minibatch_fn: Callable[..., Any] | None
-    trainer_args: Mapping[str, Any] | None
-    logger: Any
-    log_every_n_steps: int | None
-    profiler: Any
-    num_gpus: int | None
-    terminate_on_nan: Any
-    loader_num_epochs: Any
-    debug_data_loader: Any
-    train_async_data_loader_queue_size: Any
-    val_async_data_loader_queue_size: Any
-
 class HorovodLightningEstimator(HasParams):
-    def __init__(self, **params: Unpack[HorovodLightningEstimatorKeywords]) -> None: ...
-    def setParams(self, **params: Unpack[HorovodLightningEstimatorKeywords]) -> Self: ...
+    def __init__(
+        self,
+        *,
+        input_shapes: Sequence[Sequence[int]] | None = None,
+        loss_constructors: Any = None,
+        num_proc: int | None = None,
+        backend: SparkBackend | None = None,
+        store: Store | None = None,
+        model: Any = None,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Sequence[float] | None = None,
+        metrics: Any = None,
+        callbacks: Any = None,
+        feature_cols: Sequence[str] | None = None,
+        label_cols: Sequence[str] | None = None,
+        label_shapes: Sequence[Sequence[int]] | None = None,
+        sample_weight_col: str | None = None,
+        validation: str | float | None = None,
+        batch_size: int | None = 32,
+        epochs: int | None = 1,
+        backward_passes_per_step: int | None = 1,
+        shuffle: bool | None = True,
+        random_seed: int | None = None,
+        run_id: str | None = None,
+        use_gpu: bool | None = True,
+        verbose: int | None = 1,
+        val_batch_size: Any = None,
+        shuffle_buffer_size: Any = None,
+        partitions_per_process: Any = 10,
+        train_reader_num_workers: Any = 2,
+        val_reader_num_workers: Any = 2,
+        reader_pool_type: Any = 'thread',
+        inmemory_cache_all: Any = False,
+        compress_sparse_cols: Any = False,
+        data_module: Any = None,
+        continuous_cols: Any = None,
+        categorical_cols: Any = None,
+        gradient_compression: Any = None,
+        mp_start_method: Any = None,
+        train_steps_per_epoch: int | None = None,
+        validation_steps_per_epoch: int | None = None,
+        transformation_fn: Callable[..., Any] | None = None,
+        transformation_edit_fields: Sequence[Any] | None = None,
+        transformation_removed_fields: Sequence[str] | None = None,
+        train_minibatch_fn: Callable[..., Any] | None = None,
+        trainer_args: Mapping[str, Any] | None = None,
+        logger: Any = None,
+        log_every_n_steps: int | None = 50,
+        profiler: Any = None,
+        num_gpus: int | None = None,
+        terminate_on_nan: Any = False,
+        loader_num_epochs: Any = None,
+        debug_data_loader: Any = False,
+        train_async_data_loader_queue_size: Any = None,
+        val_async_data_loader_queue_size: Any = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        input_shapes: Sequence[Sequence[int]] | None = ...,
+        loss_constructors: Any = ...,
+        num_proc: int | None = ...,
+        backend: SparkBackend | None = ...,
+        store: Store | None = ...,
+        model: Any = ...,
+        optimizer: Any = ...,
+        loss: Any = ...,
+        loss_weights: Sequence[float] | None = ...,
+        metrics: Any = ...,
+        callbacks: Any = ...,
+        feature_cols: Sequence[str] | None = ...,
+        label_cols: Sequence[str] | None = ...,
+        label_shapes: Sequence[Sequence[int]] | None = ...,
+        sample_weight_col: str | None = ...,
+        validation: str | float | None = ...,
+        batch_size: int | None = ...,
+        epochs: int | None = ...,
+        backward_passes_per_step: int | None = ...,
+        shuffle: bool | None = ...,
+        random_seed: int | None = ...,
+        run_id: str | None = ...,
+        use_gpu: bool | None = ...,
+        verbose: int | None = ...,
+        val_batch_size: Any = ...,
+        shuffle_buffer_size: Any = ...,
+        partitions_per_process: Any = ...,
+        train_reader_num_workers: Any = ...,
+        val_reader_num_workers: Any = ...,
+        reader_pool_type: Any = ...,
+        inmemory_cache_all: Any = ...,
+        compress_sparse_cols: Any = ...,
+        data_module: Any = ...,
+        continuous_cols: Any = ...,
+        categorical_cols: Any = ...,
+        gradient_compression: Any = ...,
+        mp_start_method: Any = ...,
+        train_steps_per_epoch: int | None = ...,
+        validation_steps_per_epoch: int | None = ...,
+        transformation_fn: Callable[..., Any] | None = ...,
+        transformation_edit_fields: Sequence[Any] | None = ...,
+        transformation_removed_fields: Sequence[str] | None = ...,
+        train_minibatch_fn: Callable[..., Any] | None = ...,
+        trainer_args: Mapping[str, Any] | None = ...,
+        logger: Any = ...,
+        log_every_n_steps: int | None = ...,
+        profiler: Any = ...,
+        num_gpus: int | None = ...,
+        terminate_on_nan: Any = ...,
+        loader_num_epochs: Any = ...,
+        debug_data_loader: Any = ...,
+        train_async_data_loader_queue_size: Any = ...,
+        val_async_data_loader_queue_size: Any = ...,
+    ) -> Self: ...
     def getTrainerArgs(self) -> dict[str, Any]: ...
     def setTrainerArgs(self, value: Mapping[str, Any] | None) -> Self: ...
     def getLogger(self) -> Any: ...
