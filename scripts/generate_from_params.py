@@ -22,7 +22,7 @@ INTRODUCTION = """\
 # Params
 
 Each is a constructor keyword, and has `getX` and `setX`. `None` puts a Param back to its default.
-A fitted model has those marked ✓. `make params` writes this page from the code.
+`TorchModel` and `KerasModel` have those marked ✓. `make params` writes this page from the code.
 """
 
 

@@ -122,7 +122,8 @@ def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
 
 
 # The commonest types, for which no session is needed.
-_KNOWN = {"array<float>": pa.list_(pa.float32()), "string": pa.string()}
+_KNOWN = {"double": pa.float64(), "float": pa.float32(), "int": pa.int32(), "string": pa.string()}
+_KNOWN |= {f"array<{name}>": pa.list_(each) for name, each in _KNOWN.items()}
 
 
 def predict_step_of(params: PredictStepParams, framework: Framework) -> PredictStep | None:

@@ -44,7 +44,7 @@ class _Transformation:
     def __call__(self, columns: dict[str, Any]) -> dict[int | str, np.ndarray]:
         cells = {name: list(each) if np.ndim(each[0]) else each for name, each in columns.items()}
         frame = self.function(pd.DataFrame(cells))
-        returned = getattr(frame, "keys", tuple)()
+        returned: Any = getattr(frame, "keys", tuple)()
         if missing := [name for name in (*self.inputs, *self.targets) if name not in returned]:
             raise ConfigError(
                 f"transformation_fn must return a pandas DataFrame with the columns {missing} too."

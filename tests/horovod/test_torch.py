@@ -1,7 +1,8 @@
 """Programs as they were written for Horovod, against what its conventions give in plain torch."""
 
+import ast
 import copy
-import typing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from pyspark.sql import types
 
 import spark_dl_ml.horovod as hvd
 from spark_dl_ml import ConfigError, DataError
+from spark_dl_ml._ml.params import stubs
 from spark_dl_ml.horovod import lightning
 from tests.dataframes import assert_same_weights, blobs, frame, values
 from tests.tables import table
@@ -107,9 +109,13 @@ def test_its_conventions_hold(rows, tmp_path):
 
 @pytest.mark.parametrize("cls", [hvd.TorchEstimator, hvd.KerasEstimator, lightning.TorchEstimator])
 def test_every_param_is_a_typed_keyword(cls):
-    (keywords,) = typing.get_args(cls.__init__.__annotations__["params"])
-    assert set(keywords.__annotations__) == {param.name for param in cls().params}
-    cls(**dict.fromkeys(keywords.__annotations__))  # Most of Horovod's defaults are None.
+    typed = ast.parse(Path(stubs.__file__).with_suffix(".pyi").read_text())
+    stub = next(base for base in cls.__mro__ if base.__module__ == stubs.__name__)
+    (init, *_) = next(n for n in typed.body if getattr(n, "name", "") == stub.__name__).body
+    keywords = {each.arg for each in init.args.kwonlyargs if each.annotation}
+    assert init.name == "__init__"
+    assert keywords == {param.name for param in cls().params}
+    cls(**dict.fromkeys(keywords))  # Most of Horovod's defaults are None.
 
 
 def test_a_run_id_resumes_for_so_many_more_epochs(tmp_path):

@@ -33,7 +33,7 @@ class Gradients:
         parameters: Iterable[nn.Parameter],
         group: Group,
         sparse: Iterable[int] = (),
-        compression: "Compression | None" = None,
+        compression: "Compressor | None" = None,
     ) -> None:
         """`sparse` has the ids of those whose gradients are to stay sparse."""
         self._group, sparse = group, set(sparse)
@@ -169,7 +169,7 @@ class Bucket:
         if self._unused:  # Reading the counts waits for a GPU, so it is done only in case of doubt.
             users = self._users.tolist()
             for index in self._unused:
-                if users[index] < 0.5:  # Compression may have blurred the count.
+                if users[index] < 0.5:  # Compressor may have blurred the count.
                     self.parameters[index].grad = None
 
     # The methods of torch's `GradBucket`, which its hooks for compression call.
@@ -189,7 +189,7 @@ class Bucket:
         return [*(part.view(n, -1) for part, n in zip(parts, rows, strict=True)), users]
 
 
-class Compression:
+class Compressor:
     """Sums buckets through one of the hooks that torch has for `DistributedDataParallel`."""
 
     def __init__(self, kind: str, group: Group) -> None:

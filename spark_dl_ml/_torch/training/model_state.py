@@ -19,7 +19,7 @@ from spark_dl_ml._torch.training.strategies import activation_checkpointing
 from spark_dl_ml._train.trainer import SavedState, TrainSetup
 
 
-class ModelState:
+class TrainedModel:
     def __init__(self, group: Group, files: Files, setup: TrainSetup) -> None:
         self._group, self._config, self._initial = group, setup.config, files
         config, strategy = setup.config, strategies.choose(setup.config.parallelism)

@@ -15,7 +15,7 @@ from spark_dl_ml._torch.training.criterion import StepOutput
 from spark_dl_ml._torch.training.half_precision import trained_in_half
 from spark_dl_ml._torch.training.inspection import nodes
 from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
-from spark_dl_ml._torch.training.model_state import ModelState
+from spark_dl_ml._torch.training.model_state import TrainedModel
 from spark_dl_ml._train.trainer import TrainSetup
 
 
@@ -23,7 +23,7 @@ class Step:
     """Takes optimizer steps, for as long as the same parameters are trainable."""
 
     def __init__(
-        self, model_state: ModelState, tracker: TorchLossTracker, setup: TrainSetup
+        self, model_state: TrainedModel, tracker: TorchLossTracker, setup: TrainSetup
     ) -> None:
         for name in trained_in_half(model_state.network):
             raise ConfigError(

@@ -20,7 +20,7 @@ from spark_dl_ml._torch.training.buffers import hold_frozen_statistics
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.inspection import is_builtin
 from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
-from spark_dl_ml._torch.training.model_state import ModelState
+from spark_dl_ml._torch.training.model_state import TrainedModel
 from spark_dl_ml._torch.training.pipeline_step import PipelinedStep
 from spark_dl_ml._torch.training.step import Step, splits_by_length
 from spark_dl_ml._train.augmenting import augmented
@@ -56,7 +56,7 @@ class TorchTrainer(SteppingTrainer):
         config = setup.config
         config.check_device(group.on_gpu)
         self._group, self._setup, self._config = group, setup, config
-        self._model = model = ModelState(group, files, setup)
+        self._model = model = TrainedModel(group, files, setup)
         self._network = model.network
         inductor = config.compile == "inductor"
         self._forward = Forward(model.network, config.precision, inductor, group.device)

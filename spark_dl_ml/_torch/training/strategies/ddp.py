@@ -10,7 +10,7 @@ from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.training.buffers import unify_buffers
-from spark_dl_ml._torch.training.gradients import Compression, Gradients, sparse_parameters
+from spark_dl_ml._torch.training.gradients import Compressor, Gradients, sparse_parameters
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.trainer import TrainSetup
@@ -53,7 +53,7 @@ class Replicated:
         self.parts = Group(group.device)
         """The ranks that split this replica among them, and take the same rows."""
         kind = setup.config.parallelism.compression
-        self.compression = Compression(kind, group) if kind and group.world > 1 else None
+        self.compression = Compressor(kind, group) if kind and group.world > 1 else None
         self._place()
 
     def _place(self) -> None:
