@@ -12,6 +12,8 @@ from spark_dl_ml._ml.ensemble import EnsembleModel as EnsembleModel
 from spark_dl_ml._ml.run import run as run
 from spark_dl_ml._ml.search import HalvingSearch as HalvingSearch
 from spark_dl_ml._ml.search import HalvingSearchModel as HalvingSearchModel
+from spark_dl_ml._tasks.hugging_face_estimator import HuggingFaceEstimator as HuggingFaceEstimator
+from spark_dl_ml._tasks.hugging_face_model import HuggingFaceModel as HuggingFaceModel
 from spark_dl_ml._tasks.tabular import TabularClassifier as TabularClassifier
 from spark_dl_ml._tasks.tabular import TabularClassifierModel as TabularClassifierModel
 from spark_dl_ml._tasks.tabular import TabularRegressor as TabularRegressor

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,9 @@ import pyarrow as pa
 from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import REMEDY, Reasons, without_invalid
 from spark_dl_ml._data.columns import Arrays, Column, Scaled, Shapes, describe, expanded
-from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, summarize
+from spark_dl_ml._errors import ConfigError, DataError, InvalidRow, InvalidRows, summarize
+
+T = TypeVar("T")
 
 Cells = Sequence[Any] | Mapping[str, Sequence[Any]]
 
@@ -234,6 +236,23 @@ def only_column(given: Cells, helper: Preprocessor) -> Sequence[Any]:
             "it from a function of yours, as helper(columns[name])."
         )
     return next(iter(given.values()))
+
+
+def decode_each(decode: Callable[[Any], T], files: Sequence[Any], what: str) -> Iterator[T]:
+    """Yield what each file holds. If some are damaged, say at the end which rows those are."""
+    problems = {}
+    for row, file in enumerate(files):
+        try:
+            yield decode(file)
+        except (ConfigError, DataError):
+            raise
+        except Exception as error:  # A decoder has many kinds for a damaged file.
+            problems[row] = error
+    if problems:
+        raise InvalidRows(
+            f"{what} cannot be decoded. {str(next(iter(problems.values()))).rstrip('.')}.",
+            [row in problems for row in range(len(files))],
+        )
 
 
 def label_columns(preprocess: Any) -> list[str]:

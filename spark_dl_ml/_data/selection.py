@@ -112,8 +112,14 @@ class Selection:
                     (label,) = to_arrays(side, self.labels, cleaned.shapes).values()
                     manifest.class_counts += count_by_class(label)
                 if self.wants_profile and not held_out:
-                    manifest.profile.note(side, self.columns, for_sample.random(len(side)))
+                    manifest.profile.note(*self._to_profile(side), for_sample.random(len(side)))
                 yield held_out, side
+
+    def _to_profile(self, table: pa.Table) -> tuple[pa.Table, tuple[Column, ...]]:
+        """Leave out features that are no raw table's. Even a sample of images is large."""
+        if self.preprocess is None:
+            return table, self.columns
+        return table.select([each.key for each in self.labels]), self.labels
 
     def _sides(self, table: pa.Table, random: np.random.Generator) -> list[tuple[bool, pa.Table]]:
         if not self.validates:

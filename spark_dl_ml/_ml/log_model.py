@@ -26,7 +26,12 @@ from spark_dl_ml._predict.frames import column_type
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 
-_BY_HELPER = {"DecodeImages": "PIL", "Tokenize": "tokenizers"}
+_BY_HELPER = {
+    "DecodeImages": "PIL",
+    "ProcessImages": "PIL",
+    "Speech": "av",
+    "Tokenize": "tokenizers",
+}
 _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}
 
 

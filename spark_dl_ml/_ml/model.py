@@ -124,10 +124,11 @@ class NetworkModel(stubs.NetworkModel, Model, ModelState):
             row = {names[0]: value}
         else:
             raise DataError(f"The model takes the columns {names}. Pass them as a dict or a Row.")
-        only = dict.fromkeys(("predictionCol", "probabilityCol", "rawPredictionCol"), "")
+        roles = ("prediction", "probability", "rawPrediction", "predictedLabel")
+        only = {f"{each}Col": "" for each in roles}
         model = self.copy()._set(**only | {f"{role}Col": role}, errorCol=None)
         frame = pd.DataFrame({name: [cell] for name, cell in row.items()})
-        scored = model.predict(frame).drop(columns=self._predicted_label_col(), errors="ignore")
+        scored = model.predict(frame)
         if scored.columns.empty:
             raise ConfigError(f"This model has no {role}. Set task, if its output is classes.")
         (cells,) = scored.to_dict("records")

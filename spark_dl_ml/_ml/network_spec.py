@@ -74,7 +74,7 @@ def classes_of(model: ModelState) -> list[Any]:
         heads = _tried_heads(model, Features.of(entries, shapes, model.getInputTypes()))
     first = task_heads(heads)[0]
     first = first if task == "auto" else replace(first, task=task)
-    return list(_with_class_names(model, first).classes)
+    return list(_with_class_names(model, first).labels)
 
 
 def _for_chosen_inputs(model: ModelState) -> ModelState:

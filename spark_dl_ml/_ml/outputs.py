@@ -37,9 +37,8 @@ def output_columns(params: OutputParams, heads: Sequence[Head]) -> tuple[OutputC
         for role in head.roles
         if (name := _name(params.getOrDefault(f"{role}Col"), head, heads))
     ]
-    classes = heads[0].class_values if heads and heads[0].task == "classification" else None
-    if classes and (name := params._predicted_label_col()):
-        columns.append(OutputColumn(name, heads[0], "prediction", classes))
+    if heads and heads[0].labels and (name := params.getPredictedLabelCol()):
+        columns.append(OutputColumn(name, heads[0], "prediction", heads[0].labels))
     if heads and (name := params.getErrorCol()):
         columns.append(OutputColumn(name, heads[0], "error"))
     return tuple(columns)
@@ -132,14 +131,16 @@ def predict_step_of(params: PredictStepParams, framework: Framework) -> PredictS
         if params.getOutputSchema():
             raise ConfigError("outputSchema is set, but predictStep is not. Set it too.")
         return None
-    fields = [(UNNAMED, _KNOWN[schema])] if schema in _KNOWN else _parse(schema)
+    fields = params._step_fields or fields_of(schema)
     heads = tuple(Head(key=name, shape=(), data_type=data_type) for name, data_type in fields)
     return PredictStep(framework.pickler.dumps(function, "predictStep"), schema, heads)
 
 
 @lru_cache(maxsize=64)
-def _parse(ddl: str) -> list[tuple[str, pa.DataType]]:
-    """Have Spark parse it, which runs no job."""
+def fields_of(ddl: str) -> list[tuple[str, pa.DataType]]:
+    """Have Spark parse an `outputSchema`, which runs no job."""
+    if ddl in _KNOWN:
+        return [(UNNAMED, _KNOWN[ddl])]
     spark = SparkSession.active()
     try:
         fields = spark.createDataFrame([], ddl).schema.fields

@@ -81,6 +81,11 @@ class Head:
         return self.class_values or self.class_names or range(self.width)
 
     @property
+    def labels(self) -> tuple[Any, ...]:
+        """Its classes, or the names of a multilabel output's values."""
+        return tuple((self.task == "multilabel" and self.class_names) or self.classes)
+
+    @property
     def class_numbers(self) -> tuple[float, ...]:
         """The classes, if they are other numbers than their own indices."""
         values = self.class_values if self.task == "classification" else None

@@ -1,5 +1,6 @@
-"""Hugging Face's conventions: the name of the labels, and the tokens that a model has room for."""
+"""Hugging Face's conventions: the name of the labels, a model's room for tokens, and its files."""
 
+from pathlib import Path
 from typing import Any
 
 MADE_LABELS = "labels"
@@ -15,3 +16,19 @@ def positions(network: Any) -> int | None:
 def virtual_tokens(network: Any) -> int:
     """Count the tokens that prompt tuning and its kin put before a text."""
     return getattr(getattr(network, "active_peft_config", None), "num_virtual_tokens", 0)
+
+
+def lists_modules(name: str, revision: str | None = None) -> bool:
+    """Whether it is a model of sentence-transformers, whose own check takes no answer for a no."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if Path(name).is_dir():
+        return Path(name, "modules.json").exists()
+    try:
+        return bool(hf_hub_download(name, "modules.json", revision=revision))
+    except errors.LocalEntryNotFoundError as error:  # Also for the bare 404 of a mirror.
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
+            raise
+    except errors.EntryNotFoundError:
+        pass
+    return False

@@ -38,7 +38,10 @@ class OutputColumn:
         """Its type, unless that follows from the role."""
         if self.role == "error":
             return pa.string()
-        return pa.scalar(self.labels[0]).type if self.labels else self.head.data_type
+        if not self.labels:
+            return self.head.data_type
+        one = pa.scalar(self.labels[0]).type
+        return pa.list_(one) if self.head.task == "multilabel" else one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +147,8 @@ def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarra
 
 
 def _column(output: OutputColumn, values: Any) -> pa.Array:
+    if output.labels and output.head.task == "multilabel":
+        return list_array(pa.array(output.labels).take(np.nonzero(values)[1]), values.sum(axis=1))
     if output.labels:
         return pa.array(output.labels).take(values.astype(np.int64))
     if output.head.data_type is not None:

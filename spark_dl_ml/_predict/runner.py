@@ -216,7 +216,8 @@ class Runner:
         alone, padded = first_output(single, 1), first_output(pair, 2)
         if alone.shape != padded.shape:
             return True
-        tolerance = 1e-4 if self._spec.precision == "fp32" else 0.03
+        is_exact = self._spec.precision in (("fp32",) if self._on_gpu else ("fp32", "auto"))
+        tolerance = 1e-4 if is_exact else 0.03
         return bool((np.abs(alone - padded) > tolerance * np.abs(alone).max(initial=0)).any())
 
 

@@ -46,8 +46,10 @@ class PredictStep:
         predict = self.predictor(framework, network, "fp32")
 
         def attempt(specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-            with suppress(InvalidRow):  # That is about the row, and not its form.
-                predict(assemble_inputs(specs, sample))
+            # Text has only one form, and a step that takes it may run for long.
+            if any(spec.dtype != "string" or not spec.varies for spec in specs):
+                with suppress(InvalidRow):  # That is about the row, and not its form.
+                    predict(assemble_inputs(specs, sample))
             return specs
 
         return match_step(framework, network, features, sample, attempt, "predictStep")

@@ -1,16 +1,17 @@
 """The base of every task: an estimator and a Model that only set up the general ones."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
-import pandas as pd
 from pyspark.ml import Model
-from pyspark.ml.param import Params
 from pyspark.sql import DataFrame
 
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.estimator import BaseEstimator
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.sources import Source
+from spark_dl_ml._ml.params.auto_param import HasParams
 from spark_dl_ml._ml.params.groups import RecoveryParams
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._torch.model import TorchModel
@@ -23,33 +24,41 @@ class TaskModel(Model, Persistent):
     Only its own Params and the `TorchModel` that it holds are saved, and not what `_set_up` adds.
     """
 
-    def __init__(self, **params: Any) -> None:
-        super().__init__(**params)
-        self._model = TorchModel()
+    @cached_property
+    def _model(self) -> TorchModel:
+        return TorchModel()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A dict for each epoch of its fit, as a `TorchModel` has."""
+        return self._model.history
 
     def getModel(self) -> Any:
         """Return a copy of the network, on the CPU."""
         return self._model.getModel()
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """Score a pandas DataFrame in this process, and return the output columns."""
-        return self._scorer().predict(frame)
+    def predict(self, frame: Any) -> Any:
+        """Score a pandas DataFrame or one row in this process, as `TorchModel.predict` does."""
+        return self._scorer(frame).predict(frame)
 
-    def logModel(self, name: str, **options: Any) -> Any:
+    def logModel(self, name: str, dataset: DataFrame | None = None, **options: Any) -> Any:
         """Log an MLflow pyfunc model, as `TorchModel.logModel` does."""
-        return self._scorer().logModel(name, **options)
+        return self._scorer(dataset).logModel(name, dataset, **options)
 
     def _set_up(self, scorer: TorchModel) -> None:
         """Set the scorer's other Params. It already has those that it shares with this stage."""
 
-    def _scorer(self) -> TorchModel:
-        scorer = self._model.copy()
-        scorer._set(**_shared_values(self, scorer))
+    def _follow_data(self, scorer: TorchModel, data: Any) -> None:
+        """Check or adapt to what is scored: a DataFrame of Spark or pandas, one row, or None."""
+
+    def _scorer(self, data: Any) -> TorchModel:
+        scorer = pass_on(self, self._model.copy())
         self._set_up(scorer)
+        self._follow_data(scorer, data)
         return scorer
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return self._scorer().transform(dataset)
+        return self._scorer(dataset).transform(dataset)
 
     def _contents(self) -> SavedStage:
         return SavedStage(params=self._values_to_save(), stages={"model": self._model})
@@ -59,6 +68,7 @@ class TaskModel(Model, Persistent):
 
 
 M = TypeVar("M", bound=Model)
+P = TypeVar("P", bound=HasParams)
 
 
 class TaskEstimator(BaseEstimator[M], RecoveryParams, Generic[M]):
@@ -76,24 +86,30 @@ class TaskEstimator(BaseEstimator[M], RecoveryParams, Generic[M]):
         raise NotImplementedError
 
     def _fit_params(self, source: Source) -> TorchEstimator:
-        trainer = self._trainer_class()._resetUid(self.uid)
-        trainer._set(**_shared_values(self, trainer))
+        trainer = pass_on(self, self._trainer_class()._resetUid(self.uid))
         self._set_up(trainer, source.schema)
         return trainer
 
     def _make_model(self, fit: Fit) -> M:
         if issubclass(self._model_class, TorchModel):
             return super()._make_model(fit)
-        # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
-        model = self._model_class()._resetUid(self.uid)
+        model = self._new_model(self._model_class)
         assert isinstance(fit.params, TorchEstimator)
         model._model = fit.params._make_model(fit)
+        return model
+
+    def _new_model(self, cls: type[P]) -> P:
+        # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
         # Like any fitted model, it may score on another kind of machine than it was trained on.
-        values = _shared_values(self, model)
-        return model._set(**{n: v for n, v in values.items() if n not in ("device", "precision")})
+        return pass_on(self, cls()._resetUid(self.uid), but=("device", "precision"))
 
 
-def _shared_values(stage: Params, other: Params) -> dict[str, Any]:
-    """Return a stage's values, defaults included, for the Params that the other has too."""
-    values = stage.extractParamMap().items()
-    return {param.name: value for param, value in values if other.hasParam(param.name)}
+def pass_on(stage: HasParams, other: P, but: Sequence[str] = ("model", "task")) -> P:
+    """Give the other a stage's values and defaults, for the Params that both have.
+
+    A task's `model` and `task` mean something else than those of the general stages.
+    """
+    for name in filter(other.hasParam, stage._declared_params().keys() - set(but)):
+        other._defaultParamMap[other.getParam(name)] = stage._defaultParamMap[stage.getParam(name)]
+        other._set(**{name: stage.getOrDefault(name) if stage.isSet(name) else None})
+    return other

@@ -61,11 +61,7 @@ class TableLabelParams(stubs.TableLabelParams, HasParams):
 class PredictedLabelParams(stubs.PredictedLabelParams, HasParams):
     """TabularClassifier and its Model"""
 
-    predictedLabelCol = AutoParam(
-        "The predicted class as the label had it. An empty string leaves it out.",
-        to.text,
-        "predictedLabel",
-    )
+    predictedLabelCol = OutputParams.predictedLabelCol.with_default("predictedLabel")
 
 
 class TabularParams(stubs.TabularParams, TableLabelParams, RecoveryParams):
@@ -152,7 +148,7 @@ class TabularModel(TorchModel, TableLabelParams):
         return plots.plot_importances(importances[:top], ax)
 
 
-class TabularClassifierModel(stubs.TabularClassifierModel, TabularModel, PredictedLabelParams):
+class TabularClassifierModel(stubs.TabularClassifierModel, PredictedLabelParams, TabularModel):
     """What `TabularClassifier.fit` returns: a `TorchModel` that also adds `predictedLabel`.
 
     >>> model.transform(new).select("predictedLabel", "probability")
@@ -168,7 +164,7 @@ class TabularRegressorModel(TabularModel):
     """
 
 
-class _TableTrainer(TorchEstimator, PredictedLabelParams):
+class _TableTrainer(TorchEstimator):
     """Sizes the fit to the table, once its rows are counted."""
 
     _hides_categories = True
@@ -230,8 +226,6 @@ class TabularEstimator(TaskEstimator[T], TabularParams, Generic[T]):
             handleInvalid="keep",  # A fit drops the rows without a label or a weight.
         )
         trainer._set(task=self._task)
-        if not (self.hasParam("threshold") and self.isSet("threshold")):
-            trainer.clear(trainer.threshold)  # Once set, even its default clashes with thresholds.
         if not self.getValidationIndicatorCol() and not self.getValidationFraction():
             trainer.setValidationFraction(_VALIDATION_FRACTION)
         trainer._excluded_columns = self.getExcludeCols()

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from pyspark.sql.types import StringType, StructField
 from typing_extensions import Unpack
 
 from spark_dl_ml._errors import ConfigError, warn
@@ -73,12 +74,9 @@ class TextGenerator(stubs.TextGenerator, TaskModel):
         preprocess = tokenizer if isinstance(tokenizer, Tokenize) else Tokenize(tokenizer)
         self._model = TorchModel(model=network, preprocess=preprocess, outputSchema="string")
 
-    def logModel(self, name: str, **options: Any) -> Any:
-        """Log an MLflow pyfunc model, as `TorchModel.logModel` does."""
-        scorer = self._scorer()
-        column = {"name": self.getFeaturesCol(), "type": "string", "nullable": True, "metadata": {}}
-        scorer._fields = [column]
-        return scorer.logModel(name, **options)
+    def _follow_data(self, scorer: TorchModel, data: Any) -> None:
+        if data is None:
+            scorer._fields = [StructField(self.getFeaturesCol(), StringType()).jsonValue()]
 
     def _set_up(self, scorer: TorchModel) -> None:
         if (tokenize := scorer.getPreprocess()) is None:
@@ -91,6 +89,6 @@ class TextGenerator(stubs.TextGenerator, TaskModel):
             warn("seed does nothing, as generateParams has no do_sample.")
         if self.isSet(self.maxNewTokens) or not config.get("max_new_tokens"):
             options = options | {"max_new_tokens": self.getMaxNewTokens()}
-        tokenize = tokenize._for_prompts()
+        tokenize = tokenize._with(_is_for_prompts=True)
         step = partial(tokenize.generate, seed=self.getSeed(), **options)
         scorer.setParams(preprocess=tokenize, predictStep=step)

@@ -17,7 +17,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.heads import Link
 from spark_dl_ml._network.links import Activations, link_of
 from spark_dl_ml._predict.steps import without_tensors
-from spark_dl_ml._torch import internals, packing
+from spark_dl_ml._torch import internals, packing, process
 from spark_dl_ml._torch.rollback import rolled_back
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -62,10 +62,11 @@ class Forward:
         inductor: bool = False,
         device: torch.device | None = None,
     ) -> None:
-        self.network, self._half = network, HALF_TYPES.get(precision)
+        self.network = network
         self.module: Callable[..., Any] = torch.compile(network) if inductor else network
         first = next(iter([*network.parameters(), *network.buffers()]), None)
         self.device = device or (torch.device("cpu") if first is None else first.device)
+        self._half = HALF_TYPES.get(chosen_precision(precision, self.device))
         self._bfloat16 = float_type(network) == "bfloat16"
 
     def tensor(self, array: np.ndarray | torch.Tensor) -> torch.Tensor:
@@ -95,6 +96,12 @@ class Forward:
         if isinstance(inputs, dict):
             return self.module(**{name: self.tensor(array) for name, array in inputs.items()})
         return self.module(*map(self.tensor, inputs))
+
+
+def chosen_precision(precision: str, device: torch.device) -> str:
+    if precision != "auto":
+        return precision
+    return "bf16" if device.type == "cuda" and process.has_bfloat16() else "fp32"
 
 
 def by_key(output: Any) -> dict[str, torch.Tensor]:
@@ -196,10 +203,13 @@ def step_predictor(network: nn.Module, precision: str, step: Any) -> Callable[[I
     forward = Forward(network.eval(), precision)
     packing.move_loose_tensors(step, forward.device)
 
+    def convert(array: Any) -> Any:
+        return array.tolist() if array.dtype == object else forward.tensor(array)
+
     @torch.no_grad()
     def predict(inputs: Inputs) -> Any:
         with forward.precision():
-            returned = step(network, as_one_value(map_inputs(forward.tensor, inputs)))
+            returned = step(network, as_one_value(map_inputs(convert, inputs)))
         return without_tensors(returned, torch.is_tensor, to_numpy)
 
     return predict

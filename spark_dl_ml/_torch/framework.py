@@ -16,7 +16,7 @@ from spark_dl_ml._torch.scoring import exporting, layers, lightning_hooks
 
 class Torch(Framework):
     name = "torch"
-    precisions = (*Framework.precisions, "int8")
+    precisions = (*Framework.precisions, "auto", "int8")
     packages: tuple[str, ...] = ("torch", "safetensors")
     device = process
     pickler = packing.TorchPickler

@@ -4,6 +4,7 @@ import copy
 import copyreg
 import json
 import pickle
+from collections.abc import Callable
 from typing import IO, Any, TypeVar, cast
 
 import torch
@@ -19,11 +20,29 @@ from spark_dl_ml._torch import captured, internals, weight_files
 
 T = TypeVar("T")
 
+_UNCHANGED = "unchanged.json"
+
 
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
     _refuse_bitsandbytes(network)
     weights = {} if network is None else weight_files.write(named_tensors(network))
     return pack_code(network, extras) | weights
+
+
+def pack_changes(network: nn.Module, unchanged: list[str]) -> Files:
+    """Leave out the tensors that the driver still has. `completed` puts them back."""
+    changed = {name: t for name, t in named_tensors(network).items() if name not in unchanged}
+    listed = {_UNCHANGED: json.dumps(unchanged).encode()}
+    return pack_code(network, {}) | weight_files.write(changed) | listed
+
+
+def completed(trained: Files, initial: Callable[[], Files]) -> Files:
+    if _UNCHANGED not in trained:
+        return trained
+    before = weight_files.read(initial())
+    kept = {name: before[name] for name in json.loads(bytes(trained[_UNCHANGED]))}
+    code = {pickling.CODE_FILE: trained[pickling.CODE_FILE]}
+    return code | weight_files.write(kept | weight_files.read(trained))
 
 
 def pack_code(network: nn.Module | None, extras: dict[str, Any]) -> Files:

@@ -82,6 +82,10 @@ class TrainingFramework(Framework):
     def multiply_adds(self, network: Any, inputs: Inputs) -> list[int]:
         """Estimate the arithmetic of each layer that multiplies by weights, for this batch."""
 
+    def completed(self, trained: Files, initial: Callable[[], Files]) -> Files:
+        """Add to the ranks' result what they have left out because it has not changed."""
+        return trained
+
     # On a rank
 
     @abstractmethod

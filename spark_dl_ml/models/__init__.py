@@ -7,7 +7,16 @@ Pass the class as `model`: it is sized from the data, and `modelParams` takes it
 
 from spark_dl_ml.models._dense import MLP, NeuralCF, TabularNet
 from spark_dl_ml.models._forecaster import Forecaster
+from spark_dl_ml.models._pretrained import ImageEmbedder, OneLogit, TextEmbedder
 from spark_dl_ml.models._table import TabularEnsemble
-from spark_dl_ml.models._text import TextEmbedder
 
-__all__ = ["MLP", "Forecaster", "NeuralCF", "TabularEnsemble", "TabularNet", "TextEmbedder"]
+__all__ = [
+    "MLP",
+    "Forecaster",
+    "ImageEmbedder",
+    "NeuralCF",
+    "OneLogit",
+    "TabularEnsemble",
+    "TabularNet",
+    "TextEmbedder",
+]

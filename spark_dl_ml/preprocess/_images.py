@@ -1,4 +1,4 @@
-"""Image files and Spark's image structs as one array of floats."""
+"""Image files and Spark's image structs as arrays of floats."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from spark_dl_ml._data import images
-from spark_dl_ml._data.preprocessing import Cells, Preprocessor, only_column
-from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
+from spark_dl_ml._data.preprocessing import Cells, Preprocessor, decode_each, only_column
+from spark_dl_ml._errors import ConfigError, DataError
 
 # By the number of channels: Pillow's mode, and the order in which Spark stores them.
 _SPARK_MODES = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA")}
 # A large JPEG is decoded at a half, a quarter or an eighth, while that leaves so many times `size`.
 _DRAFT_MARGIN = 3
+_MOST_ASPECT = 1000
 # The EXIF tag, and its values for which the sides change places.
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
@@ -66,22 +67,12 @@ class DecodeImages(Preprocessor):
         return 1 / (255 * std), -mean / std
 
     def unscaled(self, columns: Cells) -> np.ndarray:
-        cells, size, problems = only_column(columns, self), self._shape, {}
+        cells, size = only_column(columns, self), self._shape
         shape = (self.channels, *size) if self.channelsFirst else (*size, self.channels)
         result = np.empty((len(cells), *shape), np.uint8)
         pixels = result.transpose(0, 2, 3, 1) if self.channelsFirst else result
-        for row, cell in enumerate(cells):
-            try:
-                pixels[row] = self._decode(cell, size).reshape(pixels.shape[1:])
-            except (ConfigError, DataError):
-                raise
-            except Exception as error:  # Pillow has many kinds for a damaged file.
-                problems[row] = error
-        if problems:
-            raise InvalidRows(
-                f"An image cannot be decoded. {str(next(iter(problems.values()))).rstrip('.')}.",
-                [row in problems for row in range(len(cells))],
-            )
+        for row, decoded in enumerate(decode_each(self._decode, cells, "An image")):
+            pixels[row] = decoded.reshape(pixels.shape[1:])
         return result
 
     @property
@@ -89,29 +80,64 @@ class DecodeImages(Preprocessor):
         height, width = np.broadcast_to(self.size, 2).tolist()
         return height, width
 
-    def _decode(self, cell: Any, size: tuple[int, int]) -> np.ndarray:
-        box = orientation = None
-        if isinstance(cell, Mapping) and "nChannels" in cell:
-            image = _from_spark(cell)
-        elif isinstance(cell, bytes | bytearray):
-            image = images.open_image(bytes(cell))
-            orientation = image.getexif().get(_ORIENTATION)
-            size = size[::-1] if orientation in _SIDEWAYS else size
-            least = tuple(_DRAFT_MARGIN * side for side in size[::-1])
-            _, box = image.draft(None, least) or (None, None)
-        else:
-            raise DataError(
-                f"DecodeImages takes bytes or Spark's image struct, not {type(cell).__name__}. "
-                "Read files with spark.read.format('binaryFile'), and use its content column."
-            )
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
-            image = images.pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        if image.mode != (mode := "RGB" if self.channels == 3 else "L"):
-            image = image.convert(mode)
+    def _decode(self, cell: Any) -> np.ndarray:
+        image = _open(cell)
+        orientation = image.getexif().get(_ORIENTATION)
+        size = self._shape[::-1] if orientation in _SIDEWAYS else self._shape
+        least = tuple(_DRAFT_MARGIN * side for side in size[::-1])
+        _, box = image.draft(None, least) or (None, None)
+        image = _in_mode(image, "RGB" if self.channels == 3 else "L")
         image = image.resize(size[::-1], images.pillow().Resampling.BILINEAR, box)
         return np.asarray(_upright(image, orientation) if orientation else image)
+
+
+@dataclass(frozen=True)
+class ProcessImages(Preprocessor):
+    """Decodes images as `DecodeImages` does, and hands them to a Hugging Face image processor.
+
+    >>> net.setPreprocess(ProcessImages(AutoImageProcessor.from_pretrained(name)))
+    """
+
+    __module__ = "spark_dl_ml.preprocess"
+
+    threadSafe = rowWise = True
+
+    processor: Any
+
+    def __call__(self, columns: Cells) -> dict[str, np.ndarray]:
+        rows = list(decode_each(self._process, only_column(columns, self), "An image"))
+        if len({tuple(each.shape for each in row.values()) for row in rows}) > 1:
+            raise ConfigError("The image processor gives images of several sizes. Have it crop.")
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _process(self, cell: Any) -> Mapping[str, np.ndarray]:
+        image = _open(cell)
+        orientation, image = image.getexif().get(_ORIENTATION), _in_mode(image, "RGB")
+        # A processor first brings the shorter side to its size, however long the other gets.
+        if max(image.size) > _MOST_ASPECT * min(image.size):
+            raise ValueError(f"One side is more than {_MOST_ASPECT} times as long as the other.")
+        image = _upright(image, orientation) if orientation else image
+        made = self.processor(images=image, return_tensors="pt")
+        return {name: each.numpy() for name, each in made.items()}
+
+
+def _open(cell: Any) -> Any:
+    if isinstance(cell, Mapping) and "nChannels" in cell:
+        return _from_spark(cell)
+    if isinstance(cell, bytes | bytearray):
+        return images.open_image(bytes(cell))
+    raise DataError(
+        f"An image is bytes or Spark's image struct, not {type(cell).__name__}. "
+        "Read files with spark.read.format('binaryFile'), and use its content column."
+    )
+
+
+def _in_mode(image: Any, mode: str) -> Any:
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
+        image = images.pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _upright(image: Any, orientation: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from spark_dl_ml._data import templates
 from spark_dl_ml._data.preprocessing import Cells, Preprocessor
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError
@@ -56,6 +57,10 @@ class Tokenize(Preprocessor):
     _has_max_length: bool | None = None
     _has_chat_template = False
     _is_for_prompts = False
+    """Whether a text that is too long is invalid, unless it has a maxLength."""
+    _template: str | None = None
+    _hypotheses: Sequence[str] = ()
+    """Each text is paired with each of these, along a second axis."""
     _changes: Mapping[str, Any] = {}
     """What the network needs to be different in the `Encoder`."""
 
@@ -117,18 +122,23 @@ class Tokenize(Preprocessor):
     @property
     def paddedResults(self) -> list[str]:  # type: ignore[override]
         encoder = self._encoder
-        if encoder.pads_to_length or encoder.pad_side != "right" or _MASK not in self.names:
+        is_ragged = not encoder.pads_to_length and encoder.pad_side == "right"
+        if not is_ragged or _MASK not in self.names or self._hypotheses:
             return []
         return sorted(self.names, key=_MASK.__eq__)
 
     def __call__(self, columns: Cells) -> dict[str, np.ndarray]:
         given = dict(columns) if isinstance(columns, Mapping) else {"": columns}
         target = given.pop(self.labelCols[0], None) if self.labelCols else None
+        if self._template:
+            given = {"": templates.fill(self._template, given)}
         if len(given) > 2:
             raise ConfigError(f"Tokenize takes one column or two, but got {list(given)}.")
         encoder, texts = self._encoder, list(given.values())
         are_words = len(texts) == 1 and all(isinstance(cell, list) for cell in texts[0])
         _check_strings(texts[0] if are_words else texts)
+        if self._hypotheses:
+            return self._paired_with_hypotheses(texts[0])
         encoded = encoder.encode([list(map(" ".join, texts[0]))] if are_words else texts)
         result = {name: encoder.padded(encoded, name) for name in self.names}
         if self.labels == "causal":
@@ -201,11 +211,16 @@ class Tokenize(Preprocessor):
                 "labels='causal'."
             )
 
-    def _for_prompts(self) -> "Tokenize":
-        """Return a copy to which a text is invalid if it is too long, unless it has a maxLength."""
-        own = copy(self)
-        own._is_for_prompts = True
+    def _with(self, **attributes: Any) -> "Tokenize":
+        """Return a copy that a task has changed."""
+        vars(own := copy(self)).update(attributes)
         return own
+
+    def _paired_with_hypotheses(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
+        encoder, count = self._encoder, len(self._hypotheses)
+        premises = [text for text in map(encoder.shortened, texts) for _ in range(count)]
+        encoded = encoder.encode([premises, [*self._hypotheses] * len(texts)])
+        return {n: encoder.padded(encoded, n).reshape(len(texts), count, -1) for n in self.names}
 
     @property
     def _encoder(self) -> Encoder:

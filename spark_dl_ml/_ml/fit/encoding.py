@@ -69,27 +69,24 @@ def learn(
     unusable: dict[str, str],
 ) -> tuple[DryRun, Manifest, list[str]]:
     """Return the dry run and the manifest as the learned encoding has them, and warnings."""
-    features, left_out = dry_run.features, dict(unusable)
+    as_staged, features, left_out = dry_run, dry_run.features, dict(unusable)
     encoder, labels = params.getPreprocess(), dict(dry_run.targets.labels)
     for name, label in labels.items():
         if label and label.encoded_as:
             labels[name], manifest = index_classes(label, manifest)
+    selection = replace(dry_run.selection, labels=tuple(filter(None, labels.values())))
+    dry_run = replace(dry_run, selection=selection, targets=replace(dry_run.targets, labels=labels))
+    if not isinstance(encoder, EncodeTable):
+        return dry_run, replace(manifest, columns=selection.columns), []
     if encoder.columns:
         learned = dict(zip(features.columns, encoder._encodings, strict=True))
     else:
-        learned = _learn_features(params, schema, dry_run, manifest, left_out)
+        learned = _learn_features(params, schema, as_staged, manifest, left_out)
     encoder, names = encoder._with([*learned.values()]), [each.name for each in learned.values()]
     features = Features.encoded(encoder, [*learned], names, features.shapes, features.types)
-    selection = replace(
-        dry_run.selection, features=features.columns, labels=tuple(filter(None, labels.values()))
-    )
-    dry_run = replace(
-        dry_run,
-        features=features,
-        selection=selection,
-        targets=replace(dry_run.targets, labels=labels),
-        input_facts=_summarize(encoder, features, manifest),
-    )
+    selection = replace(selection, features=features.columns)
+    facts = _summarize(encoder, features, manifest)
+    dry_run = replace(dry_run, features=features, selection=selection, input_facts=facts)
     warning = f"These columns are left out: {_listed(left_out)}."
     if "id-like" in left_out.values():
         warning += " To use whole numbers that look like ids, name them in featuresCols."

@@ -3,6 +3,7 @@
 import uuid
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from spark_dl_ml._cluster import context, executors
@@ -38,7 +39,7 @@ from spark_dl_ml._storage import lazy_files
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml._train.dry_run import DryRun
-from spark_dl_ml._train.framework import TrainingFramework
+from spark_dl_ml._train.framework import TrainingFramework, load_training
 from spark_dl_ml._train.job import TrainJob, TrainResult
 from spark_dl_ml._train.planner import TrainPlan
 from spark_dl_ml._train.rank_main import train_rank
@@ -121,6 +122,8 @@ def _read_params(params: EstimatorParams, framework: TrainingFramework, source: 
         raise ConfigError("model is required: a network, or a class or function that builds one.")
     model, schema = framework.adopt(params.getModel()), source.schema
     builder = NetworkBuilder(framework, model, params.getModelParams(), params.getSeed())
+    if params.getPrecision() == "auto" and "auto" not in framework.precisions:
+        raise ConfigError("precision 'auto' is only for Torch. Use 'fp32' or 'bf16'.")
     config = framework.prepare(from_params.config_of(params, source.spark), model)
     builder = replace(builder, spills=config.parallelism.splits_weights)
     features = from_params.features_of(params, schema, framework)
@@ -322,7 +325,9 @@ class Fit:
             "The weights are those of epoch %d of %d", self.result.kept_epoch, len(self.history)
         )
         store = self.job.store
-        stored = store.get(self.result.network or {})
+        stored = load_training(self.job.framework, self.job.variant).completed(
+            store.get(self.result.network or {}), partial(store.get, self.job.network)
+        )
         files = {name: lazy_files.keep(name, content) for name, content in stored.items()}
         store.discard(store.names())
         self.finish()

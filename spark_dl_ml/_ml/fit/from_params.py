@@ -71,7 +71,7 @@ def selection_of(
         wants_moments=wants_moments,
         wants_digest=bool(params.getCheckpointPath()),
         wants_class_counts=targets.class_weight == "balanced" and counts_classes,
-        wants_profile=encodes,
+        wants_profile=encodes or params._indexes_classes,
     )
 
 

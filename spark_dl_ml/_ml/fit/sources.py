@@ -4,14 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 
 from spark_dl_ml._cluster import jobs
+from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.cleaning import CleanedRows, clean
+from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._errors import DataError, warn
+from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import from_parquet
 from spark_dl_ml._ml.engine import Engine
@@ -41,6 +46,13 @@ class Source(ABC):
     def is_costly(self) -> bool:
         """Whether even its first rows take work that staging would then repeat."""
         return False
+
+    def distinct(self, column: Column, most: int) -> set[Any]:
+        """Read a column's values, or its arrays' entries, until there are more than `most`."""
+        raise ConfigError(
+            f"fitOnParquet cannot find the classes of column {column.name!r}. Call fit, with "
+            "spark.read.parquet(path)."
+        )
 
     @abstractmethod
     def first_rows(self, selection: Selection) -> CleanedRows | None:
@@ -83,11 +95,27 @@ class FrameSource(Source):
     def is_costly(self) -> bool:
         return self.engine.is_costly(self._dataset)
 
+    def distinct(self, column: Column, most: int) -> set[Any]:
+        work = partial(_distinct_in_partition, column.key, most)
+        return set().union(*self.engine.map_partitions(self._dataset, [column], work, None))
+
     def first_rows(self, selection: Selection) -> CleanedRows | None:
         return self.engine.first_rows(self._dataset, selection.columns)
 
     def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
         return transport.stage(self._dataset, selection)
+
+
+def _distinct_in_partition(
+    key: str, most: int, batches: Iterator[pa.RecordBatch], _: int
+) -> set[Any]:
+    found = set[Any]()
+    for batch in batches:
+        if len(found) <= most:
+            values = batch[key].flatten() if is_list(batch[key].type) else batch[key]
+            present = values.filter(pc.invert(values.is_null(nan_is_null=True)))
+            found.update(present.unique()[: most + 1].to_pylist())
+    return found
 
 
 class ParquetSource(Source):

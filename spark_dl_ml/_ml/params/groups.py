@@ -286,6 +286,9 @@ class OutputParams(stubs.OutputParams, HasParams):
         to.text,
         "rawPrediction",
     )
+    predictedLabelCol = AutoParam(
+        "The predicted class as the model's labels have it. An empty string leaves it out.", to.text
+    )
     threshold = AutoParam(
         "Binary and multilabel predictions are 1 where the probability is above this.",
         to.number(0, 1, closed=True),
@@ -317,10 +320,6 @@ class OutputParams(stubs.OutputParams, HasParams):
         is_set = self.hasParam("labelCol") and self.isSet("labelCol")
         return self.getOrDefault("labelCol") if is_set else head.label or "label"
 
-    def _predicted_label_col(self) -> str:
-        """Only the tabular classifier has this Param."""
-        return self.getOrDefault("predictedLabelCol") if hasattr(self, "predictedLabelCol") else ""
-
 
 class PredictStepParams(stubs.PredictStepParams, HasParams):
     """Outputs of any type"""
@@ -335,6 +334,9 @@ class PredictStepParams(stubs.PredictStepParams, HasParams):
         "which give a column each. 'array<float>' if unset.",
         to.text,
     )
+
+    _step_fields: Sequence[tuple[str, Any]] = ()
+    """Names and Arrow's types, which a task may give instead of `outputSchema`."""
 
 
 class ModelOnlyParams(stubs.ModelOnlyParams, HasParams):
@@ -365,9 +367,9 @@ class RunParams(stubs.RunParams, HasParams):
     precision = AutoParam(
         "'bf16' and 'fp16' compute in half precision where that is safe, and keep the weights as "
         "they are. A fit in 'fp16' scales its loss. 'tf32' rounds only the factors of a GPU's "
-        "matrix products. A fitted model starts with 'fp32', and a TorchModel also takes 'int8', "
-        "for CPUs.",
-        to.one_of("fp32", "tf32", "bf16", "fp16", "int8"),
+        "matrix products. A fitted model starts with 'fp32'. Torch also takes 'auto', which is "
+        "'bf16' on a GPU that has it and else float32, and for scoring on CPUs 'int8'.",
+        to.one_of("auto", "fp32", "tf32", "bf16", "fp16", "int8"),
         "fp32",
         config="precision",
         identity=Identity.NAME,

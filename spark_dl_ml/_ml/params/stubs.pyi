@@ -109,7 +109,7 @@ class RunParams:
     def getDevice(self) -> str: ...
     def setDevice(self, value: Literal['auto', 'cpu', 'cuda'] | None) -> Self: ...
     def getPrecision(self) -> str: ...
-    def setPrecision(self, value: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None) -> Self: ...
+    def setPrecision(self, value: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None) -> Self: ...
     def getInferenceBatchSize(self) -> int: ...
     def setInferenceBatchSize(self, value: int | None) -> Self: ...
 
@@ -126,6 +126,8 @@ class OutputParams:
     def setProbabilityCol(self, value: str | None) -> Self: ...
     def getRawPredictionCol(self) -> str: ...
     def setRawPredictionCol(self, value: str | None) -> Self: ...
+    def getPredictedLabelCol(self) -> str: ...
+    def setPredictedLabelCol(self, value: str | None) -> Self: ...
     def getThreshold(self) -> float: ...
     def setThreshold(self, value: float | None) -> Self: ...
     def getThresholds(self) -> list[float]: ...
@@ -223,13 +225,14 @@ class TorchEstimator(HasParams):
         greaterIsBetter: bool | None = None,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'auto',
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
         inferenceBatchSize: int | None = None,
         predictStep: Callable[..., Any] | None = None,
         outputSchema: str | None = None,
         predictionCol: str | None = 'prediction',
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = None,
         threshold: float | None = 0.5,
         thresholds: Sequence[float] | None = None,
         labelIndexCol: str | None = None,
@@ -297,13 +300,14 @@ class TorchEstimator(HasParams):
         greaterIsBetter: bool | None = ...,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
         inferenceBatchSize: int | None = ...,
         predictStep: Callable[..., Any] | None = ...,
         outputSchema: str | None = ...,
         predictionCol: str | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
         threshold: float | None = ...,
         thresholds: Sequence[float] | None = ...,
         labelIndexCol: str | None = ...,
@@ -370,13 +374,14 @@ class KerasEstimator(HasParams):
         greaterIsBetter: bool | None = None,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'auto',
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
         inferenceBatchSize: int | None = None,
         predictStep: Callable[..., Any] | None = None,
         outputSchema: str | None = None,
         predictionCol: str | None = 'prediction',
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = None,
         threshold: float | None = 0.5,
         thresholds: Sequence[float] | None = None,
         labelIndexCol: str | None = None,
@@ -437,13 +442,14 @@ class KerasEstimator(HasParams):
         greaterIsBetter: bool | None = ...,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
         inferenceBatchSize: int | None = ...,
         predictStep: Callable[..., Any] | None = ...,
         outputSchema: str | None = ...,
         predictionCol: str | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
         threshold: float | None = ...,
         thresholds: Sequence[float] | None = ...,
         labelIndexCol: str | None = ...,
@@ -498,13 +504,14 @@ class LightningEstimator(HasParams):
         greaterIsBetter: bool | None = None,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'auto',
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
         inferenceBatchSize: int | None = None,
         predictStep: Callable[..., Any] | None = None,
         outputSchema: str | None = None,
         predictionCol: str | None = 'prediction',
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = None,
         threshold: float | None = 0.5,
         thresholds: Sequence[float] | None = None,
         labelIndexCol: str | None = None,
@@ -553,13 +560,14 @@ class LightningEstimator(HasParams):
         greaterIsBetter: bool | None = ...,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
         inferenceBatchSize: int | None = ...,
         predictStep: Callable[..., Any] | None = ...,
         outputSchema: str | None = ...,
         predictionCol: str | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
         threshold: float | None = ...,
         thresholds: Sequence[float] | None = ...,
         labelIndexCol: str | None = ...,
@@ -596,13 +604,14 @@ class NetworkModelKeywords(TypedDict, total=False):
     labelCol: str | None
     task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
     device: Literal['auto', 'cpu', 'cuda'] | None
-    precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
+    precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
     inferenceBatchSize: int | None
     predictStep: Callable[..., Any] | None
     outputSchema: str | None
     predictionCol: str | None
     probabilityCol: str | None
     rawPredictionCol: str | None
+    predictedLabelCol: str | None
     threshold: float | None
     thresholds: Sequence[float] | None
     labelIndexCol: str | None
@@ -623,13 +632,14 @@ class NetworkModel(HasParams):
         labelCol: str | None = 'label',
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'raw',
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
         inferenceBatchSize: int | None = None,
         predictStep: Callable[..., Any] | None = None,
         outputSchema: str | None = None,
         predictionCol: str | None = 'prediction',
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = None,
         threshold: float | None = 0.5,
         thresholds: Sequence[float] | None = None,
         labelIndexCol: str | None = None,
@@ -648,13 +658,14 @@ class NetworkModel(HasParams):
         labelCol: str | None = ...,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
         inferenceBatchSize: int | None = ...,
         predictStep: Callable[..., Any] | None = ...,
         outputSchema: str | None = ...,
         predictionCol: str | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
         threshold: float | None = ...,
         thresholds: Sequence[float] | None = ...,
         labelIndexCol: str | None = ...,
@@ -671,6 +682,7 @@ class EnsembleModelKeywords(TypedDict, total=False):
     predictionCol: str | None
     probabilityCol: str | None
     rawPredictionCol: str | None
+    predictedLabelCol: str | None
     threshold: float | None
     thresholds: Sequence[float] | None
     labelIndexCol: str | None
@@ -685,6 +697,7 @@ class EnsembleModel(HasParams):
         predictionCol: str | None = 'prediction',
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = None,
         threshold: float | None = 0.5,
         thresholds: Sequence[float] | None = None,
         labelIndexCol: str | None = None,
@@ -697,6 +710,7 @@ class EnsembleModel(HasParams):
         predictionCol: str | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
         threshold: float | None = ...,
         thresholds: Sequence[float] | None = ...,
         labelIndexCol: str | None = ...,
@@ -737,6 +751,296 @@ class HalvingSearch(HasParams):
     def setMinEpochs(self, value: int | None) -> Self: ...
     def getReductionFactor(self) -> float: ...
     def setReductionFactor(self, value: float | None) -> Self: ...
+
+class PretrainedParams:
+    def getModel(self) -> str: ...
+    def setModel(self, value: str | PathLike[str] | None) -> Self: ...
+    def getRevision(self) -> str: ...
+    def setRevision(self, value: str | None) -> Self: ...
+    def getTrustRemoteCode(self) -> bool: ...
+    def setTrustRemoteCode(self, value: bool | None) -> Self: ...
+    def getFeaturesCol(self) -> str: ...
+    def setFeaturesCol(self, value: str | None) -> Self: ...
+    def getPromptTemplate(self) -> str: ...
+    def setPromptTemplate(self, value: str | None) -> Self: ...
+    def getPredictionCol(self) -> str: ...
+    def setPredictionCol(self, value: str | None) -> Self: ...
+    def getHandleInvalid(self) -> str: ...
+    def setHandleInvalid(self, value: Literal['error', 'skip', 'keep'] | None) -> Self: ...
+    def getErrorCol(self) -> str: ...
+    def setErrorCol(self, value: str | None) -> Self: ...
+    def getInferenceBatchSize(self) -> int: ...
+    def setInferenceBatchSize(self, value: int | None) -> Self: ...
+    def getDevice(self) -> str: ...
+    def setDevice(self, value: Literal['auto', 'cpu', 'cuda'] | None) -> Self: ...
+    def getPrecision(self) -> str: ...
+    def setPrecision(self, value: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None) -> Self: ...
+
+class HuggingFaceParams:
+    def getFeaturesCols(self) -> list[str | list[str]]: ...
+    def setFeaturesCols(self, value: Sequence[str | Sequence[str]] | None) -> Self: ...
+    def getProbabilityCol(self) -> str: ...
+    def setProbabilityCol(self, value: str | None) -> Self: ...
+    def getRawPredictionCol(self) -> str: ...
+    def setRawPredictionCol(self, value: str | None) -> Self: ...
+    def getPredictedLabelCol(self) -> str: ...
+    def setPredictedLabelCol(self, value: str | None) -> Self: ...
+    def getThreshold(self) -> float: ...
+    def setThreshold(self, value: float | None) -> Self: ...
+    def getThresholds(self) -> list[float]: ...
+    def setThresholds(self, value: Sequence[float] | None) -> Self: ...
+    def getLabelIndexCol(self) -> str: ...
+    def setLabelIndexCol(self, value: str | None) -> Self: ...
+
+class HuggingFaceEstimator(HasParams):
+    def __init__(
+        self,
+        *,
+        model: str | PathLike[str] | None = None,
+        revision: str | None = None,
+        trustRemoteCode: bool | None = False,
+        featuresCol: str | None = 'features',
+        promptTemplate: str | None = None,
+        predictionCol: str | None = 'prediction',
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
+        errorCol: str | None = None,
+        inferenceBatchSize: int | None = None,
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = 'auto',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = 'predictedLabel',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+        task: Literal['text-classification', 'image-classification', 'token-classification'] | None = None,
+        labelCol: str | None = 'label',
+        problemType: Literal['classification', 'regression'] | None = None,
+        lora: int | Mapping[str, Any] | None = None,
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float | None = None,
+        learningRateFactors: Mapping[str, float] | None = {},
+        validationFraction: float | None = 0.1,
+        earlyStoppingPatience: int | None = None,
+        earlyStoppingMetric: str | None = 'val_loss',
+        optimizer: Any = 'adamw',
+        lrScheduler: str | Callable[..., Any] | None = 'linear',
+        warmup: float | None = 0.1,
+        maxGradNorm: float | None = 1.0,
+        optimizerParams: Mapping[str, Any] | None = {},
+        accumulationSteps: int | None = 1,
+        metrics: Sequence[Any] | None = [],
+        greaterIsBetter: bool | None = None,
+        validationIndicatorCol: str | None = None,
+        weightCol: str | None = None,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = None,
+        stepsPerEpoch: int | None = None,
+        augment: Callable[..., Any] | None = None,
+        shuffle: bool | None = True,
+        seed: int | None = 0,
+        callbacks: Sequence[Any] | None = [],
+        strategy: Literal['ddp', 'zero1', 'fsdp', 'pipeline'] | None = 'ddp',
+        activationCheckpointing: bool | None = False,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        model: str | PathLike[str] | None = ...,
+        revision: str | None = ...,
+        trustRemoteCode: bool | None = ...,
+        featuresCol: str | None = ...,
+        promptTemplate: str | None = ...,
+        predictionCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = ...,
+        errorCol: str | None = ...,
+        inferenceBatchSize: int | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+        task: Literal['text-classification', 'image-classification', 'token-classification'] | None = ...,
+        labelCol: str | None = ...,
+        problemType: Literal['classification', 'regression'] | None = ...,
+        lora: int | Mapping[str, Any] | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        learningRate: float | None = ...,
+        learningRateFactors: Mapping[str, float] | None = ...,
+        validationFraction: float | None = ...,
+        earlyStoppingPatience: int | None = ...,
+        earlyStoppingMetric: str | None = ...,
+        optimizer: Any = ...,
+        lrScheduler: str | Callable[..., Any] | None = ...,
+        warmup: float | None = ...,
+        maxGradNorm: float | None = ...,
+        optimizerParams: Mapping[str, Any] | None = ...,
+        accumulationSteps: int | None = ...,
+        metrics: Sequence[Any] | None = ...,
+        greaterIsBetter: bool | None = ...,
+        validationIndicatorCol: str | None = ...,
+        weightCol: str | None = ...,
+        classWeight: Literal['balanced'] | Mapping[Any, float] | None = ...,
+        stepsPerEpoch: int | None = ...,
+        augment: Callable[..., Any] | None = ...,
+        shuffle: bool | None = ...,
+        seed: int | None = ...,
+        callbacks: Sequence[Any] | None = ...,
+        strategy: Literal['ddp', 'zero1', 'fsdp', 'pipeline'] | None = ...,
+        activationCheckpointing: bool | None = ...,
+    ) -> Self: ...
+    def getTask(self) -> str: ...
+    def setTask(self, value: Literal['text-classification', 'image-classification', 'token-classification'] | None) -> Self: ...
+    def getLabelCol(self) -> str: ...
+    def setLabelCol(self, value: str | None) -> Self: ...
+    def getProblemType(self) -> str: ...
+    def setProblemType(self, value: Literal['classification', 'regression'] | None) -> Self: ...
+    def getLora(self) -> int | dict[str, Any]: ...
+    def setLora(self, value: int | Mapping[str, Any] | None) -> Self: ...
+    def getEpochs(self) -> int: ...
+    def setEpochs(self, value: int | None) -> Self: ...
+    def getBatchSize(self) -> int: ...
+    def setBatchSize(self, value: int | None) -> Self: ...
+    def getLearningRate(self) -> float: ...
+    def setLearningRate(self, value: float | None) -> Self: ...
+    def getLearningRateFactors(self) -> dict[str, float]: ...
+    def setLearningRateFactors(self, value: Mapping[str, float] | None) -> Self: ...
+    def getValidationFraction(self) -> float: ...
+    def setValidationFraction(self, value: float | None) -> Self: ...
+    def getEarlyStoppingPatience(self) -> int: ...
+    def setEarlyStoppingPatience(self, value: int | None) -> Self: ...
+    def getEarlyStoppingMetric(self) -> str: ...
+    def setEarlyStoppingMetric(self, value: str | None) -> Self: ...
+    def getOptimizer(self) -> Any: ...
+    def setOptimizer(self, value: Any) -> Self: ...
+    def getLrScheduler(self) -> Any: ...
+    def setLrScheduler(self, value: str | Callable[..., Any] | None) -> Self: ...
+    def getWarmup(self) -> int | float: ...
+    def setWarmup(self, value: float | None) -> Self: ...
+    def getMaxGradNorm(self) -> float: ...
+    def setMaxGradNorm(self, value: float | None) -> Self: ...
+    def getOptimizerParams(self) -> dict[str, Any]: ...
+    def setOptimizerParams(self, value: Mapping[str, Any] | None) -> Self: ...
+    def getAccumulationSteps(self) -> int: ...
+    def setAccumulationSteps(self, value: int | None) -> Self: ...
+    def getMetrics(self) -> list[Any]: ...
+    def setMetrics(self, value: Sequence[Any] | None) -> Self: ...
+    def getGreaterIsBetter(self) -> bool: ...
+    def setGreaterIsBetter(self, value: bool | None) -> Self: ...
+    def getValidationIndicatorCol(self) -> str: ...
+    def setValidationIndicatorCol(self, value: str | None) -> Self: ...
+    def getWeightCol(self) -> str: ...
+    def setWeightCol(self, value: str | None) -> Self: ...
+    def getClassWeight(self) -> str | dict[Any, float]: ...
+    def setClassWeight(self, value: Literal['balanced'] | Mapping[Any, float] | None) -> Self: ...
+    def getStepsPerEpoch(self) -> int: ...
+    def setStepsPerEpoch(self, value: int | None) -> Self: ...
+    def getAugment(self) -> Callable[..., Any]: ...
+    def setAugment(self, value: Callable[..., Any] | None) -> Self: ...
+    def getShuffle(self) -> bool: ...
+    def setShuffle(self, value: bool | None) -> Self: ...
+    def getSeed(self) -> int: ...
+    def setSeed(self, value: int | None) -> Self: ...
+    def getCallbacks(self) -> list[Any]: ...
+    def setCallbacks(self, value: Sequence[Any] | None) -> Self: ...
+    def getStrategy(self) -> str: ...
+    def setStrategy(self, value: Literal['ddp', 'zero1', 'fsdp', 'pipeline'] | None) -> Self: ...
+    def getActivationCheckpointing(self) -> bool: ...
+    def setActivationCheckpointing(self, value: bool | None) -> Self: ...
+
+class HuggingFaceModel(HasParams):
+    def __init__(
+        self,
+        *,
+        model: str | PathLike[str] | None = None,
+        revision: str | None = None,
+        trustRemoteCode: bool | None = False,
+        featuresCol: str | None = 'features',
+        promptTemplate: str | None = None,
+        predictionCol: str | None = 'prediction',
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
+        errorCol: str | None = None,
+        inferenceBatchSize: int | None = None,
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = 'auto',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = 'predictedLabel',
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        task: Literal['feature-extraction', 'image-feature-extraction', 'text-classification', 'image-classification', 'zero-shot-classification', 'token-classification', 'automatic-speech-recognition'] | None = None,
+        candidateLabels: Sequence[str] | None = None,
+        hypothesisTemplate: str | None = 'This example is {}.',
+        labelCol: str | None = 'label',
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        model: str | PathLike[str] | None = ...,
+        revision: str | None = ...,
+        trustRemoteCode: bool | None = ...,
+        featuresCol: str | None = ...,
+        promptTemplate: str | None = ...,
+        predictionCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = ...,
+        errorCol: str | None = ...,
+        inferenceBatchSize: int | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        task: Literal['feature-extraction', 'image-feature-extraction', 'text-classification', 'image-classification', 'zero-shot-classification', 'token-classification', 'automatic-speech-recognition'] | None = ...,
+        candidateLabels: Sequence[str] | None = ...,
+        hypothesisTemplate: str | None = ...,
+        labelCol: str | None = ...,
+    ) -> Self: ...
+    def getTask(self) -> str: ...
+    def setTask(self, value: Literal['feature-extraction', 'image-feature-extraction', 'text-classification', 'image-classification', 'zero-shot-classification', 'token-classification', 'automatic-speech-recognition'] | None) -> Self: ...
+    def getCandidateLabels(self) -> list[str]: ...
+    def setCandidateLabels(self, value: Sequence[str] | None) -> Self: ...
+    def getHypothesisTemplate(self) -> str: ...
+    def setHypothesisTemplate(self, value: str | None) -> Self: ...
+    def getLabelCol(self) -> str: ...
+    def setLabelCol(self, value: str | None) -> Self: ...
 
 class PredictedLabelParams:
     def getPredictedLabelCol(self) -> str: ...
@@ -881,18 +1185,18 @@ class TabularClassifier(HasParams):
     def setLabelIndexCol(self, value: str | None) -> Self: ...
 
 class TabularClassifierModelKeywords(TypedDict, total=False):
-    predictedLabelCol: str | None
     labelCol: str | None
     outputLayer: str | None
     task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
     device: Literal['auto', 'cpu', 'cuda'] | None
-    precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
+    precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
     inferenceBatchSize: int | None
     predictStep: Callable[..., Any] | None
     outputSchema: str | None
     predictionCol: str | None
     probabilityCol: str | None
     rawPredictionCol: str | None
+    predictedLabelCol: str | None
     threshold: float | None
     thresholds: Sequence[float] | None
     labelIndexCol: str | None
@@ -909,18 +1213,18 @@ class TabularClassifierModel(HasParams):
         self,
         *,
         model: Any = None,
-        predictedLabelCol: str | None = 'predictedLabel',
         labelCol: str | None = 'label',
         outputLayer: str | None = None,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'raw',
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
         inferenceBatchSize: int | None = None,
         predictStep: Callable[..., Any] | None = None,
         outputSchema: str | None = None,
         predictionCol: str | None = 'prediction',
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = 'predictedLabel',
         threshold: float | None = 0.5,
         thresholds: Sequence[float] | None = None,
         labelIndexCol: str | None = None,
@@ -935,18 +1239,18 @@ class TabularClassifierModel(HasParams):
     def setParams(
         self,
         *,
-        predictedLabelCol: str | None = ...,
         labelCol: str | None = ...,
         outputLayer: str | None = ...,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
         inferenceBatchSize: int | None = ...,
         predictStep: Callable[..., Any] | None = ...,
         outputSchema: str | None = ...,
         predictionCol: str | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
         threshold: float | None = ...,
         thresholds: Sequence[float] | None = ...,
         labelIndexCol: str | None = ...,

@@ -19,6 +19,8 @@ def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:
         )
     if heads and not heads[0].classes:
         warn_if_set(params, ["labelIndexCol"], "for a model that has no labels")
+    if heads and not heads[0].labels and params.getPredictedLabelCol():
+        warn_if_set(params, ["predictedLabelCol"], "for a model that has no labels")
     if params.getHandleInvalid() != "keep":
         warn_if_set(params, ["errorCol"], "unless handleInvalid is 'keep'")
     if params.getPredictionCol() and all(

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._torch.forward import chosen_precision
 from spark_dl_ml._torch.scoring import lightning_hooks
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._train.config import TrainConfig
@@ -54,7 +55,7 @@ def make_trainer(
         devices=1,
         num_nodes=group.world,
         strategy=_strategy(package, group, weigh),
-        precision=_PRECISIONS.get(config.precision, "32-true"),
+        precision=_PRECISIONS.get(chosen_precision(config.precision, group.device), "32-true"),
         max_epochs=config.epochs,
         use_distributed_sampler=False,
         callbacks=callbacks,

@@ -12,7 +12,7 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import process
+from spark_dl_ml._torch import packing, process
 from spark_dl_ml._torch.callback import Callback
 from spark_dl_ml._torch.framework import Torch
 from spark_dl_ml._torch.training import (
@@ -38,6 +38,7 @@ from spark_dl_ml._worker.rank import Rank
 class TorchTraining(Torch, TrainingFramework):
     spilling = staticmethod(spilling.spilling)
     widen = staticmethod(half_precision.widen)
+    completed = staticmethod(packing.completed)
     outline = staticmethod(fingerprints.outline)
     multiply_adds = staticmethod(inspection.multiply_adds)
     write_state = staticmethod(state.write)

@@ -116,6 +116,8 @@ class TrainedModel:
         self._best = None
         self._undo.close()
         self.network.eval()
+        if unchanged := self._group.rank == 0 and self._frozen.unchanged_in(self.network):
+            return packing.pack_changes(self.network, unchanged)
         return self.strategy.pack(self._initial)
 
 
@@ -125,11 +127,15 @@ def _take_pieces(part: dict[str, Any]) -> list[Any]:
 
 
 class _FrozenWeights:
-    """Keeps them out of checkpoints. It compares checksums, since a step may still change one."""
+    """Keeps them out of checkpoints and the result, unless a step has changed one after all."""
 
     def __init__(self, network: nn.Module | None) -> None:
         named = () if network is None else network.named_parameters()
         self._checksums = {name: _checksum(each) for name, each in named if not each.requires_grad}
+
+    def unchanged_in(self, network: nn.Module) -> list[str]:
+        named = (pair for pair in network.named_parameters() if pair[0] in self._checksums)
+        return [name for name, each in named if _checksum(each) == self._checksums[name]]
 
     def leave_out(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Drop the unchanged ones from each set of weights, and add their checksums."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch import channels_last, gathering
+from spark_dl_ml._torch.forward import chosen_precision
 from spark_dl_ml._torch.training import like_lengths
 from spark_dl_ml._torch.training.buffers import allowing_single_row, discarding_statistics
 from spark_dl_ml._torch.training.criterion import StepOutput
@@ -42,8 +43,9 @@ class Step:
         self.compiled_as = "inductor" if setup.config.compile == "inductor" else "off"
         self._tokens_per_call = None
         if splits_by_length(setup) and not self._strategy.needs_lockstep:
-            precision = setup.config.precision if self._group.on_gpu else None
-            self._tokens_per_call = like_lengths.tokens_per_call(self._network, precision)
+            precision = chosen_precision(setup.config.precision, self._group.device)
+            on_gpu = precision if self._group.on_gpu else None
+            self._tokens_per_call = like_lengths.tokens_per_call(self._network, on_gpu)
         # Inductor chooses its own layouts, and a split network's dry run is of the whole one.
         converts = self._group.on_gpu and self._config.compile != "inductor"
         converts &= setup.traits.takes_channels_last and not self._strategy.needs_lockstep

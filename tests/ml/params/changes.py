@@ -96,6 +96,10 @@ def of_output_params(kit):
             Change("p", CLASSES, lambda: {"p": scores(kit, 4, 3)}),
             Warned("p", regression),
         ],
+        "predictedLabelCol": [
+            Change("p", CLASSES, lambda: {"p": scores(kit, 4, 3).argmax(1)}),
+            Warned("p", regression),
+        ],
         "threshold": [
             Change(0.01, binary, lambda: {"prediction": softmax(scores(kit, 4, 2))[:, 1] > 0.01}),
             Warned(0.9, CLASSES),

@@ -169,7 +169,7 @@ def test_the_text_generator():
         check(name, rows, texts)
     # These change no text, and go to the TorchModel that scores.
     passed_on = {"inferenceBatchSize": 3, "precision": "bf16"}
-    scorer = writer.setParams(**passed_on)._scorer()
+    scorer = writer.setParams(**passed_on)._scorer(None)
     assert {
         name: scorer.getOrDefault(name) for name in set(names(dl.TextGenerator)) - set(rows)
     } == passed_on

@@ -1,14 +1,13 @@
-"""Sentence embeddings from a pretrained encoder."""
+"""Networks around a pretrained one from Hugging Face, which make its output one tensor."""
 
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, summarize
-
-_MODULES = "modules.json"  # Only a model of sentence-transformers has this file.
+from spark_dl_ml._network.hugging_face import lists_modules
 
 
 class TextEmbedder(nn.Module):
@@ -70,12 +69,55 @@ class TextEmbedder(nn.Module):
             self.pooling = nn.Sequential(*layers).to(next(self.encoder.parameters()).dtype)
 
 
+class ImageEmbedder(nn.Module):
+    """An image's vector from a Hugging Face encoder: its pooled output, or else its first token.
+
+    >>> TorchModel(model=ImageEmbedder(encoder), preprocess=ProcessImages(processor))
+    """
+
+    __module__ = "spark_dl_ml.models"
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        # A model of images and texts, such as CLIP, has this method for the images alone.
+        output = getattr(self.encoder, "get_image_features", self.encoder)(**inputs)
+        for name in ("image_embeds", "pooler_output"):
+            if (pooled := getattr(output, name, None)) is not None:
+                return pooled.flatten(1)
+        return output if isinstance(output, Tensor) else output.last_hidden_state[:, 0]
+
+
+class OneLogit(nn.Module):
+    """One logit of a Hugging Face classifier, through an `activation`.
+
+    If the tokens have a second axis, of several texts for each row, it gives one for each text.
+    """
+
+    __module__ = "spark_dl_ml.models"
+
+    def __init__(self, classifier: Any, index: int, activation: nn.Module | None = None) -> None:
+        super().__init__()
+        self.classifier, self.config, self.index = classifier, classifier.config, index
+        self.activation = nn.Identity() if activation is None else activation
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        if "input_ids" in inputs and inputs["input_ids"].ndim == 3:
+            texts = range(inputs["input_ids"].shape[1])
+            return torch.cat([self(**{n: v[:, i] for n, v in inputs.items()}) for i in texts], 1)
+        logit = self.classifier(**inputs).logits[:, self.index, None].float()
+        with torch.autocast(logit.device.type, enabled=False):
+            return self.activation(logit)
+
+
 def _maker_of(encoder: nn.Module) -> Any:
     """Load the model of sentence-transformers that an encoder came from, if there is one."""
     if not (name := getattr(encoder, "name_or_path", "")):
         return None
     try:
-        if not _lists_modules(name):
+        if not lists_modules(name):
             return None
         require("sentence_transformers", "That")
         from sentence_transformers import SentenceTransformer
@@ -87,19 +129,3 @@ def _maker_of(encoder: nn.Module) -> Any:
             "SentenceTransformer, or for the plain mean set encoder.name_or_path = ''. "
             + summarize(error)
         ) from error
-
-
-def _lists_modules(name: str) -> bool:
-    """Unlike the check of sentence-transformers, this does not take a hub out of reach for a no."""
-    from huggingface_hub import errors, hf_hub_download
-
-    if Path(name).is_dir():
-        return Path(name, _MODULES).exists()
-    try:
-        return bool(hf_hub_download(name, _MODULES))
-    except errors.LocalEntryNotFoundError as error:  # Also for the bare 404 of a mirror.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
-            raise
-    except errors.EntryNotFoundError:
-        pass
-    return False

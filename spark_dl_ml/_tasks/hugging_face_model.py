@@ -1,0 +1,341 @@
+"""The stage that applies a Hugging Face model, and how it sets up a `TorchModel` for each task."""
+
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import types
+
+from spark_dl_ml._data import images, templates
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.params import converters as to
+from spark_dl_ml._ml.params import stubs
+from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
+from spark_dl_ml._ml.params.groups import FeatureParams, ModelOnlyParams, OutputParams, RunParams
+from spark_dl_ml._ml.params.unused import warn_if_set
+from spark_dl_ml._ml.persistence import SavedStage
+from spark_dl_ml._network.heads import UNNAMED, Head
+from spark_dl_ml._network.pickling import Pickler, Unpickler
+from spark_dl_ml._storage.lazy_files import Files
+from spark_dl_ml._tasks.base import TaskModel
+from spark_dl_ml._tasks.pretrained import (
+    EMBED_IMAGE,
+    EMBED_TEXT,
+    GENERATE,
+    IMAGE,
+    SPEECH,
+    TAGS,
+    TEXT,
+    ZERO_SHOT,
+    Pretrained,
+)
+from spark_dl_ml._torch.model import TorchModel
+from spark_dl_ml.preprocess import Entities, ProcessImages, Speech, Tokenize
+
+__all__ = ["HuggingFaceModel"]
+
+_TASKS = (EMBED_TEXT, EMBED_IMAGE, TEXT, IMAGE, ZERO_SHOT, TAGS, SPEECH)
+_ENTITY = {"label": "string", "text": "string", "start": "int32", "end": "int32", "score": "double"}
+_ENTITIES = pa.list_(pa.struct(_ENTITY.items()))
+_PROCESSOR_FILE = "processor.pkl"
+
+
+class PretrainedParams(stubs.PretrainedParams, HasParams):
+    """The stages that take a Hugging Face model by name"""
+
+    model = AutoParam("A name on the Hugging Face Hub, or a folder on the driver.", to.path)
+    revision = AutoParam("The branch, tag or commit to take from the Hub.", to.text)
+    trustRemoteCode = AutoParam("Whether to run code that comes with the model.", to.flag, False)
+    featuresCol = AutoParam("The texts, or the files' bytes.", to.text, "features")
+    promptTemplate = AutoParam(
+        "Instead of featuresCol: a text that names columns in braces, as 'query: {text}' does.",
+        templates.checked,
+    )
+    predictionCol = OutputParams.predictionCol
+    handleInvalid = AutoParam(
+        "For a null, a corrupt file or a prompt that is too long: 'error', 'skip' the row, or "
+        "'keep' it with null outputs. Under the last two, a fit drops it.",
+        to.one_of("error", "skip", "keep"),
+        "error",
+    )
+    errorCol = OutputParams.errorCol
+    inferenceBatchSize = RunParams.inferenceBatchSize
+    device = RunParams.device
+    precision = AutoParam(
+        "'auto' is 'bf16' on a GPU that has it, and else 'fp32'.",
+        to.one_of("auto", "fp32", "tf32", "bf16", "fp16"),
+        "auto",
+    )
+
+    @property
+    def _pretrained(self) -> Pretrained:
+        if not (name := self.getOrDefault("model")):
+            raise ConfigError("model is required: a name on the Hugging Face Hub, or a folder.")
+        return Pretrained(name, self.getRevision(), self.getTrustRemoteCode())
+
+    def _use_template(self, general: Any) -> None:
+        """Have a `TorchModel` or `TorchEstimator` that tokenizes take the template's columns."""
+        if not (template := self.getPromptTemplate()):
+            return
+        names = templates.columns_of(template)
+        given = general._feature_names() if general.isSet("featuresCols") else []
+        if given or (self.isSet(self.featuresCol) and self.getFeaturesCol() not in names):
+            raise ConfigError(f"promptTemplate names the columns {names}. Unset the others.")
+        if not isinstance(tokenize := general.getPreprocess(), Tokenize):
+            raise ConfigError("promptTemplate is only for a model that embeds or classifies texts.")
+        general.setParams(featuresCol=None, featuresCols=names)
+        general.setPreprocess(tokenize._with(_template=template))
+
+
+class HuggingFaceParams(stubs.HuggingFaceParams, PretrainedParams):
+    """HuggingFaceModel and HuggingFaceEstimator"""
+
+    featuresCols = FeatureParams.featuresCols.with_default(
+        None, "Instead of featuresCol: two columns of texts, to classify as pairs."
+    )
+    probabilityCol = OutputParams.probabilityCol
+    rawPredictionCol = OutputParams.rawPredictionCol
+    predictedLabelCol = OutputParams.predictedLabelCol.with_default("predictedLabel")
+    threshold = OutputParams.threshold
+    thresholds = OutputParams.thresholds
+    labelIndexCol = OutputParams.labelIndexCol
+
+    def _check_columns(self, task: str, names: list[str], schema: Schema, words: bool) -> None:
+        """Refuse features that the task cannot take. A tagger may take arrays of `words`."""
+        found = [schema.type_of(name, "featuresCol").simpleString() for name in names]
+        if self.getPromptTemplate():
+            return
+        if task in (IMAGE, EMBED_IMAGE, SPEECH):
+            wanted = "a column of files' bytes, as spark.read.format('binaryFile') has in content"
+            suits = found == ["binary"] or (task != SPEECH and "nChannels:" in "".join(found))
+        elif words:
+            wanted, suits = "a column of arrays of words", found == ["array<string>"]
+        else:
+            wanted = "a column of strings" + ", or two as featuresCols" * (task == TEXT)
+            suits = found == ["string"] or (task == TEXT and found == ["string"] * 2)
+        if not suits:
+            given = ", ".join(f"{n!r} ({kind[:40]})" for n, kind in zip(names, found, strict=True))
+            raise DataError(f"task {task!r} takes {wanted}, but the features are {given}.")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    task: str
+    model: TorchModel
+    processor: Any
+
+    @classmethod
+    def of(cls, task: str, network: Any, processor: Any, head: Head | None = None) -> "Loaded":
+        model = TorchModel(model=network, preprocess=preprocess_for(task, processor), task="auto")
+        model._heads = (head,) if head else ()
+        return cls(task, model, processor)
+
+
+def preprocess_for(task: str, processor: Any) -> Any:
+    helpers = {IMAGE: ProcessImages, EMBED_IMAGE: ProcessImages, TAGS: Entities, SPEECH: Speech}
+    return helpers.get(task, Tokenize)(processor)
+
+
+class HuggingFaceModel(stubs.HuggingFaceModel, TaskModel, HuggingFaceParams):
+    """Applies a model from the Hugging Face Hub, or from a folder, to a column.
+
+    It embeds or classifies texts and images, finds entities, or transcribes speech, and gives what
+    the model's makers get from it. Only the driver needs the Hub, and a saved stage needs none.
+
+    >>> HuggingFaceModel(model="dslim/bert-base-NER", featuresCol="text").transform(df)
+    """
+
+    task = AutoParam(
+        "As transformers names it. If unset, the one that the model was trained for.",
+        to.one_of(*_TASKS),
+    )
+    candidateLabels = AutoParam("The classes for zero-shot classification.", to.list_of(to.text))
+    hypothesisTemplate = AutoParam(
+        "What a text is to imply, with {} for the candidate.", to.text, "This example is {}."
+    )
+    labelCol = ModelOnlyParams.labelCol
+
+    _by_source: dict[tuple[Any, ...], Loaded]
+    """What it has loaded. Its copies share this, so a search loads each model once."""
+
+    if not TYPE_CHECKING:  # Or this would hide the stub's keywords.
+
+        def __init__(self, **params: Any) -> None:
+            super().__init__(**params)
+            self._by_source = {}
+
+    @property
+    def labels(self) -> list[Any]:
+        """A classifier's classes, in the order of `probability`."""
+        scorer = self._scorer(None)
+        return scorer.labels if scorer._heads else []
+
+    def getModel(self) -> Any:
+        """Return a copy of the network, on the CPU. `getOrDefault("model")` gives its name."""
+        network = super().getModel()
+        return network.classifier if type(network).__name__ == "OneLogit" else network
+
+    def savePretrained(self, folder: str | PathLike[str]) -> None:
+        """Write a folder on the driver that `from_pretrained`, `pipeline` and this class open."""
+        if self._loaded.task in (EMBED_TEXT, EMBED_IMAGE):
+            raise ConfigError("savePretrained would lose an embedding's pooling. Call save.")
+        save_pretrained(folder, self.getModel(), self._loaded.processor)
+
+    @property
+    def _source(self) -> tuple[Any, ...]:
+        task = self.getTask() or (ZERO_SHOT if self.getCandidateLabels() else None)
+        return self.getOrDefault("model"), self.getRevision(), task
+
+    @property
+    def _loaded(self) -> Loaded:
+        if self._source not in self._by_source:
+            if any(each.model.history for each in self._by_source.values()):
+                raise ConfigError("A fine-tuned model keeps its model, revision and task.")
+            self._by_source[self._source] = _load(self._pretrained, self._source[-1])
+        return self._by_source[self._source]
+
+    @property
+    def _model(self) -> TorchModel:
+        return self._loaded.model
+
+    def _set_up(self, scorer: TorchModel) -> None:
+        task, helper = self._loaded.task, scorer.getPreprocess()
+        if task == ZERO_SHOT:
+            self._pair_with_candidates(scorer)
+        else:
+            warn_if_set(self, ["candidateLabels", "hypothesisTemplate"], f"for task {task!r}")
+        if task == TAGS:
+            scorer.setPredictStep(helper.find)._step_fields = [(UNNAMED, _ENTITIES)]
+        if task == SPEECH:
+            scorer.setParams(predictStep=helper.transcribe, outputSchema="string")
+        if task in (TAGS, SPEECH):  # Their inputs' size says nothing of the network's memory.
+            scorer.setInferenceBatchSize(self.getInferenceBatchSize() or 8)
+        self._use_template(scorer)
+
+    def _pair_with_candidates(self, scorer: TorchModel) -> None:
+        labels, template = tuple(self.getCandidateLabels() or ()), self.getHypothesisTemplate()
+        if not 2 <= len(set(labels)) == len(labels) or "{}" not in template:
+            raise ConfigError(
+                f"task {ZERO_SHOT!r} needs two or more different candidateLabels, and a "
+                "hypothesisTemplate that has {} in it."
+            )
+        hypotheses = [template.replace("{}", label) for label in labels]
+        scorer.setPreprocess(scorer.getPreprocess()._with(_hypotheses=hypotheses))
+        scorer._heads = (replace(_classes(labels), key=UNNAMED),)
+
+    def _follow_data(self, scorer: TorchModel, data: Any) -> None:
+        task, names = self._loaded.task, [n for entry in scorer._feature_names() for n in entry]
+        if data is None and not {*names} <= {field["name"] for field in scorer._fields}:
+            is_file = task in (IMAGE, EMBED_IMAGE, SPEECH)
+            kind = types.BinaryType() if is_file else types.StringType()
+            scorer._fields = [types.StructField(name, kind).jsonValue() for name in names]
+        if data is None:
+            schema = Schema(types.StructType.fromJson({"fields": scorer._fields}), None)
+        elif isinstance(data, pd.DataFrame):
+            schema, scorer._fields = Schema.of_pandas(data, [names], []), []
+        elif hasattr(data, "schema"):
+            schema = Schema.of(data)
+        else:
+            scorer._fields = []
+            return
+        words = task == TAGS and isinstance(
+            schema.type_of(names[0], "featuresCol"), types.ArrayType
+        )
+        if words:
+            _tag_words(scorer, self._loaded.processor)
+        if not isinstance(data, pd.DataFrame) or data[names].notna().all(axis=None):
+            self._check_columns(task, names, schema, words)
+
+    def _contents(self) -> SavedStage:
+        files: Files = {_PROCESSOR_FILE: Pickler.dumps(self._loaded.processor, "The processor")}
+        return replace(super()._contents(), files=files, facts={"task": self._loaded.task})
+
+    def _restore(self, contents: SavedStage) -> None:
+        processor = Unpickler.loads(contents.files[_PROCESSOR_FILE])
+        loaded = Loaded(contents.facts["task"], contents.stages["model"], processor)
+        self._by_source[self._set(**contents.params)._source] = loaded
+
+
+def save_pretrained(folder: str | PathLike[str], *parts: Any) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)  # Given a file, transformers would only log.
+    for each in parts:
+        each.save_pretrained(fspath(folder))
+
+
+def _tag_words(scorer: TorchModel, tokenizer: Any) -> None:
+    tags = list(scorer._network.class_names)
+    tokenize = Tokenize(tokenizer, labels="tags of the words", tags=tags)
+    scorer.setParams(preprocess=tokenize, predictStep=tokenize.tagWords)
+    scorer._step_fields = [(UNNAMED, pa.list_(pa.string()))]
+
+
+def _load(source: Pretrained, task: str | None) -> Loaded:
+    # This imports torch, which naming a stage must not.
+    from torch.nn import Sigmoid
+
+    from spark_dl_ml.models import ImageEmbedder, OneLogit
+
+    if (task := task or source.own_task) in (None, GENERATE):
+        raise ConfigError(
+            f"model {source.name!r} is a {source.config.architectures}. Set task to one of "
+            f"{list(_TASKS)}, or to write text use TextGenerator."
+        )
+    assert task is not None
+    if task == EMBED_TEXT:
+        return _text_embedder(source)
+    network, processor = source.trained_network(task).float(), source.processor(task)
+    config, head = network.config, None
+    if task == EMBED_IMAGE:
+        network = ImageEmbedder(network)
+        blank = processor(images=images.pillow().new("RGB", (64, 64)), return_tensors="pt")
+        head = _numbers(network(**blank).shape[1])
+    elif task == ZERO_SHOT:
+        network = OneLogit(network, _entailment(config))
+    elif task in (TEXT, IMAGE):
+        head = head_of(config)
+        if config.num_labels == 1 and config.problem_type != "regression":
+            # A reranker's makers say whether it ends in a sigmoid, as others with one output do.
+            ending = task == TEXT and source.of_sentence_transformers("CrossEncoder").activation_fn
+            network, head = OneLogit(network, 0, ending or Sigmoid()), _numbers(1)
+    return Loaded.of(task, network, processor, head)
+
+
+def _text_embedder(source: Pretrained) -> Loaded:
+    from spark_dl_ml.models import TextEmbedder
+
+    tokenizer = source.processor(EMBED_TEXT)
+    maker = source.of_sentence_transformers("SentenceTransformer").float()
+    network = TextEmbedder(maker, normalize=type(maker[-1]).__name__ == "Normalize")
+    return Loaded.of(EMBED_TEXT, network, tokenizer, _numbers(len(maker.encode(""))))
+
+
+def head_of(config: Any) -> Head:
+    """Read a classifier's logits as transformers' pipeline does."""
+    names = tuple(config.id2label[index] for index in range(config.num_labels))
+    if config.problem_type == "regression":
+        return replace(_numbers(len(names)), key="logits")
+    is_multilabel = config.problem_type == "multi_label_classification"
+    return replace(_classes(names), task="multilabel" if is_multilabel else "classification")
+
+
+def _classes(names: tuple[str, ...]) -> Head:
+    shape = (len(names),)
+    return Head(key="logits", shape=shape, link="logits", task="classification", class_names=names)
+
+
+def _numbers(count: int) -> Head:
+    return Head(key=UNNAMED, shape=(count,), task="regression")
+
+
+def _entailment(config: Any) -> int:
+    for index, name in config.id2label.items():
+        if name.lower().startswith("entail"):
+            return index
+    raise ConfigError(
+        f"task {ZERO_SHOT!r} needs a model that has the label 'entailment', such as "
+        f"facebook/bart-large-mnli. This one has {list(config.id2label.values())[:5]}."
+    )

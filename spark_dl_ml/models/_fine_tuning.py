@@ -1,0 +1,77 @@
+"""The networks that `HuggingFaceEstimator` trains: with a new head, and perhaps with adapters."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from spark_dl_ml._dependencies import require
+from spark_dl_ml.models._pretrained import OneLogit
+
+Load = Callable[..., tuple[Any, list[str]]]
+"""Takes settings for the config. Returns the network, and the weights that it did not come with."""
+Lora = int | dict[str, Any] | None
+
+
+def classifier(load: Load, lora: Lora, num_classes: int) -> Any:
+    problem = "single_label_classification" if num_classes > 1 else "regression"
+    names = dict(enumerate(map(str, range(num_classes))))
+    network, missing = load(id2label=names, problem_type=problem, ignore_mismatched_sizes=True)
+    # A head that happens to have the right size still belongs to other classes.
+    nn.init.normal_(_last_layer(network.float()).weight, std=0.02)
+    if (bias := _last_layer(network).bias) is not None:
+        nn.init.zeros_(bias)
+    if not lora:
+        return network
+    new = {name.rpartition(".")[0] for name in missing if name.endswith(".weight")}
+    heads = {name for name, each in network.named_children() if each is not network.base_model}
+    heads = {name for name in heads if [*network.get_submodule(name).parameters()]}
+    new = {name for name in new if name.partition(".")[0] not in heads}
+    return with_adapters(network, lora, modules_to_save=sorted(heads | new))
+
+
+def regressor(load: Load, lora: Lora, data_summary: dict[str, Any]) -> nn.Module:
+    """The network's own output is standardized, whatever the label's unit."""
+    (label,), scale = data_summary["labels"], nn.Linear(1, 1).requires_grad_(False)
+    network = classifier(load, lora, 1)
+    has_bias = _last_layer(network).bias is not None  # Only a bias can take over the mean.
+    scale.weight.fill_((label["std"][0] if has_bias else _size(label)) or 1)
+    scale.bias.fill_(label["mean"][0] * has_bias)
+    return OneLogit(network, 0, scale)
+
+
+def with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
+    require("peft", "lora")
+    from peft import LoraConfig, get_peft_model
+
+    given: dict[str, Any] = lora if isinstance(lora, dict) else {"r": lora}
+    usual |= {"lora_alpha": 2 * given.get("r", 8), "target_modules": "all-linear"}
+    usual["fan_in_fan_out"] = any(type(each).__name__ == "Conv1D" for each in network.modules())
+    kept = [*usual.get("modules_to_save", ()), *(given.get("modules_to_save") or ())]
+    return get_peft_model(network, LoraConfig(**usual | given | {"modules_to_save": kept or None}))
+
+
+@torch.no_grad()
+def finished(trained: Any, names: Sequence[str] | None) -> Any:
+    """Return a plain model of transformers, with the adapters and the label's scale merged in."""
+    network = trained.classifier if isinstance(trained, OneLogit) else trained
+    if hasattr(network, "merge_and_unload"):
+        network = network.merge_and_unload().requires_grad_()
+    if isinstance(trained, OneLogit):
+        last, scale = _last_layer(network), trained.activation
+        last.weight *= scale.weight
+        if last.bias is not None:
+            last.bias.copy_(scale(last.bias))
+    network.config.id2label = dict(enumerate(names or ["value"]))
+    network.config.label2id = {name: index for index, name in network.config.id2label.items()}
+    return network
+
+
+def _last_layer(network: nn.Module) -> Any:
+    return [each for each in network.modules() if isinstance(each, nn.Linear)][-1]
+
+
+def _size(label: dict[str, Any]) -> float:
+    return math.hypot(label["mean"][0], label["std"][0])
