@@ -63,4 +63,4 @@ def test_a_type_checker_knows_the_keywords_getters_and_setters(tmp_path):
     found = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert 'typed.py:2: note: Revealed type is "int"' in found.stdout.replace("builtins.", "")
     assert 'typed.py:3: error: Unexpected keyword argument "epoch"' in found.stdout
-    assert "typed.py:4: error: Argument 1 has incompatible type" in found.stdout
+    assert 'typed.py:4: error: Argument 1 to "setEpochs"' in found.stdout

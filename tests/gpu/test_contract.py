@@ -50,7 +50,8 @@ def test_fit_validation_and_transform_equal_plain_training(conf, kit, estimator,
     losses = -np.log(expected[np.arange(61), Y.astype(int)])
     held_out = kit.mean_of_weighted(losses[HELD], W[HELD])
     assert last["val_loss"] == pytest.approx(held_out, abs=TOLERANCE)
-    assert last["val_accuracy"] == pytest.approx((expected.argmax(1) == Y)[HELD].mean())
+    accuracy = np.average((expected.argmax(1) == Y)[HELD], weights=W[HELD])
+    assert last["val_accuracy"] == pytest.approx(accuracy)
     scored = model.setParams(device="cuda", inferenceBatchSize=7).transform(ROWS)
     np.testing.assert_allclose(values(scored, "probability"), expected, atol=TOLERANCE)
 

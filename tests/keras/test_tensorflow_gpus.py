@@ -54,7 +54,7 @@ def test_ranks_that_share_a_gpu_sum_in_a_ring(monkeypatch, own_gpus, method):
     from spark_dl_ml._keras.training import on_tensorflow
 
     monkeypatch.setattr(on_tensorflow, "_start_server", lambda *_: None)
-    monkeypatch.setattr(backend(), "claim", lambda *_: None)
+    monkeypatch.setattr(backend().device, "claim", lambda *_: None)
     monkeypatch.setattr(keras, "device", nullcontext)
     rank = Rank(
         index=0,
