@@ -69,9 +69,10 @@ class InvalidRow(DataError):
 class InvalidRows(InvalidRow):
     """Says which rows they are, and so saves the search: `invalid` is a mask within the batch."""
 
-    def __init__(self, message: str, invalid: Sequence[bool] = ()) -> None:
+    def __init__(self, message: str, invalid: Sequence[bool] = (), others: Any = None) -> None:
+        """`others` is the result for the other rows, if it is too costly to compute again."""
         super().__init__(message)
-        self.invalid = invalid
+        self.invalid, self.others = invalid, others
 
 
 class WrongResult(ConfigError):

@@ -202,6 +202,11 @@ def without_invalid(
             return
         groups = np.array_split(rows, 2)
         named = np.array(error.invalid if isinstance(error, InvalidRows) else (), bool)
+        if isinstance(error, InvalidRows) and error.others is not None:
+            if reasons is not None:
+                reasons.update(dict.fromkeys(rows[named].tolist(), str(error)))
+            yield from [] if named.all() else [(rows[~named], error.others)]
+            return
         if len(named) == len(rows) and named.any():
             # Its message is about one of them, so each is asked for its own.
             groups = [rows[~named], *(() if reasons is None else rows[named, None])]

@@ -1,6 +1,6 @@
 """`promptTemplate`: a text that names columns in braces. What a cell holds is never interpreted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from string import Formatter
 from typing import Any
 
@@ -20,13 +20,14 @@ def checked(value: str) -> str:
     return value
 
 
-def fill(template: str, columns: Mapping[str, Sequence[Any]]) -> list[str]:
+def fill(
+    template: str, columns: Mapping[str, Sequence[Any]], escape: Callable[[str], str] = str
+) -> list[str]:
+    def cell(name: str, spec: str | None, row: int) -> str:
+        return escape(format(columns[name][row], spec) if spec else str(columns[name][row]))
+
     parts = list(Formatter().parse(template))
     return [
-        "".join(text + (_text(columns[n][row], spec) if n else "") for text, n, spec, _ in parts)
+        "".join(text + (cell(n, spec, row) if n else "") for text, n, spec, _ in parts)
         for row in range(len(next(iter(columns.values()))))
     ]
-
-
-def _text(cell: Any, spec: str | None) -> str:
-    return format(cell, spec) if spec else str(cell)

@@ -26,9 +26,9 @@ _DTYPES: dict[type[types.DataType], str] = {
 _ARROW: dict[type[types.DataType], pa.DataType] = {
     **{cls: pa.type_for_alias(name) for cls, name in _DTYPES.items()},
     types.BinaryType: pa.binary(),
+    types.DateType: pa.date32(),
 }
 _TIMES: dict[type[types.DataType], pa.DataType] = {
-    types.DateType: pa.date32(),
     types.TimestampType: pa.timestamp("us"),
     types.TimestampNTZType: pa.timestamp("us"),
 }
@@ -39,7 +39,6 @@ _SPARK: dict[pa.DataType, types.DataType] = {
     pa.uint32(): types.LongType(),
     pa.uint64(): types.LongType(),
     pa.float16(): types.FloatType(),
-    pa.date32(): types.DateType(),
 }
 
 

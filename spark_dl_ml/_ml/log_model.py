@@ -30,6 +30,7 @@ _BY_HELPER = {
     "DecodeImages": "PIL",
     "ProcessImages": "PIL",
     "Speech": "av",
+    "Prompts": "llguidance",
     "Tokenize": "tokenizers",
 }
 _BY_FRAMEWORK = {"torch": ("torch", "safetensors"), "keras": ("keras",)}

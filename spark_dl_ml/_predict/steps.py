@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from spark_dl_ml._data.arrays import is_list, list_array
 from spark_dl_ml._data.columns import Arrays, Inputs, TensorSpec, assemble_inputs
-from spark_dl_ml._errors import InvalidRow, WrongResult, outline
+from spark_dl_ml._errors import InvalidRow, InvalidRows, WrongResult, outline
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.heads import Head
@@ -35,7 +35,12 @@ class PredictStep:
 
         def predict(inputs: Inputs) -> dict[str, pa.Array]:
             rows = len(next(iter(inputs.values() if isinstance(inputs, dict) else inputs)))
-            return self._columns(call(inputs), rows)
+            try:
+                return self._columns(call(inputs), rows)
+            except InvalidRows as error:
+                if error.others:
+                    error.others = self._columns(error.others, rows - sum(error.invalid))
+                raise
 
         return predict
 

@@ -98,10 +98,10 @@ class TaskEstimator(BaseEstimator[M], RecoveryParams, Generic[M]):
         model._model = fit.params._make_model(fit)
         return model
 
-    def _new_model(self, cls: type[P]) -> P:
+    def _new_model(self, cls: type[P], *but: str) -> P:
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
         # Like any fitted model, it may score on another kind of machine than it was trained on.
-        return pass_on(self, cls()._resetUid(self.uid), but=("device", "precision"))
+        return pass_on(self, cls()._resetUid(self.uid), but=("device", "precision", *but))
 
 
 def pass_on(stage: HasParams, other: P, but: Sequence[str] = ("model", "task")) -> P:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from pyspark.sql import types
 
+from spark_dl_ml._data import templates
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
@@ -17,18 +18,16 @@ from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams, LabelParams, StepParams, TorchParams
+from spark_dl_ml._ml.params.unused import warn_if_set
 from spark_dl_ml._tasks.base import TaskEstimator, pass_on
-from spark_dl_ml._tasks.hugging_face_model import (
-    HuggingFaceModel,
-    HuggingFaceParams,
-    Loaded,
-    head_of,
-    preprocess_for,
-)
+from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams, preprocess_for
+from spark_dl_ml._tasks.hugging_face_model import HuggingFaceModel, HuggingFaceParams, head_of
 from spark_dl_ml._tasks.pretrained import GENERATE, IMAGE, TAGS, TEXT, Pretrained
+from spark_dl_ml._tasks.text_generator import GenerationParams, TextGenerator
 from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml.preprocess import Tokenize
+from spark_dl_ml.preprocess._prompts import PromptsWithAnswers
 
 __all__ = ["HuggingFaceEstimator"]
 
@@ -37,6 +36,10 @@ _HEAD_FACTOR = 20  # A new head has much further to go than the weights below it
 _EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 30, 150
 _ROWS_FOR_ACCURACY = 1000  # With fewer, the held-out rows' accuracy is mostly chance.
 _MOST_TAGS, _MOST_INDICES = 1000, 20
+_NOT_PASSED_ON = ("model", "task", "outputSchema", "validationFraction")
+_ONLY_FOR_ANSWERS = [
+    *GenerationParams._declared_params().keys() - PretrainedParams._declared_params()
+]
 
 
 def _lora(value: int | Mapping[str, Any]) -> int | dict[str, Any]:
@@ -63,11 +66,13 @@ class _Tuner(TorchEstimator):
         return config
 
 
-class HuggingFaceEstimator(stubs.HuggingFaceEstimator, TaskEstimator[Any], HuggingFaceParams):
-    """Fine-tunes a Hugging Face model to classify texts or images, or to tag words.
+class HuggingFaceEstimator(
+    stubs.HuggingFaceEstimator, TaskEstimator[Any], HuggingFaceParams, GenerationParams
+):
+    """Fine-tunes a Hugging Face model to classify texts or images, tag words, or write answers.
 
-    It gives the model a new head for the label's classes, or for a number, and returns a
-    `HuggingFaceModel` with the epoch that did best on held-out rows. It needs no tuning.
+    It returns a `HuggingFaceModel` with a new head, or for answers a `TextGenerator`, from the
+    epoch that did best on held-out rows. It needs no tuning.
 
     >>> tuner = HuggingFaceEstimator(model=name, featuresCol="text", labelCol="topic")
     >>> tuner.fit(df).transform(new).select("predictedLabel", "probability")
@@ -78,9 +83,9 @@ class HuggingFaceEstimator(stubs.HuggingFaceEstimator, TaskEstimator[Any], Huggi
 
     task = AutoParam(
         "As transformers names it. If unset, it follows from the model and the label's type.",
-        to.one_of(TEXT, IMAGE, TAGS),
+        to.one_of(TEXT, IMAGE, TAGS, GENERATE),
     )
-    labelCol = AutoParam("A class, a number, or an array of the words' tags.", to.text, "label")
+    labelCol = AutoParam("A class, a number, an answer, or the words' tags.", to.text, "label")
     problemType = AutoParam(
         "'classification' or 'regression'. If unset, doubles are numbers to predict, unless they "
         "are the indices 0, 1, 2 and so on. All else is classes.",
@@ -129,22 +134,24 @@ class HuggingFaceEstimator(stubs.HuggingFaceEstimator, TaskEstimator[Any], Huggi
     activationCheckpointing = TorchParams.activationCheckpointing
 
     def _fit_params(self, source: Source) -> TorchEstimator:
-        trainer = pass_on(self, _Tuner()._resetUid(self.uid))
+        trainer = pass_on(self, _Tuner()._resetUid(self.uid), but=_NOT_PASSED_ON)
         pretrained, schema = self._pretrained, source.schema
         task = trainer.hugging_face_task = self.getTask() or self._task_for(pretrained, schema)
-        names = [name for entry in trainer._feature_names() for name in entry]
-        if not self.getPromptTemplate():
-            self._check_columns(task, names, schema, words=task == TAGS)
         trainer.processor = pretrained.processor(task)
-        if task == TAGS:
-            self._learn_tags(trainer, source)
+        if task == GENERATE:
+            self._learn_answers(trainer, schema)
         else:
-            self._learn_label(trainer, source)
-        self._use_template(trainer)
+            warn_if_set(self, _ONLY_FOR_ANSWERS, f"for task {task!r}")
+            names = [name for entry in trainer._feature_names() for name in entry]
+            self._check_columns(task, names, schema, words=task == TAGS)
+            (self._learn_tags if task == TAGS else self._learn_label)(trainer, source)
+            self._use_template(trainer)
         self._choose_rates_and_rows(trainer)
         return trainer
 
     def _task_for(self, pretrained: Pretrained, schema: Schema) -> str:
+        if not schema.has(self.getLabelCol()) and pretrained.own_task == GENERATE:
+            return GENERATE
         label = schema.type_of(self.getLabelCol(), "labelCol")
         if isinstance(label, types.ArrayType):
             return TAGS
@@ -211,30 +218,58 @@ class HuggingFaceEstimator(stubs.HuggingFaceEstimator, TaskEstimator[Any], Huggi
             outputSchema="array<string>",
         )
 
+    def _learn_answers(self, trainer: _Tuner, schema: Schema) -> None:
+        from spark_dl_ml.models import _fine_tuning
+
+        pretrained, tokenizer, label = self._pretrained, trainer.processor, self.getLabelCol()
+        warn_if_set(self, ["problemType"], f"for task {GENERATE!r}")
+        if self.getFeaturesCols():
+            raise ConfigError("A prompt is made of several columns by promptTemplate.")
+        if self._is_conversation(schema) and not (label and self.isSet(self.labelCol)):
+            label = None
+        elif schema.type_of(label, "labelCol") != types.StringType():
+            raise DataError(f"labelCol names column {label!r}, but answers are strings. Cast it.")
+        if label in templates.columns_of(self.getPromptTemplate() or ""):
+            raise ConfigError(f"promptTemplate names {label!r}, which holds the answers.")
+        prompts = self._prompts(Tokenize(tokenizer), tokenizer, schema)
+        load = partial(pretrained.trained_network, GENERATE)
+        trainer.setParams(
+            model=partial(_fine_tuning.writer, load, self.getLora()),
+            preprocess=PromptsWithAnswers.of(prompts, label, pretrained, pretrained.end(tokenizer)),
+            loss="model",
+            labelCol="",
+        )
+        self._use_template_columns(trainer)
+
     def _choose_rates_and_rows(self, trainer: _Tuner) -> None:
         trainer.setLearningRate(self.getLearningRate() or (_LORA_RATE if self.getLora() else _RATE))
-        if not self.getLora() and not self.isSet(self.learningRateFactors):
+        has_new_head = trainer.hugging_face_task != GENERATE
+        if has_new_head and not self.getLora() and not self.isSet(self.learningRateFactors):
             below = f"*{self._pretrained.base_name(trainer.hugging_face_task)}.*"
             trainer.setLearningRateFactors({"*": _HEAD_FACTOR, below: 1})
-        trainer._setDefault(validationFraction=None, epochs=_EPOCHS, batchSize=8)
-        if not self.getValidationIndicatorCol():
+        trainer._setDefault(epochs=_EPOCHS, batchSize=8)
+        if self.isSet(self.validationFraction) or not self.getValidationIndicatorCol():
             trainer.setValidationFraction(self.getValidationFraction() or None)
         holds_out = trainer.getValidationFraction() or self.getValidationIndicatorCol()
         if holds_out and self.getEarlyStoppingPatience() is None:
             trainer.setEarlyStoppingPatience(2**31)
 
-    def _make_model(self, fit: Fit) -> HuggingFaceModel:
+    def _make_model(self, fit: Fit) -> ModelByName:
         from spark_dl_ml.models import _fine_tuning
 
         trainer = cast(_Tuner, fit.params)
         task, fitted = trainer.hugging_face_task, trainer._make_model(fit)
-        names = trainer.getPreprocess().tags if task == TAGS else fitted._heads[0].class_names
-        network = _fine_tuning.finished(fitted.getModel(), names)
-        head = None if task == TAGS else head_of(network.config)
-        head = head and replace(head, class_values=fitted._heads[0].class_values)
-        loaded = Loaded.of(task, network, trainer.processor, head)
+        model: ModelByName
+        if task == GENERATE:
+            model = self._new_model(TextGenerator, "seed")
+            network, head = _fine_tuning.with_frozen_as_stored(fitted.getModel()), None
+        else:
+            model = self._new_model(HuggingFaceModel)._set(task=task)
+            names = trainer.getPreprocess().tags if task == TAGS else fitted._heads[0].class_names
+            network = _fine_tuning.finished(fitted.getModel(), names)
+            head = None if task == TAGS else head_of(network.config)
+            head = head and replace(head, class_values=fitted._heads[0].class_values)
+        loaded = model._by_source[model._source] = Loaded.of(task, network, trainer.processor, head)
         for name in ("history", "_logged", "_fields"):
             setattr(loaded.model, name, getattr(fitted, name))
-        model = self._new_model(HuggingFaceModel)._set(task=task)
-        model._by_source[model._source] = loaded
         return model

@@ -1,27 +1,20 @@
 """The stage that applies a Hugging Face model, and how it sets up a `TorchModel` for each task."""
 
-from dataclasses import dataclass, replace
-from os import PathLike, fspath
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-import pandas as pd
 import pyarrow as pa
-from pyspark.sql import types
 
-from spark_dl_ml._data import images, templates
+from spark_dl_ml._data import images
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
-from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
-from spark_dl_ml._ml.params.groups import FeatureParams, ModelOnlyParams, OutputParams, RunParams
+from spark_dl_ml._ml.params.auto_param import AutoParam
+from spark_dl_ml._ml.params.groups import FeatureParams, ModelOnlyParams, OutputParams
 from spark_dl_ml._ml.params.unused import warn_if_set
-from spark_dl_ml._ml.persistence import SavedStage
 from spark_dl_ml._network.heads import UNNAMED, Head
-from spark_dl_ml._network.pickling import Pickler, Unpickler
-from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._tasks.base import TaskModel
+from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams
 from spark_dl_ml._tasks.pretrained import (
     EMBED_IMAGE,
     EMBED_TEXT,
@@ -34,61 +27,13 @@ from spark_dl_ml._tasks.pretrained import (
     Pretrained,
 )
 from spark_dl_ml._torch.model import TorchModel
-from spark_dl_ml.preprocess import Entities, ProcessImages, Speech, Tokenize
+from spark_dl_ml.preprocess import Tokenize
 
 __all__ = ["HuggingFaceModel"]
 
 _TASKS = (EMBED_TEXT, EMBED_IMAGE, TEXT, IMAGE, ZERO_SHOT, TAGS, SPEECH)
 _ENTITY = {"label": "string", "text": "string", "start": "int32", "end": "int32", "score": "double"}
 _ENTITIES = pa.list_(pa.struct(_ENTITY.items()))
-_PROCESSOR_FILE = "processor.pkl"
-
-
-class PretrainedParams(stubs.PretrainedParams, HasParams):
-    """The stages that take a Hugging Face model by name"""
-
-    model = AutoParam("A name on the Hugging Face Hub, or a folder on the driver.", to.path)
-    revision = AutoParam("The branch, tag or commit to take from the Hub.", to.text)
-    trustRemoteCode = AutoParam("Whether to run code that comes with the model.", to.flag, False)
-    featuresCol = AutoParam("The texts, or the files' bytes.", to.text, "features")
-    promptTemplate = AutoParam(
-        "Instead of featuresCol: a text that names columns in braces, as 'query: {text}' does.",
-        templates.checked,
-    )
-    predictionCol = OutputParams.predictionCol
-    handleInvalid = AutoParam(
-        "For a null, a corrupt file or a prompt that is too long: 'error', 'skip' the row, or "
-        "'keep' it with null outputs. Under the last two, a fit drops it.",
-        to.one_of("error", "skip", "keep"),
-        "error",
-    )
-    errorCol = OutputParams.errorCol
-    inferenceBatchSize = RunParams.inferenceBatchSize
-    device = RunParams.device
-    precision = AutoParam(
-        "'auto' is 'bf16' on a GPU that has it, and else 'fp32'.",
-        to.one_of("auto", "fp32", "tf32", "bf16", "fp16"),
-        "auto",
-    )
-
-    @property
-    def _pretrained(self) -> Pretrained:
-        if not (name := self.getOrDefault("model")):
-            raise ConfigError("model is required: a name on the Hugging Face Hub, or a folder.")
-        return Pretrained(name, self.getRevision(), self.getTrustRemoteCode())
-
-    def _use_template(self, general: Any) -> None:
-        """Have a `TorchModel` or `TorchEstimator` that tokenizes take the template's columns."""
-        if not (template := self.getPromptTemplate()):
-            return
-        names = templates.columns_of(template)
-        given = general._feature_names() if general.isSet("featuresCols") else []
-        if given or (self.isSet(self.featuresCol) and self.getFeaturesCol() not in names):
-            raise ConfigError(f"promptTemplate names the columns {names}. Unset the others.")
-        if not isinstance(tokenize := general.getPreprocess(), Tokenize):
-            raise ConfigError("promptTemplate is only for a model that embeds or classifies texts.")
-        general.setParams(featuresCol=None, featuresCols=names)
-        general.setPreprocess(tokenize._with(_template=template))
 
 
 class HuggingFaceParams(stubs.HuggingFaceParams, PretrainedParams):
@@ -104,11 +49,18 @@ class HuggingFaceParams(stubs.HuggingFaceParams, PretrainedParams):
     thresholds = OutputParams.thresholds
     labelIndexCol = OutputParams.labelIndexCol
 
+    def _use_template(self, general: Any) -> None:
+        if template := self.getPromptTemplate():
+            if not isinstance(tokenize := general.getPreprocess(), Tokenize):
+                raise ConfigError("promptTemplate is for a model that embeds or classifies texts.")
+            self._use_template_columns(general)
+            general.setPreprocess(tokenize._with(_template=template))
+
     def _check_columns(self, task: str, names: list[str], schema: Schema, words: bool) -> None:
         """Refuse features that the task cannot take. A tagger may take arrays of `words`."""
-        found = [schema.type_of(name, "featuresCol").simpleString() for name in names]
         if self.getPromptTemplate():
             return
+        found = [schema.type_of(name, "featuresCol").simpleString() for name in names]
         if task in (IMAGE, EMBED_IMAGE, SPEECH):
             wanted = "a column of files' bytes, as spark.read.format('binaryFile') has in content"
             suits = found == ["binary"] or (task != SPEECH and "nChannels:" in "".join(found))
@@ -122,25 +74,7 @@ class HuggingFaceParams(stubs.HuggingFaceParams, PretrainedParams):
             raise DataError(f"task {task!r} takes {wanted}, but the features are {given}.")
 
 
-@dataclass(frozen=True)
-class Loaded:
-    task: str
-    model: TorchModel
-    processor: Any
-
-    @classmethod
-    def of(cls, task: str, network: Any, processor: Any, head: Head | None = None) -> "Loaded":
-        model = TorchModel(model=network, preprocess=preprocess_for(task, processor), task="auto")
-        model._heads = (head,) if head else ()
-        return cls(task, model, processor)
-
-
-def preprocess_for(task: str, processor: Any) -> Any:
-    helpers = {IMAGE: ProcessImages, EMBED_IMAGE: ProcessImages, TAGS: Entities, SPEECH: Speech}
-    return helpers.get(task, Tokenize)(processor)
-
-
-class HuggingFaceModel(stubs.HuggingFaceModel, TaskModel, HuggingFaceParams):
+class HuggingFaceModel(stubs.HuggingFaceModel, ModelByName, HuggingFaceParams):
     """Applies a model from the Hugging Face Hub, or from a folder, to a column.
 
     It embeds or classifies texts and images, finds entities, or transcribes speech, and gives what
@@ -159,15 +93,6 @@ class HuggingFaceModel(stubs.HuggingFaceModel, TaskModel, HuggingFaceParams):
     )
     labelCol = ModelOnlyParams.labelCol
 
-    _by_source: dict[tuple[Any, ...], Loaded]
-    """What it has loaded. Its copies share this, so a search loads each model once."""
-
-    if not TYPE_CHECKING:  # Or this would hide the stub's keywords.
-
-        def __init__(self, **params: Any) -> None:
-            super().__init__(**params)
-            self._by_source = {}
-
     @property
     def labels(self) -> list[Any]:
         """A classifier's classes, in the order of `probability`."""
@@ -179,28 +104,10 @@ class HuggingFaceModel(stubs.HuggingFaceModel, TaskModel, HuggingFaceParams):
         network = super().getModel()
         return network.classifier if type(network).__name__ == "OneLogit" else network
 
-    def savePretrained(self, folder: str | PathLike[str]) -> None:
-        """Write a folder on the driver that `from_pretrained`, `pipeline` and this class open."""
-        if self._loaded.task in (EMBED_TEXT, EMBED_IMAGE):
-            raise ConfigError("savePretrained would lose an embedding's pooling. Call save.")
-        save_pretrained(folder, self.getModel(), self._loaded.processor)
-
     @property
     def _source(self) -> tuple[Any, ...]:
         task = self.getTask() or (ZERO_SHOT if self.getCandidateLabels() else None)
-        return self.getOrDefault("model"), self.getRevision(), task
-
-    @property
-    def _loaded(self) -> Loaded:
-        if self._source not in self._by_source:
-            if any(each.model.history for each in self._by_source.values()):
-                raise ConfigError("A fine-tuned model keeps its model, revision and task.")
-            self._by_source[self._source] = _load(self._pretrained, self._source[-1])
-        return self._by_source[self._source]
-
-    @property
-    def _model(self) -> TorchModel:
-        return self._loaded.model
+        return *super()._source, task
 
     def _set_up(self, scorer: TorchModel) -> None:
         task, helper = self._loaded.task, scorer.getPreprocess()
@@ -227,43 +134,17 @@ class HuggingFaceModel(stubs.HuggingFaceModel, TaskModel, HuggingFaceParams):
         scorer.setPreprocess(scorer.getPreprocess()._with(_hypotheses=hypotheses))
         scorer._heads = (replace(_classes(labels), key=UNNAMED),)
 
-    def _follow_data(self, scorer: TorchModel, data: Any) -> None:
-        task, names = self._loaded.task, [n for entry in scorer._feature_names() for n in entry]
-        if data is None and not {*names} <= {field["name"] for field in scorer._fields}:
-            is_file = task in (IMAGE, EMBED_IMAGE, SPEECH)
-            kind = types.BinaryType() if is_file else types.StringType()
-            scorer._fields = [types.StructField(name, kind).jsonValue() for name in names]
-        if data is None:
-            schema = Schema(types.StructType.fromJson({"fields": scorer._fields}), None)
-        elif isinstance(data, pd.DataFrame):
-            schema, scorer._fields = Schema.of_pandas(data, [names], []), []
-        elif hasattr(data, "schema"):
-            schema = Schema.of(data)
-        else:
-            scorer._fields = []
+    def _follow_schema(self, scorer: TorchModel, schema: Schema | None) -> None:
+        if schema is None:
             return
-        words = task == TAGS and isinstance(
-            schema.type_of(names[0], "featuresCol"), types.ArrayType
-        )
+        task, names = self._loaded.task, [n for entry in scorer._feature_names() for n in entry]
+        words = task == TAGS and schema.type_of(names[0], "featuresCol").typeName() == "array"
         if words:
             _tag_words(scorer, self._loaded.processor)
-        if not isinstance(data, pd.DataFrame) or data[names].notna().all(axis=None):
-            self._check_columns(task, names, schema, words)
+        self._check_columns(task, names, schema, words)
 
-    def _contents(self) -> SavedStage:
-        files: Files = {_PROCESSOR_FILE: Pickler.dumps(self._loaded.processor, "The processor")}
-        return replace(super()._contents(), files=files, facts={"task": self._loaded.task})
-
-    def _restore(self, contents: SavedStage) -> None:
-        processor = Unpickler.loads(contents.files[_PROCESSOR_FILE])
-        loaded = Loaded(contents.facts["task"], contents.stages["model"], processor)
-        self._by_source[self._set(**contents.params)._source] = loaded
-
-
-def save_pretrained(folder: str | PathLike[str], *parts: Any) -> None:
-    Path(folder).mkdir(parents=True, exist_ok=True)  # Given a file, transformers would only log.
-    for each in parts:
-        each.save_pretrained(fspath(folder))
+    def _load(self) -> Loaded:
+        return _load(self._pretrained, self._source[-1])
 
 
 def _tag_words(scorer: TorchModel, tokenizer: Any) -> None:

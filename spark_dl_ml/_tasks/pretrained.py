@@ -3,12 +3,14 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, summarize
@@ -47,6 +49,13 @@ class Pretrained:
 
     @cached_property
     def config(self) -> Any:
+        require("transformers", "Loading a model by name")
+        from transformers.utils import find_adapter_config_file
+
+        if Path(self.name).is_dir() and find_adapter_config_file(self.name):
+            adapter = self._load("PeftConfig", "peft")
+            base = adapter.base_model_name_or_path, adapter.revision
+            return Pretrained(*base, self.trusts_code).config
         return self._load("AutoConfig")
 
     @property
@@ -103,6 +112,13 @@ class Pretrained:
             )
         return network
 
+    def end(self, tokenizer: Any) -> int:
+        """Choose the token that ends an answer: the tokenizer's, if the model stops at it."""
+        ends = []
+        with suppress(ConfigError):  # Not every model has this file.
+            ends = np.ravel(self._load("GenerationConfig").eos_token_id or []).tolist()
+        return ends[0] if ends and tokenizer.eos_token_id not in ends else tokenizer.eos_token_id
+
     def base_name(self, task: str) -> str:
         """Name the part of the network that lies below a task's head."""
         import torch
@@ -137,7 +153,7 @@ class Pretrained:
         require(package, "Loading a model by name")
         with self._explaining():
             cls = getattr(__import__(package), name)
-            load = cls.from_pretrained if package == "transformers" else cls
+            load = getattr(cls, "from_pretrained", cls)
             options |= {"revision": self.revision, "trust_remote_code": self.trusts_code}
             loaded = load(self.name, **options)
         # Executors cannot import the code that came with a model, so it travels with the weights.

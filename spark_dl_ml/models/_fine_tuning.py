@@ -42,6 +42,22 @@ def regressor(load: Load, lora: Lora, data_summary: dict[str, Any]) -> nn.Module
     return OneLogit(network, 0, scale)
 
 
+def writer(load: Callable[[], Any], lora: Lora) -> Any:
+    network = load()
+    network.config.stored_as = str(network.dtype).removeprefix("torch.")
+    task = "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
+    return with_adapters(network.float(), lora, task_type=task) if lora else network.float()
+
+
+def with_frozen_as_stored(network: Any) -> Any:
+    """Give the weights that did not train the type that they came in, where that loses nothing."""
+    dtype = getattr(torch, vars(network.config).pop("stored_as"))
+    for weight in (each for each in network.parameters() if not each.requires_grad):
+        if torch.equal(weight.to(dtype).float(), weight):
+            weight.data = weight.data.to(dtype)
+    return network
+
+
 def with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
     require("peft", "lora")
     from peft import LoraConfig, get_peft_model

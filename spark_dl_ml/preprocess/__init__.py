@@ -8,6 +8,7 @@ from spark_dl_ml._data.encode_table import EncodeTable
 from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml.preprocess._images import DecodeImages, ProcessImages
 from spark_dl_ml.preprocess._pipelines import Entities, Speech
+from spark_dl_ml.preprocess._prompts import Prompts
 from spark_dl_ml.preprocess._sequences import PadSequences
 from spark_dl_ml.preprocess._text import Tokenize
 
@@ -18,6 +19,7 @@ __all__ = [
     "PadSequences",
     "Preprocessor",
     "ProcessImages",
+    "Prompts",
     "Speech",
     "Tokenize",
 ]

@@ -36,6 +36,7 @@ class Encoder:
     pads_to_length: bool
     start: str | None
     """The special token that the tokenizer puts before a text, unless the text has it."""
+    adds_special_tokens: bool = True
     prompt: str = ""
     lower_case: bool = False
     fills_empty: bool = False
@@ -52,7 +53,7 @@ class Encoder:
         texts = [list(map(self.shortened, column)) for column in columns]
         rows = texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
         tokenizer = _cutting_at(self.definition, self.length + (not self.cuts))
-        encoded = tokenizer.encode_batch(rows)
+        encoded = tokenizer.encode_batch(rows, add_special_tokens=self.adds_special_tokens)
         if self.start and len(texts) == 1:
             for row, text in enumerate(columns[0]):
                 if text.startswith(self.start):  # A chat template has written the special tokens.

@@ -78,7 +78,7 @@ class Tokenize(Preprocessor):
             raise ConfigError(f"labels must be 'causal' or a column's name, not {labels!r}.")
         if tags is not None and labels in (None, "causal"):
             raise ConfigError("tags names the tags in a column, so labels must name that column.")
-        tokenizer = _fast(tokenizer)
+        tokenizer = fast_tokenizer(tokenizer)
         pad = tokenizer.pad_token or tokenizer.eos_token  # It is masked, and has no label.
         if pad is None:
             raise ConfigError("The tokenizer cannot pad. Set its pad_token.")
@@ -189,14 +189,16 @@ class Tokenize(Preprocessor):
         self, model: Any, batch: Mapping[str, Any], seed: int = 0, **options: Any
     ) -> list[str]:
         """A `predictStep` that writes a text for each row. `options` go to `model.generate`."""
-        from spark_dl_ml._torch.scoring.generation import generate
+        from spark_dl_ml._torch.scoring.generation import Writer
 
         encoder = self._encoder
         # One that fills the length may have been cut, which the user has not asked for.
         may_be_cut = not self._is_for_prompts and self._has_max_length is False
-        room = encoder.length - 1 if may_be_cut else None
-        written = generate(model, batch, encoder.tokenizer, encoder.pad_id, seed, options, room)
-        return encoder.tokenizer.decode_batch(written, skip_special_tokens=True)
+        pairs = zip(batch["input_ids"], batch[_MASK].bool(), strict=True)
+        writer = Writer(model, encoder.tokenizer, encoder.pad_id, seed, options)
+        prompts = [ids[is_real].tolist() for ids, is_real in pairs]
+        written = writer.write(prompts, encoder.length - 1 if may_be_cut else None)
+        return encoder.tokenizer.decode_batch([each.tokens for each in written])
 
     def __repr__(self) -> str:
         return f"Tokenize({', '.join(self.names + [MADE_LABELS] * bool(self.labels))})"
@@ -230,7 +232,7 @@ class Tokenize(Preprocessor):
         return encoder
 
 
-def _fast(tokenizer: Any) -> Any:
+def fast_tokenizer(tokenizer: Any) -> Any:
     if isinstance(tokenizer, str | PathLike):
         require("transformers", "Loading a tokenizer by name")
         from transformers import AutoTokenizer

@@ -776,6 +776,22 @@ class PretrainedParams:
     def getPrecision(self) -> str: ...
     def setPrecision(self, value: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None) -> Self: ...
 
+class GenerationParams:
+    def getSystemPrompt(self) -> str: ...
+    def setSystemPrompt(self, value: str | None) -> Self: ...
+    def getChat(self) -> str | bool: ...
+    def setChat(self, value: Literal['auto'] | bool | None) -> Self: ...
+    def getOutputSchema(self) -> str: ...
+    def setOutputSchema(self, value: str | None) -> Self: ...
+    def getChoices(self) -> list[str]: ...
+    def setChoices(self, value: Sequence[str] | None) -> Self: ...
+    def getFinishReasonCol(self) -> str: ...
+    def setFinishReasonCol(self, value: str | None) -> Self: ...
+    def getMaxNewTokens(self) -> int: ...
+    def setMaxNewTokens(self, value: int | None) -> Self: ...
+    def getGenerateParams(self) -> dict[str, Any]: ...
+    def setGenerateParams(self, value: Any) -> Self: ...
+
 class HuggingFaceParams:
     def getFeaturesCols(self) -> list[str | list[str]]: ...
     def setFeaturesCols(self, value: Sequence[str | Sequence[str]] | None) -> Self: ...
@@ -807,6 +823,13 @@ class HuggingFaceEstimator(HasParams):
         inferenceBatchSize: int | None = None,
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
         precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = 'auto',
+        systemPrompt: str | None = None,
+        chat: Literal['auto'] | bool | None = 'auto',
+        outputSchema: str | None = None,
+        choices: Sequence[str] | None = None,
+        finishReasonCol: str | None = None,
+        maxNewTokens: int | None = 64,
+        generateParams: Any = {},
         featuresCols: Sequence[str | Sequence[str]] | None = None,
         probabilityCol: str | None = 'probability',
         rawPredictionCol: str | None = 'rawPrediction',
@@ -827,7 +850,7 @@ class HuggingFaceEstimator(HasParams):
         memoryLimit: int | str | None = None,
         logToMlflow: bool | None = True,
         verbose: int | None = 1,
-        task: Literal['text-classification', 'image-classification', 'token-classification'] | None = None,
+        task: Literal['text-classification', 'image-classification', 'token-classification', 'text-generation'] | None = None,
         labelCol: str | None = 'label',
         problemType: Literal['classification', 'regression'] | None = None,
         lora: int | Mapping[str, Any] | None = None,
@@ -871,6 +894,13 @@ class HuggingFaceEstimator(HasParams):
         inferenceBatchSize: int | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
         precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = ...,
+        systemPrompt: str | None = ...,
+        chat: Literal['auto'] | bool | None = ...,
+        outputSchema: str | None = ...,
+        choices: Sequence[str] | None = ...,
+        finishReasonCol: str | None = ...,
+        maxNewTokens: int | None = ...,
+        generateParams: Any = ...,
         featuresCols: Sequence[str | Sequence[str]] | None = ...,
         probabilityCol: str | None = ...,
         rawPredictionCol: str | None = ...,
@@ -891,7 +921,7 @@ class HuggingFaceEstimator(HasParams):
         memoryLimit: int | str | None = ...,
         logToMlflow: bool | None = ...,
         verbose: int | None = ...,
-        task: Literal['text-classification', 'image-classification', 'token-classification'] | None = ...,
+        task: Literal['text-classification', 'image-classification', 'token-classification', 'text-generation'] | None = ...,
         labelCol: str | None = ...,
         problemType: Literal['classification', 'regression'] | None = ...,
         lora: int | Mapping[str, Any] | None = ...,
@@ -922,7 +952,7 @@ class HuggingFaceEstimator(HasParams):
         activationCheckpointing: bool | None = ...,
     ) -> Self: ...
     def getTask(self) -> str: ...
-    def setTask(self, value: Literal['text-classification', 'image-classification', 'token-classification'] | None) -> Self: ...
+    def setTask(self, value: Literal['text-classification', 'image-classification', 'token-classification', 'text-generation'] | None) -> Self: ...
     def getLabelCol(self) -> str: ...
     def setLabelCol(self, value: str | None) -> Self: ...
     def getProblemType(self) -> str: ...
@@ -1336,68 +1366,78 @@ class TabularRegressor(HasParams):
     ) -> Self: ...
 
 class TextGeneratorKeywords(TypedDict, total=False):
+    model: str | PathLike[str] | None
+    revision: str | None
+    trustRemoteCode: bool | None
     featuresCol: str | None
+    promptTemplate: str | None
     predictionCol: str | None
-    maxNewTokens: int | None
-    generateParams: Any
-    seed: int | None
     handleInvalid: Literal['error', 'skip', 'keep'] | None
     errorCol: str | None
     inferenceBatchSize: int | None
     device: Literal['auto', 'cpu', 'cuda'] | None
-    precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None
+    precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None
+    systemPrompt: str | None
+    chat: Literal['auto'] | bool | None
+    outputSchema: str | None
+    choices: Sequence[str] | None
+    finishReasonCol: str | None
+    maxNewTokens: int | None
+    generateParams: Any
+    seed: int | None
 
 class TextGenerator(HasParams):
     def __init__(
         self,
         *,
-        model: Any = None,
         tokenizer: Any = None,
+        model: str | PathLike[str] | None = None,
+        revision: str | None = None,
+        trustRemoteCode: bool | None = False,
         featuresCol: str | None = 'features',
+        promptTemplate: str | None = None,
         predictionCol: str | None = 'prediction',
+        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
+        errorCol: str | None = None,
+        inferenceBatchSize: int | None = None,
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = 'auto',
+        systemPrompt: str | None = None,
+        chat: Literal['auto'] | bool | None = 'auto',
+        outputSchema: str | None = None,
+        choices: Sequence[str] | None = None,
+        finishReasonCol: str | None = None,
         maxNewTokens: int | None = 64,
         generateParams: Any = {},
         seed: int | None = 0,
-        handleInvalid: Literal['error', 'skip', 'keep'] | None = 'error',
-        errorCol: str | None = None,
-        inferenceBatchSize: int | None = 16,
-        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None = 'fp32',
     ) -> None: ...
     def setParams(
         self,
         *,
+        model: str | PathLike[str] | None = ...,
+        revision: str | None = ...,
+        trustRemoteCode: bool | None = ...,
         featuresCol: str | None = ...,
+        promptTemplate: str | None = ...,
         predictionCol: str | None = ...,
-        maxNewTokens: int | None = ...,
-        generateParams: Any = ...,
-        seed: int | None = ...,
         handleInvalid: Literal['error', 'skip', 'keep'] | None = ...,
         errorCol: str | None = ...,
         inferenceBatchSize: int | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
-        precision: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16'] | None = ...,
+        systemPrompt: str | None = ...,
+        chat: Literal['auto'] | bool | None = ...,
+        outputSchema: str | None = ...,
+        choices: Sequence[str] | None = ...,
+        finishReasonCol: str | None = ...,
+        maxNewTokens: int | None = ...,
+        generateParams: Any = ...,
+        seed: int | None = ...,
     ) -> Self: ...
-    def getFeaturesCol(self) -> str: ...
-    def setFeaturesCol(self, value: str | None) -> Self: ...
-    def getPredictionCol(self) -> str: ...
-    def setPredictionCol(self, value: str | None) -> Self: ...
-    def getMaxNewTokens(self) -> int: ...
-    def setMaxNewTokens(self, value: int | None) -> Self: ...
-    def getGenerateParams(self) -> dict[str, Any]: ...
-    def setGenerateParams(self, value: Any) -> Self: ...
-    def getSeed(self) -> int: ...
-    def setSeed(self, value: int | None) -> Self: ...
-    def getHandleInvalid(self) -> str: ...
-    def setHandleInvalid(self, value: Literal['error', 'skip', 'keep'] | None) -> Self: ...
-    def getErrorCol(self) -> str: ...
-    def setErrorCol(self, value: str | None) -> Self: ...
     def getInferenceBatchSize(self) -> int: ...
     def setInferenceBatchSize(self, value: int | None) -> Self: ...
-    def getDevice(self) -> str: ...
-    def setDevice(self, value: Literal['auto', 'cpu', 'cuda'] | None) -> Self: ...
-    def getPrecision(self) -> str: ...
-    def setPrecision(self, value: Literal['fp32', 'tf32', 'bf16', 'fp16'] | None) -> Self: ...
+    def getSeed(self) -> int: ...
+    def setSeed(self, value: int | None) -> Self: ...
 
 class HorovodEstimatorParams:
     def getNumProc(self) -> int: ...

@@ -416,6 +416,12 @@ def of_text_generators():
         "handleInvalid": [Refused("error", {"featuresCol": "holes", "handleInvalid": "keep"})],
         "errorCol": [Change("why", {"handleInvalid": "keep"})],
         "device": [Refused("cuda")],
+        "promptTemplate": [Change("So: {other}")],
+        "systemPrompt": [Refused("Be brief.")],
+        "chat": [Refused(True)],
+        "choices": [Change(["yes", "no"])],
+        "outputSchema": [Change("int", {"handleInvalid": "keep"})],
+        "finishReasonCol": [Change("why")],
     }
 
 

@@ -167,12 +167,11 @@ def test_the_text_generator():
     writer = dl.TextGenerator(model=lm.with_lora(), tokenizer=lm.GPT2, maxNewTokens=2)
     for name in rows:
         check(name, rows, texts)
-    # These change no text, and go to the TorchModel that scores.
-    passed_on = {"inferenceBatchSize": 3, "precision": "bf16"}
-    scorer = writer.setParams(**passed_on)._scorer(None)
-    assert {
-        name: scorer.getOrDefault(name) for name in set(names(dl.TextGenerator)) - set(rows)
-    } == passed_on
+    # The first two change no text, and tests/tasks has those that name a model.
+    others = {"inferenceBatchSize", "precision", "model", "revision", "trustRemoteCode"}
+    assert set(names(dl.TextGenerator)) - set(rows) == others
+    scorer = writer.setParams(inferenceBatchSize=3, precision="bf16")._scorer(None)
+    assert (scorer.getPredictStep().keywords["most_rows"], scorer.getPrecision()) == (3, "bf16")
 
 
 # labelCol has its effect beside labelIndexCol.
