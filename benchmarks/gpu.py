@@ -144,6 +144,7 @@ PARTS = {
     "w": small_network,
     "jpegs": partial(gpu_networks.images, tiny=TINY),
     "texts": partial(gpu_networks.texts, tiny=TINY),
+    "generation": partial(gpu_networks.language_model, tiny=TINY),
     "resnet": streamed_images,
     "fashion": time_to_accuracy,
     "offload": offloading,  # Last, since its cap stays on the warm process.

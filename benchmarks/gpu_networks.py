@@ -1,4 +1,4 @@
-"""ResNet-50 on JPEGs and BERT-base on texts, with random weights: parts of `benchmarks.gpu`."""
+"""ResNet-50, BERT-base and a language model, with random weights: parts of `benchmarks.gpu`."""
 
 import statistics
 from collections.abc import Callable, Iterable
@@ -12,9 +12,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import ArrayType, FloatType
 from torch import nn
 
-from benchmarks import networks, pillow
+from benchmarks import generation, networks, pillow
 from benchmarks.harness import race, report, timed
-from spark_dl_ml import TorchEstimator, TorchModel
+from spark_dl_ml import TextGenerator, TorchEstimator, TorchModel
 from spark_dl_ml.preprocess import DecodeImages, Tokenize
 
 DEVICE, PRECISIONS, WORDS, LONGEST = "cuda", ("fp32", "bf16"), 30_000, 256
@@ -134,3 +134,29 @@ def texts(spark: SparkSession, folder: str, tiny: bool) -> None:
     ours = TorchModel(model=build(), **shared).transform(many)
     theirs = predict_batch_udf(load, return_type=ArrayType(FloatType()), batch_size=batch_size)
     compare_scoring("BERT-base", ours, many.select(theirs("features")), resident(None))
+
+
+def language_model(spark: SparkSession, folder: str, tiny: bool) -> None:
+    """It has the shape of SmolLM2-135M. Where answers are to vary, one token in 20 ends them."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    count, layers, sizes = (4, 1, [2]) if tiny else (2048, 30, [256, 1024])
+    shape = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9}
+    config = LlamaConfig(vocab_size=WORDS, num_hidden_layers=layers, num_key_value_heads=3, **shape)
+    LlamaForCausalLM(config).bfloat16().save_pretrained(name := f"{folder}/llama")
+    tokenizer().save_pretrained(name)
+    random = np.random.default_rng(0)
+
+    def words(length: Any) -> str:
+        return "".join(f"w{n} " for n in random.integers(3, WORDS, length))
+
+    def rows(before: str) -> DataFrame:
+        prompts = [before + words(each) for each in random.integers(4, 40, count)]
+        return spark.createDataFrame(zip(prompts), ["features"]).repartition(2).cache()
+
+    writer = TextGenerator(model=name, device=DEVICE, chat=False, maxNewTokens=3 if tiny else 48)
+    generation.compare("Greedy", writer, rows(""), sizes, "at least 1")
+    writer.setGenerateParams({"do_sample": True})
+    generation.compare("Sampling", writer, rows(""), sizes, "at least 1")
+    writer.setGenerateParams({"do_sample": True, "eos_token_id": list(range(2, WORDS, 20))})
+    generation.compare("A shared instruction", writer, rows(words(300)), sizes, "at least 1.5")

@@ -39,6 +39,7 @@ def test_a_notebook_runs_shows_progress_and_learns(tmp_path, name, needs, least)
 
 # These start further frameworks or many ranks, for features that have quicker tests.
 SLOW_PAGES = {"keras", "language", "large", "lightning", "migrating", "mlflow", "run", "tuning"}
+SLOW_PAGES |= {"pretrained"}
 
 
 @pytest.mark.docs

@@ -153,7 +153,7 @@ def _for_preprocess(field: types.StructField, param: str, key: str) -> Column:
     if (arrow_type := spark_types.to_arrow(data_type)) is None:
         raise DataError(
             f"{param} names column {field.name!r}, of type {data_type.simpleString()}, but "
-            "preprocess takes no map, and no Vector or time within an array or struct. Convert it."
+            "preprocess takes no map, and no Vector or timestamp in an array or struct. Convert it."
         )
     dtype = spark_types.dtype_of(spark_types.innermost(data_type)) or "object"
     return Column(

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import MulticlassClassificationEvaluator
@@ -13,7 +14,15 @@ from pyspark.ml.feature import StandardScaler
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
 from pyspark.sql import SparkSession
 
-from spark_dl_ml import ConfigError, HalvingSearch, TabularClassifier, TrainingError, run
+from spark_dl_ml import (
+    ConfigError,
+    HalvingSearch,
+    HuggingFaceEstimator,
+    HuggingFaceModel,
+    TabularClassifier,
+    TrainingError,
+    run,
+)
 from spark_dl_ml._cluster import folders, paths
 from tests.dataframes import assert_same_weights, frame, run_script, wait_for
 from tests.deployed.sessions import QUIET
@@ -178,3 +187,16 @@ def test_run_shows_the_output_at_the_end(capsys):
 def test_the_wait_for_slots_ends_at_the_timeout(df, estimator):
     with pytest.raises(ConfigError, match="numWorkers is 3.*in 3 seconds"):
         estimator(numWorkers=3, timeout=3).fit(df)
+
+
+@pytest.mark.slow
+def test_a_model_by_name_is_tuned_saved_and_loaded(spark, tmp_path):
+    hub = pytest.importorskip("tests.tasks.hub")
+    rows = spark.createDataFrame(
+        zip(hub.TEXTS, [0.0, 1.0] * 4, strict=False), ["features", "label"]
+    )
+    tuner = HuggingFaceEstimator(model=hub.tiny_bert(tmp_path), validationFraction=0, epochs=1)
+    (model := tuner.fit(rows)).save(str(tmp_path / "saved"))
+    scored = HuggingFaceModel.load(str(tmp_path / "saved")).transform(rows).toPandas()
+    expected = model.predict(scored[["features"]]).probability.tolist()
+    np.testing.assert_allclose(scored.probability.tolist(), expected, atol=1e-6)

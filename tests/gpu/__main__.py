@@ -34,7 +34,8 @@ PARTS = {
     "torch": tests("gpu and not keras", *(f"--ignore={each}" for each in MAIN)),
     "keras-on-torch": tests("gpu and keras", KERAS_BACKEND="torch"),
     "keras": tests("gpu and keras", KERAS_BACKEND="tensorflow"),
-    **{name: benchmark(name) for name in ("w", "jpegs", "texts", "resnet", "offload", "fashion")},
+    **{name: benchmark(name) for name in ("w", "jpegs", "texts", "generation")},
+    **{name: benchmark(name) for name in ("resnet", "offload", "fashion")},
 }
 NEEDS = {"keras-on-torch": "keras", "keras": "tensorflow"}
 

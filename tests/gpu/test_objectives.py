@@ -1,10 +1,20 @@
 """The user's steps, language models and Lightning give on a GPU what they give on the CPU."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
 
-from spark_dl_ml import LightningEstimator, TabularClassifier, TextGenerator, TorchEstimator, gather
+from spark_dl_ml import (
+    HuggingFaceEstimator,
+    LightningEstimator,
+    TabularClassifier,
+    TextGenerator,
+    TorchEstimator,
+    gather,
+)
+from spark_dl_ml._torch import process
 from spark_dl_ml.preprocess import Tokenize
 from tests.dataframes import assert_same_weights, blobs, values
 from tests.kits import torch_kit
@@ -86,3 +96,30 @@ def test_a_raw_table():
     model = TabularClassifier(**ENOUGH | {"device": "cuda"}).fit(rows)
     assert np.mean(values(model.transform(rows), "predictedLabel") == columns["label"]) > 0.96
     assert_same_scores(model, rows)
+
+
+@pytest.mark.slow
+def test_a_model_by_name_takes_bfloat16_and_generates_under_constraints(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    lm = pytest.importorskip("tests.language_models")
+    lm.small_tokenizer().save_pretrained(tmp_path)
+    lm.bert("MaskedLM", vocab_size=lm.SMALL_VOCABULARY).save_pretrained(tmp_path)
+    rows = table(features=lm.TEXTS, label=[*"abababa"])
+    tuner = HuggingFaceEstimator(model=tmp_path, validationFraction=0, epochs=2, verbose=0)
+    model = tuner.setDevice("cuda").fit(rows)
+    auto, half, full = (
+        values(model.setParams(device="cuda", precision=each).transform(rows), "probability")
+        for each in ("auto", "bf16", "fp32")
+    )
+    np.testing.assert_array_equal(auto, half if process.has_bfloat16() else full)
+    np.testing.assert_allclose(auto, full, atol=0.02)
+
+    sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2, "initializer_range": 0.5}
+    config = transformers.GPT2Config(vocab_size=lm.SMALL_VOCABULARY, **sizes)
+    config.bos_token_id = config.eos_token_id = lm.small_tokenizer().eos_token_id
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    writer = TextGenerator(model=tmp_path, promptTemplate=lm.TEXTS[0] + "{features}", chat=False)
+    writer.setParams(generateParams={"do_sample": True}, maxNewTokens=12, precision="fp32")
+    if find_spec("llguidance"):
+        writer.setChoices(["yes", "no", "perhaps"])
+    assert_same_scores(writer, rows)
