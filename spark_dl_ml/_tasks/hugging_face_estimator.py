@@ -226,7 +226,7 @@ class HuggingFaceEstimator(
         if self.getFeaturesCols():
             raise ConfigError("A prompt is made of several columns by promptTemplate.")
         if self._is_conversation(schema) and not (label and self.isSet(self.labelCol)):
-            label = None
+            label = ""
         elif schema.type_of(label, "labelCol") != types.StringType():
             raise DataError(f"labelCol names column {label!r}, but answers are strings. Cast it.")
         if label in templates.columns_of(self.getPromptTemplate() or ""):

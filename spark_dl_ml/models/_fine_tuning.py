@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from spark_dl_ml._dependencies import require
+from spark_dl_ml._network.builder import check_keywords
 from spark_dl_ml.models._pretrained import OneLogit
 
 Load = Callable[..., tuple[Any, list[str]]]
@@ -66,7 +67,9 @@ def with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
     usual |= {"lora_alpha": 2 * given.get("r", 8), "target_modules": "all-linear"}
     usual["fan_in_fan_out"] = any(type(each).__name__ == "Conv1D" for each in network.modules())
     kept = [*usual.get("modules_to_save", ()), *(given.get("modules_to_save") or ())]
-    return get_peft_model(network, LoraConfig(**usual | given | {"modules_to_save": kept or None}))
+    usual |= given | {"modules_to_save": kept or None}
+    check_keywords("lora", usual, LoraConfig)
+    return get_peft_model(network, LoraConfig(**usual))
 
 
 @torch.no_grad()

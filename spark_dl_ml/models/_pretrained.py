@@ -94,6 +94,8 @@ class OneLogit(nn.Module):
     """One logit of a Hugging Face classifier, through an `activation`.
 
     If the tokens have a second axis, of several texts for each row, it gives one for each text.
+
+    >>> TorchModel(model=OneLogit(reranker, 0, nn.Sigmoid()), preprocess=Tokenize(name))
     """
 
     __module__ = "spark_dl_ml.models"

@@ -20,7 +20,10 @@ _OVERLAP_TOKENS = 128
 
 @dataclass(frozen=True)
 class Entities(Preprocessor):
-    """Hands texts of any length to its `find`, the `predictStep` for a token classifier."""
+    """Hands texts of any length to its `find`, the `predictStep` for a token classifier.
+
+    >>> tagger.setParams(preprocess=Entities(tokenizer), predictStep=Entities(tokenizer).find)
+    """
 
     __module__ = "spark_dl_ml.preprocess"
 
@@ -52,6 +55,9 @@ class Speech(Preprocessor):
     """Decodes audio files for its `transcribe`, the `predictStep` for a speech recognizer.
 
     `processor` is the model's `AutoProcessor`. Channels are averaged, and resampled to its rate.
+
+    >>> speech = Speech(processor)
+    >>> model.setParams(preprocess=speech, predictStep=speech.transcribe, outputSchema="string")
     """
 
     __module__ = "spark_dl_ml.preprocess"

@@ -23,7 +23,10 @@ _CUT_SHORT = "An answer was cut short. Raise maxNewTokens."
 
 @dataclass(frozen=True, kw_only=True)
 class Prompts(Preprocessor):
-    """The `preprocess` of a `TextGenerator`, whose `predictStep` is `write`."""
+    """The `preprocess` of a `TextGenerator`, whose `predictStep` is `write`.
+
+    >>> Prompts(tokenize=Tokenize(name), template="Sum up: {text}", chat=tokenizer)(columns)
+    """
 
     __module__ = "spark_dl_ml.preprocess"
 
@@ -66,7 +69,7 @@ class Prompts(Preprocessor):
         ids = [each.ids for each in encoder.encode([prompts])]
         written = writer.write(ids, None, most_rows, grammar)
         texts = encoder.tokenizer.decode_batch([each.tokens for each in written])
-        rows, failed = [], []
+        rows, failed = list[dict[Any, Any]](), []
         for text, (_, has_ended) in zip(texts, written, strict=True):
             failed.append(bool(grammar) and not has_ended)
             if not failed[-1]:
@@ -139,7 +142,7 @@ class PromptsWithAnswers(Preprocessor):
     has_encoder: bool
 
     @classmethod
-    def of(cls, prompts: Prompts, label: str | None, model: Any, end: int) -> "PromptsWithAnswers":
+    def of(cls, prompts: Prompts, label: str, model: Any, end: int) -> "PromptsWithAnswers":
         """`model` need only have the network's `config`."""
         return cls(
             prompts=prompts,

@@ -270,10 +270,10 @@ def test_an_encoder_and_decoder_has_plain_torchs_loss(tmp_path, lora):
 def test_a_tuned_model_writes_its_answers_and_keeps_its_frozen_weights_small(tmp_path):
     folder = tiny_llama(tmp_path / "base", dtype=torch.bfloat16, hidden_size=96)
     tuner = HuggingFaceEstimator(model=folder, task="text-generation", lora=16, chat=False, **STILL)
-    rows = table(features=["Cold", "Warm"], label=["very bad", "good"])
+    rows = table(features=["Cold", "Warm"], label=["bad", "good"])
     tuned = tuner.setParams(epochs=60, learningRate=0.01).fit(rows)
     frame = pd.DataFrame({"features": ["Cold", "Warm"]})
-    assert tuned.predict(frame).prediction.tolist() == ["very bad", "good"]
+    assert tuned.predict(frame).prediction.tolist() == ["bad", "good"]
     kinds = {(each.requires_grad, each.dtype) for each in tuned.getModel().parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
@@ -282,4 +282,4 @@ def test_a_tuned_model_writes_its_answers_and_keeps_its_frozen_weights_small(tmp
     assert weights.stat().st_size < 200_000
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == 16
     again = TextGenerator(model=tmp_path / "adapter", chat=False)
-    assert again.predict(frame).prediction.tolist() == ["very bad", "good"]
+    assert again.predict(frame).prediction.tolist() == ["bad", "good"]

@@ -171,7 +171,7 @@ def test_little_of_a_huge_text_is_read_for_the_same_tokens(monkeypatch, side):
         def encode(self, text):
             return self.encode_batch([text])[0]
 
-        def encode_batch(self, texts):
+        def encode_batch(self, texts, **_):
             read.extend(map(len, texts))
             return self.tokenizer.encode_batch(texts)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from spark_dl_ml._errors import ConfigError
 
 # For each setting: its processor, in the order of `generate`, and the value that turns it off.
-SAMPLING = {
+SAMPLING: dict[str, tuple[str, Any]] = {
     "temperature": ("TemperatureLogitsWarper", 1),
     "top_h": ("TopHLogitsWarper", None),
     "top_k": ("TopKLogitsWarper", 0),

@@ -48,7 +48,7 @@ class Writer:
         self, model: Any, tokenizer: Any, pad: int, seed: int, options: dict[str, Any]
     ) -> None:
         options = {"do_sample": False, "num_beams": 1, "pad_token_id": pad} | _flattened(options)
-        self._options = options | {"return_dict_in_generate": False}
+        self._options: dict[str, Any] = options | {"return_dict_in_generate": False}
         self._settings = settings = model.generation_config.to_dict() | self._options
         if (settings.get("num_return_sequences") or 1) != 1:
             raise ConfigError("num_return_sequences must be 1, as each row gets one text.")
@@ -62,7 +62,7 @@ class Writer:
         self._ends = [
             each for each in np.ravel(settings.get("eos_token_id")).tolist() if each is not None
         ]
-        self._stop = None
+        self._stop: Any = None
         if strings := settings.get("stop_strings"):
             self._stop = _stop_at(tokenizer, tuple(np.ravel(strings).tolist()))
             self._options["stop_strings"] = None
@@ -158,10 +158,10 @@ class Writer:
 
     def _padded(self, prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
         side, pad = "right" if self._has_encoder else "left", self._options["pad_token_id"]
-        ids = [torch.tensor(each) for each in prompts]
+        tensors = [torch.tensor(each) for each in prompts]
         ids, mask = (
             torch.nn.utils.rnn.pad_sequence(rows, True, value, side).to(self._model.device)
-            for rows, value in ((ids, pad), (list(map(torch.ones_like, ids)), 0))
+            for rows, value in ((tensors, pad), (list(map(torch.ones_like, tensors)), 0))
         )
         return ids, mask
 

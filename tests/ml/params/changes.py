@@ -86,6 +86,7 @@ def scores(kit, *sizes, x=X):
 def of_output_params(kit):
     binary = {"model": kit.mlp(4, 2)} | CLASSES
     regression = {"model": kit.mlp(4, 1), "task": "regression"}
+    known = CLASSES | {"inputShapes": [[4]]}
     return {
         "predictionCol": [Change("p", {}, lambda: {"p": scores(kit, 4, 3)}), Change("")],
         "probabilityCol": [
@@ -97,7 +98,7 @@ def of_output_params(kit):
             Warned("p", regression),
         ],
         "predictedLabelCol": [
-            Change("p", CLASSES, lambda: {"p": scores(kit, 4, 3).argmax(1)}),
+            Change("p", known, lambda: {"p": scores(kit, 4, 3).argmax(1)}),
             Warned("p", regression),
         ],
         "threshold": [
@@ -295,6 +296,7 @@ def of_estimators(kit, folder):
         "earlyStoppingMetric": [Change("loss", patient, epochs(4)), Warned("loss", WORSENING)],
         "greaterIsBetter": [Change(True, patient), Warned(True, WORSENING)],
         "probabilityCol": [Change("p"), Warned("p", regression)],
+        "predictedLabelCol": [Change("p"), Warned("p", regression)],
         "rawPredictionCol": [Change("p"), Warned("p", regression)],
         "thresholds": [Change([0.01, 1, 1]), Refused([1, 1]), Warned([1], regression)],
         "labelIndexCol": [Warned("index", regression)],
@@ -419,7 +421,7 @@ def of_text_generators():
         "promptTemplate": [Change("So: {other}")],
         "systemPrompt": [Refused("Be brief.")],
         "chat": [Refused(True)],
-        "choices": [Change(["yes", "no"])],
+        "choices": [Change(["yes", "no"], {"maxNewTokens": 9})],
         "outputSchema": [Change("int", {"handleInvalid": "keep"})],
         "finishReasonCol": [Change("why")],
     }

@@ -188,7 +188,9 @@ def test_models(kit, name):
 def test_ensembles(kit, name):
     def scores(params):
         own = {
-            each: params.pop(each) for each in ("model", "task", "featuresCol") if each in params
+            each: params.pop(each)
+            for each in ("model", "task", "featuresCol", "inputShapes")
+            if each in params
         }
         member = kit.Model(**{"model": kit.mlp(4, 3)} | own)
         return added_by(dl.EnsembleModel(models=[member] * 2, **params))
