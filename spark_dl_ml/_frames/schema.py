@@ -16,7 +16,7 @@ from spark_dl_ml._errors import DataError, suggest
 from spark_dl_ml._frames import spark_types
 from spark_dl_ml._predict.frames import plain_cells
 
-_OUTPUT_PARAMS = "the Param that names it, such as predictionCol or errorCol"
+_OUTPUT_PARAMS = "the Param that names it, such as predictionCol, errorCol or outputSchema"
 
 
 class Schema:

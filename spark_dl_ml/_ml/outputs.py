@@ -154,8 +154,8 @@ def fields_of(ddl: str) -> list[tuple[str, pa.DataType]]:
         data_type = spark_types.to_arrow(each.dataType, nested=True)
         if data_type is None or "decimal(" in each.dataType.simpleString():
             raise ConfigError(
-                f"outputSchema has {each.dataType.simpleString()}, but takes numbers, booleans, "
-                "strings, dates, binary, and arrays and structs of them. Cast the result."
+                f"outputSchema has {each.dataType.simpleString()}, but takes integers, floats, "
+                "booleans, strings, dates, and arrays and structs of them. Cast the result."
             )
         # Spark gives a bare type the name "value".
         is_bare = each.name == "value" and len(fields) == 1 and not re.match(r"\W*value", ddl)

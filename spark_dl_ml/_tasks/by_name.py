@@ -1,6 +1,7 @@
 """What the stages that take a Hugging Face model by name share: Params, loading and saving."""
 
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import pandas as pd
 from pyspark.sql import types
 
 from spark_dl_ml._data import templates
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
@@ -67,6 +68,13 @@ class PretrainedParams(stubs.PretrainedParams, HasParams):
         if not (name := self.getOrDefault("model")):
             raise ConfigError("model is required: a name on the Hugging Face Hub, or a folder.")
         return Pretrained(name, self.getRevision(), self.getTrustRemoteCode())
+
+    def _check_template(self, schema: Schema) -> None:
+        for name in filterfalse(schema.has, templates.columns_of(self.getPromptTemplate() or "")):
+            raise DataError(
+                f"promptTemplate names column {name!r}, which does not exist. For a brace itself, "
+                "write {{ or }}."
+            )
 
     def _use_template_columns(self, general: Any) -> None:
         """Have a `TorchModel` or `TorchEstimator` take the template's columns as its features."""
@@ -161,7 +169,7 @@ class ModelByName(TaskModel, PretrainedParams):
             if data.filter(names).notna().any().all():
                 schema = Schema.of_pandas(data, [names], [])
         elif hasattr(data, "sparkSession"):
-            schema = Schema.of(data)
+            self._check_template(schema := Schema.of(data))
         self._follow_schema(scorer, schema)
 
     def _contents(self) -> SavedStage:

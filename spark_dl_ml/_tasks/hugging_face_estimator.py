@@ -137,6 +137,9 @@ class HuggingFaceEstimator(
         trainer = pass_on(self, _Tuner()._resetUid(self.uid), but=_NOT_PASSED_ON)
         pretrained, schema = self._pretrained, source.schema
         task = trainer.hugging_face_task = self.getTask() or self._task_for(pretrained, schema)
+        self._check_template(schema)
+        if task in (TAGS, GENERATE) and (self.getWeightCol() or self.getClassWeight()):
+            raise ConfigError(f"task {task!r} takes no weightCol or classWeight. Repeat rows.")
         trainer.processor = pretrained.processor(task)
         if task == GENERATE:
             self._learn_answers(trainer, schema)

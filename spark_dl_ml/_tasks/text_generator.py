@@ -151,7 +151,7 @@ class TextGenerator(stubs.TextGenerator, ModelByName, GenerationParams):
         data_type, fields, columns = self._answer_form()
         if reason := self.getFinishReasonCol():
             fields = [*fields, (reason, pa.string())]
-        if not fields or len(dict(fields)) < len(fields):
+        if not fields or len({name.lower() for name, _ in fields}) < len(fields):
             raise ConfigError("The output columns need names, which differ from each other.")
         step = partial(
             prompts.write,

@@ -65,6 +65,10 @@ def with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
 
     given: dict[str, Any] = lora if isinstance(lora, dict) else {"r": lora}
     usual |= {"lora_alpha": 2 * given.get("r", 8), "target_modules": "all-linear"}
+    below = network.base_model.modules()
+    if not any(isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D" for each in below):
+        convolutions = (pair for pair in network.named_modules() if isinstance(pair[1], nn.Conv2d))
+        usual["target_modules"] = [name for name, each in convolutions if each.groups == 1]
     usual["fan_in_fan_out"] = any(type(each).__name__ == "Conv1D" for each in network.modules())
     kept = [*usual.get("modules_to_save", ()), *(given.get("modules_to_save") or ())]
     usual |= given | {"modules_to_save": kept or None}

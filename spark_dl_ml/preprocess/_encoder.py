@@ -37,6 +37,8 @@ class Encoder:
     start: str | None
     """The special token that the tokenizer puts before a text, unless the text has it."""
     adds_special_tokens: bool = True
+    plain_token: int | None = None
+    """A special token that is read as ordinary text where a text holds it."""
     prompt: str = ""
     lower_case: bool = False
     fills_empty: bool = False
@@ -51,6 +53,9 @@ class Encoder:
         if self.prompt or self.lower_case:
             columns = [list(map(self._as_the_model_wants, columns[0])), *columns[1:]]
         texts = [list(map(self.shortened, column)) for column in columns]
+        if self.plain_token is not None:
+            token = self.tokenizer.id_to_token(self.plain_token)
+            texts = [[text.replace(token, as_plain(token)) for text in each] for each in texts]
         rows = texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
         tokenizer = _cutting_at(self.definition, self.length + (not self.cuts))
         encoded = tokenizer.encode_batch(rows, add_special_tokens=self.adds_special_tokens)
@@ -97,8 +102,8 @@ class Encoder:
 
     def _too_long(self) -> str:
         return (
-            f"A text has more than {self.length} tokens. Shorten it, or have Tokenize cut all "
-            "texts by giving it a maxLength."
+            f"A text has more than {self.length} tokens. Shorten it. If you pass a Tokenize, its "
+            "maxLength cuts texts instead."
         )
 
 
@@ -120,6 +125,11 @@ def encoder_of(definition: str, has_chat_template: bool) -> Encoder:
         pads_to_length=bool(padding["length"]),
         start=sample.tokens[0] if may_be_templated else None,
     )
+
+
+def as_plain(token: str) -> str:
+    """Put a word joiner into a special token, so that a tokenizer takes it for text."""
+    return f"{token[0]}\u2060{token[1:]}"
 
 
 def parse(definition: str) -> Any:

@@ -39,8 +39,9 @@ class Entities(Preprocessor):
         stride = min(_OVERLAP_TOKENS, self.tokenizer.model_max_length // 4)
         tag = _pipeline("token-classification", model, tokenizer=self.tokenizer)
         found = tag(texts, aggregation_strategy="first", stride=stride, batch_size=len(texts))
+        # Each of the tokens that one character is split into can make an entity of it.
         return [
-            [_entity(text, **each) for each in entities]
+            [_entity(text, **each) for each in {e["start"]: e for e in entities}.values()]
             for text, entities in zip(texts, found, strict=True)
         ]
 

@@ -13,7 +13,7 @@ from spark_dl_ml._data import answers, templates
 from spark_dl_ml._data.preprocessing import Preprocessor, only_column
 from spark_dl_ml._errors import InvalidRow, InvalidRows, summarize
 from spark_dl_ml._network.hugging_face import MADE_LABELS, positions
-from spark_dl_ml.preprocess._encoder import IGNORED, Encoder
+from spark_dl_ml.preprocess._encoder import IGNORED, Encoder, as_plain
 from spark_dl_ml.preprocess._text import Tokenize
 
 Messages = list[dict[str, str]]
@@ -117,8 +117,8 @@ class Prompts(Preprocessor):
             raise InvalidRow(f"The chat template refuses a row. {summarize(error)}") from None
 
     def _as_text(self, text: str) -> str:
-        """Put a word joiner into what would be a control token, such as the end of a turn."""
-        return self._control_tokens.sub(lambda found: f"{found[0][0]}\u2060{found[0][1:]}", text)
+        """Defuse what would be a control token, such as the end of a turn."""
+        return self._control_tokens.sub(lambda found: as_plain(found[0]), text)
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:

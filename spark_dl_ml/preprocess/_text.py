@@ -262,6 +262,8 @@ def _padding_for(network: Any, pad_id: int) -> dict[str, Any]:
     if getattr(classifiers[0].config, "summary_type", None) == "last":  # As XLNet does.
         return {"pad_side": "left"}
     changes: dict[str, Any] = {"pad_side": "right", "fills_empty": True}
+    if classifiers[0].config.is_encoder_decoder:  # It needs as many end tokens in each row.
+        changes["plain_token"] = classifiers[0].config.eos_token_id
     for config in (each.config.get_text_config() for each in _decoders(network)):
         changes["pad_id"] = config.pad_token_id
         if config.pad_token_id not in range(config.vocab_size):

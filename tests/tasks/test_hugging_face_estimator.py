@@ -145,6 +145,15 @@ def test_images_are_learned_without_the_corrupt_one(tmp_path):
     assert model.predict(pd.DataFrame({"features": files})).predictedLabel.tolist() == names
 
 
+def test_lora_adapts_the_convolutions_of_a_network_without_linear_layers(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    folder = hub.saved(hub.tiny_vit(tmp_path), before := transformers.ResNetModel(config))
+    tuner = HuggingFaceEstimator(model=folder, lora=2, epochs=2, validationFraction=0, verbose=0)
+    after = tuner.fit(table(features=hub.photos(), label=[*"abab"])).getModel().resnet
+    first = [each.embedder.embedder.convolution.weight for each in (after, before)]
+    assert torch.linalg.matrix_rank((first[0] - first[1]).flatten(1), rtol=0.01) in (1, 2)
+
+
 def test_a_head_of_the_same_size_is_new_too(tmp_path):
     folder = hub.tiny_bert(tmp_path, "ForSequenceClassification", num_labels=3)
     tuner = HuggingFaceEstimator(model=folder, epochs=1, learningRate=1e-12, verbose=0)

@@ -1,5 +1,6 @@
 """A model by name gives what its makers' own code gives."""
 
+import datetime
 import json
 import re
 import shutil
@@ -65,9 +66,10 @@ def test_a_models_own_pooling_length_and_layers_count(pooling, tmp_path):
 
 def test_a_template_takes_columns_of_any_type_and_leaves_their_braces(tmp_path):
     model = HuggingFaceModel(model=hub.tiny_bert(tmp_path))
-    right = model.predict(pd.DataFrame({"features": ["{x} {n}: 3 for 1.50"]}))
-    model.setPromptTemplate("{a b}: {n} for {price:.2f}")
-    found = model.predict(pd.DataFrame({"a b": ["{x} {n}"], "n": [3], "price": [1.5]}))
+    right = model.predict(pd.DataFrame({"features": ["{x} {n}: [3, 4] for 1.50 in 2020, 0.1"]}))
+    model.setPromptTemplate("{a b}: {n} for {price:.2f} in {day:%Y}, {share}")
+    cells = {"a b": ["{x} {n}"], "n": [[3, 4]], "price": [1.5], "day": [datetime.date(2020, 1, 2)]}
+    found = model.predict(pd.DataFrame(cells | {"share": np.float32([0.1])}))
     assert found.prediction[0] == right.prediction[0]
 
 
@@ -115,6 +117,21 @@ def test_zero_shot_is_the_pipelines(tmp_path):
         for each in right
     ]
     check_classes(HuggingFaceModel(model=folder, candidateLabels=labels), texts, answers)
+
+
+def test_an_end_token_in_one_text_does_not_stop_bart(tmp_path):
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "ffn_dim")
+    }
+    network = transformers.BartForSequenceClassification(
+        transformers.BartConfig(d_model=16, **sizes)
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained("facebook/bart-large-mnli")
+    model = HuggingFaceModel(model=hub.saved(tmp_path, network, tokenizer))
+    texts = ["Hello world", "was <s>10</s> now 5"]
+    together = model.predict(pd.DataFrame({"features": texts})).probability.tolist()
+    alone = [model.predict(pd.DataFrame({"features": [each]})).probability[0] for each in texts]
+    close(together, alone, atol=1e-6)
 
 
 def test_entities_are_whole_and_found_in_a_text_of_any_length():
@@ -283,7 +300,7 @@ def test_a_models_own_code_runs_only_on_request_and_then_reaches_the_executors(s
         ("Model", {"task": "image-classification"}, "must suit the task"),
         ("Model", {"model": "no such folder"}, "a name on the Hugging Face Hub or a folder"),
         ("Model", {"featuresCol": "number"}, r"takes a column of strings.*'number' \(bigint\)"),
-        ("Model", {"promptTemplate": "{txet}"}, "'txet', which does not exist"),
+        ("Model", {"promptTemplate": "{txet}"}, "promptTemplate names column 'txet'"),
         ("ForSequenceClassification", {"candidateLabels": ["a", "b"]}, "'entailment'"),
     ],
 )
