@@ -58,7 +58,7 @@ class SharedFiles:
     def close(self) -> None:
         for parts in self.parts.values() if self.application else ():
             for part in parts:
-                part.destroy()
+                part.destroy(blocking=True)  # Or its file goes while Spark may still read it.
 
 
 def share(spark: SparkSession, files: Files, to_map: bool = False) -> SharedFiles:
@@ -72,7 +72,8 @@ def share(spark: SparkSession, files: Files, to_map: bool = False) -> SharedFile
         for _, chunk in lazy_files.split(content, _BROADCAST_BYTES):
             parts[name].append(sent := context.broadcast(chunk))
             # Spark keeps a broadcast's file until the application ends. A lazy DataFrame may
-            # outlive its model, so only the JVM's collector knows when the file can go.
+            # outlive its model, and Spark reads the file again if it moves the broadcast to disk.
+            # So only the JVM's collector knows when the file can go.
             path, in_java = internals.broadcast_parts(sent)
             _file_cleaner(jvm).track(path, in_java)
             paths.append(path)

@@ -48,8 +48,8 @@ def physical_plan(frame: DataFrame) -> str:
 
 
 def broadcast_parts(broadcast: Any) -> tuple[str, Any]:
-    """Return the file that PySpark keeps for a broadcast, and its Java object."""
-    return _private(broadcast, "_path"), _private(broadcast, "_jbroadcast")
+    """Return the file that PySpark keeps for a broadcast, and the Java object that reads it."""
+    return _private(broadcast, "_path"), _private(broadcast, "_python_broadcast")
 
 
 def read_broadcast(broadcast: Any) -> Any:

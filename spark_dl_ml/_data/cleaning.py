@@ -160,6 +160,8 @@ def _invalid_rows(array: pa.Array) -> np.ndarray:
 
 
 def _count_values(array: pa.Array) -> np.ndarray:
+    if not is_list(array.type):  # From pandas, a batch of nulls has no lists.
+        return np.zeros(len(array), np.int64)
     lengths = pc.list_value_length(array).fill_null(0).to_numpy()
     if not is_list(array.type.value_type):
         return lengths

@@ -3,7 +3,7 @@
 import gc
 import io
 import tracemalloc
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -122,7 +122,11 @@ def test_a_long_thin_image_is_refused_by_its_header():
 @pytest.mark.any_spark
 def test_a_dropped_models_broadcast_is_freed_once_no_frame_needs_it(spark, df, kit):
     def held():
-        return sum(each.stat().st_size for each in folder.iterdir() if each not in before) >> 20
+        total = 0
+        for file in set(folder.iterdir()) - before:
+            with suppress(FileNotFoundError):  # It may go at this very moment.
+                total += file.stat().st_size
+        return total >> 20
 
     folder = Path(spark.sparkContext._temp_dir)
     before, network = set(folder.iterdir()), kit.mlp(4, 3000, 3000, 1)
