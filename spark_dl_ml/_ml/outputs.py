@@ -102,7 +102,8 @@ def with_label_index(scored: sql.DataFrame, params: OutputParams, head: Head) ->
     known = functions.array(*map(functions.lit, classes))
     kind = {str: "string", bool: "boolean", int: "long"}.get(type(classes[0]), "double")
     is_number = kind == "long" and isinstance(field.dataType, types.NumericType)
-    place = functions.array_position(known, cells if is_number else cells.cast(kind))
+    wanted = cells if is_number else cells.cast(kind)
+    place = functions.call_function("array_position", known, wanted)  # 3.5's own takes no column.
     index = functions.when(place > 0, place - 1).when(cells.isNotNull(), len(classes))
     return scored.select("*", index.cast("double").alias(name))
 
