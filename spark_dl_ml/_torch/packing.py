@@ -57,7 +57,12 @@ def unpack(files: Files) -> tuple[nn.Module | None, dict[str, Any]]:
 
 
 def assemble(code: Content, weights: dict[str, Any]) -> tuple[nn.Module | None, dict[str, Any]]:
-    return _TorchUnpickler.loads(code, weights)
+    network, extras = _TorchUnpickler.loads(code, weights)
+    for module in () if network is None else network.modules():
+        # On a GPU, a model of transformers would fetch code from the Hub and run it.
+        if getattr(type(module), "use_kernels", None) and module.use_kernels:
+            module.use_kernels = False
+    return network, extras
 
 
 def copy_on_cpu(value: T, what: str) -> T:
