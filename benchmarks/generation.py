@@ -20,9 +20,7 @@ INSTRUCTION = (
     "what it is about. Use plain words, do not quote it, and do not give any legal advice. If it "
     "is only a heading or an address, say just that. The paragraph begins: "
 )
-SCHEMA = (
-    "year int, permits boolean, details struct<day: date, share: double>, parties array<string>"
-)
+SCHEMA = "topic string, permits boolean, details struct<year: int, day: date>"
 
 
 def generating(
@@ -86,7 +84,7 @@ def speed(spark: SparkSession) -> None:
 
 def parsing(spark: SparkSession) -> None:
     writer = TextGenerator(
-        model=NAME, promptTemplate="Describe as JSON: {features}", maxNewTokens=80
+        model=NAME, promptTemplate="Describe as JSON: {features}", maxNewTokens=56
     )
     writer.setParams(outputSchema=SCHEMA, handleInvalid="keep", errorCol="why")
     found = writer.transform(beginnings(spark, 200)).toPandas()
