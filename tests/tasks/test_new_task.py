@@ -38,7 +38,7 @@ def capped(tmp_path, monkeypatch):
 def test_its_params_reach_the_fit_and_the_model(capped):
     assert {"CappedRegressor", "CappedRegressorModel"} <= set(spark_dl_ml.__all__)
     rows = table(x=X, y=Y)
-    model = capped(featuresCol="x", labelCol="y", predictionCol="p", cap=5).fit(rows)
+    model = capped(featuresCol="x", labelCol="y", predictionCol="p", cap=5, epochs=200).fit(rows)
     assert isinstance(model, spark_dl_ml.CappedRegressorModel)
     for cap, each in ((5, model), (8, model.copy({model.cap: 8}))):
         predicted = [row.p for row in each.transform(rows).collect()]
