@@ -62,7 +62,7 @@ def test_a_step_returns_columns_of_any_type_after_a_save(
         (lambda m, x: m(x)[0], "double", "an entry for each row"),
         (lambda m, x: {"a": m(x)[:, 0]}, "a double, b double", r"a dict of \['a', 'b'\]"),
         (lambda m, x: m(x), "strng", "outputSchema cannot be 'strng'"),
-        (lambda m, x: m(x), "map<int,int>", "takes numbers"),
+        (lambda m, x: m(x), "map<int,int>", "takes integers"),
         (None, "string", "predictStep is not"),
     ],
 )
