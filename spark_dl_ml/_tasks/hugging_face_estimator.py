@@ -149,7 +149,7 @@ class HuggingFaceEstimator(
             self._check_columns(task, names, schema, words=task == TAGS)
             (self._learn_tags if task == TAGS else self._learn_label)(trainer, source)
             self._use_template(trainer)
-        self._choose_rates_and_rows(trainer)
+        self._choose_rates_and_rows(trainer, pretrained)
         return trainer
 
     def _task_for(self, pretrained: Pretrained, schema: Schema) -> str:
@@ -244,11 +244,11 @@ class HuggingFaceEstimator(
         )
         self._use_template_columns(trainer)
 
-    def _choose_rates_and_rows(self, trainer: _Tuner) -> None:
+    def _choose_rates_and_rows(self, trainer: _Tuner, pretrained: Pretrained) -> None:
         trainer.setLearningRate(self.getLearningRate() or (_LORA_RATE if self.getLora() else _RATE))
         has_new_head = trainer.hugging_face_task != GENERATE
         if has_new_head and not self.getLora() and not self.isSet(self.learningRateFactors):
-            below = f"*{self._pretrained.base_name(trainer.hugging_face_task)}.*"
+            below = f"*{pretrained.base_name(trainer.hugging_face_task)}.*"
             trainer.setLearningRateFactors({"*": _HEAD_FACTOR, below: 1})
         trainer._setDefault(epochs=_EPOCHS, batchSize=8)
         if self.isSet(self.validationFraction) or not self.getValidationIndicatorCol():
