@@ -124,6 +124,16 @@ def test_whole_numbers_are_classes_unless_they_are_doubles_and_no_indices(bert, 
     assert not labels or set(model.predict(frame).prediction) <= set(labels)
 
 
+@pytest.mark.parametrize(
+    ("problem", "values", "labels"),
+    [("classification", [1.0, 3.0, 5.0], [1, 3, 5]), ("regression", [0.0, 1.0, 2.0], [])],
+)
+def test_problem_type_overrules_the_labels_values(bert, problem, values, labels):
+    frame = sentences().assign(label=lambda f: f.label.map(dict(zip(WORDS, values, strict=True))))
+    tuner = HuggingFaceEstimator(model=bert, problemType=problem, epochs=1, verbose=0)
+    assert tuner.fit(rows_of(frame)).labels == labels
+
+
 def test_tags_on_words_give_tags_for_words_and_entities_for_a_text(bert):
     frame, kinds = sentences(), {w: f"B-{k}" for k, words in WORDS.items() for w in words}
     words = [text.rstrip(".!").split() for text in frame.features]

@@ -106,17 +106,20 @@ def test_a_multilabel_model_names_each_label_above_the_threshold(tmp_path):
     assert scored(MIXED, model=folder).predictedLabel.tolist() == names
 
 
-def test_zero_shot_is_the_pipelines(tmp_path):
+@pytest.mark.parametrize("template", [None, "It is about {}, I think."])
+def test_zero_shot_is_the_pipelines(tmp_path, template):
     names = dict(enumerate(["contradiction", "entailment", "neutral"]))
     ids = {name: index for index, name in names.items()}
     folder = hub.tiny_bert(tmp_path, "ForSequenceClassification", id2label=names, label2id=ids)
     labels, texts = ["food", "the {view}", "a long wait for a table"], list(filter(None, MIXED))
-    right = pipeline("zero-shot-classification", folder)(texts, labels)
+    options = {"hypothesis_template": template} if template else {}
+    right = pipeline("zero-shot-classification", folder)(texts, labels, **options)
     answers = [
         [{"label": n, "score": s} for n, s in zip(each["labels"], each["scores"], strict=True)]
         for each in right
     ]
-    check_classes(HuggingFaceModel(model=folder, candidateLabels=labels), texts, answers)
+    model = HuggingFaceModel(model=folder, candidateLabels=labels, hypothesisTemplate=template)
+    check_classes(model, texts, answers)
 
 
 def test_an_end_token_in_one_text_does_not_stop_bart(tmp_path):
@@ -308,6 +311,12 @@ def test_a_mistake_fails_on_the_driver_and_says_what_would_do(kind, params, word
     model = HuggingFaceModel(**{"model": hub.tiny_bert(tmp_path, kind)} | params)
     with pytest.raises((ConfigError, DataError), match=words):
         model.transform(table(features=["a", "b"], number=[1, 2]))
+
+
+def test_a_revision_is_asked_for_and_no_other_stands_in_for_it():
+    assert len(scored(["a"], model=hub.MINILM, revision="main").prediction[0]) == 384
+    with pytest.raises(ConfigError, match="cannot be loaded"):
+        scored(["a"], model=hub.MINILM, revision="no-such-branch")
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
