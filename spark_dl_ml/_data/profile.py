@@ -14,7 +14,7 @@ from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import DataError
 
 MOST_CATEGORIES = 50_000
-_MOST_CLASSES = 10_000
+MOST_CLASSES = 10_000
 LONGEST_CELL = 1000
 """The characters of a feature that are read, so that one cell cannot crowd out the others."""
 
@@ -77,9 +77,9 @@ class Profile:
         self.check_classes(label)
 
     def check_classes(self, label: Column) -> None:
-        if len(self.classes) > _MOST_CLASSES:
+        if len(self.classes) > MOST_CLASSES:
             raise DataError(
-                f"Label column {label.name!r} has more than {_MOST_CLASSES:,} different values, "
+                f"Label column {label.name!r} has more than {MOST_CLASSES:,} different values, "
                 "which is too many classes. To predict a number, use TabularRegressor."
             )
 

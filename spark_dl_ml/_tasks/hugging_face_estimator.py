@@ -9,6 +9,7 @@ from typing import Any, cast
 from pyspark.sql import types
 
 from spark_dl_ml._data import templates
+from spark_dl_ml._data.profile import MOST_CLASSES
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
@@ -187,12 +188,13 @@ class HuggingFaceEstimator(
         column = source.schema.column(name, "labelCol", "label")
         if column.num_classes:  # An indexer made it.
             return "classification"
-        values = source.distinct(column, _MOST_TAGS)
-        if values != set(range(len(values))):
+        values = source.distinct(column, MOST_CLASSES)
+        may_be_indices = 0 in values and values <= set(range(2 * len(values)))
+        if not may_be_indices or len(values) > MOST_CLASSES:
             return "regression"
-        if len(values) > _MOST_INDICES:
+        if len(values) > _MOST_INDICES or max(values) >= len(values):
             raise DataError(
-                f"Label column {name!r} holds the whole numbers up to {max(values):.0f}, which may "
+                f"Label column {name!r} holds whole numbers from 0 to {max(values):.0f}, which may "
                 "be classes or counts. Set problemType to 'classification' or 'regression'."
             )
         return "classification"

@@ -124,6 +124,13 @@ def test_whole_numbers_are_classes_unless_they_are_doubles_and_no_indices(bert, 
     assert not labels or set(model.predict(frame).prediction) <= set(labels)
 
 
+@pytest.mark.parametrize("values", [[0, 1, 3], range(3000)], ids=["a gap", "thousands"])
+def test_doubles_that_may_be_indices_or_counts_are_refused(bert, values):
+    label = np.random.default_rng(0).permutation(np.array(values, float))
+    with pytest.raises(DataError, match="may be classes or counts"):
+        HuggingFaceEstimator(model=bert).fit(table(features=["a"] * len(label), label=label))
+
+
 @pytest.mark.parametrize(
     ("problem", "values", "labels"),
     [("classification", [1.0, 3.0, 5.0], [1, 3, 5]), ("regression", [0.0, 1.0, 2.0], [])],
