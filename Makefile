@@ -153,6 +153,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.installed
+	$(if $(filter readers,$(BENCH)),,scripts/install $(VENV) --constraint $(CONSTRAINTS) --editable ".[bench]")
 	$(RUN) python -m benchmarks $(BENCH)
 	$(if $(BENCH),,$(MAKE) bench-petastorm)
 

@@ -25,6 +25,9 @@ USUAL = [
     "sharding",
     "int8",
     "tables",
+    "table_outputs",
+    "recommending",
+    "forecasting",
     "gpu",
 ]
 

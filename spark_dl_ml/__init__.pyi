@@ -15,9 +15,9 @@ from spark_dl_ml._ml.search import HalvingSearchModel as HalvingSearchModel
 from spark_dl_ml._tasks.hugging_face_estimator import HuggingFaceEstimator as HuggingFaceEstimator
 from spark_dl_ml._tasks.hugging_face_model import HuggingFaceModel as HuggingFaceModel
 from spark_dl_ml._tasks.tabular import TabularClassifier as TabularClassifier
-from spark_dl_ml._tasks.tabular import TabularClassifierModel as TabularClassifierModel
 from spark_dl_ml._tasks.tabular import TabularRegressor as TabularRegressor
-from spark_dl_ml._tasks.tabular import TabularRegressorModel as TabularRegressorModel
+from spark_dl_ml._tasks.tabular_model import TabularClassifierModel as TabularClassifierModel
+from spark_dl_ml._tasks.tabular_model import TabularRegressorModel as TabularRegressorModel
 from spark_dl_ml._tasks.text_generator import TextGenerator as TextGenerator
 from spark_dl_ml._torch.callback import Callback as Callback
 from spark_dl_ml._torch.gathering import gather as gather

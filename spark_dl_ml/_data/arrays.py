@@ -80,7 +80,13 @@ def list_array(values: pa.Array, lengths: np.ndarray) -> pa.Array:
 
 
 def is_list(data_type: pa.DataType) -> bool:
-    return isinstance(data_type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return type(data_type) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def to_python(values: pa.Array) -> list[Any]:
+    """List the cells. Arrow alone would give a map as a list of pairs."""
+    cells = values.to_pylist()
+    return [cell and dict(cell) for cell in cells] if pa.types.is_map(values.type) else cells
 
 
 def with_leaves(

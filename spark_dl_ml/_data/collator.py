@@ -151,10 +151,10 @@ class Collator:
     def convert(self, table: pa.Table) -> Batch:
         """Make a batch, whose arrays may still be `Scaled`."""
         rows = max(1, _PIECE_BYTES // self.bytes_per_row)
-        if self.pool is None or len(table) <= rows:
+        if not (self.preprocess and self.is_by_row) or len(table) <= rows:
             return self._convert(table)
         pieces = (table.slice(start, rows) for start in range(0, len(table), rows))
-        batches = list(self.pool.map(self._convert, pieces))
+        batches = list((self.pool.map if self.pool else map)(self._convert, pieces))
         by_array = zip(*(each.arrays for each in batches), strict=True)
         return batches[0].map(lambda _: concatenated(next(by_array)), len(table))
 

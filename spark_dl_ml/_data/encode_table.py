@@ -17,6 +17,7 @@ import pyarrow as pa
 from spark_dl_ml._data import table_formats as formats
 from spark_dl_ml._data import table_spellings as spellings
 from spark_dl_ml._data.preprocessing import Preprocessor
+from spark_dl_ml._data.table_text import AsText
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows
 
 ENCODING_FILE = "encoding.json"
@@ -57,15 +58,17 @@ class EncodeTable(Preprocessor):
         self.columns: list[dict[str, Any]] = []
         """What it has learned of each column. Only a fitted Model's copy has any."""
 
-    def __call__(self, columns: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, columns: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
         self._check_learned()
         numbers = [each(columns[each.name], self._in_fit) for each in self._of_kind(AsNumbers)]
         categories = [each(columns[each.name]) for each in self._of_kind(AsCategories)]
+        terms = [each(columns[each.name]) for each in self._of_kind(AsText)]
         # Frameworks take no input of width 0.
-        nothing = [np.zeros((len((numbers or categories)[0]), 1), np.int8)]
+        nothing = [np.zeros((len((numbers or categories or terms)[0]), 1), np.int8)]
         return (
             np.concatenate(numbers or nothing, 1, dtype=np.float32),
             np.concatenate(categories or nothing, 1, dtype=np.int64),
+            *([np.concatenate(terms, 1)] if terms else []),  # Only the tabular stages read text.
         )
 
     def __repr__(self) -> str:
@@ -100,7 +103,10 @@ class EncodeTable(Preprocessor):
     @cached_property
     def _encodings(self) -> list["Encoding"]:
         """The `columns` as objects. All their fields are JSON values."""
-        return [(AsCategories if "values" in each else AsNumbers)(**each) for each in self.columns]
+        return [
+            (AsCategories if "values" in each else AsText if "terms" in each else AsNumbers)(**each)
+            for each in self.columns
+        ]
 
 
 def to_json(encoder: EncodeTable) -> bytes:
@@ -113,28 +119,32 @@ def from_json(content: bytes) -> EncodeTable:
 
 
 def spans(encoder: EncodeTable) -> list[tuple[int, slice]]:
-    """Say for each column in which of the two results its values are, and where."""
-    found, ends = [], [0, 0]
+    """Say for each column in which of the results its values are, and where."""
+    found, ends = [], [0, 0, 0]
     for each in encoder._encodings:
         result, width = (0, len(each.quantiles)) if isinstance(each, AsNumbers) else (1, 1)
+        result, width = (2, each.width) if isinstance(each, AsText) else (result, width)
         found.append((result, slice(ends[result], ends[result] + width)))
         ends[result] += width
     return found
 
 
 def summarize(encoder: EncodeTable, sample: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return what `data_summary` says of its two results, given a sample of the training rows."""
+    """Return what `data_summary` says of its results, given a sample of the training rows."""
     numbers, categories = encoder._of_kind(AsNumbers), encoder._of_kind(AsCategories)
     statistics: dict[str, Any] = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
     of_numbers, of_categories = (
         {name: measure(values, 0).tolist() for name, measure in statistics.items()}
-        for values in (np.sort(each, 0).astype(float) for each in encoder(sample))
+        for values in (np.sort(each, 0).astype(float) for each in encoder(sample)[:2])
     )
     counts = [each.counts for each in categories] or [[0]]
     of_numbers["quantiles"] = [edges for each in numbers for edges in each.quantiles] or [[]]
     of_numbers["columns"] = [each.name for each in numbers for _ in each.quantiles] or [""]
     of_categories["columns"] = [each.name for each in categories] or [""]
-    return [of_numbers, of_categories | {"categories": list(map(len, counts)), "counts": counts}]
+    of_categories |= {"categories": list(map(len, counts)), "counts": counts}
+    texts = encoder._of_kind(AsText)
+    of_texts = {"shares": [each.shares for each in texts], "widths": [each.width for each in texts]}
+    return [of_numbers, of_categories, *[of_texts] * bool(texts)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,7 +269,7 @@ class AsNumbers:
         return self.quantiles[0] == ends.tolist()
 
 
-Encoding = AsNumbers | AsCategories
+Encoding = AsNumbers | AsCategories | AsText
 
 
 def _refuse(name: str, held: str, cells: Any, invalid: np.ndarray) -> None:

@@ -17,6 +17,7 @@ from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.profile import MOST_CATEGORIES
 from spark_dl_ml._data.table_formats import WHOLE, Content, content_of, is_blank, read, to_numbers
 from spark_dl_ml._data.table_spellings import folded, merge_spellings
+from spark_dl_ml._data.table_text import AsText, holds_sentences
 from spark_dl_ml._errors import DataError
 
 _BINS = 32
@@ -44,6 +45,8 @@ class EncodingLearner:
     manifest: Manifest
     categorical: set[str]
     """The columns that the user has called categories."""
+    texts: set[str] | None
+    """The columns to read as text. None for those that hold sentences."""
     hides_categories: bool
     """Whether the network trains index 0 by itself, by hiding categories from some rows."""
     keeps_ids: bool
@@ -55,12 +58,13 @@ class EncodingLearner:
             raise UselessColumn("empty")
         if kind != "array" and extent.is_one_value and not extent.nulls:
             raise UselessColumn("constant")
-        if (
-            kind == "string"
-            and column.name not in self.categorical
-            and (content := content_of(column.name, self._cells(column), [*self._counts(column)]))
-        ):
-            return self._as_numbers(column, kind, content)
+        if column.name in (self.texts or ()):
+            return self._as_text(column)
+        if kind == "string" and column.name not in self.categorical:
+            if content := content_of(column.name, self._cells(column), [*self._counts(column)]):
+                return self._as_numbers(column, kind, content)
+            if self.texts is None and holds_sentences(self._cells(column)):
+                return self._as_text(column)
         if column.encoded_as == "categories":
             return self._as_categories(column, kind)
         if kind in TIMES:
@@ -71,6 +75,11 @@ class EncodingLearner:
         order = [("counts", "descending"), ("values", "ascending")]
         commonest = self.manifest.profile.counts[column.key].sort_by(order)[:MOST_CATEGORIES]
         return dict(zip(*commonest.to_pydict().values(), strict=True))
+
+    def _as_text(self, column: Column) -> AsText:
+        if not (text := AsText.learn(column.name, self._cells(column))).terms:
+            raise UselessColumn("no word occurs twice")
+        return text
 
     def _as_categories(self, column: Column, kind: str) -> AsCategories:
         rows = count_rows(self.manifest.train)

@@ -100,6 +100,8 @@ def from_arrow(data_type: pa.DataType) -> types.DataType:
         if [field.name for field in data_type] == VectorUDT.sqlType().names:
             return VectorUDT()
         return types.StructType([types.StructField(f.name, from_arrow(f.type)) for f in data_type])
+    if pa.types.is_map(data_type):
+        return types.MapType(from_arrow(data_type.key_type), from_arrow(data_type.item_type))
     if pa.types.is_decimal(data_type):
         return types.DecimalType(data_type.precision, data_type.scale)
     if pa.types.is_timestamp(data_type):

@@ -14,7 +14,7 @@ from importlib_metadata import packages_distributions, version  # Python 3.10's 
 from mlflow.entities import Metric
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, Schema
-from mlflow.types.schema import AnyType, Array, Object, Property
+from mlflow.types.schema import AnyType, Array, Map, Object, Property
 
 from spark_dl_ml._cluster import versions
 from spark_dl_ml._data.arrays import is_list
@@ -91,6 +91,8 @@ def _to_mlflow(data_type: pa.DataType) -> Any:
         return Array(_to_mlflow(data_type.value_type))
     if pa.types.is_struct(data_type):
         return Object([Property(field.name, _to_mlflow(field.type)) for field in data_type])
+    if pa.types.is_map(data_type):
+        return Map(_to_mlflow(data_type.item_type))
     kinds = (
         (pa.types.is_floating, DataType.double),
         (pa.types.is_integer, DataType.long),

@@ -19,7 +19,7 @@ from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import by_name, from_arrow
 from spark_dl_ml._ml.params.groups import OutputParams, PredictStepParams
 from spark_dl_ml._network.framework import Framework
-from spark_dl_ml._network.heads import UNNAMED, Head, prefix
+from spark_dl_ml._network.heads import UNNAMED, Head, prefix, typed_heads
 from spark_dl_ml._predict.loaded_network import NetworkSpec
 from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan
 from spark_dl_ml._predict.steps import PredictStep
@@ -65,13 +65,13 @@ def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> Scori
 
 def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
     """Choose the type that the UDF returns. Where that cannot be `vectors`, they are arrays."""
-    if output.data_type is not None:
-        return from_arrow(output.data_type)
     holds = output.head.holds(output.role)
-    if holds == "double":
-        return types.DoubleType()
     if holds == "vector" and vectors:
         return VectorUDT()
+    if output.data_type is not None:
+        return from_arrow(output.data_type)
+    if holds == "double":
+        return types.DoubleType()
     return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
 
 
@@ -132,8 +132,7 @@ def predict_step_of(params: PredictStepParams, framework: Framework) -> PredictS
         if params.getOutputSchema():
             raise ConfigError("outputSchema is set, but predictStep is not. Set it too.")
         return None
-    fields = params._step_fields or fields_of(schema)
-    heads = tuple(Head(key=name, shape=(), data_type=data_type) for name, data_type in fields)
+    heads = tuple(params._step_heads or typed_heads(fields_of(schema)))
     return PredictStep(framework.pickler.dumps(function, "predictStep"), schema, heads)
 
 

@@ -1,4 +1,4 @@
-"""Learning curves and importances, with matplotlib."""
+"""Learning curves, importances and forecasts, with matplotlib."""
 
 import math
 from collections.abc import Sequence
@@ -46,6 +46,15 @@ def plot_importances(importances: pd.DataFrame, ax: "Axes | None") -> "Axes":
     ax, upwards = ax or _new_axes(), importances[::-1]
     ax.barh(upwards["feature"], upwards["importance"], xerr=upwards["std"])
     ax.set(xlabel="growth of the error when the column is shuffled")
+    return ax
+
+
+def plot_contributions(shares: pd.Series, base: float, top: int, ax: "Axes | None") -> "Axes":
+    ax, shares = ax or _new_axes(), shares.sort_values(key=abs, ascending=False)
+    rest = {f"the other {len(shares) - top}": shares[top:].sum()} if len(shares) > top else {}
+    upwards = pd.Series(shares[:top].to_dict() | rest)[::-1]
+    ax.barh(upwards.index, upwards, color=["C0" if each >= 0 else "C3" for each in upwards])
+    ax.set(xlabel=f"contribution, from the base of {base:.4g} to {base + shares.sum():.4g}")
     return ax
 
 

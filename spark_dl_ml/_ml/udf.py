@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession, functions, types
 
 from spark_dl_ml._cluster import context, versions
 from spark_dl_ml._cluster.executors import resources_of
-from spark_dl_ml._data.arrays import is_list
+from spark_dl_ml._data.arrays import is_list, to_python
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._frames.spark_types import expressions
 from spark_dl_ml._ml.outputs import finish, udf_type
@@ -166,7 +166,7 @@ def _to_pandas(values: pa.Array) -> Any:
     if is_list(values.type) and pd.__version__.startswith("1."):  # It would make a matrix of them.
         return pd.Series(list(values.to_numpy(zero_copy_only=False)), dtype=object)
     if values.null_count or not pa.types.is_primitive(leaves.type):  # Spark cannot convert these.
-        return pd.Series(values.to_pylist(), dtype=object)
+        return pd.Series(to_python(values), dtype=object)
     return pd.arrays.ArrowExtensionArray(values)
 
 

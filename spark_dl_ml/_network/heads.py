@@ -1,6 +1,6 @@
 """A network's outputs: what each means, and which columns it becomes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from math import prod
@@ -36,7 +36,7 @@ class Head:
     class_values: tuple[Any, ...] | None = None
     """The label's own values, if the fit has indexed them."""
     is_layer: bool = False
-    """Whether it is `outputLayer`, whose raw values become a Vector."""
+    """Whether its raw values become a Vector, as those of `outputLayer` do."""
     data_type: pa.DataType | None = None
     """Its type in `outputSchema`, if `predictStep` returns it. A `key` is then its column."""
 
@@ -100,7 +100,8 @@ class Head:
         return ("prediction",)
 
     def holds(self, role: Role) -> Literal["double", "vector", "array<double>", "array<float>"]:
-        if role != "prediction" or self.is_layer or (self.task == "regression" and self.size > 1):
+        is_wide = self.is_layer or (self.task == "regression" and self.size > 1)
+        if role in ("rawPrediction", "probability") or (role == "prediction" and is_wide):
             return "vector"
         if self.task == "raw":
             return "array<float>"
@@ -158,6 +159,11 @@ class Head:
     @property
     def uses_threshold(self) -> bool:
         return self.task == "multilabel" or (self.task == "classification" and self.width == 2)
+
+
+def typed_heads(fields: Iterable[tuple[str, pa.DataType]]) -> list[Head]:
+    """Describe the results of a `predictStep`, from their names and types."""
+    return [Head(key=name, shape=(), data_type=data_type) for name, data_type in fields]
 
 
 def prefix(head: Head, heads: Sequence[Head]) -> str:

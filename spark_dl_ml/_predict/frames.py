@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import is_list, with_leaves
+from spark_dl_ml._data.arrays import is_list, to_python, with_leaves
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import from_cells
 from spark_dl_ml._errors import DataError
@@ -106,4 +106,4 @@ def _to_cells(values: pa.Array) -> Any:
         return np.where(np.isnan(numbers), None, numbers) if np.isnan(numbers).any() else numbers
     if pa.types.is_primitive(values.type) and not values.null_count:
         return values.to_numpy(zero_copy_only=False)
-    return np.fromiter(values.to_pylist(), object, len(values))
+    return np.fromiter(to_python(values), object, len(values))

@@ -159,9 +159,9 @@ def _column(output: OutputColumn, values: Any) -> pa.Array:
 
 def _filler(output: OutputColumn, rows: int) -> pa.Array:
     """Stand in for invalid rows. Spark cannot take a null list from an Arrow-backed Series."""
-    if output.data_type is not None:
-        return pa.nulls(rows, output.data_type)
     holds = output.head.holds(output.role)
+    if output.data_type is not None and holds != "vector":
+        return pa.nulls(rows, output.data_type)
     shape = (rows,) if holds == "double" else (rows, 0)
     return _to_arrow(np.zeros(shape, np.float32 if holds == "array<float>" else np.float64))
 

@@ -105,7 +105,10 @@ def _is_number(data_type: pa.DataType) -> bool:
     return pa.types.is_integer(data_type) or pa.types.is_floating(data_type)
 
 
-def _typed(values: Any, wanted: pa.DataType, rows: int) -> pa.Array:
+def _typed(values: Any, wanted: pa.DataType | None, rows: int) -> Any:
+    is_arrow = isinstance(values, pa.Array)
+    if wanted is None or (is_arrow and (len(values), values.type) == (rows, wanted)):
+        return values
     is_sequence = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
     if not is_sequence or len(values) != rows:
         raise ValueError("It needs an entry for each row")

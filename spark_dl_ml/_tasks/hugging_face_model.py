@@ -13,7 +13,7 @@ from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import FeatureParams, ModelOnlyParams, OutputParams
 from spark_dl_ml._ml.params.unused import warn_if_set
-from spark_dl_ml._network.heads import UNNAMED, Head
+from spark_dl_ml._network.heads import UNNAMED, Head, typed_heads
 from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams
 from spark_dl_ml._tasks.pretrained import (
     EMBED_IMAGE,
@@ -116,7 +116,7 @@ class HuggingFaceModel(stubs.HuggingFaceModel, ModelByName, HuggingFaceParams):
         else:
             warn_if_set(self, ["candidateLabels", "hypothesisTemplate"], f"for task {task!r}")
         if task == TAGS:
-            scorer.setPredictStep(helper.find)._step_fields = [(UNNAMED, _ENTITIES)]
+            scorer.setPredictStep(helper.find)._step_heads = typed_heads([(UNNAMED, _ENTITIES)])
         if task == SPEECH:
             scorer.setParams(predictStep=helper.transcribe, outputSchema="string")
         if task in (TAGS, SPEECH):  # Their inputs' size says nothing of the network's memory.
@@ -151,7 +151,7 @@ def _tag_words(scorer: TorchModel, tokenizer: Any) -> None:
     tags = list(scorer._network.class_names)
     tokenize = Tokenize(tokenizer, labels="tags of the words", tags=tags)
     scorer.setParams(preprocess=tokenize, predictStep=tokenize.tagWords)
-    scorer._step_fields = [(UNNAMED, pa.list_(pa.string()))]
+    scorer._step_heads = typed_heads([(UNNAMED, pa.list_(pa.string()))])
 
 
 def _load(source: Pretrained, task: str | None) -> Loaded:

@@ -34,7 +34,7 @@ _VALUES_AT_ONCE = 1 << 22
 _LEAST_PROBABILITY = 1e-15
 _ENCODED = tuple(
     Column(name=name, key=name, kind="array", dtype=dtype, depth=1)
-    for name, dtype in (("numbers", "float32"), ("categories", "int64"))
+    for name, dtype in (("numbers", "float32"), ("categories", "int64"), ("terms", "int32"))
 )
 
 
@@ -83,7 +83,8 @@ def by_permutation(
     scoring = plan_for_tasks([scorer], scorer, dataset)
     (spec,) = scoring.networks
     assert spec.features.preprocess is not None
-    encoded = replace(spec, features=Features(tuple(zip(_ENCODED)), None, spec.features.types))
+    inputs = tuple(zip(_ENCODED[: len(model._inputs) or 2]))
+    encoded = replace(spec, features=Features(inputs, None, spec.features.types))
     measurement = _Measurement(
         open_predictor=udf.opener(dataset.sparkSession, replace(scoring, networks=(encoded,))),
         encode=spec.features.preprocess,
@@ -172,7 +173,7 @@ def _measure_task(measurement: _Measurement, task: jobs.Task) -> _Totals:
 
 
 def _encode(measurement: _Measurement, batch: pa.RecordBatch) -> Iterator[tuple[np.ndarray, ...]]:
-    """Yield the valid rows in groups: their places in the batch, their numbers and categories."""
+    """Yield the valid rows in groups: their places in the batch, and what they encode to."""
     encode = measurement.encode
     rows = clean(batch, encode.columns, drop_invalid=False)
     if measurement.drops_invalid:
@@ -187,7 +188,7 @@ def _losses(
     predict: Predictor, inputs: list[np.ndarray], label: np.ndarray, classifies: bool
 ) -> np.ndarray:
     lists = [list_array(pa.array(x.ravel()), np.full(len(x), x.shape[1])) for x in inputs]
-    slices = predict([pa.RecordBatch.from_arrays(lists, [each.key for each in _ENCODED])])
+    slices = predict([pa.RecordBatch.from_arrays(lists, [c.key for c in _ENCODED[: len(lists)]])])
     output = pa.concat_arrays([column for _, column in slices])
     if not classifies:
         return (output.to_numpy() - label) ** 2

@@ -1,20 +1,18 @@
-"""The tabular stages, which take a table as it is."""
+"""The tabular estimators, which take a table as it is."""
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
-import pandas as pd
-from pyspark.sql import DataFrame, types
+from pyspark.sql import types
 
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
-from spark_dl_ml._ml import plots
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
-from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
+from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import (
     EpochParams,
     LabelParams,
@@ -24,44 +22,29 @@ from spark_dl_ml._ml.params.groups import (
     StepParams,
 )
 from spark_dl_ml._tasks.base import TaskEstimator
-from spark_dl_ml._tasks.importances import by_permutation
-from spark_dl_ml._torch.model import TorchModel
+from spark_dl_ml._tasks.quantiles import QuantileParams
+from spark_dl_ml._tasks.tabular_model import (
+    PredictedLabelParams,
+    TableLabelParams,
+    TabularClassifierModel,
+    TabularModel,
+    TabularRegressorModel,
+)
 from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml.preprocess import EncodeTable
 
-__all__ = [
-    "TabularClassifier",
-    "TabularClassifierModel",
-    "TabularRegressor",
-    "TabularRegressorModel",
-]
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+__all__ = ["TabularClassifier", "TabularRegressor"]
 
 _VALIDATION_FRACTION = 0.1
 _EPOCHS = 40
+_EMBEDDING_RATE = 4
 _STEPS_PER_PASS = 64
 # Where 40 passes would be more rows than this, there are fewer, but no fewer than _LEAST_PASSES.
 _ROWS_TO_SEE = 600_000
 _LEAST_PASSES = 2
 _LEAST_EPOCHS = 10
 _VALIDATION_ROWS = 20_000
-
-
-class TableLabelParams(stubs.TableLabelParams, HasParams):
-    """TabularClassifier, TabularRegressor and their Models"""
-
-    labelCol = AutoParam(
-        "What to predict. Classes are strings, booleans or whole numbers.", to.text, "label"
-    )
-
-
-class PredictedLabelParams(stubs.PredictedLabelParams, HasParams):
-    """TabularClassifier and its Model"""
-
-    predictedLabelCol = OutputParams.predictedLabelCol.with_default("predictedLabel")
 
 
 class TabularParams(stubs.TabularParams, TableLabelParams, RecoveryParams):
@@ -77,6 +60,10 @@ class TabularParams(stubs.TabularParams, TableLabelParams, RecoveryParams):
         "Columns of numbers, or of strings that look like them, which are ids or codes.",
         to.list_of(to.text, empty=True),
         [],
+    )
+    textCols = AutoParam(
+        "Columns of strings whose words are read. If unset, those that hold sentences.",
+        to.list_of(to.text, empty=True),
     )
     modelParams = AutoParam(
         "The network's hidden=(32, 32), members=8 and embeddingSize=8.", to.keywords, {}
@@ -117,51 +104,6 @@ class ClassifierParams(PredictedLabelParams):
     threshold = OutputParams.threshold
     thresholds = OutputParams.thresholds
     labelIndexCol = OutputParams.labelIndexCol
-
-
-class TabularModel(TorchModel, TableLabelParams):
-    """Scores a raw table, and measures which of its columns matter."""
-
-    def featureImportances(
-        self,
-        dataset: DataFrame,
-        *,
-        weightCol: str | None = None,
-        repeats: int = 3,
-        maxRows: int = 100_000,
-        seed: int = 0,
-    ) -> pd.DataFrame:
-        """Measure on the cluster how much the error grows when a column's values are shuffled.
-
-        The result has `feature`, `importance` and its `std` over the `repeats`, most important
-        first. The error is log loss or RMSE, on at most `maxRows` random rows that have a label.
-        """
-        if not self._heads:
-            raise ConfigError(f"{type(self).__name__} has no network. Fit an estimator for one.")
-        return by_permutation(self, dataset, weightCol, repeats, maxRows, seed)
-
-    def plotImportances(
-        self, data: DataFrame | pd.DataFrame, top: int = 20, ax: "Axes | None" = None
-    ) -> "Axes":
-        """Plot the `top` columns, of rows to measure on or of what `featureImportances` gave."""
-        importances = data if isinstance(data, pd.DataFrame) else self.featureImportances(data)
-        return plots.plot_importances(importances[:top], ax)
-
-
-class TabularClassifierModel(stubs.TabularClassifierModel, PredictedLabelParams, TabularModel):
-    """What `TabularClassifier.fit` returns: a `TorchModel` that also adds `predictedLabel`.
-
-    >>> model.transform(new).select("predictedLabel", "probability")
-    >>> model.featureImportances(test)
-    """
-
-
-class TabularRegressorModel(TabularModel):
-    """What `TabularRegressor.fit` returns: a `TorchModel` that takes the raw columns.
-
-    >>> model.transform(new).select("prediction")
-    >>> model.featureImportances(test)
-    """
 
 
 class _TableTrainer(TorchEstimator):
@@ -220,7 +162,7 @@ class TabularEstimator(TaskEstimator[T], TabularParams, Generic[T]):
             preprocess=EncodeTable(self.getCategoricalCols()),
             optimizer="adamw",
             optimizerParams={"betas": [0.9, 0.95], "weight_decay": 0.02},
-            learningRateFactors={"embed_*": 4},
+            learningRateFactors={"embed_*": _EMBEDDING_RATE},
             lrScheduler="linear",
             warmup=0.1,
             handleInvalid="keep",  # A fit drops the rows without a label or a weight.
@@ -230,9 +172,22 @@ class TabularEstimator(TaskEstimator[T], TabularParams, Generic[T]):
             trainer.setValidationFraction(_VALIDATION_FRACTION)
         trainer._excluded_columns = self.getExcludeCols()
         trainer._indexes_classes = self._task == "classification"
+        trainer._text_columns = self.getTextCols()
+        for name in self.getTextCols() or ():
+            self._check_text_column(name, schema)
+
+    def _check_text_column(self, name: str, schema: Schema) -> None:
+        if (kind := schema.type_of(name, "textCols")) != types.StringType():
+            raise DataError(f"textCols names {name!r}, of type {kind.simpleString()}. Cast it.")
+        others = [*self.getCategoricalCols(), *self.getExcludeCols(), self.getLabelCol()]
+        features = set(map(schema.fold, self.getFeaturesCols() or [name]))
+        if schema.fold(name) not in features - set(map(schema.fold, others)):
+            raise ConfigError(f"textCols has {name!r}, which is a category, or is no feature.")
 
     def _make_model(self, fit: Fit) -> T:
-        return super()._make_model(fit)._set(handleInvalid=self.getHandleInvalid())
+        model = super()._make_model(fit)
+        own = ("handleInvalid", "contributionsCol", "quantilesCol", "quantileProbabilities")
+        return model._set(**{name: self.getOrDefault(name) for name in own if self.hasParam(name)})
 
 
 class TabularClassifier(
@@ -250,7 +205,9 @@ class TabularClassifier(
     _task = "classification"
 
 
-class TabularRegressor(stubs.TabularRegressor, TabularEstimator[TabularRegressorModel]):
+class TabularRegressor(
+    stubs.TabularRegressor, TabularEstimator[TabularRegressorModel], QuantileParams
+):
     """Learns to predict a number from a raw table, with its strings, nulls and dates.
 
     It needs no other stage and no tuning. `explainParams()` lists the Params.
@@ -269,3 +226,9 @@ class TabularRegressor(stubs.TabularRegressor, TabularEstimator[TabularRegressor
                 "classes use TabularClassifier."
             )
         super()._set_up(trainer, schema)
+        if self.getQuantilesCol() or self.isSet(self.quantileProbabilities):
+            from spark_dl_ml.models._table_ranges import TabularRanges, train_step
+
+            sizes = self.getModelParams() | {"probabilities": self.getQuantileProbabilities()}
+            trainer.setParams(model=TabularRanges, modelParams=sizes, trainStep=train_step)
+            trainer.setLearningRateFactors({"*.embed_*": _EMBEDDING_RATE})

@@ -17,7 +17,7 @@ from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.unused import warn_if_set
-from spark_dl_ml._network.heads import UNNAMED
+from spark_dl_ml._network.heads import UNNAMED, typed_heads
 from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams
 from spark_dl_ml._tasks.pretrained import GENERATE
 from spark_dl_ml._torch.model import TorchModel
@@ -165,7 +165,7 @@ class TextGenerator(stubs.TextGenerator, ModelByName, GenerationParams):
             widens=self.isSet(self.model),
         )
         scorer.setParams(preprocess=prompts, predictStep=step, predictionCol=None)
-        scorer._step_fields = fields
+        scorer._step_heads = typed_heads(fields)
 
     def _answer_form(self) -> tuple[Any, list[tuple[str, Any]], list[str] | None]:
         """Return the answer's type, the output's fields, and the column for a whole answer."""

@@ -119,6 +119,7 @@ def _train(
                 feeds_all=job.owns_loop,
                 prefetches=not shares_rows,
                 threads=rank.loader_threads,
+                is_reread=config.steps(setup.rows) * config.batch_size >= 3 * setup.rows,
             )
             return stack.enter_context(closing(shard))
 

@@ -47,12 +47,14 @@ class Shard:
         feeds_all: bool = False,
         prefetches: bool = True,
         threads: int = 1,
+        is_reread: bool = False,
     ) -> None:
         """`total` is that of all ranks' rows, and `tables` are this rank's.
 
         With `feeds_all` every step has a row for every rank, as a loop that is not ours
         needs. With `prefetches` it calls `preprocess` on a thread, whose random draws mix with the
-        step's. `threads` serve only a `preprocess` that is thread-safe.
+        step's. `threads` serve only a `preprocess` that is thread-safe. If the shard `is_reread`
+        often, the results of `preprocess` are worth keeping.
         """
         is_safe = collator.preprocess is not None and collator.preprocess.is_thread_safe
         self._threads, self._prefetches = threads if is_safe else 1, prefetches or is_safe
@@ -67,7 +69,12 @@ class Shard:
         self._largest_batch = max(_ACCELERATOR_SPAN_BYTES, memory_limit // 4)
         size = total.bytes // world
         self._buffer = shuffle_buffer.make_buffer(tables, size, memory_limit, self._random(epoch=0))
-        self._resident = self._move_to(accelerator, memory_limit) if accelerator else None
+        self._put = accelerator.put if accelerator else np.asarray
+        self._resident: Batch | None = None
+        if accelerator:  # Most of its memory is left to the network.
+            self._convert_all(min(memory_limit // 2, accelerator.free_bytes() // 4))
+        elif is_reread and collator.preprocess:  # For a moment the results are held twice.
+            self._convert_all(min(memory_limit - size, memory_limit // 2) // 2)
 
     def count_steps(self, batch_size: int) -> int:
         return sharding.count_steps(self.total_rows, batch_size, self._fewest)
@@ -78,7 +85,7 @@ class Shard:
             self.total_rows, batch_size, self._rank, self._world, self._fewest
         )
         skipped = sum(rows for rows, _ in islice(steps, skip))
-        spans = self._from_host if self._resident is None else self._from_device
+        spans = self._from_host if self._resident is None else self._from_resident
         for span, sizes in spans(steps, -(-batch_size // self._world), epoch, skipped):
             start = 0
             for rows, total_rows in sizes:
@@ -91,17 +98,14 @@ class Shard:
         if self._collator.pool:
             self._collator.pool.shutdown()
 
-    def _move_to(self, accelerator: Accelerator, memory_limit: int) -> Batch | None:
-        """Put all the rows on the device, if they leave most of its memory to the network."""
-        size = (
-            sharding.share(self.total_rows, self._rank, self._world) * self._collator.bytes_per_row
-        )
-        fits = size <= min(memory_limit // 2, accelerator.free_bytes() // 4)
-        if not self._collator.is_by_row or not fits or self._buffer.whole is None:
-            return None
-        resident = self._collator.convert(self._buffer.whole).map(partial(moved, accelerator.put))
-        self._buffer.close()
-        return resident
+    def _convert_all(self, room: int) -> None:
+        """Convert all the rows once, and keep them on the device, if there is room."""
+        rows = sharding.share(self.total_rows, self._rank, self._world)
+        fits = rows * self._collator.bytes_per_row <= room
+        if self._collator.is_by_row and fits and self._buffer.whole is not None:
+            whole = self._collator.convert(self._buffer.whole)
+            self._resident = whole.map(partial(moved, self._put))
+            self._buffer.close()
 
     def _spans(self, steps: Iterator[tuple[int, int]], batch_rows: int) -> Iterator[Sizes]:
         """Group the steps whose rows are converted at once."""
@@ -110,13 +114,12 @@ class Shard:
         while sizes := list(islice(steps, max(1, at_once) if self._collator.is_by_row else 1)):
             yield sizes
 
-    def _from_device(
+    def _from_resident(
         self, steps: Iterator[tuple[int, int]], batch_rows: int, epoch: int, skip: int
     ) -> Iterator[tuple[Batch, Sizes]]:
         """Yield an epoch's spans after so many rows, in the order that `_from_host` would."""
-        assert self._accelerator is not None
         assert self._resident is not None
-        left = self._accelerator.put(_order(self._resident.rows, self._random(epoch))[skip:])
+        left = self._put(_order(self._resident.rows, self._random(epoch))[skip:])
         for sizes in self._spans(steps, batch_rows):
             chosen, left = left[: _count(sizes)], left[_count(sizes) :]
             yield self._resident.map(itemgetter(chosen)).map(expanded), sizes

@@ -1,7 +1,7 @@
 """The network of `TabularClassifier` and `TabularRegressor`, and its training step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,13 +17,19 @@ _HIDDEN_ROWS = 3
 # The moving average reaches back over about this share of the steps so far.
 _AVERAGED_SHARE = 1 / 8
 _LEAST_RELATIVE_SPREAD = 1e-4
+_HIDDEN_TERMS = 0.3
+# Most terms say nothing of the label, so their prior is so many times narrower in variance.
+_TERM_PRIOR = 4
+
+Weights = dict[str, Tensor]
 
 
 class TabularEnsemble(nn.Module):
     """Small MLPs side by side, over shared embeddings of what `EncodeTable` gives.
 
-    A number's embedding is piecewise linear between its quantiles. Training hides some categories,
-    which teaches it the unseen ones. Outside training it uses a moving average of its weights.
+    A number's embedding is piecewise linear between its quantiles, and a text's is the sum of its
+    terms', weighted by their rarity. Training hides some categories, which teaches it the unseen
+    ones. Outside training it uses a moving average of its weights.
 
     >>> TorchEstimator(model=TabularEnsemble, preprocess=EncodeTable(), loss="mse")
     """
@@ -40,6 +46,9 @@ class TabularEnsemble(nn.Module):
     hiding: Tensor
     label_scale: Tensor
     updates: Tensor
+    rarity: Tensor
+    texts: Sequence[tuple[int, int]] = ()
+    """For each column of text, the width of its input and where its terms' embeddings begin."""
 
     def __init__(
         self,
@@ -51,7 +60,7 @@ class TabularEnsemble(nn.Module):
         super().__init__()
         if "quantiles" not in data_summary["inputs"][0] or len(data_summary["labels"]) != 1:
             raise ConfigError("TabularEnsemble needs one label, and preprocess=EncodeTable().")
-        (numbers, categories), (label,) = data_summary["inputs"], data_summary["labels"]
+        (numbers, categories, *texts), (label,) = data_summary["inputs"], data_summary["labels"]
         self.members, self.rows = members, data_summary["rows"]
         self.classifies = label["kind"] == "classes"
         self.is_scaled = label["kind"] == "values"
@@ -59,8 +68,11 @@ class TabularEnsemble(nn.Module):
         self.register_buffer("label_scale", torch.tensor(scale))
         self._embed_numbers(numbers["quantiles"], embeddingSize)
         self._embed_categories(categories["counts"], embeddingSize)
+        for each in texts:
+            self._embed_terms(each["shares"], each["widths"], embeddingSize)
 
-        width = (len(self.binned) + len(self.offsets)) * embeddingSize + len(self.plain)
+        embedded = len(self.binned) + len(self.offsets) + len(self.texts)
+        width = embedded * embeddingSize + len(self.plain)
         sizes = [*([hidden] if isinstance(hidden, int) else hidden), label["outputs"]]
         self.first = nn.Linear(width, members * sizes[0])
         self.weights = nn.ParameterList(
@@ -76,26 +88,76 @@ class TabularEnsemble(nn.Module):
             self.label_scale = torch.tensor(scale, dtype=torch.float64)
 
     def forward(
-        self, numbers: Tensor, categories: Tensor, *, with_members: bool = False
+        self, numbers: Tensor, categories: Tensor, *terms: Tensor, with_members: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Return the mean output, and `with_members` also each one's: (members, rows, outputs)."""
-        weights = self._weights()
-        embedded = self._embedded(numbers, categories, weights)
-        values = functional.linear(embedded, weights["first.weight"], weights["first.bias"])
-        values = values.unflatten(1, (self.members, -1)).transpose(0, 1)
+        weights = self.weights_in_use()
+        embedded = self.embed(weights, numbers, categories, *terms)
+        mean, members = self.later_layers(weights, self.first_layer(weights, embedded))
+        return (mean, members) if with_members else mean
+
+    def first_layer(self, weights: Weights, embedded: Tensor) -> Tensor:
+        """Return (units, rows). With the rows last, the members' small layers are quicker."""
+        return torch.addmm(weights["first.bias"][:, None], weights["first.weight"], embedded.T)
+
+    def later_layers(self, weights: Weights, values: Tensor) -> tuple[Tensor, Tensor]:
+        given = values.relu().unflatten(0, (self.members, -1))
         for index in range(len(self.weights)):
-            given = values.relu() if index == 0 else values
-            values = torch.baddbmm(weights[f"biases.{index}"], given, weights[f"weights.{index}"])
+            bias, weight = weights[f"biases.{index}"].mT, weights[f"weights.{index}"].mT
+            values = torch.baddbmm(bias, weight, given)
             if index < len(self.weights) - 1:
-                values = values.relu() + given if values.shape == given.shape else values.relu()
+                given = values.relu() + given if values.shape == given.shape else values.relu()
         values = values.to(self.label_scale.dtype)
+        if self.classifies:  # The logarithm of the mean probability.
+            return values.log_softmax(1).logsumexp(0).T - math.log(self.members), values.mT
+        values = values.mT
         if self.is_scaled:
             values = values * self.label_scale[1] + self.label_scale[0]
-        if self.classifies:  # The logarithm of the mean probability.
-            mean = values.log_softmax(2).logsumexp(0) - math.log(self.members)
-        else:
-            mean = values.mean(0)
-        return (mean, values) if with_members else mean
+        return values.mean(0), values
+
+    def embed(
+        self, weights: Weights, numbers: Tensor, categories: Tensor, *terms: Tensor
+    ) -> Tensor:
+        """Embed the numbers, the categories and the texts, and add the numbers that stay plain."""
+        binned = numbers.index_select(1, self.binned).clamp(self.ends[0], self.ends[1])
+        filled = (binned.T[:, None] - self.edges.mT).div_(self.widths.mT).clamp_(0, 1)
+        steps = weights["embed_bins"]
+        of_numbers = torch.baddbmm(-(self.usual @ steps).mT, steps.mT, filled).permute(2, 0, 1)
+        of_numbers = of_numbers.addcmul(binned[:, :, None], weights["embed_slopes"])
+        if self.training:
+            chance = self.hiding[categories + self.offsets]
+            categories = categories * (torch.rand_like(chance) > chance)
+        of_categories = functional.embedding(categories + self.offsets, weights["embed_categories"])
+        of_texts = self._of_texts(weights["terms"], *terms) if terms else []
+        plain = numbers.index_select(1, self.plain)
+        return torch.cat([of_numbers.flatten(1), of_categories.flatten(1), *of_texts, plain], 1)
+
+    def by_embedded_value(self, numbers: Any, categories: Any, texts: Any) -> Tensor:
+        """Given an index for each input, return that of each value that `embed` makes."""
+        numbers, others = map(self.binned.new_tensor, (numbers, [*categories, *texts]))
+        embedded = torch.cat([numbers[self.binned], others])
+        size = self.embed_slopes.shape[1]
+        return torch.cat([embedded.repeat_interleave(size), numbers[self.plain]])
+
+    def typical(self, weights: Weights) -> Tensor:
+        """Embed a row with the median numbers, each column's mean category, and empty texts."""
+        rows = (1 / self.hiding - 1 + 1e-6)[:, None]
+        tables = (weights["embed_categories"] * rows, rows)
+        parts = (each.tensor_split(self.offsets[1:].tolist()) for each in tables)
+        means = torch.stack([sums.sum(0) / n.sum() for sums, n in zip(*parts, strict=True)])
+        numbers = means.new_zeros(1, len(self.binned) + len(self.plain))
+        # Each column's category is then its own row of `means`.
+        categories = torch.arange(len(means), device=means.device) - self.offsets[None]
+        terms = [self.offsets.new_zeros(1, sum(width for width, _ in self.texts))]
+        with_means = weights | {"embed_categories": means}
+        return self.embed(with_means, numbers, categories, *terms * bool(self.texts))
+
+    def prior(self) -> Tensor:
+        """Return each row's part of a Gaussian prior on the embeddings."""
+        squares = self.embed_bins.square().sum() + self.embed_categories.square().sum()
+        return (
+            squares + (_TERM_PRIOR * self.terms.square().sum() if self.texts else 0)
+        ) / self.rows
 
     def _embed_numbers(self, quantiles: list[list[float]], size: int) -> None:
         binned = [place for place, edges in enumerate(quantiles) if edges]
@@ -124,21 +186,25 @@ class TabularEnsemble(nn.Module):
         self.register_buffer("hiding", _HIDDEN_ROWS / (_HIDDEN_ROWS + rows))
         self.embed_categories = nn.Parameter(torch.randn(len(rows), size) / 10)
 
-    def _embedded(self, numbers: Tensor, categories: Tensor, weights: dict[str, Tensor]) -> Tensor:
-        binned = numbers.index_select(1, self.binned).clamp(self.ends[0], self.ends[1])
-        filled = (binned.T[:, :, None] - self.edges).div_(self.widths).clamp(0, 1).sub_(self.usual)
-        of_numbers = torch.bmm(filled, weights["embed_bins"]).transpose(0, 1)
-        of_numbers = of_numbers + binned[:, :, None] * weights["embed_slopes"]
-        if self.training:
-            chance = self.hiding[categories + self.offsets]
-            categories = categories * (torch.rand_like(chance) > chance)
-        of_categories = functional.embedding(categories + self.offsets, weights["embed_categories"])
-        plain = numbers.index_select(1, self.plain)
-        return torch.cat([of_numbers.flatten(1), of_categories.flatten(1), plain], 1)
+    def _embed_terms(self, shares: list[list[float]], widths: list[int], size: int) -> None:
+        self.texts = list(zip(widths, accumulate(map(len, shares), initial=-1), strict=False))
+        self.register_buffer("rarity", 1 - torch.cat([torch.tensor(s) for s in shares]).log())
+        self.terms = nn.Parameter(torch.zeros(len(self.rarity), size))
 
-    def _weights(self) -> dict[str, Tensor]:
+    def _of_texts(self, table: Tensor, terms: Tensor) -> Iterator[Tensor]:
+        by_column = terms.split([width for width, _ in self.texts], 1)
+        for own, (_, offset) in zip(by_column, self.texts, strict=True):
+            rows, places = own.nonzero(as_tuple=True)
+            indices = own[rows, places] + offset
+            rarity = self.rarity[indices]
+            norms = rarity.new_zeros(len(own)).index_add_(0, rows, rarity.square()).sqrt()
+            weight = functional.dropout(rarity / norms[rows], _HIDDEN_TERMS, self.training)
+            parts = table.index_select(0, indices) * weight[:, None]
+            yield parts.new_zeros(len(own), table.shape[1]).index_add(0, rows, parts)
+
+    def weights_in_use(self) -> Weights:
         """In training, update the averages and return the parameters. Else return the averages."""
-        named: dict[str, Tensor] = dict(self.named_parameters())
+        named: Weights = dict(self.named_parameters())
         rate = 1 / (1 + _AVERAGED_SHARE * self.updates)
         averages = {name: self.get_buffer(_average_of(name)) for name in named}
         if not self.training:  # The last step has come after the last update.
@@ -151,22 +217,28 @@ class TabularEnsemble(nn.Module):
 
 
 def train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
+    inputs, label, _ = split_batch(network, batch)
+    return point_losses(network, *network(*inputs, with_members=True), label)
+
+
+def split_batch(network: Any, batch: tuple[Tensor, ...]) -> tuple[Sequence[Tensor], Tensor, Tensor]:
+    """Return the inputs, the label and the weight."""
+    label, *weight = batch[(count := 3 if network.texts else 2) :]
+    return batch[:count], label, weight[0] if weight else torch.ones_like(label)
+
+
+def point_losses(network: Any, mean: Tensor, members: Tensor, label: Tensor) -> Tensor:
     """Return each row's loss. Members train each by itself, but only their mean is validated."""
-    numbers, categories, label = batch[:3]
-    mean, members = network(numbers, categories, with_members=True)
     outputs = members if network.training else mean[None]
     if network.classifies:
-        labels = label[:, None].expand(-1, len(outputs))
-        by_member = functional.cross_entropy(outputs.permute(1, 2, 0), labels, reduction="none")
-        losses = by_member.mean(1)
+        labels = label.expand(len(outputs), -1)
+        losses = functional.cross_entropy(outputs.mT, labels, reduction="none").mean(0)
     else:
         losses = ((outputs[:, :, 0] - label) / network.label_scale[1]).square().mean(0)
     if not network.training:
         return losses
-    # A Gaussian prior on the embeddings. In a regression it weighs in relative to the noise.
-    squares = network.embed_bins.square().sum() + network.embed_categories.square().sum()
-    prior = squares / network.rows
-    return losses + prior * (1 if network.classifies else losses.detach())
+    # In a regression the prior weighs in relative to the noise.
+    return losses + network.prior() * (1 if network.classifies else losses.detach())
 
 
 def _is_huge_offset(mean: float, std: float) -> bool:

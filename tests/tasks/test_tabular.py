@@ -289,8 +289,9 @@ def test_every_param_has_an_effect():
         changes[name] = [Change(value, usual)]
     for name in changes:
         check(name, changes, result_of)
-    # The others go to the TorchEstimator as they are.
-    others = set(names(TabularClassifier, TabularRegressor)) - set(changes)
+    # test_tabular_outputs.py has these. The others go to the TorchEstimator as they are.
+    elsewhere = {"textCols", "contributionsCol", "quantilesCol", "quantileProbabilities"}
+    others = set(names(TabularClassifier, TabularRegressor)) - set(changes) - elsewhere
     assert others <= set(names(lambda: TabularClassifier._trainer_class()))
 
 

@@ -9,7 +9,7 @@ from pyspark.ml.param import Params
 
 from spark_dl_ml._data import encode_table
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.encode_table import AsCategories, EncodeTable, Encoding
+from spark_dl_ml._data.encode_table import AsCategories, AsNumbers, EncodeTable, Encoding
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._data.table_learning import (
@@ -90,6 +90,8 @@ def learn(
     warning = f"These columns are left out: {_listed(left_out)}."
     if "id-like" in left_out.values():
         warning += " To use whole numbers that look like ids, name them in featuresCols."
+        if params._text_columns is None:
+            warning += " To read strings as text, name them in textCols."
     return dry_run, replace(manifest, columns=selection.columns), [warning] if left_out else []
 
 
@@ -104,7 +106,9 @@ def _learn_features(
     if not (are_chosen := params.isSet("featuresCol") or params.isSet("featuresCols")):
         _refuse_copies(dry_run.selection, manifest)
     categorical = {schema.field(name, "").name for name in params.getPreprocess().categoricalCols}
-    learner = EncodingLearner(manifest, categorical, params._hides_categories, are_chosen)
+    given = params._text_columns
+    texts = None if given is None else {schema.field(name, "").name for name in given}
+    learner = EncodingLearner(manifest, categorical, texts, params._hides_categories, are_chosen)
     learned = {}
     for column in dry_run.features.columns:
         field = schema.field(column.name, "")
@@ -115,8 +119,10 @@ def _learn_features(
             continue
         if isinstance(encoding, AsCategories):
             encoding = replace(encoding, indexed_as=indexed_as(field))
-        elif encoding.type == "string":
+        elif isinstance(encoding, AsNumbers) and encoding.type == "string":
             log.info("The strings in %r are %s %s", column.name, encoding.holds, encoding.format)
+        elif encoding.type == "string":
+            log.info("Column %r is read as text (textCols)", column.name)
         learned[column] = encoding
     if not learned:
         raise _no_features(left_out)

@@ -335,8 +335,8 @@ class PredictStepParams(stubs.PredictStepParams, HasParams):
         to.text,
     )
 
-    _step_fields: Sequence[tuple[str, Any]] = ()
-    """Names and Arrow's types, which a task may give instead of `outputSchema`."""
+    _step_heads: Sequence[Head] = ()
+    """What a task may give instead of `outputSchema`. One without a type is the network's own."""
 
 
 class ModelOnlyParams(stubs.ModelOnlyParams, HasParams):
@@ -545,6 +545,8 @@ class EstimatorParams(
 
     # The tabular stages change these.
     _excluded_columns: Sequence[str] = ()
+    _text_columns: Sequence[str] | None = ()
+    """None for those that hold sentences."""
     _indexes_classes = False
     """Whether the label holds the classes themselves, and not their indices."""
     _hides_categories = False

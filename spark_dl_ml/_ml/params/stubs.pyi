@@ -1079,6 +1079,8 @@ class PredictedLabelParams:
 class TableLabelParams:
     def getLabelCol(self) -> str: ...
     def setLabelCol(self, value: str | None) -> Self: ...
+    def getContributionsCol(self) -> str: ...
+    def setContributionsCol(self, value: str | None) -> Self: ...
 
 class TabularParams:
     def getFeaturesCols(self) -> list[str]: ...
@@ -1087,6 +1089,8 @@ class TabularParams:
     def setExcludeCols(self, value: Sequence[str] | None) -> Self: ...
     def getCategoricalCols(self) -> list[str]: ...
     def setCategoricalCols(self, value: Sequence[str] | None) -> Self: ...
+    def getTextCols(self) -> list[str]: ...
+    def setTextCols(self, value: Sequence[str] | None) -> Self: ...
     def getModelParams(self) -> dict[str, Any]: ...
     def setModelParams(self, value: Mapping[str, Any] | None) -> Self: ...
     def getEpochs(self) -> int: ...
@@ -1132,9 +1136,11 @@ class TabularClassifier(HasParams):
         maxRestarts: int | None = 2,
         timeout: float | None = 600,
         labelCol: str | None = 'label',
+        contributionsCol: str | None = None,
         featuresCols: Sequence[str] | None = None,
         excludeCols: Sequence[str] | None = [],
         categoricalCols: Sequence[str] | None = [],
+        textCols: Sequence[str] | None = None,
         modelParams: Mapping[str, Any] | None = {},
         epochs: int | None = None,
         batchSize: int | None = None,
@@ -1174,9 +1180,11 @@ class TabularClassifier(HasParams):
         maxRestarts: int | None = ...,
         timeout: float | None = ...,
         labelCol: str | None = ...,
+        contributionsCol: str | None = ...,
         featuresCols: Sequence[str] | None = ...,
         excludeCols: Sequence[str] | None = ...,
         categoricalCols: Sequence[str] | None = ...,
+        textCols: Sequence[str] | None = ...,
         modelParams: Mapping[str, Any] | None = ...,
         epochs: int | None = ...,
         batchSize: int | None = ...,
@@ -1216,6 +1224,7 @@ class TabularClassifier(HasParams):
 
 class TabularClassifierModelKeywords(TypedDict, total=False):
     labelCol: str | None
+    contributionsCol: str | None
     outputLayer: str | None
     task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
     device: Literal['auto', 'cpu', 'cuda'] | None
@@ -1244,6 +1253,7 @@ class TabularClassifierModel(HasParams):
         *,
         model: Any = None,
         labelCol: str | None = 'label',
+        contributionsCol: str | None = None,
         outputLayer: str | None = None,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'raw',
         device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
@@ -1270,6 +1280,7 @@ class TabularClassifierModel(HasParams):
         self,
         *,
         labelCol: str | None = ...,
+        contributionsCol: str | None = ...,
         outputLayer: str | None = ...,
         task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
         device: Literal['auto', 'cpu', 'cuda'] | None = ...,
@@ -1293,18 +1304,28 @@ class TabularClassifierModel(HasParams):
         preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
     ) -> Self: ...
 
+class QuantileParams:
+    def getQuantileProbabilities(self) -> list[float]: ...
+    def setQuantileProbabilities(self, value: Sequence[float] | None) -> Self: ...
+    def getQuantilesCol(self) -> str: ...
+    def setQuantilesCol(self, value: str | None) -> Self: ...
+
 class TabularRegressor(HasParams):
     def __init__(
         self,
         *,
+        quantileProbabilities: Sequence[float] | None = [0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99],
+        quantilesCol: str | None = None,
         checkpointPath: str | PathLike[str] | None = None,
         forceResume: bool | None = False,
         maxRestarts: int | None = 2,
         timeout: float | None = 600,
         labelCol: str | None = 'label',
+        contributionsCol: str | None = None,
         featuresCols: Sequence[str] | None = None,
         excludeCols: Sequence[str] | None = [],
         categoricalCols: Sequence[str] | None = [],
+        textCols: Sequence[str] | None = None,
         modelParams: Mapping[str, Any] | None = {},
         epochs: int | None = None,
         batchSize: int | None = None,
@@ -1332,14 +1353,18 @@ class TabularRegressor(HasParams):
     def setParams(
         self,
         *,
+        quantileProbabilities: Sequence[float] | None = ...,
+        quantilesCol: str | None = ...,
         checkpointPath: str | PathLike[str] | None = ...,
         forceResume: bool | None = ...,
         maxRestarts: int | None = ...,
         timeout: float | None = ...,
         labelCol: str | None = ...,
+        contributionsCol: str | None = ...,
         featuresCols: Sequence[str] | None = ...,
         excludeCols: Sequence[str] | None = ...,
         categoricalCols: Sequence[str] | None = ...,
+        textCols: Sequence[str] | None = ...,
         modelParams: Mapping[str, Any] | None = ...,
         epochs: int | None = ...,
         batchSize: int | None = ...,
@@ -1363,6 +1388,94 @@ class TabularRegressor(HasParams):
         memoryLimit: int | str | None = ...,
         logToMlflow: bool | None = ...,
         verbose: int | None = ...,
+    ) -> Self: ...
+
+class TabularRegressorModelKeywords(TypedDict, total=False):
+    labelCol: str | None
+    contributionsCol: str | None
+    outputLayer: str | None
+    task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None
+    device: Literal['auto', 'cpu', 'cuda'] | None
+    precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None
+    inferenceBatchSize: int | None
+    predictStep: Callable[..., Any] | None
+    outputSchema: str | None
+    predictionCol: str | None
+    probabilityCol: str | None
+    rawPredictionCol: str | None
+    predictedLabelCol: str | None
+    threshold: float | None
+    thresholds: Sequence[float] | None
+    labelIndexCol: str | None
+    handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None
+    errorCol: str | None
+    featuresCol: str | None
+    featuresCols: Sequence[str | Sequence[str]] | None
+    inputShapes: Sequence[Sequence[int] | None] | None
+    inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None
+    preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
+    quantileProbabilities: Sequence[float] | None
+    quantilesCol: str | None
+
+class TabularRegressorModel(HasParams):
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        labelCol: str | None = 'label',
+        contributionsCol: str | None = None,
+        outputLayer: str | None = None,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = 'raw',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = 'fp32',
+        inferenceBatchSize: int | None = None,
+        predictStep: Callable[..., Any] | None = None,
+        outputSchema: str | None = None,
+        predictionCol: str | None = 'prediction',
+        probabilityCol: str | None = 'probability',
+        rawPredictionCol: str | None = 'rawPrediction',
+        predictedLabelCol: str | None = None,
+        threshold: float | None = 0.5,
+        thresholds: Sequence[float] | None = None,
+        labelIndexCol: str | None = None,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = 'error',
+        errorCol: str | None = None,
+        featuresCol: str | None = 'features',
+        featuresCols: Sequence[str | Sequence[str]] | None = None,
+        inputShapes: Sequence[Sequence[int] | None] | None = None,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = None,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        quantileProbabilities: Sequence[float] | None = [0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99],
+        quantilesCol: str | None = None,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        labelCol: str | None = ...,
+        contributionsCol: str | None = ...,
+        outputLayer: str | None = ...,
+        task: Literal['auto', 'classification', 'multilabel', 'regression', 'raw'] | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        precision: Literal['auto', 'fp32', 'tf32', 'bf16', 'fp16', 'int8'] | None = ...,
+        inferenceBatchSize: int | None = ...,
+        predictStep: Callable[..., Any] | None = ...,
+        outputSchema: str | None = ...,
+        predictionCol: str | None = ...,
+        probabilityCol: str | None = ...,
+        rawPredictionCol: str | None = ...,
+        predictedLabelCol: str | None = ...,
+        threshold: float | None = ...,
+        thresholds: Sequence[float] | None = ...,
+        labelIndexCol: str | None = ...,
+        handleInvalid: Literal['error', 'skip', 'keep', 'pass'] | None = ...,
+        errorCol: str | None = ...,
+        featuresCol: str | None = ...,
+        featuresCols: Sequence[str | Sequence[str]] | None = ...,
+        inputShapes: Sequence[Sequence[int] | None] | None = ...,
+        inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
+        preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
+        quantileProbabilities: Sequence[float] | None = ...,
+        quantilesCol: str | None = ...,
     ) -> Self: ...
 
 class TextGeneratorKeywords(TypedDict, total=False):
