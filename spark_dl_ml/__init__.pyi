@@ -14,6 +14,10 @@ from spark_dl_ml._ml.search import HalvingSearch as HalvingSearch
 from spark_dl_ml._ml.search import HalvingSearchModel as HalvingSearchModel
 from spark_dl_ml._tasks.hugging_face_estimator import HuggingFaceEstimator as HuggingFaceEstimator
 from spark_dl_ml._tasks.hugging_face_model import HuggingFaceModel as HuggingFaceModel
+from spark_dl_ml._tasks.recommender import Recommender as Recommender
+from spark_dl_ml._tasks.recommender_model import RecommenderModel as RecommenderModel
+from spark_dl_ml._tasks.series_forecaster import SeriesForecaster as SeriesForecaster
+from spark_dl_ml._tasks.series_forecaster_model import SeriesForecasterModel as SeriesForecasterModel
 from spark_dl_ml._tasks.tabular import TabularClassifier as TabularClassifier
 from spark_dl_ml._tasks.tabular import TabularRegressor as TabularRegressor
 from spark_dl_ml._tasks.tabular_model import TabularClassifierModel as TabularClassifierModel

@@ -60,6 +60,9 @@ class Folder(ABC):
     def read_chunks(self, name: str) -> Content:
         return _joined(self._spark.read.schema(_CHUNKS).parquet(self._literal(name)), name)
 
+    def read_frame(self, name: str) -> DataFrame:
+        return self._spark.read.parquet(self._literal(name))
+
     def _literal(self, name: str) -> str:
         """Return the path with special characters escaped, as Spark's readers take patterns."""
         return re.sub(r"[][{}*?\\]", r"\\\g<0>", f"{self._path}/{name}")

@@ -93,7 +93,7 @@ def network_in(estimator: Any) -> BaseEstimator:
     if not last or not isinstance(last[0], BaseEstimator):
         raise ConfigError(
             "estimator must be a TorchEstimator, a KerasEstimator, or a Pipeline that ends in one. "
-            "A TabularClassifier or TabularRegressor will do too."
+            "The estimator of a task, such as TabularClassifier, will do too."
         )
     return last[0]
 
@@ -137,7 +137,8 @@ def prepare(
             if isinstance(estimator, Pipeline):
                 candidate.earlier, rows = fit_earlier(estimator, own)
             net = candidate.estimator = network._candidate(index, each)
-            if not any(map(net.getOrDefault, ("validationIndicatorCol", "validationFraction"))):
+            splits = [*filter(net.hasParam, ("validationIndicatorCol", "validationFraction"))]
+            if splits and not any(map(net.getOrDefault, splits)):
                 net._set(validationFraction=_VALIDATION_FRACTION)
             candidate.fit = net._prepare(rows, workspace)
             candidate.fit.logger.note_params({f"{p.parent}.{p.name}": v for p, v in own.items()})

@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
+from pyspark.sql import DataFrame
 from typing_extensions import Self
 
 from spark_dl_ml._cluster.folders import Folder, folder_at
@@ -36,6 +37,8 @@ class SavedStage:
     facts: dict[str, Any] = field(default_factory=dict)
     stages: dict[str, Any] = field(default_factory=dict)
     """Other stages, each saved by itself in a folder of this name."""
+    frames: dict[str, DataFrame] = field(default_factory=dict)
+    """Tables, each saved as Parquet in a folder of this name."""
     python: str = _PYTHON
 
     def check_python(self, file: str, remedy: str) -> None:
@@ -126,11 +129,14 @@ class _Writer(MLWriter):
             "inChunks": target.writes_chunks,
             "facts": contents.facts,
             "stages": {name: _public_name(type(each)) for name, each in contents.stages.items()},
+            "frames": list(contents.frames),
         }
 
         def save_stages(folder: str) -> None:
             for name, each in contents.stages.items():
                 each.write().save(f"{folder}/{name}")
+            for name, frame in contents.frames.items():
+                frame.write.parquet(f"{folder}/{name}")
 
         target.replace_with(json.dumps(metadata), contents.files, save_stages)
 
@@ -167,6 +173,7 @@ class StageReader(MLReader[P], Generic[P]):
                 name: resolve_name(cls).load(f"{path}/{name}")
                 for name, cls in metadata.get("stages", {}).items()
             },
+            frames={name: folder.read_frame(name) for name in metadata.get("frames", ())},
             python=metadata["pythonVersion"],
         )
         stage._restore(contents, **self._options)

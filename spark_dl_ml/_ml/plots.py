@@ -58,6 +58,18 @@ def plot_contributions(shares: pd.Series, base: float, top: int, ax: "Axes | Non
     return ax
 
 
+def plot_forecast(past: pd.DataFrame, future: pd.DataFrame, ax: "Axes | None") -> "Axes":
+    """Both frames begin with the time. Then come the label, or the forecast and its two bounds."""
+    ax, (time, label) = ax or _new_axes(), past.columns
+    ahead, forecast, low, high = (future[name] for name in future)
+    ax.plot(past[time], past[label], color="0.3", label=label)
+    ax.plot(ahead, forecast, color="C0", marker=".", label="forecast")
+    ax.fill_between(ahead, low, high, color="C0", alpha=0.2, label="80% range")
+    ax.set(xlabel=time)
+    ax.legend()
+    return ax
+
+
 def _new_axes() -> "Axes":
     require("matplotlib", "A plot")
     from matplotlib import pyplot

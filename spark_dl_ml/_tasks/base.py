@@ -18,11 +18,8 @@ from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
 
 
-class TaskModel(Model, Persistent):
-    """Holds a `TorchModel`, and scores with a copy of it that `_set_up` has prepared.
-
-    Only its own Params and the `TorchModel` that it holds are saved, and not what `_set_up` adds.
-    """
+class FittedTask(Model, Persistent):
+    """Holds a `TorchModel`. Only that and its own Params are saved."""
 
     @cached_property
     def _model(self) -> TorchModel:
@@ -36,6 +33,16 @@ class TaskModel(Model, Persistent):
     def getModel(self) -> Any:
         """Return a copy of the network, on the CPU."""
         return self._model.getModel()
+
+    def _contents(self) -> SavedStage:
+        return SavedStage(params=self._values_to_save(), stages={"model": self._model})
+
+    def _restore(self, contents: SavedStage) -> None:
+        self._model = contents.stages["model"]
+
+
+class TaskModel(FittedTask):
+    """Scores each row with a copy of its `TorchModel` that `_set_up` has prepared."""
 
     def predict(self, frame: Any) -> Any:
         """Score a pandas DataFrame or one row in this process, as `TorchModel.predict` does."""
@@ -59,12 +66,6 @@ class TaskModel(Model, Persistent):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return self._scorer(dataset).transform(dataset)
-
-    def _contents(self) -> SavedStage:
-        return SavedStage(params=self._values_to_save(), stages={"model": self._model})
-
-    def _restore(self, contents: SavedStage) -> None:
-        self._model = contents.stages["model"]
 
 
 M = TypeVar("M", bound=Model)

@@ -7,8 +7,10 @@ Pass the class as `model`: it is sized from the data, and `modelParams` takes it
 
 from spark_dl_ml.models._dense import MLP, NeuralCF, TabularNet
 from spark_dl_ml.models._forecaster import Forecaster
+from spark_dl_ml.models._history_encoder import HistoryEncoder
 from spark_dl_ml.models._pretrained import ImageEmbedder, OneLogit, TextEmbedder
 from spark_dl_ml.models._quantiles import Quantiles
+from spark_dl_ml.models._series_ensemble import SeriesEnsemble
 from spark_dl_ml.models._table import TabularEnsemble
 from spark_dl_ml.models._table_outputs import TabularOutputs
 from spark_dl_ml.models._table_ranges import TabularRanges
@@ -16,10 +18,12 @@ from spark_dl_ml.models._table_ranges import TabularRanges
 __all__ = [
     "MLP",
     "Forecaster",
+    "HistoryEncoder",
     "ImageEmbedder",
     "NeuralCF",
     "OneLogit",
     "Quantiles",
+    "SeriesEnsemble",
     "TabularEnsemble",
     "TabularNet",
     "TabularOutputs",

@@ -9,8 +9,8 @@ from spark_dl_ml._torch.gathering import gather
 
 # An error goes into the bin asinh(error * _SHARPNESS) * _DENSITY, so bins are finest around 0.
 _BINS, _DENSITY, _SHARPNESS = 2000, 200, 20
-# So many held-out rows move a quantile half of the way to where they would have it.
-_TRUSTED_ROWS = 30
+# Coverage that is off by so many standard errors is corrected by half: it may be chance.
+_DOUBTED_ERRORS = 2
 
 
 class Quantiles(nn.Module):
@@ -53,14 +53,17 @@ class Quantiles(nn.Module):
         bins = (errors.nan_to_num() * _SHARPNESS).asinh().mul(_DENSITY).round().clamp(-_BINS, _BINS)
         each = weights.flatten().expand(len(self.levels), -1)
         self.histogram.scatter_add_(1, bins.flatten(0, 1).T.long() + _BINS, each)
-        self.rows += len(errors)
+        self.rows += (weights > 0).sum(1).sqrt().sum()  # One row's labels err together.
 
     def shifts(self) -> Tensor:
         """Return what to add to each quantile, in the unit of the errors."""
         below = self.histogram.cumsum(1)
-        bins = torch.searchsorted(below, self.levels[:, None] * below[:, -1:])[:, 0] - _BINS
-        trust = self.rows / (self.rows + _TRUSTED_ROWS) * (below[:, -1] > 0)
-        return (bins / _DENSITY).sinh() / _SHARPNESS * trust
+        below = below / below[:, -1:].clamp_min(1e-30)
+        missed = self.levels - self.levels.clamp(below[:, _BINS - 1], below[:, _BINS])
+        by_chance = _DOUBTED_ERRORS**2 * self.levels * (1 - self.levels) / self.rows
+        wanted = self.levels - missed * by_chance / (missed.square() + by_chance)
+        bins = torch.searchsorted(below, wanted[:, None])[:, 0] - _BINS
+        return ((bins / _DENSITY).sinh() / _SHARPNESS).where(self.rows > 0, 0)
 
     def pick(self, quantiles: Tensor, probabilities: Sequence[float]) -> Tensor:
         """Undo any crossing along the last axis, and return the quantiles that are asked for."""

@@ -1072,6 +1072,268 @@ class HuggingFaceModel(HasParams):
     def getLabelCol(self) -> str: ...
     def setLabelCol(self, value: str | None) -> Self: ...
 
+class ClickParams:
+    def getUserCol(self) -> str: ...
+    def setUserCol(self, value: str | None) -> Self: ...
+    def getItemCol(self) -> str: ...
+    def setItemCol(self, value: str | None) -> Self: ...
+    def getTimeCol(self) -> str: ...
+    def setTimeCol(self, value: str | None) -> Self: ...
+    def getRatingCol(self) -> str: ...
+    def setRatingCol(self, value: str | None) -> Self: ...
+    def getExcludeSeen(self) -> bool: ...
+    def setExcludeSeen(self, value: bool | None) -> Self: ...
+    def getColdStartStrategy(self) -> str: ...
+    def setColdStartStrategy(self, value: Literal['nan', 'drop'] | None) -> Self: ...
+    def getPredictionCol(self) -> str: ...
+    def setPredictionCol(self, value: str | None) -> Self: ...
+    def getDevice(self) -> str: ...
+    def setDevice(self, value: Literal['auto', 'cpu', 'cuda'] | None) -> Self: ...
+
+class Recommender(HasParams):
+    def __init__(
+        self,
+        *,
+        userCol: str | None = 'user',
+        itemCol: str | None = 'item',
+        timeCol: str | None = None,
+        ratingCol: str | None = None,
+        excludeSeen: bool | None = True,
+        coldStartStrategy: Literal['nan', 'drop'] | None = 'nan',
+        predictionCol: str | None = 'prediction',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+        rank: int | None = 64,
+        regParam: float | None = 0.1,
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float | None = 0.008,
+        handleInvalid: Literal['error', 'skip'] | None = 'error',
+        seed: int | None = 0,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        userCol: str | None = ...,
+        itemCol: str | None = ...,
+        timeCol: str | None = ...,
+        ratingCol: str | None = ...,
+        excludeSeen: bool | None = ...,
+        coldStartStrategy: Literal['nan', 'drop'] | None = ...,
+        predictionCol: str | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+        rank: int | None = ...,
+        regParam: float | None = ...,
+        epochs: int | None = ...,
+        batchSize: int | None = ...,
+        learningRate: float | None = ...,
+        handleInvalid: Literal['error', 'skip'] | None = ...,
+        seed: int | None = ...,
+    ) -> Self: ...
+    def getRank(self) -> int: ...
+    def setRank(self, value: int | None) -> Self: ...
+    def getRegParam(self) -> float: ...
+    def setRegParam(self, value: float | None) -> Self: ...
+    def getEpochs(self) -> int: ...
+    def setEpochs(self, value: int | None) -> Self: ...
+    def getBatchSize(self) -> int: ...
+    def setBatchSize(self, value: int | None) -> Self: ...
+    def getLearningRate(self) -> float: ...
+    def setLearningRate(self, value: float | None) -> Self: ...
+    def getHandleInvalid(self) -> str: ...
+    def setHandleInvalid(self, value: Literal['error', 'skip'] | None) -> Self: ...
+    def getSeed(self) -> int: ...
+    def setSeed(self, value: int | None) -> Self: ...
+
+class RecommenderModel(HasParams):
+    def __init__(
+        self,
+        *,
+        userCol: str | None = 'user',
+        itemCol: str | None = 'item',
+        timeCol: str | None = None,
+        ratingCol: str | None = None,
+        excludeSeen: bool | None = True,
+        coldStartStrategy: Literal['nan', 'drop'] | None = 'nan',
+        predictionCol: str | None = 'prediction',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        userCol: str | None = ...,
+        itemCol: str | None = ...,
+        timeCol: str | None = ...,
+        ratingCol: str | None = ...,
+        excludeSeen: bool | None = ...,
+        coldStartStrategy: Literal['nan', 'drop'] | None = ...,
+        predictionCol: str | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+    ) -> Self: ...
+
+class QuantileParams:
+    def getQuantileProbabilities(self) -> list[float]: ...
+    def setQuantileProbabilities(self, value: Sequence[float] | None) -> Self: ...
+    def getQuantilesCol(self) -> str: ...
+    def setQuantilesCol(self, value: str | None) -> Self: ...
+
+class SeriesParams:
+    def getIdCols(self) -> list[str]: ...
+    def setIdCols(self, value: Sequence[str] | None) -> Self: ...
+    def getTimeCol(self) -> str: ...
+    def setTimeCol(self, value: str | None) -> Self: ...
+    def getLabelCol(self) -> str: ...
+    def setLabelCol(self, value: str | None) -> Self: ...
+    def getHorizon(self) -> int: ...
+    def setHorizon(self, value: int | None) -> Self: ...
+    def getFeaturesCols(self) -> list[str]: ...
+    def setFeaturesCols(self, value: Sequence[str] | None) -> Self: ...
+    def getMissingAs(self) -> float: ...
+    def setMissingAs(self, value: float | None) -> Self: ...
+    def getPredictionCol(self) -> str: ...
+    def setPredictionCol(self, value: str | None) -> Self: ...
+    def getDevice(self) -> str: ...
+    def setDevice(self, value: Literal['auto', 'cpu', 'cuda'] | None) -> Self: ...
+
+class SeriesForecaster(HasParams):
+    def __init__(
+        self,
+        *,
+        quantileProbabilities: Sequence[float] | None = [0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99],
+        quantilesCol: str | None = None,
+        idCols: Sequence[str] | None = [],
+        timeCol: str | None = 'time',
+        labelCol: str | None = 'label',
+        horizon: int | None = None,
+        featuresCols: Sequence[str] | None = [],
+        missingAs: float | None = None,
+        predictionCol: str | None = 'prediction',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+        checkpointPath: str | PathLike[str] | None = None,
+        forceResume: bool | None = False,
+        maxRestarts: int | None = 2,
+        timeout: float | None = 600,
+        numWorkers: int | None = 1,
+        coresPerWorker: int | None = None,
+        networkInterface: str | None = None,
+        storePath: str | PathLike[str] | None = None,
+        storageOptions: Mapping[str, Any] | None = {},
+        dataBackend: Literal['arrow', 'petastorm'] | None = 'arrow',
+        memoryLimit: int | str | None = None,
+        logToMlflow: bool | None = True,
+        verbose: int | None = 1,
+        frequency: str | int | None = None,
+        lookBack: int | None = None,
+        epochs: int | None = 10,
+        stepsPerEpoch: int | None = None,
+        batchSize: int | None = 256,
+        learningRate: float | None = 0.003,
+        seed: int | None = 0,
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        quantileProbabilities: Sequence[float] | None = ...,
+        quantilesCol: str | None = ...,
+        idCols: Sequence[str] | None = ...,
+        timeCol: str | None = ...,
+        labelCol: str | None = ...,
+        horizon: int | None = ...,
+        featuresCols: Sequence[str] | None = ...,
+        missingAs: float | None = ...,
+        predictionCol: str | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+        checkpointPath: str | PathLike[str] | None = ...,
+        forceResume: bool | None = ...,
+        maxRestarts: int | None = ...,
+        timeout: float | None = ...,
+        numWorkers: int | None = ...,
+        coresPerWorker: int | None = ...,
+        networkInterface: str | None = ...,
+        storePath: str | PathLike[str] | None = ...,
+        storageOptions: Mapping[str, Any] | None = ...,
+        dataBackend: Literal['arrow', 'petastorm'] | None = ...,
+        memoryLimit: int | str | None = ...,
+        logToMlflow: bool | None = ...,
+        verbose: int | None = ...,
+        frequency: str | int | None = ...,
+        lookBack: int | None = ...,
+        epochs: int | None = ...,
+        stepsPerEpoch: int | None = ...,
+        batchSize: int | None = ...,
+        learningRate: float | None = ...,
+        seed: int | None = ...,
+    ) -> Self: ...
+    def getFrequency(self) -> str | int: ...
+    def setFrequency(self, value: str | int | None) -> Self: ...
+    def getLookBack(self) -> int: ...
+    def setLookBack(self, value: int | None) -> Self: ...
+    def getEpochs(self) -> int: ...
+    def setEpochs(self, value: int | None) -> Self: ...
+    def getStepsPerEpoch(self) -> int: ...
+    def setStepsPerEpoch(self, value: int | None) -> Self: ...
+    def getBatchSize(self) -> int: ...
+    def setBatchSize(self, value: int | None) -> Self: ...
+    def getLearningRate(self) -> float: ...
+    def setLearningRate(self, value: float | None) -> Self: ...
+    def getSeed(self) -> int: ...
+    def setSeed(self, value: int | None) -> Self: ...
+
+class SeriesForecasterModel(HasParams):
+    def __init__(
+        self,
+        *,
+        quantileProbabilities: Sequence[float] | None = [0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99],
+        quantilesCol: str | None = None,
+        idCols: Sequence[str] | None = [],
+        timeCol: str | None = 'time',
+        labelCol: str | None = 'label',
+        horizon: int | None = None,
+        featuresCols: Sequence[str] | None = [],
+        missingAs: float | None = None,
+        predictionCol: str | None = 'prediction',
+        device: Literal['auto', 'cpu', 'cuda'] | None = 'auto',
+    ) -> None: ...
+    def setParams(
+        self,
+        *,
+        quantileProbabilities: Sequence[float] | None = ...,
+        quantilesCol: str | None = ...,
+        idCols: Sequence[str] | None = ...,
+        timeCol: str | None = ...,
+        labelCol: str | None = ...,
+        horizon: int | None = ...,
+        featuresCols: Sequence[str] | None = ...,
+        missingAs: float | None = ...,
+        predictionCol: str | None = ...,
+        device: Literal['auto', 'cpu', 'cuda'] | None = ...,
+    ) -> Self: ...
+
 class PredictedLabelParams:
     def getPredictedLabelCol(self) -> str: ...
     def setPredictedLabelCol(self, value: str | None) -> Self: ...
@@ -1303,12 +1565,6 @@ class TabularClassifierModel(HasParams):
         inputTypes: Sequence[Literal['float16', 'bfloat16', 'float32', 'float64', 'bool', 'uint8', 'int8', 'int16', 'int32', 'int64', 'string'] | None] | None = ...,
         preprocess: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = ...,
     ) -> Self: ...
-
-class QuantileParams:
-    def getQuantileProbabilities(self) -> list[float]: ...
-    def setQuantileProbabilities(self, value: Sequence[float] | None) -> Self: ...
-    def getQuantilesCol(self) -> str: ...
-    def setQuantilesCol(self, value: str | None) -> Self: ...
 
 class TabularRegressor(HasParams):
     def __init__(

@@ -39,7 +39,8 @@ class TorchLossTracker:
     @property
     def directions(self) -> dict[str, bool | None]:
         names = ["loss", *(f"{each}loss" for each in self.criterion.prefixes)]
-        figures = {name: False if name.endswith("loss") else None for name in self._figures.names}
+        known = {"loss": False, "ndcg": True}
+        figures = {name: known.get(name[-4:]) for name in self._figures.names}
         metrics = {name: m.greater_is_better for name, (_, m) in self._metrics.items()}
         return dict.fromkeys(names, False) | figures | metrics
 

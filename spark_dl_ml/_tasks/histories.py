@@ -1,0 +1,134 @@
+"""The base of the tasks that group a long table into histories: one for each user or series."""
+
+from collections.abc import Callable, Sequence
+from os import PathLike, fspath
+from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from spark_dl_ml._cluster import context, internals
+from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.fit.fit import Fit
+from spark_dl_ml._ml.fit.sources import FrameSource, Source
+from spark_dl_ml._ml.persistence import SavedStage
+from spark_dl_ml._network.heads import typed_heads
+from spark_dl_ml._tasks.base import FittedTask, TaskEstimator, pass_on
+from spark_dl_ml._torch.model import TorchModel
+from spark_dl_ml._torch.stages import TorchEstimator
+
+
+class HistoryModel(FittedTask):
+    """Owns a copy of the histories, as DataFrames."""
+
+    _frames: dict[str, DataFrame]
+    _facts: dict[str, Any]
+
+    def _frame(self, name: str) -> DataFrame:
+        if not hasattr(self, "_frames"):
+            raise ConfigError(f"{type(self).__name__} has no network. Fit an estimator for one.")
+        return self._frames[name]
+
+    def _own(self, frames: dict[str, DataFrame], facts: dict[str, Any]) -> None:
+        self._frames = {name: _materialized(each) for name, each in frames.items()}
+        self._facts = facts
+
+    def _score(
+        self,
+        rows: DataFrame,
+        columns: Sequence[str],
+        preprocess: Any,
+        step: Callable[[Any, Any], Any],
+        result: pa.DataType,
+        **params: Any,
+    ) -> DataFrame:
+        """Add the column `result`, which a step makes of the network and these columns."""
+        scorer = self._model.copy().setDevice(self.getOrDefault("device"))
+        scorer.setParams(featuresCols=columns, preprocess=preprocess, predictStep=step, **params)
+        scorer._step_heads = typed_heads([("result", result)])
+        return scorer.transform(rows)
+
+    def _contents(self) -> SavedStage:
+        params, stages = self._values_to_save(), {"model": self._model}
+        return SavedStage(params=params, stages=stages, facts=self._facts, frames=self._frames)
+
+    def _restore(self, contents: SavedStage) -> None:
+        super()._restore(contents)
+        self._own(contents.frames, contents.facts)
+
+
+def _materialized(frame: DataFrame) -> DataFrame:
+    """Cut a frame from its source. A cached one would be computed anew when that is overwritten."""
+    spark = frame.sparkSession
+    if classic := internals.spark_context(spark):
+        is_set = classic.getCheckpointDir()
+    else:
+        is_set = context.setting(spark, "spark.checkpoint.dir")
+    return frame.checkpoint() if is_set else frame.localCheckpoint()
+
+
+class Histories(FrameSource):
+    """The rows that train, and what the trainer and the Model need beside them."""
+
+    def __init__(
+        self,
+        rows: DataFrame,
+        *,
+        made_from: object,
+        params: dict[str, Any],
+        frames: dict[str, DataFrame],
+        facts: dict[str, Any],
+    ) -> None:
+        """Fits whose rows are `made_from` the same share a staging. `params` are the trainer's."""
+        super().__init__(rows)
+        self._made_from, self.params, self.frames, self.facts = made_from, params, frames, facts
+
+    @property
+    def identity(self) -> object:
+        return self._made_from
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+
+M = TypeVar("M", bound=HistoryModel)
+
+
+class HistoryEstimator(TaskEstimator[M], Generic[M]):
+    def fitOnParquet(self, path: str | PathLike[str]) -> M:
+        """Fit on Parquet files. Spark reads them, as it has to group their rows."""
+        return self.fit(SparkSession.active().read.parquet(fspath(path)))
+
+    def _histories(self, dataset: DataFrame, schema: Schema) -> Histories:
+        raise NotImplementedError
+
+    def _finished(self, network: Any, histories: Histories) -> Any:
+        """Return the trained network as the Model is to hold it."""
+        return network
+
+    def _source(self, dataset: DataFrame) -> Source:
+        schema = Schema.of(dataset)
+        if dataset.isStreaming:
+            raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
+        if self.getDataBackend() != "arrow":
+            raise ConfigError(f"{type(self).__name__} needs dataBackend 'arrow'.")
+        schema.check_free(filter(None, [self.getOrDefault("predictionCol")]))
+        return self._histories(dataset, schema)
+
+    def _fit_params(self, source: Source) -> TorchEstimator:
+        assert isinstance(source, Histories)
+        trainer = pass_on(self, self._trainer_class()._resetUid(self.uid))
+        trainer.setParams(labelCol="", predictionCol="", lrScheduler="linear", warmup=0.1)
+        return trainer.setParams(**source.params)
+
+    def _make_model(self, fit: Fit) -> M:
+        assert isinstance(fit.source, Histories)
+        model = super()._make_model(fit)
+        # A new one, so that what only training needed is not saved.
+        model._model = TorchModel(model=self._finished(model.getModel(), fit.source))
+        model._model.history = fit.history
+        # Only now, so that an executor that is lost in training takes none of the frames along.
+        model._own(fit.source.frames, fit.source.facts)
+        return model
