@@ -27,7 +27,11 @@ def competition(name: str) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     return rows.assign(label=np.concatenate(pasts)), np.array([e["xx"] for e in series]), errors
 
 
-def ours(spark: SparkSession, names: tuple[str, ...] = ("Tourism monthly", "M3 monthly"), **params: object) -> None:
+def ours(
+    spark: SparkSession,
+    names: tuple[str, ...] = ("Tourism monthly", "M3 monthly"),
+    **params: object,
+) -> None:
     for name in names:
         rows, future, errors = competition(name)
         table = spark.createDataFrame(rows).cache()
@@ -43,14 +47,20 @@ def ours(spark: SparkSession, names: tuple[str, ...] = ("Tourism monthly", "M3 m
         report(f"{name}: the 80% range covers", covered.mean(), "", "0.76 to 0.84")
 
 
-def classical(spark: SparkSession, names: tuple[str, ...] = ("Tourism monthly", "M3 monthly"), models: tuple[str, ...] = ("AutoTheta", "AutoETS")) -> None:
+def classical(
+    spark: SparkSession,
+    names: tuple[str, ...] = ("Tourism monthly", "M3 monthly"),
+    models: tuple[str, ...] = ("AutoTheta", "AutoETS"),
+) -> None:
     for name in names:
         rows, future, errors = competition(name)
         table, horizon = spark.createDataFrame(rows).cache(), future.shape[1]
         table.count()
         for model in models:
 
-            def forecast(own: pd.DataFrame, model: str = model, horizon: int = horizon) -> pd.DataFrame:
+            def forecast(
+                own: pd.DataFrame, model: str = model, horizon: int = horizon
+            ) -> pd.DataFrame:
                 from statsforecast import models
 
                 past = own.sort_values("time").label.to_numpy()
@@ -66,7 +76,9 @@ def classical(spark: SparkSession, names: tuple[str, ...] = ("Tourism monthly", 
 
 def growth(spark: SparkSession) -> None:
     for count in (10_000, 100_000):
-        label = f"(10 + id % {count} % 90) * (1 + sin(id div {count} * 0.9) / 4 + rand(0) / 5) label"
+        label = (
+            f"(10 + id % {count} % 90) * (1 + sin(id div {count} * 0.9) / 4 + rand(0) / 5) label"
+        )
         time = f"date_add(date'2024-01-01', int(id div {count})) time"
         rows = spark.range(0, count * 100, 1, 4).selectExpr(f"id % {count} series", time, label)
         stage = SeriesForecaster(idCols=["series"], horizon=14, verbose=0)

@@ -60,7 +60,9 @@ def accuracy(spark: SparkSession, with_als: bool = True) -> None:
         train, test = (spark.createDataFrame(rows[rows.held == h]).cache() for h in (False, True))
         stage = Recommender(timeCol="at" if "at" in rows else None, verbose=0)
         seconds, model = timed(lambda: stage.fit(train))  # noqa: B023
-        ranked = model.recommendForAllUsers(10).selectExpr("user", "recommendations.item prediction")
+        ranked = model.recommendForAllUsers(10).selectExpr(
+            "user", "recommendations.item prediction"
+        )
         report(f"{name}: ours, fitted in {seconds:.0f} s", ndcg(ranked, test), "nDCG@10")
         for rank, penalty, alpha in SETTINGS if with_als else ():
             als = ALS(rank=rank, regParam=penalty, alpha=alpha, implicitPrefs=True, ratingCol="")

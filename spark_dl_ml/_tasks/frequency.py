@@ -11,6 +11,7 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as sql
 
 from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames.raw_table import kind_of
 
 _DAY = 86_400_000_000
 _EPOCH_DAY = 719_162  # Days count from 1 January of the year 1, which was a Monday.
@@ -53,6 +54,18 @@ class Frequency:
     """Where a timestamp's days begin."""
     at_month_end: bool
 
+    @classmethod
+    def of_times(cls, rows: DataFrame) -> "Frequency":
+        """Describe the column `time`, as yet without its period."""
+        kind, time = str(kind_of(rows.schema["time"].dataType)), sql.col("time")
+        if kind == "number":
+            return cls(kind=kind, zone="UTC", at_month_end=False)
+        in_utc = cls(kind=kind, zone="UTC", at_month_end=False)._local(time)
+        facts = _micros(in_utc) % _DAY == 0, _ends_month(in_utc), _ends_month(time)
+        zone, is_utc, *ends = rows.agg(sql.current_timezone(), *map(sql.every, facts)).collect()[0]
+        # Midnights in UTC are dates, whatever the session's zone.
+        return cls(kind=kind, zone="UTC" if is_utc else zone, at_month_end=bool(ends[not is_utc]))
+
     def __str__(self) -> str:
         if self.unit == "microsecond":
             return str(pd.Timedelta(microseconds=self.size)).removeprefix("0 days ")
@@ -78,17 +91,11 @@ class Frequency:
         facts = {unit: sub(*map(replace(self, unit=unit).index, times)) for unit in units}
         if self.kind != "number":
             now, then = map(self._local, times)
-            at_ends = (
-                sql.last_day(now) == now.cast("date"),
-                sql.last_day(then) == then.cast("date"),
-            )
-            days = sql.dayofmonth(now), sql.dayofmonth(then)
+            later = sql.dayofmonth(now) - sql.dayofmonth(then)
             facts["same_time"] = (_micros(now) - _micros(then)) % _DAY == 0
-            facts["same_day"] = (
-                (days[0] == days[1])
-                | (at_ends[0] & (days[0] < days[1]))
-                | (at_ends[1] & (days[1] < days[0]))
-            )
+            # A short month's last day stands for any later one.
+            is_moved = sql.when(later < 0, _ends_month(now)).otherwise(_ends_month(then))
+            facts["same_day"] = (later == 0) | is_moved
             facts["on_weekend"] = (sql.weekday(now) > 4) | (sql.weekday(then) > 4)
         counted = pairs.groupBy(*(each.alias(name) for name, each in facts.items())).count()
         gaps = pd.DataFrame(map(tuple, counted.head(_MOST_GAPS)), columns=[*facts, "rows"])
@@ -100,10 +107,10 @@ class Frequency:
         by_gap = gaps.groupby(unit).rows.sum()
         found = replace(self, unit=unit, size=int(by_gap.index[0]))
         if any(by_gap.index % found.size) or by_gap.iloc[0] < by_gap.max() / 2:
+            usual = replace(found, size=int(by_gap.idxmax()))
             raise DataError(
-                f"The frequency is in doubt: times are at least {found} apart, and "
-                f"{replace(found, size=int(by_gap.idxmax()))} most often. Set frequency, or correct "
-                "the times that are off."
+                f"The frequency is in doubt: times are at least {found} apart, and {usual} most "
+                "often. Set frequency, or correct the times that are off."
             )
         skips_weekends = unit == "day" and not gaps.on_weekend.any() and 3 in by_gap
         return replace(found, unit="business day") if skips_weekends and found.size == 1 else found
@@ -191,6 +198,10 @@ class Frequency:
         local = time.cast("timestamp_ntz")
         is_zoned = self.kind == "timestamp"
         return sql.convert_timezone(None, sql.lit(self.zone), local) if is_zoned else local
+
+
+def _ends_month(time: Column) -> Column:
+    return sql.last_day(time.cast("date")) == time.cast("date")
 
 
 def _micros(local: Column) -> Column:

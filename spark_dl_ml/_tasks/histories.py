@@ -1,15 +1,19 @@
 """The base of the tasks that group a long table into histories: one for each user or series."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as sql
 
 from spark_dl_ml._cluster import context, internals
 from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._frames.raw_table import kind_of
 from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.sources import FrameSource, Source
 from spark_dl_ml._ml.persistence import SavedStage
@@ -17,6 +21,24 @@ from spark_dl_ml._network.heads import typed_heads
 from spark_dl_ml._tasks.base import FittedTask, TaskEstimator, pass_on
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
+
+TIMES = ("date", "timestamp", "timestamp_ntz", "number")
+
+
+def column_of(schema: Schema, name: str, param: str, kinds: Sequence[str]) -> Column:
+    """Find a column, whose type must be of one of these kinds."""
+    if kind_of((field := schema.field(name, param)).dataType) not in kinds:
+        raise DataError(
+            f"{param} names column {name!r}, of type {field.dataType.simpleString()}, but here "
+            f"takes a {' or '.join(kinds)}. Cast it."
+        )
+    return by_name(field.name)
+
+
+def drawn(share: float, *ids: str) -> Column:
+    """Choose a share of the histories, the same ones in any order and for any seed."""
+    digest = sql.xxhash64(*(sql.col(each).cast("string") for each in ids))
+    return sql.pmod(digest, sql.lit(10**9)) < float(share) * 1e9
 
 
 class HistoryModel(FittedTask):
@@ -68,25 +90,26 @@ def _materialized(frame: DataFrame) -> DataFrame:
     return frame.checkpoint() if is_set else frame.localCheckpoint()
 
 
+@dataclass(eq=False, kw_only=True)
 class Histories(FrameSource):
     """The rows that train, and what the trainer and the Model need beside them."""
 
-    def __init__(
-        self,
-        rows: DataFrame,
-        *,
-        made_from: object,
-        params: dict[str, Any],
-        frames: dict[str, DataFrame],
-        facts: dict[str, Any],
-    ) -> None:
-        """Fits whose rows are `made_from` the same share a staging. `params` are the trainer's."""
-        super().__init__(rows)
-        self._made_from, self.params, self.frames, self.facts = made_from, params, frames, facts
+    rows: DataFrame
+    made_from: object
+    """Fits in which this is equal share one staging."""
+    params: dict[str, Any]
+    """For the `TorchEstimator`."""
+    frames: dict[str, DataFrame]
+    facts: dict[str, Any]
+    finish: Callable[[Any], Any] = lambda network: network
+    """Turns the trained network into the one that the Model holds."""
+
+    def __post_init__(self) -> None:
+        super().__init__(self.rows)
 
     @property
     def identity(self) -> object:
-        return self._made_from
+        return self.made_from
 
     @property
     def is_costly(self) -> bool:
@@ -103,10 +126,6 @@ class HistoryEstimator(TaskEstimator[M], Generic[M]):
 
     def _histories(self, dataset: DataFrame, schema: Schema) -> Histories:
         raise NotImplementedError
-
-    def _finished(self, network: Any, histories: Histories) -> Any:
-        """Return the trained network as the Model is to hold it."""
-        return network
 
     def _source(self, dataset: DataFrame) -> Source:
         schema = Schema.of(dataset)
@@ -127,7 +146,7 @@ class HistoryEstimator(TaskEstimator[M], Generic[M]):
         assert isinstance(fit.source, Histories)
         model = super()._make_model(fit)
         # A new one, so that what only training needed is not saved.
-        model._model = TorchModel(model=self._finished(model.getModel(), fit.source))
+        model._model = TorchModel(model=fit.source.finish(model.getModel()))
         model._model.history = fit.history
         # Only now, so that an executor that is lost in training takes none of the frames along.
         model._own(fit.source.frames, fit.source.facts)

@@ -18,7 +18,7 @@ from spark_dl_ml._data.cleaning import clean
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import spans
 from spark_dl_ml._data.preprocessing import Preprocess
-from spark_dl_ml._errors import ConfigError, DataError
+from spark_dl_ml._errors import DataError
 from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import expressions
@@ -67,10 +67,7 @@ def by_permutation(
         ("maxRows", most_rows, 2),
         ("seed", seed, 0),
     ):
-        try:
-            converters.whole(least, 2**31 - 1)(value)
-        except TypeError as error:
-            raise ConfigError(f"{name} cannot be {value!r}. {error}") from None
+        converters.argument(name, value, converters.whole(least, 2**31 - 1))
     schema, classes = Schema.of(dataset), model._heads[0].class_values
     weight = schema.scalar(weight_name, "weightCol", "weight")
     targets = [_label(schema, model.getLabelCol(), classes), *filter(None, [weight])]

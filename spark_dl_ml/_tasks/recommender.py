@@ -19,7 +19,7 @@ from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams
-from spark_dl_ml._tasks.histories import Histories, HistoryEstimator
+from spark_dl_ml._tasks.histories import Histories, HistoryEstimator, drawn
 from spark_dl_ml._tasks.recommender_model import ClickParams, RecommenderModel, histories_of
 from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
@@ -73,6 +73,7 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
 
     def _histories(self, dataset: DataFrame, schema: Schema) -> Histories:
         from spark_dl_ml.models._history_encoder import CONTEXT, HistoryEncoder, train_step
+        from spark_dl_ml.models._recommendations import with_ids
 
         clicks, users, usual_rating = self._valid_clicks(dataset, schema)
         catalogue = self._catalogue(clicks)
@@ -84,7 +85,7 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
 
         validated = np.clip(total * _VALIDATED_SHARE, _LEAST_VALIDATED, _MOST_VALIDATED)
         liked = histories_of(indexed.where("rating > 0"))
-        pieces = _pieces(liked, CONTEXT * is_ordered, float(validated / users))
+        pieces = _pieces(liked, CONTEXT * is_ordered, validated / users)
         is_sparse = total < 4 * users  # Otherwise some users are sure to have several items.
         if is_sparse and pieces.isEmpty():
             raise DataError(
@@ -106,15 +107,14 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
         }
         log.info("%(epochs)d epochs, %(batchSize)d clicks a step (epochs, batchSize)", params)
         names = self.getUserCol(), self.getItemCol(), self.getTimeCol(), self.getRatingCol()
-        histories = Histories(
-            pieces,
+        return Histories(
+            rows=pieces,
             made_from=(dataset, names),
             params=params,
             frames={"users": histories_of(indexed), "items": items},
             facts={"rank": self.getRank(), "usualRating": usual_rating, "clicks": total},
+            finish=partial(with_ids, ids=pa.array(catalogue["item"].to_numpy(), pa.large_string())),
         )
-        histories.ids = pa.array(catalogue["item"].to_numpy(), pa.large_string())
-        return histories
 
     def _valid_clicks(self, dataset: DataFrame, schema: Schema) -> tuple[DataFrame, int, float]:
         """Return (user, item, time, rating), about how many users there are, and a usual rating."""
@@ -145,7 +145,7 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
         """Return each `item` as text, and the `count` of its users, the most popular first."""
         liking = sql.count_distinct(sql.when(sql.col("rating") > 0, sql.col("user")))
         counts = clicks.groupBy(sql.col("item").cast("string").alias("item"))
-        catalogue = counts.agg(liking.alias("count")).limit(MOST_ITEMS + 1).toPandas()
+        catalogue: Any = counts.agg(liking.alias("count")).limit(MOST_ITEMS + 1).toPandas()
         if not 2 <= (catalogue["count"] > 0).sum() <= len(catalogue) <= MOST_ITEMS:
             found = "more" if len(catalogue) > MOST_ITEMS else (catalogue["count"] > 0).sum()
             raise DataError(
@@ -160,11 +160,6 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
         trainer.clicks = source.facts["clicks"]
         return trainer
 
-    def _finished(self, network: Any, histories: Histories) -> Any:
-        from spark_dl_ml.models._recommendations import with_ids
-
-        return with_ids(network, histories.ids)
-
 
 def _pieces(histories: DataFrame, overlap: int, validated_share: float) -> DataFrame:
     """Cut histories into pieces, each with the `overlap` before it. `first` is where that ends.
@@ -172,8 +167,7 @@ def _pieces(histories: DataFrame, overlap: int, validated_share: float) -> DataF
     Some users' last click is in no such piece, but ends one that is `held_out`.
     """
     size = sql.size("items")
-    draw = sql.pmod(sql.xxhash64(sql.col("user").cast("string")), sql.lit(10**9)) / 1e9
-    is_validated = (size > 2) & (draw < validated_share)
+    is_validated = (size > 2) & drawn(validated_share, "user")
     length = size - is_validated.cast("int")
     stride = sql.ceil(length / sql.ceil(length / (_ORDERED_PIECE if overlap else _PIECE)))
 

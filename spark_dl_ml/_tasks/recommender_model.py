@@ -9,15 +9,13 @@ from pyspark.sql import Column, DataFrame, Window, types
 from pyspark.sql import functions as sql
 
 from spark_dl_ml._data.preprocessing import Preprocessor
-from spark_dl_ml._errors import DataError
 from spark_dl_ml._frames.raw_table import kind_of
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
 from spark_dl_ml._ml.params.groups import OutputParams, RunParams
-from spark_dl_ml._tasks.histories import HistoryModel
+from spark_dl_ml._tasks.histories import TIMES, HistoryModel, column_of
 
 __all__ = ["RecommenderModel"]
 
@@ -27,7 +25,7 @@ _USERS_AT_ONCE = 8192
 _KINDS = {
     "userCol": ("string", "number"),
     "itemCol": ("string", "number"),
-    "timeCol": ("date", "timestamp", "timestamp_ntz", "number"),
+    "timeCol": TIMES,
     "ratingCol": ("number", "boolean"),
 }
 
@@ -53,15 +51,9 @@ class ClickParams(stubs.ClickParams, HasParams):
 
     def _column(self, schema: Schema, param: str, like: types.DataType | None = None) -> Column:
         """Find the column of a Param. It must be of the same kind as a type that it is `like`."""
-        field = schema.field(self.getOrDefault(param), param)
-        kinds = _KINDS[param] if like is None else [str(kind_of(like))]
-        if kind_of(field.dataType) not in kinds:
-            raise DataError(
-                f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
-                f"but takes a {' or '.join(kinds)}{' as in fit' * (like is not None)}. Cast it."
-            )
-        column = by_name(field.name)
-        is_float = isinstance(field.dataType, types.FloatType | types.DoubleType)
+        name = self.getOrDefault(param)
+        column = column_of(schema, name, param, [str(kind_of(like))] if like else _KINDS[param])
+        is_float = isinstance(schema.type_of(name, param), types.FloatType | types.DoubleType)
         return sql.when(sql.abs(column) < float("inf"), column) if is_float else column
 
 
@@ -70,8 +62,8 @@ def histories_of(clicks: DataFrame) -> DataFrame:
 
     A repeated click counts once, with its last time and its highest rating.
     """
-    once = clicks.repartition("user").groupBy("user", "index")
-    once = once.agg(sql.max("time").alias("time"), sql.max("rating").alias("rating"))
+    pairs = clicks.repartition("user").groupBy("user", "index")
+    once = pairs.agg(sql.max("time").alias("time"), sql.max("rating").alias("rating"))
     # Clicks at the same time get an order that says nothing about the items.
     tie = sql.xxhash64(sql.col("user").cast("string"), "index")
     ordered = sql.sort_array(sql.collect_list(sql.struct("time", tie, "index", "rating")))
@@ -143,11 +135,11 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
         """Recommend users for the items in `dataset` that the fit saw."""
         item = self._column(Schema.of(dataset), "itemCol", self._item_type).alias("item")
         wanted = self._frame("items").join(dataset.select(item), "item", "semi")
-        return self._for_items(wanted.select("index").toPandas()["index"].to_numpy(), numUsers)
+        return self._for_items(np.ravel(wanted.select("index").collect()), numUsers)
 
     def similarItems(self, numItems: int) -> DataFrame:
         """Give each item `recommendations`: its nearest others, with their cosine as `rating`."""
-        k = _count("numItems", numItems)
+        k = to.argument("numItems", numItems, to.whole(1, 2**31 - 1))
         scored = self._run(self._items_as_histories(), "similar_items", _RATED_ITEMS, k=k)
         return scored.select(sql.col("item").alias(self.getItemCol()), self._recommendations())
 
@@ -190,13 +182,19 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
         return sql.col("result").cast(types.ArrayType(entry)).alias("recommendations")
 
     def _for_users(self, histories: DataFrame, count: int) -> DataFrame:
-        given = {"k": _count("numItems", count), "excludes_seen": self.getExcludeSeen()}
+        given = {
+            "k": to.argument("numItems", count, to.whole(1, 2**31 - 1)),
+            "excludes_seen": self.getExcludeSeen(),
+        }
         scored = self._run(histories, "best_items", _RATED_ITEMS, **given)
         return scored.select(sql.col("user").alias(self.getUserCol()), self._recommendations())
 
     def _for_items(self, among: np.ndarray | None, count: int) -> DataFrame:
         """Each batch of users names its best for every item, and Spark keeps the best of those."""
-        given = {"k": _count("numUsers", count), "excludes_seen": self.getExcludeSeen()}
+        given = {
+            "k": to.argument("numUsers", count, to.whole(1, 2**31 - 1)),
+            "excludes_seen": self.getExcludeSeen(),
+        }
         scored = self._run(
             self._frame("users"), "leading_items", _RATED_ITEMS, among=among, **given
         )
@@ -220,22 +218,12 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
             return self._column(schema, param) if is_there else sql.lit(usual)
 
         usual = self._facts["usualRating"]
-        clicks = dataset.select(
-            user,
-            self._column(schema, "itemCol", self._item_type).alias("item"),
-            column_or("timeCol", 0).alias("time"),
-            sql.coalesce(column_or("ratingCol", usual).cast("float"), sql.lit(usual))
-            .cast("float")
-            .alias("rating"),
-        )
+        rating = sql.coalesce(column_or("ratingCol", usual).cast("double"), sql.lit(usual))
+        item = self._column(schema, "itemCol", self._item_type)
+        clicks = dataset.select(user, item, column_or("timeCol", 0), rating.cast("float"))
+        clicks = clicks.toDF("user", "item", "time", "rating")
         new = histories_of(clicks.join(self._frame("items"), "item"))
         both = known.withColumn("is_new", sql.lit(0)).union(new.withColumn("is_new", sql.lit(1)))
         flat = both.selectExpr("user", "is_new", "posexplode(arrays_zip(items, ratings))")
-        time, rating = "struct(is_new, pos) time", "col.ratings rating"
-        return histories_of(flat.selectExpr("user", "col.items as index", time, rating))
-
-
-def _count(name: str, value: int) -> int:
-    param = AutoParam("", to.whole(1, 2**31 - 1))
-    param.name = name
-    return param.checked(0 if value is None else value)
+        flat = flat.selectExpr("user", "col.items", "struct(is_new, pos)", "col.ratings")
+        return histories_of(flat.toDF("user", "index", "time", "rating"))

@@ -9,18 +9,16 @@ from pyspark.sql import functions as sql
 
 from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._frames.raw_table import kind_of
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
 from spark_dl_ml._ml.params.groups import OutputParams, RunParams
 from spark_dl_ml._tasks.frequency import Frequency
+from spark_dl_ml._tasks.histories import TIMES, column_of
 
 COLUMNS = ("end", "ahead", "labels", "features")
 """A series' last index with a label. For each row: the periods after that, and its values."""
-TIMES = ("date", "timestamp", "timestamp_ntz", "number")
 _NUMBERS = ("number", "boolean")
 
 
@@ -59,24 +57,25 @@ class SeriesParams(stubs.SeriesParams, HasParams):
         if len({*map(schema.fold, names)}) < len(names):
             raise ConfigError(f"idCols, timeCol, labelCol and featuresCols overlap: {names}.")
 
-        def find(name: str, param: str, kinds: tuple[str, ...]) -> Column:
-            if kind_of((field := schema.field(name, param)).dataType) not in kinds:
-                raise DataError(
-                    f"{param} names column {name!r}, of type {field.dataType.simpleString()}, but "
-                    f"takes a {' or '.join(kinds)}. Cast it."
-                )
-            return by_name(field.name)
-
         def number(name: str, param: str) -> Column:
-            return sql.coalesce(find(name, param, _NUMBERS).cast("double"), sql.lit(np.nan))
+            return sql.coalesce(
+                column_of(schema, name, param, _NUMBERS).cast("double"), sql.lit(np.nan)
+            )
 
-        ids = [find(name, "idCols", ("string", "boolean", *TIMES)) for name in self.getIdCols()]
+        ids = [
+            column_of(schema, name, "idCols", ("string", "boolean", *TIMES))
+            for name in self.getIdCols()
+        ]
         features = [number(name, "featuresCols") for name in self.getFeaturesCols()]
         return dict(zip(self._ids, ids or [sql.lit(0)], strict=True)) | {
-            "time": find(self.getTimeCol(), "timeCol", times),
+            "time": column_of(schema, self.getTimeCol(), "timeCol", times),
             "features": sql.array(*features).cast("array<double>"),
             **({"label": number(self.getLabelCol(), "labelCol")} if label else {}),
         }
+
+    def _rows(self, dataset: DataFrame, times: tuple[str, ...]) -> DataFrame:
+        columns = self._columns(Schema.of(dataset), times, label=True)
+        return dataset.select(*columns.values()).toDF(*columns)
 
     def _series(self, rows: DataFrame, frequency: Frequency) -> DataFrame:
         """Group rows into the ids, `COLUMNS`, an `anchor` for times, and any `problem`."""

@@ -3,13 +3,13 @@
 import math
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Row
 from pyspark.sql import functions as sql
 
-from spark_dl_ml._errors import ConfigError, DataError
-from spark_dl_ml._frames.raw_table import kind_of
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
 from spark_dl_ml._ml.params import converters as to
@@ -17,9 +17,9 @@ from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams
 from spark_dl_ml._tasks.frequency import Frequency, parse
-from spark_dl_ml._tasks.histories import Histories, HistoryEstimator
+from spark_dl_ml._tasks.histories import TIMES, Histories, HistoryEstimator, drawn
 from spark_dl_ml._tasks.quantiles import QuantileParams
-from spark_dl_ml._tasks.series import COLUMNS, TIMES, OnTheGrid, SeriesParams
+from spark_dl_ml._tasks.series import COLUMNS, OnTheGrid, SeriesParams
 from spark_dl_ml._tasks.series_forecaster_model import SeriesForecasterModel
 
 __all__ = ["SeriesForecaster"]
@@ -27,6 +27,7 @@ __all__ = ["SeriesForecaster"]
 _VALIDATED_SHARE, _LEAST_VALIDATED, _MOST_VALIDATED = 0.2, 200, 2000
 # Windows are drawn from a series' last horizons, or from more where they would be too few.
 _RECENT_HORIZONS, _ENOUGH_WINDOWS, _MOST_RECENT = 5, 30_000, 20_000
+_STEPS_PER_EPOCH, _LARGE_TABLE = 100, 1e6
 
 
 def _frequency(value: str | int) -> str | int:
@@ -56,132 +57,97 @@ class SeriesForecaster(
         to.whole(2, 100_000),
     )
     epochs = EpochParams.epochs.with_default(10, "Rounds of training, each with a validation.")
-    stepsPerEpoch = AutoParam("If unset, 60, or more for a large table.", to.whole(1))
+    stepsPerEpoch = AutoParam("If unset, 100, or more for a large table.", to.whole(1))
     batchSize = EpochParams.batchSize.with_default(256, "Windows per step, over all workers.")
     learningRate = AutoParam("The rate at the schedule's peak.", to.number(0), 0.003)
     seed = EpochParams.seed
 
     def _histories(self, dataset: DataFrame, schema: Schema) -> Histories:
-        from spark_dl_ml.models._series_ensemble import SeriesEnsemble, train_step
-
         if (horizon := self.getHorizon()) is None:
             raise ConfigError("horizon is required: the number of periods to forecast.")
-        rows = dataset.select(
-            *(each.alias(name) for name, each in self._columns(schema, TIMES, label=True).items())
-        )
+        rows = self._rows(dataset, TIMES)
         frequency, feature_scale = self._survey(rows)
-        series = self._series(rows, frequency)
-        span = 1 - sql.col("ahead")[0]
+        series, span = self._series(rows, frequency), 1 - sql.col("ahead")[0]
         is_long = span >= 2 * horizon
-        found = self._checked(
+        sizes = self._checked(
             series,
             series=sql.count("*"),
             long=sql.count_if(is_long),
             span=sql.max(span),
             labels=sql.sum(sql.size("labels")),
         )
-        series = series.drop("problem")
+        validated = np.clip(_VALIDATED_SHARE * sizes.long, _LEAST_VALIDATED, _MOST_VALIDATED)
+        is_validated = is_long & drawn(validated / max(1, sizes.long), *self._ids)
+        # A validated series is staged once more as held out, and trains with its end hidden.
+        sides = sql.explode(sql.sequence(sql.lit(0), is_validated.cast("int"))).alias("held_out")
+        hidden = (is_validated.cast("int") - sql.col("held_out")) * horizon
+        staged = series.select("*", sides).select(*COLUMNS, "held_out", hidden.alias("hidden"))
 
+        look_back, width = self._lengths(frequency, sizes)
+        log.info("Periods of %s, of which a forecast sees %d (lookBack)", frequency, look_back)
+        names = self.getIdCols(), [self.getTimeCol(), self.getLabelCol()], self.getFeaturesCols()
+        facts = {"span": sizes.span, "lookBack": look_back, "horizon": horizon}
+        return Histories(
+            rows=staged,
+            made_from=(dataset, *map(tuple, names), frequency, horizon, self.getMissingAs()),
+            params=self._training(frequency, feature_scale, sizes, look_back, width),
+            frames={"series": series.drop("problem")},
+            facts=facts | {"frequency": asdict(frequency), "features": len(feature_scale)},
+        )
+
+    def _survey(self, rows: DataFrame) -> tuple[Frequency, list[list[float]]]:
+        """Return the frequency, and each known feature's mean and spread."""
+        frequency, given = Frequency.of_times(rows), self.getFrequency()
+        frequency = frequency.with_period(given) if given else frequency.inferred(rows, self._ids)
+        features = (sql.col("features")[i] for i in range(len(self.getFeaturesCols())))
+        finite = [sql.when(sql.abs(each) < math.inf, each) for each in features]
+        moments = [sql.array(sql.avg(each), sql.stddev_pop(each)) for each in finite]
+        found = rows.agg(*moments).collect()[0] if moments else []
+        # Rounded, so that the order of the rows cannot change them.
+        scale = np.array([[mean or 0, std or 1] for mean, std in found], np.float32)
+        return frequency, scale.tolist()
+
+    def _lengths(self, frequency: Frequency, sizes: Row) -> tuple[int, int]:
+        """Choose the look-back, and how many of a series' last periods training draws from."""
+        horizon = self.getHorizon()
         unit = max(horizon, min(frequency.season, 64), 12 if frequency.unit == "number" else 4)
         look_back = self.getLookBack() or 4 * unit
         # Of a table with two years, training sees each day of the year.
-        year = 365 / frequency.days * (found.span * frequency.days >= 2 * 365)
-        recent = max(
-            _RECENT_HORIZONS * unit, min(max(_ENOUGH_WINDOWS / found.series, year), _MOST_RECENT)
-        )
-        width = look_back + max(min(round(recent), found.span), horizon)
-        steps_per_pass = math.ceil(found.series / self.getBatchSize())
-        rows_per_step = max(math.ceil(found.series / steps_per_pass), self.getNumWorkers())
+        year = 365 / frequency.days * (sizes.span * frequency.days >= 2 * 365)
+        wanted = min(max(_ENOUGH_WINDOWS / sizes.series, year), _MOST_RECENT)
+        recent = min(max(_RECENT_HORIZONS * unit, round(wanted)), sizes.span)
+        return look_back, look_back + max(recent, horizon)
+
+    def _training(
+        self, frequency: Frequency, scale: list[Any], sizes: Row, look_back: int, width: int
+    ) -> dict[str, Any]:
+        """Return the trainer's Params. Its rows are series, and a step draws windows from each."""
+        from spark_dl_ml.models._series_ensemble import SeriesEnsemble, train_step
+
+        windows, horizon = self.getBatchSize(), self.getHorizon()
+        rows = math.ceil(sizes.series / math.ceil(sizes.series / windows))
         network = partial(
             SeriesEnsemble,
             horizon=horizon,
             look_back=look_back,
             season=min(frequency.season, look_back // 2),
             probabilities=self.getQuantileProbabilities(),
-            feature_scale=feature_scale,
-            draws=max(1, round(self.getBatchSize() / min(rows_per_step, found.series))),
+            feature_scale=scale,
+            draws=round(windows / rows),
         )
-        features = len(feature_scale)
-        grid = OnTheGrid(frequency, found.span, width, horizon, features, self.getMissingAs())
-        steps = self.getStepsPerEpoch() or round(60 * max(1, math.sqrt(found.labels / 1e6)))
-        log.info(
-            "A period is %s, and a forecast looks back %d (frequency, lookBack)",
-            frequency,
-            look_back,
-        )
-
-        validated = np.clip(_VALIDATED_SHARE * found.long, _LEAST_VALIDATED, _MOST_VALIDATED)
-        draw = sql.pmod(sql.xxhash64(*self._ids), sql.lit(10**9)) / 1e9
-        is_validated = is_long & (draw < float(validated / max(1, found.long)))
-        sides = sql.when(is_validated, sql.array(sql.lit(False), sql.lit(True)))
-        staged = series.withColumn("validated", is_validated).withColumn(
-            "held_out", sql.explode(sides.otherwise(sql.array(sql.lit(False))))
-        )
-        hidden = (sql.col("validated") & ~sql.col("held_out")).cast("int") * horizon
-        names = [
-            *self.getIdCols(),
-            "",
-            self.getTimeCol(),
-            self.getLabelCol(),
-            *self.getFeaturesCols(),
-        ]
-        return Histories(
-            staged.select(*COLUMNS, "held_out", hidden.alias("hidden")),
-            made_from=(dataset, *names, frequency, horizon, self.getMissingAs()),
-            params={
-                "model": network,
-                "trainStep": train_step,
-                "featuresCols": [*COLUMNS, "hidden"],
-                "preprocess": grid,
-                "inputTypes": ["float64", "float64"],
-                "handleInvalid": "pass",
-                "validationIndicatorCol": "held_out" if found.long else None,
-                "optimizer": "adamw",
-                "learningRateFactors": dict.fromkeys(("calendar", "features", "effect"), 4),
-                "maxGradNorm": 1,
-                "batchSize": rows_per_step,
-                "stepsPerEpoch": steps,
-            },
-            frames={"series": series},
-            facts={
-                "frequency": asdict(frequency),
-                "span": found.span,
-                "lookBack": look_back,
-                "horizon": horizon,
-                "features": features,
-            },
-        )
-
-    def _survey(self, rows: DataFrame) -> tuple[Frequency, list[list[float]]]:
-        """Return the frequency, and each known feature's mean and spread."""
-        kind, time = str(kind_of(rows.schema["time"].dataType)), sql.col("time")
-        at_utc_midnight = (
-            sql.unix_micros(time) % 86_400_000_000 == 0 if kind == "timestamp" else sql.lit(False)
-        )
-        day = sql.lit(None).cast("date") if kind == "number" else time.cast("date")
-        if kind == "timestamp":
-            day = sql.when(
-                at_utc_midnight,
-                sql.date_from_unix_date((sql.unix_seconds(time) / 86_400).cast("int")),
-            ).otherwise(day)
-        features = (sql.col("features")[i] for i in range(len(self.getFeaturesCols())))
-        known = [sql.when(sql.abs(each) < float("inf"), each) for each in features]
-        count, zone, is_utc, at_month_end, *moments = rows.agg(
-            sql.count("*"),
-            sql.current_timezone(),
-            sql.every(at_utc_midnight),
-            sql.every(day == sql.last_day(day)),
-            *(sql.array(sql.avg(each), sql.stddev_pop(each)) for each in known),
-        ).head(1)[0]
-        if not count:
-            raise DataError("There is nothing to train on: the data has no rows.")
-        # Midnights in UTC are dates, whatever the session's zone.
-        times = Frequency(
-            kind=kind, zone="UTC" if is_utc else zone, at_month_end=bool(at_month_end)
-        )
-        given = self.getFrequency()
-        # Rounded, so that the order of the rows cannot change them.
-        scale = [
-            [float(np.float32(mean or 0)), float(np.float32(std or 1))] for mean, std in moments
-        ]
-        return times.with_period(given) if given else times.inferred(rows, self._ids), scale
+        grid = OnTheGrid(frequency, sizes.span, width, horizon, len(scale), self.getMissingAs())
+        steps = _STEPS_PER_EPOCH * max(1, math.sqrt(sizes.labels / _LARGE_TABLE))
+        return {
+            "model": network,
+            "trainStep": train_step,
+            "featuresCols": [*COLUMNS, "hidden"],
+            "preprocess": grid,
+            "inputTypes": ["float64", "float64"],
+            "handleInvalid": "pass",
+            "validationIndicatorCol": "held_out" if sizes.long else None,
+            "optimizer": "adamw",
+            "learningRateFactors": {"features": 4},
+            "maxGradNorm": 1,
+            "batchSize": max(rows, self.getNumWorkers()),
+            "stepsPerEpoch": self.getStepsPerEpoch() or round(steps),
+        }

@@ -43,15 +43,14 @@ class SeriesForecasterModel(
         """
         series = self._frame("series")
         if history is not None:
-            columns = self._columns(Schema.of(history), (self._frequency.kind,), label=True)
-            rows = history.select(*(each.alias(name) for name, each in columns.items()))
+            rows = self._rows(history, (self._frequency.kind,))
             self._checked(series := self._series(rows, self._frequency))
         if self.getFeaturesCols():
             horizon = self.getHorizon()
             lacks = sql.expr(f"size(filter(ahead, x -> x between 1 and {horizon})) < {horizon}")
             problem = (
-                f"lacks {self.getFeaturesCols()} for the {horizon} periods to come. Pass those rows "
-                "to transform, or add them to its history with a null label"
+                f"lacks {self.getFeaturesCols()} for the {horizon} periods to come. Pass those "
+                "rows to transform, or add them to its history with a null label"
             )
             self._checked(series.withColumn("problem", sql.when(lacks, problem)))
         ids = (
@@ -71,12 +70,7 @@ class SeriesForecasterModel(
             )
         if len(values) != len(names) or series.isEmpty():
             raise DataError(f"No series has {id!r} as its {names}.")
-        past = series.select(
-            "*",
-            sql.inline(
-                sql.arrays_zip(sql.col("ahead").alias("step"), sql.col("labels").alias("label"))
-            ),
-        )
+        past = series.selectExpr("anchor", "end", "inline(arrays_zip(ahead, labels)) (step, label)")
         past = past.where(f"step between {-3 * self._facts['lookBack']} and 0")
         future = self._forecasts(series, [0.1, 0.9]).orderBy("step")
         before = past.orderBy("step").select(self._time(series), "label").collect()
@@ -131,10 +125,10 @@ class SeriesForecasterModel(
         facts, horizon = self._facts, self.getHorizon()
         if horizon > facts["horizon"] or len(self.getFeaturesCols()) != facts["features"]:
             raise ConfigError(
-                f"This model was fitted for a horizon of {facts['horizon']} and {facts['features']} "
-                "featuresCols. For more periods or other features, fit again."
+                f"This model was fitted for a horizon of {facts['horizon']}, and for "
+                f"{facts['features']} featuresCols. For more periods or other features, fit again."
             )
-        sizes = (facts[name] for name in ("span", "lookBack", "horizon", "features"))
+        sizes = facts["span"], facts["lookBack"], facts["horizon"], facts["features"]
         grid = OnTheGrid(self._frequency, *sizes, self.getMissingAs())
 
         def step(network: Any, inputs: Any) -> Any:

@@ -108,7 +108,7 @@ class TabularModel(TorchModel, TableLabelParams):
         if not (contributions or quantiles):
             return self
         self._check_fitted()
-        if self.getPredictStep() or self.getOutputLayer() or self.getPrecision() == "int8":
+        if self.isSet(self.predictStep) or self.getOutputLayer() or self.getPrecision() == "int8":
             raise ConfigError(
                 "contributionsCol and quantilesCol cannot be combined with predictStep, "
                 "outputLayer or precision 'int8'. Unset one."

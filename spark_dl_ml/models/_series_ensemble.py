@@ -15,7 +15,10 @@ CALENDAR = (24, 7, 31, 12)
 _BLOCKS, _HIDDEN, _EFFECT_HIDDEN = 3, 128, 16
 # A window is divided by its mean size, or by so many of its spreads if that is less.
 _SPREADS = 30
-_SHORTENED_SHARE = 0.1
+# So many training windows lose their beginning, and as many a part of their labels.
+_DAMAGED_SHARE = 0.1
+# The held-out ends are one stretch of time, whose surprises only partly hold for the next.
+_CARRIED_OVER = 0.4
 
 
 class _Block(nn.Module):
@@ -80,7 +83,7 @@ class SeriesEnsemble(nn.Module):
         """Forecast the last `horizon` periods: (rows, periods, quantiles), none below `floor`."""
         members = self.members(series[:, -self.look_back - self.horizon :])
         quantiles = members.mean(0).sort().values
-        shifts = self.quantiles.shifts()
+        shifts = self.quantiles.shifts() * _CARRIED_OVER
         shifts = shifts - shifts[self.quantiles.probabilities.index(0.5)]  # The median stays.
         return (quantiles + shifts * self.spread(quantiles)).maximum(floor.view(-1, 1, 1))
 
@@ -118,10 +121,9 @@ class SeriesEnsemble(nn.Module):
         """Return each period's effect, which depends on no label and on no other future period."""
         features, calendar = windows[..., 1 : -len(CALENDAR)], windows[..., -len(CALENDAR) :]
         # Few periods differ in their calendar, so each of those is embedded once.
-        places = calendar.long().flatten(0, 1)
-        keys, kinds = (places * places.new_tensor([1, 32, 1024, 32768])).sum(1).unique(False, True)
-        places = keys[:, None] // keys.new_tensor([1, 32, 1024, 32768]) % 32 + self.calendar_starts
-        hidden = self.calendar[places].sum(1)
+        digits = 32 ** torch.arange(len(CALENDAR), device=windows.device)
+        keys, kinds = (calendar.long() * digits).sum(2).flatten().unique(return_inverse=True)
+        hidden = self.calendar[keys[:, None] // digits % 32 + self.calendar_starts].sum(1)
         if not len(self.features):
             return (hidden.relu() @ self.effect).index_select(0, kinds).view(windows.shape[:2])
         past = features[:, : self.look_back].mT
@@ -157,10 +159,11 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         origins = look_back + torch.multinomial(chances + 1e-20, network.draws, True).flatten()
     periods = torch.arange(-look_back, horizon, device=device)
     windows = series[rows[:, None], origins[:, None] + periods]
-    if network.training:  # This teaches it the series that have only just begun.
-        kept = (look_back ** torch.rand(len(rows), 1, device=device)).ceil()
-        is_shortened = torch.rand_like(kept) < _SHORTENED_SHARE
-        windows[:, :, 0].masked_fill_(is_shortened & (periods < -kept), torch.nan)
+    if network.training:  # This teaches it the series that have gaps, or have only just begun.
+        damage, amount = torch.rand(2, len(rows), 1, device=device)
+        is_cut = (damage < _DAMAGED_SHARE) & (periods < -(look_back**amount).ceil())
+        is_gap = (torch.rand(windows.shape[:2], device=device) < amount / 2) & (periods < -1)
+        windows[:, :, 0].masked_fill_(is_cut | (is_gap & (damage > 1 - _DAMAGED_SHARE)), torch.nan)
 
     members = network.members(windows)
     members = members if network.training else members.mean(0, keepdim=True).sort().values

@@ -218,7 +218,8 @@ class TabularEnsemble(nn.Module):
 
 def train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
     inputs, label, _ = split_batch(network, batch)
-    return point_losses(network, *network(*inputs, with_members=True), label)
+    mean, members = network(*inputs, with_members=True)
+    return point_losses(network, mean, members, label)
 
 
 def split_batch(network: Any, batch: tuple[Tensor, ...]) -> tuple[Sequence[Tensor], Tensor, Tensor]:

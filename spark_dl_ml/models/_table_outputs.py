@@ -72,6 +72,6 @@ class TabularOutputs:
 
 
 def _as_maps(keys: Sequence[str], values: np.ndarray) -> pa.Array:
-    starts = np.arange(0, values.size + 1, len(keys), np.int32)
+    starts = np.arange(0, values.size + 1, len(keys), dtype=np.int32)
     places = np.tile(np.arange(len(keys)), len(values))
     return pa.MapArray.from_arrays(starts, pa.array(keys).take(places), values.ravel())

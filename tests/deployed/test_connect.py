@@ -19,6 +19,8 @@ from spark_dl_ml import (
     HalvingSearch,
     HuggingFaceEstimator,
     HuggingFaceModel,
+    Recommender,
+    SeriesForecaster,
     TabularClassifier,
     TrainingError,
     run,
@@ -200,3 +202,26 @@ def test_a_model_by_name_is_tuned_saved_and_loaded(spark, tmp_path):
     scored = HuggingFaceModel.load(str(tmp_path / "saved")).transform(rows).toPandas()
     expected = model.predict(scored[["features"]]).probability.tolist()
     np.testing.assert_allclose(scored.probability.tolist(), expected, atol=1e-6)
+
+
+def test_a_recommender_is_fitted_saved_and_loaded(spark, tmp_path):
+    clicks = spark.range(60).selectExpr("id div 3 user", "concat('i', id % 7) item", "id at")
+    model = Recommender(timeCol="at", rank=4, epochs=1, verbose=0).fit(clicks)
+    for _ in range(2):
+        model.write().overwrite().save(str(tmp_path / "model"))
+    loaded = type(model).load(str(tmp_path / "model"))
+    found = sorted(loaded.recommendForUserSubset(clicks, 9).collect())
+    assert {entry.item for entry in found[0].recommendations} == {"i3", "i4", "i5", "i6"}
+    assert found == sorted(model.recommendForAllUsers(9).collect())
+    assert loaded.recommendForAllItems(2).count() == 7
+    assert loaded.transform(clicks).dropna().count() == 60
+
+
+def test_a_forecaster_is_fitted_and_scores_a_backtest(spark):
+    rows = spark.range(24).selectExpr("timestamp_seconds(id * 3600) time", "7d label", "id")
+    stage = SeriesForecaster(horizon=2, epochs=1, stepsPerEpoch=2, quantilesCol="range", verbose=0)
+    model = stage.fit(rows.where("id < 20"))
+    assert sorted(row[:2] for row in model.forecast().collect()) == [
+        row[:2] for row in rows.where("id in (20, 21)").collect()
+    ]
+    assert sorted(row.id for row in model.transform(rows).dropna().collect()) == [20, 21]

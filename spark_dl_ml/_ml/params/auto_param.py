@@ -10,6 +10,7 @@ from pyspark.ml.param import Param, Params
 from typing_extensions import Self
 
 from spark_dl_ml._errors import ConfigError, suggest
+from spark_dl_ml._ml.params.converters import argument
 
 T = TypeVar("T")
 
@@ -74,10 +75,7 @@ class AutoParam(Param[T]):
         return changed
 
     def checked(self, value: Any) -> Any:
-        try:
-            return None if value is None else self.convert(value)
-        except TypeError as error:
-            raise ConfigError(f"{self.name} cannot be {repr(value)[:80]}. {error}") from None
+        return None if value is None else argument(self.name, value, self.convert)
 
     def accessors(self) -> dict[str, Callable[..., Any]]:
         """Make the methods `getX` and `setX`."""

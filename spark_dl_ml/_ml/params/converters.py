@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from spark_dl_ml._data.limits import parse_size
-from spark_dl_ml._errors import suggest
+from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._storage.locations import check_no_credentials
 
 T = TypeVar("T")
@@ -32,6 +32,14 @@ def with_types(convert: Callable[[Any], T], takes: Any, gives: Any) -> Callable[
     """Annotate a converter whose types cannot be written in its signature."""
     convert.__annotations__ = {"value": takes, "return": gives}
     return convert
+
+
+def argument(name: str, value: Any, convert: Callable[[Any], T]) -> T:
+    """Check a Param's value, or a method's argument."""
+    try:
+        return convert(value)
+    except TypeError as error:
+        raise ConfigError(f"{name} cannot be {repr(value)[:80]}. {error}") from None
 
 
 def anything(value: Any) -> Any:
