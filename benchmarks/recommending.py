@@ -55,17 +55,20 @@ def unseen_of(model: object, rows: pd.DataFrame, spark: SparkSession) -> DataFra
     return spark.createDataFrame(best, ["user", "prediction"])
 
 
-def accuracy(spark: SparkSession, with_als: bool = True) -> None:
+def accuracy(spark: SparkSession) -> None:
     for name, rows in tables().items():
-        train, test = (spark.createDataFrame(rows[rows.held == h]).cache() for h in (False, True))
+        train, test = (
+            spark.createDataFrame(rows[rows.held == h].assign(rating=1)).cache()
+            for h in (False, True)
+        )
         stage = Recommender(timeCol="at" if "at" in rows else None, verbose=0)
         seconds, model = timed(lambda: stage.fit(train))  # noqa: B023
         ranked = model.recommendForAllUsers(10).selectExpr(
             "user", "recommendations.item prediction"
         )
         report(f"{name}: ours, fitted in {seconds:.0f} s", ndcg(ranked, test), "nDCG@10")
-        for rank, penalty, alpha in SETTINGS if with_als else ():
-            als = ALS(rank=rank, regParam=penalty, alpha=alpha, implicitPrefs=True, ratingCol="")
+        for rank, penalty, alpha in SETTINGS:
+            als = ALS(rank=rank, regParam=penalty, alpha=alpha, implicitPrefs=True)
             fitted = als.setSeed(0).setNumBlocks(2).fit(train)
             found = ndcg(unseen_of(fitted, rows[~rows.held], spark), test)
             report(f"{name}: ALS at {rank, penalty, alpha}", found, "nDCG@10")
@@ -73,12 +76,14 @@ def accuracy(spark: SparkSession, with_als: bool = True) -> None:
 
 def made_up(spark: SparkSession, clicks: int, users: int, items: int) -> DataFrame:
     item = f"int((pow(rand(0), 3) * {items} + id % {users} % 50 * {items // 50}) % {items}) item"
-    return spark.range(0, clicks, 1, 4).selectExpr(f"int(id % {users}) user", item, "id at")
+    return spark.range(0, clicks, 1, 4).selectExpr(
+        f"int(id % {users}) user", item, "id at", "1 rating"
+    )
 
 
 def top_k(spark: SparkSession) -> None:
     rows = made_up(spark, 500_000, 100_000, 20_000)
-    als = ALS(rank=64, maxIter=1, implicitPrefs=True, ratingCol="")
+    als = ALS(rank=64, maxIter=1, implicitPrefs=True)
     seconds = {}
     for name, stage in {"ours": Recommender(epochs=1, verbose=0), "ALS": als}.items():
         writer = stage.fit(rows).recommendForAllUsers(10).write.format("noop").mode("overwrite")
