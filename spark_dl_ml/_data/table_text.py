@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from statistics import median
 
 import numpy as np
@@ -35,11 +36,13 @@ def holds_sentences(cells: _Cells) -> bool:
     rare = [cell for cell, rows in counts.items() if rows <= _RARE_ROWS]
     if len(rare) < _LEAST_RARE_VALUES:
         return False
-    spaced = pc.replace_substring_regex(pa.array(rare), f"[{_UNSPACED}]{{2}}", " word ")
-    # A part with a digit is a code, as in "AB12 3CD".
-    words = (re.findall(r"(?<!\S)[^\s\d]{2,}(?!\S)", each) for each in spaced.to_pylist())
+    spaced = pc.replace_substring_regex(pa.array(rare), f"([{_UNSPACED}]{{2}})", r" \1 ")
+    parts = [set(re.split(r"[\s,;|]+", each)) for each in spaced.to_pylist()]
+    # A word has a letter, and occurs in other cells too. The parts of a code do not.
+    recurring = (part for part, n in Counter(chain(*parts)).items() if n > 1)
+    words = set(filter(re.compile(r"[^\W\d]").search, recurring))
     is_common = sum(map(counts.__getitem__, rare)) >= _LEAST_RARE_SHARE * counts.total()
-    return is_common and median(map(len, words)) >= _SENTENCE_WORDS
+    return is_common and median(len(each & words) for each in parts) >= _SENTENCE_WORDS
 
 
 def _terms(cells: _Cells) -> tuple[np.ndarray, np.ndarray]:

@@ -16,6 +16,7 @@ from spark_dl_ml._frames.raw_table import kind_of
 _DAY = 86_400_000_000
 _EPOCH_DAY = 719_162  # Days count from 1 January of the year 1, which was a Monday.
 _MOST_GAPS = 10_000
+_DATE_AS_NUMBER = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?(\.0)?$"
 _NAMED = {
     "second|s": ("microsecond", 1_000_000),
     "minute|min": ("microsecond", 60_000_000),
@@ -89,7 +90,9 @@ class Frequency:
         times = sql.col("time"), sql.col("earlier")
         units = ["number"] if self.kind == "number" else ["microsecond", "day", "month"]
         facts = {unit: sub(*map(replace(self, unit=unit).index, times)) for unit in units}
-        if self.kind != "number":
+        if self.kind == "number":
+            facts["is_date"] = times[0].cast("string").rlike(_DATE_AS_NUMBER)
+        else:
             now, then = map(self._local, times)
             later = sql.dayofmonth(now) - sql.dayofmonth(then)
             facts["same_time"] = (_micros(now) - _micros(then)) % _DAY == 0
@@ -101,6 +104,11 @@ class Frequency:
         gaps = pd.DataFrame(map(tuple, counted.head(_MOST_GAPS)), columns=[*facts, "rows"])
         if gaps.empty:
             raise DataError("No series has two different times, so there is nothing to learn.")
+        if self.kind == "number" and gaps.is_date.all():
+            raise DataError(
+                "The times look like dates, as 202312 does, whose next would be 202313. Convert "
+                "them with to_date, or if they are counts set frequency to 1."
+            )
         unit = units[0]
         if self.kind != "number" and gaps.same_time.all() and gaps.day.min() > 0:
             unit = "month" if gaps.same_day.all() and gaps.month.min() > 0 else "day"

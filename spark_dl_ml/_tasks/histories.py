@@ -29,8 +29,8 @@ def column_of(schema: Schema, name: str, param: str, kinds: Sequence[str]) -> Co
     """Find a column, whose type must be of one of these kinds."""
     if kind_of((field := schema.field(name, param)).dataType) not in kinds:
         raise DataError(
-            f"{param} names column {name!r}, of type {field.dataType.simpleString()}, but here "
-            f"takes a {' or '.join(kinds)}. Cast it."
+            f"{param} names column {name!r}, of type {field.dataType.simpleString()}, but it "
+            f"must be a {' or '.join(kinds)}. Cast it."
         )
     return by_name(field.name)
 

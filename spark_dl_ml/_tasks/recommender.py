@@ -118,6 +118,8 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
 
     def _valid_clicks(self, dataset: DataFrame, schema: Schema) -> tuple[DataFrame, int, float]:
         """Return (user, item, time, rating), about how many users there are, and a usual rating."""
+        if taken := {self.getUserCol(), self.getItemCol()} & {"rating", "recommendations"}:
+            raise DataError(f"The results have a {taken.pop()!r} of their own. Rename that column.")
         params = {"user": "userCol", "item": "itemCol", "time": "timeCol", "rating": "ratingCol"}
         columns = {
             name: self._column(schema, param) if self.getOrDefault(param) else sql.lit(1)

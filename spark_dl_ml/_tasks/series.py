@@ -95,7 +95,8 @@ class SeriesParams(stubs.SeriesParams, HasParams):
                 f"concat('has the time ', row.time, ', which is off its frequency of {frequency}')"
             ),
             "i > 0 and row.index = rows[i - 1].index": (
-                "concat('has several rows for the period of ', row.time, '. Aggregate them')"
+                "concat('has several rows for the period of ', row.time, '. Add them up, '"
+                "'or check idCols')"
             ),
             infinite: "concat('has an infinite value at ', row.time)",
             "end is null": "'has no label'",

@@ -123,11 +123,10 @@ class SeriesForecasterModel(
     def _scored(self, series: DataFrame, probabilities: list[float]) -> DataFrame:
         """Add `result`: for each period to come, the median and then these quantiles."""
         facts, horizon = self._facts, self.getHorizon()
-        if horizon > facts["horizon"] or len(self.getFeaturesCols()) != facts["features"]:
-            raise ConfigError(
-                f"This model was fitted for a horizon of {facts['horizon']}, and for "
-                f"{facts['features']} featuresCols. For more periods or other features, fit again."
-            )
+        if horizon > facts["horizon"]:
+            raise ConfigError(f"This model was fitted for a horizon of {facts['horizon']}.")
+        if len(self.getFeaturesCols()) != facts["features"]:
+            raise ConfigError(f"This model was fitted with {facts['features']} featuresCols.")
         sizes = facts["span"], facts["lookBack"], facts["horizon"], facts["features"]
         grid = OnTheGrid(self._frequency, *sizes, self.getMissingAs())
 

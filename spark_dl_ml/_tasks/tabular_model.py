@@ -115,7 +115,7 @@ class TabularModel(TorchModel, TableLabelParams):
             )
         from spark_dl_ml.models import TabularOutputs  # It imports torch, as no stage may.
 
-        heads, keys, probabilities = list(self._heads), [], []
+        heads, keys, probabilities = list(self._heads), list[str](), list[float]()
         if contributions:
             heads += typed_heads([(contributions, pa.map_(pa.string(), pa.float64()))])
             keys = [each["name"] for each in self.getPreprocess().columns] + [_BASE]

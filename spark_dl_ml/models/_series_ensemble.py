@@ -81,7 +81,7 @@ class SeriesEnsemble(nn.Module):
 
     def forward(self, series: Tensor, floor: Tensor) -> Tensor:
         """Forecast the last `horizon` periods: (rows, periods, quantiles), none below `floor`."""
-        members = self.members(series[:, -self.look_back - self.horizon :])
+        members, _ = self.members(series[:, -self.look_back - self.horizon :])
         quantiles = members.mean(0).sort().values
         shifts = self.quantiles.shifts() * _CARRIED_OVER
         shifts = shifts - shifts[self.quantiles.probabilities.index(0.5)]  # The median stays.
@@ -90,15 +90,15 @@ class SeriesEnsemble(nn.Module):
     def spread(self, quantiles: Tensor) -> Tensor:
         return self.quantiles.pick(quantiles, [0.1, 0.9]).diff()
 
-    def members(self, windows: Tensor) -> Tensor:
-        """Forecast each window's end from its past: (members, rows, periods, quantiles)."""
+    def members(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """Forecast each window's end: (members, rows, periods, quantiles). Also give its scale."""
         past = windows[:, : self.look_back, 0]
         known, past = ~past.isnan() & self.visible, past.nan_to_num()
         level = _mean(past[:, -self.season :], known[..., -self.season :])
         size, spread = _mean(past.abs(), known), _mean((past - level).abs(), known)
         is_telling = known.sum(2, keepdim=True) > 2
         scale = torch.where(is_telling, size.minimum(_SPREADS * spread), size) / 4
-        rest, known = ((past - level) / (scale + 1e-300) * known).float(), known.float()
+        rest, known = ((past - level) * known / (scale + 1e-300)).float(), known.float()
         roughness = (4 * spread / (size + 1e-300)).float()
 
         # All series share the effects. The window says how strongly this one has followed them.
@@ -115,7 +115,7 @@ class SeriesEnsemble(nn.Module):
             rest = (rest - output[..., : self.look_back]) * known
             forecast = forecast + output[..., self.look_back :].unflatten(2, (self.horizon, -1))
         forecast = forecast + self.quantiles.levels.logit() * roughness[..., None] / 2
-        return forecast * scale[..., None] + level[..., None]
+        return forecast * scale[..., None] + level[..., None], scale.amax(0)
 
     def _effects(self, windows: Tensor) -> Tensor:
         """Return each period's effect, which depends on no label and on no other future period."""
@@ -165,7 +165,7 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
         is_gap = (torch.rand(windows.shape[:2], device=device) < amount / 2) & (periods < -1)
         windows[:, :, 0].masked_fill_(is_cut | (is_gap & (damage > 1 - _DAMAGED_SHARE)), torch.nan)
 
-    members = network.members(windows)
+    members, scale = network.members(windows)
     members = members if network.training else members.mean(0, keepdim=True).sort().values
     wanted = windows[:, look_back:, 0]
     has_level = ~windows[:, look_back - network.season : look_back, 0].isnan().all(1, keepdim=True)
@@ -173,7 +173,9 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
     errors = wanted.nan_to_num()[..., None] - members
     spread = network.spread(members[0].detach())
     network.quantiles.observe(errors[0] / spread, counts & (spread[..., 0] > 0))
-    errors = (errors / _usual_error(labels, network.season)[rows, :, None]).float()
+    # A series that hardly varies must not outweigh all others.
+    unit = _usual_error(labels, network.season)[rows].maximum(scale / _SPREADS)
+    errors = (errors / unit[..., None]).float()
     losses = network.quantiles.pinball(errors).mean((0, 3)) * counts
     return {"loss": losses.sum() / counts.sum().clamp_min(1), "count": counts.sum()}
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from spark_dl_ml.models._table import TabularEnsemble
 
@@ -61,8 +62,7 @@ class TabularOutputs:
         base = (network.later_layers(weights, start)[0] * score).sum(1, keepdim=True)
         # What a sum of few steps misses of the integral is spread by the shares' sizes.
         missed = (output * score).sum(1, keepdim=True) - base - shares.sum(1, keepdim=True)
-        sizes = shares.abs() + 1e-300
-        return torch.cat([shares + missed * sizes / sizes.sum(1, keepdim=True), base], 1)
+        return torch.cat([shares + missed * functional.normalize(shares.abs(), 1), base], 1)
 
     def _predicted(self, output: Tensor) -> Tensor:
         """Mark the output that is each row's prediction, or its predicted class's score."""

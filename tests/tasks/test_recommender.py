@@ -132,7 +132,7 @@ def test_a_loaded_model_scores_pairs_as_als_does(spark, model, scores, tmp_path)
         {("u1", 3): pytest.approx(scores.loc["u1", 3], abs=1e-4)},
     )
     assert RecommenderModel.load(path).setColdStartStrategy("drop").transform(pairs).count() == 1
-    with pytest.raises(DataError, match="here takes a number"):
+    with pytest.raises(DataError, match="must be a number"):
         loaded.transform(pairs.withColumn("item", pairs.item.cast("string")))
 
 
@@ -186,6 +186,7 @@ def test_a_user_with_a_million_clicks(spark):
         pytest.param([(1, n) for n in range(4)], {}, "from 2 to 3 items .* has more", marks=slow),
         pytest.param([(1, 1), (2, 2)], {}, "No user has clicked two", marks=slow),
         ([(1, 1), (None, 2)], {}, "'user' is null.* in 1 rows"),
+        ([(1, 1)], {"itemCol": "rating"}, "'rating' of their own"),
         ([(1, 1)], {"timeCol": "word"}, "'word', of type string"),
         ([(1, 1)], {"itemCol": "itme"}, "'itme', which does not exist"),
     ],

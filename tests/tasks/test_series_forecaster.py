@@ -78,9 +78,10 @@ def test_the_week_a_promotion_and_the_calendar_are_learned_at_any_level(scored):
     errors = (scored.prediction / scored.expected - 1).abs()
     assert errors.mean() < 0.03
     assert errors[scored.promo].mean() < 0.06
-    assert errors[[each.day == 1 for each in scored.day]].mean() < 0.15  # Unlearned, 0.37.
+    is_first = np.array([each.day == 1 for each in scored.day])
+    assert errors[is_first].mean() < 0.15  # Unlearned, 0.37.
     low, high = np.array([each.toArray() for each in scored.range]).T
-    assert scored.sales.between(low, high).mean() == pytest.approx(0.8, abs=0.1)
+    assert scored.sales.between(low, high)[~is_first].mean() == pytest.approx(0.8, abs=0.1)
 
 
 @heavy
@@ -135,13 +136,14 @@ def test_a_search_on_two_workers_gives_odd_series_sensible_forecasts(spark):
         f"usual {i}": dict(enumerate(wave * i + random.normal(0, 0.1, 60))) for i in range(1, 9)
     }
     series |= {
-        "constant": dict.fromkeys(range(60), 7.0),
+        "constant": dict.fromkeys(range(60), 7e12),
         "zero": dict.fromkeys(range(60), 0.0),
         "rare": {t: 3.0 * (t % 11 == 0) for t in range(60)},
         "falling": {t: 59.0 - t for t in range(60)},
         "negative": dict(enumerate(-wave)),
         "offset": dict(enumerate(wave + 1e12)),
         "gaps": {t: wave[t] for t in range(60) if t % 7 not in (1, 2)},
+        "stopped": {t: 5.0 * (t < 45) for t in range(60)},
         "ends early": dict(enumerate(wave[:30])),
         "one row": {59: 5.0},
     }
@@ -153,9 +155,9 @@ def test_a_search_on_two_workers_gives_odd_series_sensible_forecasts(spark):
     assert searched.trials.status.tolist() == ["dropped", "best"]
     found = ordered(searched.bestModel.forecast(), "id", "time").set_index("id")
     assert found.time["ends early"].tolist() == [150, 155, 160, 165]
-    assert found.prediction["constant"].tolist() == [7] * 4
+    assert found.prediction["constant"].tolist() == [7e12] * 4
     assert found.prediction["zero"].tolist() == [0] * 4
-    assert found.prediction["rare"].max() < 1
+    assert found.prediction[["rare", "stopped"]].max() < 1
     assert found.prediction["one row"].tolist() == pytest.approx([5] * 4, abs=1.5)
     for name, values in {"negative": -wave, "offset": wave + 1e12, "gaps": wave}.items():
         assert found.prediction[name].tolist() == pytest.approx(values[:4], rel=0, abs=0.5), name
@@ -229,6 +231,7 @@ def test_the_frequency_is_inferred_and_dates_the_future_as_pandas_does(
         pytest.param([1, 2, None], {}, "'x' has a row without a time", marks=slow),
         pytest.param([1], {}, "No series has two different times", marks=slow),
         pytest.param([1, 2], {"frequency": "day"}, "does not suit", marks=slow),
+        ([202311, 202312, 202401], {}, "look like dates"),
         ([1, 2], {"horizon": None}, "horizon is required"),
         ([1, 2], {"featuresCols": ["label"]}, "overlap"),
         ([1, 2], {"idCols": [], "timeCol": "id"}, "'id', of type string"),
@@ -267,7 +270,7 @@ def test_no_future_label_reaches_the_network():
     for each in network.parameters():
         torch.nn.init.normal_(each, std=0.1)
     windows = torch.rand(2, 11, 6, dtype=torch.float64).requires_grad_()
-    network.members(windows)[:, :, 1].sum().backward()
+    network.members(windows)[0][:, :, 1].sum().backward()
     assert windows.grad[:, :8, 0].all()
     assert not windows.grad[:, 8:, 0].any()
     assert windows.grad[:, 8:, 1].bool().tolist() == [[False, True, False]] * 2

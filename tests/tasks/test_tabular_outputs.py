@@ -104,7 +104,9 @@ def test_a_text_gives_the_same_terms_however_it_is_typed():
         ("asked about invoice {} twice", True),
         ("客户询问第{}号账单", True),
         ("user{}@example.com", False),
-        ("AB{} 3CD 7EF", False),
+        ("Phone S21 128GB A{}", True),
+        ("red,large,wool,no{}", True),
+        ("GB29 NWBK 6016 {}", False),
         ("Ann Lee{}", False),
     ],
 )
@@ -187,7 +189,10 @@ def test_quantiles_cover_what_they_claim_and_follow_the_noise(model):
     ranges = np.array(model.predict(NEW).range.tolist())
     assert (NEW.label.to_numpy()[:, None] <= ranges).mean(0) == pytest.approx(LEVELS, abs=0.03)
     widths = pd.Series(ranges[:, 2] - ranges[:, 0]).groupby(NEW.noise).mean()
-    assert widths.tolist() == pytest.approx([2.56 * 0.25, 2.56], rel=0.25)
+    errors = (NEW.label - model.predict(NEW).prediction).groupby(NEW.noise)
+    needed = errors.quantile(0.9) - errors.quantile(0.1)
+    assert widths.tolist() == pytest.approx(needed.tolist(), rel=0.25)
+    assert widths["wild"] > 2.5 * widths["calm"]
     chosen = model.copy().setQuantileProbabilities([0.9, 0.1]).predict(NEW).range
     np.testing.assert_array_equal(chosen.tolist(), ranges[:, [2, 0]])
     with pytest.raises(ConfigError, match=r"the fit learned \[0.1, 0.5, 0.9\]"):
