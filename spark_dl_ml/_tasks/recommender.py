@@ -30,7 +30,7 @@ MOST_ITEMS = 10_000_000
 _PRIOR_PER_REG_PARAM = 30
 # A long history is staged in pieces with so many clicks to predict, with times and without.
 _ORDERED_PIECE, _PIECE = 100, 256
-_VALIDATED_SHARE, _LEAST_VALIDATED, _MOST_VALIDATED = 0.02, 200, 2000
+_VALIDATED_SHARE, _LEAST_VALIDATED, _MOST_VALIDATED = 0.005, 200, 2000
 
 
 class _ClickTrainer(TorchEstimator):
@@ -94,6 +94,7 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
         validates = not (is_sparse and pieces.where("held_out").isEmpty())
         prior = _PRIOR_PER_REG_PARAM * self.getRegParam()
         sizes = self.getRank(), is_ordered, usual_rating, prior
+        passes = (16 if is_ordered else 24) * math.sqrt(1e5 / total)
         params = {
             "model": partial(HistoryEncoder, catalogue["count"].to_numpy(), *sizes),
             "trainStep": train_step,
@@ -102,7 +103,7 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
             "validationIndicatorCol": "held_out" if validates else None,
             "optimizer": "sparse_adam",
             "handleInvalid": "error",
-            "epochs": self.getEpochs() or round(np.clip(16 * math.sqrt(1e5 / total), 2, 40)),
+            "epochs": self.getEpochs() or round(np.clip(passes, 2, 40)),
             "batchSize": self.getBatchSize() or int(np.clip(4 * math.sqrt(total), 128, 16384)),
         }
         log.info("%(epochs)d epochs, %(batchSize)d clicks a step (epochs, batchSize)", params)

@@ -9,8 +9,6 @@ from torch.nn import functional
 
 CONTEXT = 50
 """The items before a cut that represent the user in training."""
-_TARGETS = 5
-_DROPPED = 0.3
 _NEGATIVES = 512
 _POPULARITY_POWER = 0.75
 _SCORES_AT_ONCE = 1 << 22
@@ -68,6 +66,8 @@ class HistoryEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.is_ordered, self.usual_rating, self.prior = is_ordered, usual_rating, prior
+        # Without times, drawing a new order in each pass does the work of dropout.
+        self.targets, self.dropped = (5, 0.3) if is_ordered else (3, 0.0)
         self.register_buffer("counts", torch.tensor(counts).float().clamp_min(0.5))
         chances = self.counts.double() ** _POPULARITY_POWER
         self.register_buffer("popularity", (chances / chances.mean()).log().float())
@@ -97,7 +97,7 @@ class HistoryEncoder(nn.Module):
         )
         squares = weights.new_zeros(len(used)).index_add(0, clicks.users, weights.square())
         # Training saw at most CONTEXT items, less those that it dropped.
-        size = ((1 - _DROPPED) * CONTEXT / used.clamp_min(CONTEXT) / (squares + 1e-12)).sqrt()
+        size = ((1 - self.dropped) * CONTEXT / used.clamp_min(CONTEXT) / (squares + 1e-12)).sqrt()
         factors = (sums * size[:, None] + self.shared.weight) * (squares > 0)[:, None]
         return functional.pad(factors, (0, 1), value=1)
 
@@ -166,18 +166,18 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
     if not network.is_ordered:
         order = (users + torch.rand(len(users), dtype=torch.float64, device=device)).argsort()
         clicks = Clicks(clicks.items[order], clicks.ratings[order], clicks.lengths)
-    phases = torch.randint_like(clicks.lengths, _TARGETS)
-    is_cut = ((places + phases[users]) % _TARGETS == 0) & (places >= first.flatten()[users])
+    phases = torch.randint_like(clicks.lengths, network.targets)
+    is_cut = ((places + phases[users]) % network.targets == 0) & (places >= first.flatten()[users])
     user, cut = users[is_cut], places[is_cut, None]
     start, length = clicks.starts[user, None], clicks.lengths[user, None]
-    ages, ahead = torch.arange(CONTEXT, device=device), torch.arange(_TARGETS, device=device)
+    ages, ahead = torch.arange(CONTEXT, device=device), torch.arange(network.targets, device=device)
     before, after = start + (cut - 1 - ages) % length, start + (cut + ahead) % length
     confidence = network.confidence(clicks.ratings)
-    weights = confidence[before] * (torch.rand(before.shape, device=device) > _DROPPED)
+    weights = confidence[before] * (torch.rand(before.shape, device=device) > network.dropped)
     if network.is_ordered:
         weights, is_target = weights * (ages < cut) * network.by_age(ages), cut + ahead < length
     else:  # The history is a ring.
-        targets = (length // 2).clamp_max(_TARGETS)
+        targets = (length // 2).clamp_max(network.targets)
         weights, is_target = weights * (ages < length - targets), ahead < targets
 
     # Each item is looked up once, which keeps the sparse gradients small.

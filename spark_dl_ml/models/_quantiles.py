@@ -53,7 +53,7 @@ class Quantiles(nn.Module):
         bins = (errors.nan_to_num() * _SHARPNESS).asinh().mul(_DENSITY).round().clamp(-_BINS, _BINS)
         each = weights.flatten().expand(len(self.levels), -1)
         self.histogram.scatter_add_(1, bins.flatten(0, 1).T.long() + _BINS, each)
-        self.rows += (weights > 0).sum(1).sqrt().sum()  # One row's labels err together.
+        self.rows += (weights > 0).sum(1).pow(0.75).sum()  # One row's labels err alike.
 
     def shifts(self) -> Tensor:
         """Return what to add to each quantile, in the unit of the errors."""

@@ -18,7 +18,7 @@ _SPREADS = 30
 # So many training windows lose their beginning, and as many a part of their labels.
 _DAMAGED_SHARE = 0.1
 # The held-out ends are one stretch of time, whose surprises only partly hold for the next.
-_CARRIED_OVER = 0.5
+_CARRIED_OVER = 0.6
 
 
 class _Block(nn.Module):
