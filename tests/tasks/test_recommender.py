@@ -246,3 +246,13 @@ def test_a_step_touches_only_its_own_and_the_drawn_items(is_ordered):
     ].backward()
     assert net.clicked.weight.grad.coalesce().indices().tolist() == [[*range(40)]]
     assert net.offered.weight.grad.coalesce().indices().numel() <= 40 + 512
+
+
+@slow
+@pytest.mark.gpu
+def test_a_gpu_trains_and_recommends_as_the_cpu_does(spark):
+    model = Recommender(timeCol="at", **QUICK).setDevice("cuda").fit(spark.createDataFrame(CLICKS))
+    on_gpu, on_cpu = (lists(model.setDevice(d).recommendForAllUsers(1)) for d in ("cuda", "cpu"))
+    assert [on_gpu[user][0][1] for user in on_cpu] == pytest.approx(
+        [rating for ((_, rating),) in on_cpu.values()], abs=1e-3
+    )

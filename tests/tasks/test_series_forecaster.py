@@ -274,3 +274,11 @@ def test_no_future_label_reaches_the_network():
     assert windows.grad[:, :8, 0].all()
     assert not windows.grad[:, 8:, 0].any()
     assert windows.grad[:, 8:, 1].bool().tolist() == [[False, True, False]] * 2
+
+
+@slow
+@pytest.mark.gpu
+def test_a_gpu_trains_and_forecasts_as_the_cpu_does(past, future):
+    model = SeriesForecaster(featuresCols=["promo"], **COLUMNS, **QUICK).setDevice("cuda").fit(past)
+    on_gpu, on_cpu = (ordered(model.setDevice(d).transform(future)) for d in ("cuda", "cpu"))
+    assert on_gpu.prediction.tolist() == pytest.approx(on_cpu.prediction.tolist(), rel=1e-3)

@@ -257,3 +257,15 @@ def test_a_model_of_format_2_explains_itself():
     (row,) = stored.predict(pd.DataFrame(dict.fromkeys(names, (None,)))).itertuples()
     assert list(row.why) == [*names, "(base)"]
     assert sum(row.why.values()) == pytest.approx(max(row.rawPrediction))
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_gpu_reads_text_and_explains_as_the_cpu_does(spark):
+    frame = TRAIN[:300].assign(note=notes()["note"])
+    rows = spark.createDataFrame(frame)
+    fitted = TabularRegressor(**QUICK, **OUTPUTS).setDevice("cuda").fit(rows)
+    on_gpu = fitted.setDevice("cuda").transform(rows).first()
+    (on_cpu,) = fitted.setDevice("cpu").predict(frame[:1]).itertuples()
+    assert on_gpu.why == pytest.approx(on_cpu.why, abs=1e-2)
+    assert on_gpu.range.toArray() == pytest.approx(on_cpu.range, abs=1e-2)
