@@ -128,9 +128,7 @@ class HistoryEstimator(TaskEstimator[M], Generic[M]):
         raise NotImplementedError
 
     def _source(self, dataset: DataFrame) -> Source:
-        schema = Schema.of(dataset)
-        if dataset.isStreaming:
-            raise DataError("fit cannot read a streaming DataFrame. Write it to a table first.")
+        schema = FrameSource(dataset).schema  # It refuses what no fit can read.
         if self.getDataBackend() != "arrow":
             raise ConfigError(f"{type(self).__name__} needs dataBackend 'arrow'.")
         schema.check_free(filter(None, [self.getOrDefault("predictionCol")]))

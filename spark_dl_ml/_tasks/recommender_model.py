@@ -22,6 +22,7 @@ __all__ = ["RecommenderModel"]
 _FACTORS = pa.list_(pa.float32())
 _RATED_ITEMS = pa.list_(pa.struct({"item": pa.string(), "rating": pa.float32()}))
 _USERS_AT_ONCE = 8192
+_COUNT = to.whole(1, 2**31 - 1)
 _KINDS = {
     "userCol": ("string", "number"),
     "itemCol": ("string", "number"),
@@ -139,7 +140,7 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
 
     def similarItems(self, numItems: int) -> DataFrame:
         """Give each item `recommendations`: its nearest others, with their cosine as `rating`."""
-        k = to.argument("numItems", numItems, to.whole(1, 2**31 - 1))
+        k = to.argument("numItems", numItems, _COUNT)
         scored = self._run(self._items_as_histories(), "similar_items", _RATED_ITEMS, k=k)
         return scored.select(sql.col("item").alias(self.getItemCol()), self._recommendations())
 
@@ -183,7 +184,7 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
 
     def _for_users(self, histories: DataFrame, count: int) -> DataFrame:
         given = {
-            "k": to.argument("numItems", count, to.whole(1, 2**31 - 1)),
+            "k": to.argument("numItems", count, _COUNT),
             "excludes_seen": self.getExcludeSeen(),
         }
         scored = self._run(histories, "best_items", _RATED_ITEMS, **given)
@@ -192,7 +193,7 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
     def _for_items(self, among: np.ndarray | None, count: int) -> DataFrame:
         """Each batch of users names its best for every item, and Spark keeps the best of those."""
         given = {
-            "k": to.argument("numUsers", count, to.whole(1, 2**31 - 1)),
+            "k": to.argument("numUsers", count, _COUNT),
             "excludes_seen": self.getExcludeSeen(),
         }
         scored = self._run(

@@ -40,7 +40,7 @@ class TabularOutputs:
             shares = self._shares(getattr(network, "point", network), inputs, output)
             results.append(_as_maps(self.keys, shares.cpu().numpy()))
         if self.probabilities:
-            results.append(network.predict_quantiles(inputs, self.probabilities))
+            results.append(network.quantiles_around(output, inputs, self.probabilities))
         return tuple(results)
 
     def _shares(self, network: TabularEnsemble, inputs: Sequence[Tensor], output: Tensor) -> Tensor:

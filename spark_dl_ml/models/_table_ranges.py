@@ -42,10 +42,12 @@ class TabularRanges(nn.Module):
         offsets = spread * (self.quantiles.levels.logit() / 2 + members[:, :, 1:])
         return offsets, spread.mean(0)
 
-    def predict_quantiles(self, inputs: Sequence[Tensor], probabilities: list[float]) -> Tensor:
+    def quantiles_around(
+        self, prediction: Tensor, inputs: Sequence[Tensor], probabilities: list[float]
+    ) -> Tensor:
         offsets, spread = self.offsets(inputs)
         calibrated = offsets.mean(0) + spread * self.quantiles.shifts()
-        values = self(*inputs) + calibrated * self.point.label_scale[1]
+        values = prediction + calibrated * self.point.label_scale[1]
         return self.quantiles.pick(values, probabilities)
 
 
