@@ -256,3 +256,18 @@ def test_a_gpu_trains_and_recommends_as_the_cpu_does(spark):
     assert [on_gpu[user][0][1] for user in on_cpu] == pytest.approx(
         [rating for ((_, rating),) in on_cpu.values()], abs=1e-3
     )
+
+
+@heavy
+@slow
+def test_reg_param_shrinks_the_factors_and_batch_size_and_seed_change_them(spark):
+    clicks, stage = spark.createDataFrame(CLICKS), Recommender(**QUICK)
+
+    def factors(**params):
+        return stage.copy().setParams(**params).fit(clicks).getModel().offered.weight
+
+    usual = factors()
+    assert torch.equal(factors(), usual)
+    assert factors(regParam=100).norm() < usual.norm() / 2
+    assert not torch.equal(factors(batchSize=64), usual)
+    assert not torch.equal(factors(seed=1), usual)

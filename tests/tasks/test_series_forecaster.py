@@ -282,3 +282,21 @@ def test_a_gpu_trains_and_forecasts_as_the_cpu_does(past, future):
     model = SeriesForecaster(featuresCols=["promo"], **COLUMNS, **QUICK).setDevice("cuda").fit(past)
     on_gpu, on_cpu = (ordered(model.setDevice(d).transform(future)) for d in ("cuda", "cpu"))
     assert on_gpu.prediction.tolist() == pytest.approx(on_cpu.prediction.tolist(), rel=1e-3)
+
+
+@heavy
+@slow
+def test_look_back_bounds_what_is_seen_and_batch_size_and_seed_change_the_forecast(past):
+    stage = SeriesForecaster(lookBack=8, **COLUMNS, **QUICK)
+    fitted = stage.fit(past)
+    usual = ordered(fitted.forecast()).prediction
+
+    def from_the_last(days):
+        recent = past.where(past.day >= DAYS[-HORIZON - days].date())
+        return ordered(fitted.forecast(recent)).prediction
+
+    assert from_the_last(8).tolist() == pytest.approx(usual.tolist(), rel=1e-5)
+    assert from_the_last(7).tolist() != pytest.approx(usual.tolist(), rel=1e-5)
+    for params in ({"batchSize": 40}, {"seed": 1}):
+        other = stage.copy().setParams(**params).fit(past)
+        assert not ordered(other.forecast()).prediction.equals(usual)
