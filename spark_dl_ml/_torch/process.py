@@ -5,12 +5,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-from types import FrameType
 
 import numpy as np
 import torch
-from torch import nn
 
 from spark_dl_ml._errors import summarize
 from spark_dl_ml._torch import internals
@@ -126,28 +123,13 @@ def explain(error: Exception) -> str | None:
         if cause.__cause__ is None:
             return None
         cause = cause.__cause__
-    frames = [pair for pair in traceback.walk_tb(cause.__traceback__) if _is_the_users(pair[0])]
-    if not frames:
-        return None
-    frame, line = next((pair for pair in frames[::-1] if any(_cpu_tensors(pair[0]))), frames[-1])
-    names = " or ".join(map(repr, _cpu_tensors(frame))) or "A tensor"
-    return (
-        f"{names} in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line}) "
-        "is on the CPU, but the batch is on a GPU. Make it with device=x.device, or move it with "
-        f".to(x.device), where x is an input. {summarize(cause)}"
+    in_users_code = (
+        (frame, line)
+        for frame, line in traceback.walk_tb(cause.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
     )
-
-
-def _is_the_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
-
-
-def _cpu_tensors(frame: FrameType) -> Iterator[str]:
-    """Yield the names under which the frame's code can reach a tensor on the CPU."""
-    used, owner = frame.f_code.co_names, frame.f_locals.get("self")
-    attributes = vars(owner) if isinstance(owner, nn.Module) else {}
-    values = {name: frame.f_globals.get(name) for name in used} | dict(frame.f_locals)
-    values |= {f"self.{name}": attributes.get(name) for name in used}
-    for name, value in values.items():
-        if isinstance(value, torch.Tensor) and value.is_cpu and value.ndim:
-            yield name
+    return (
+        "A tensor is on the CPU, but the batch is on a GPU. Make it with device=x.device, or move "
+        f"it with .to(x.device), where x is an input. {summarize(cause)}\n"
+        + "".join(traceback.StackSummary.extract(in_users_code).format()[-2:])
+    )

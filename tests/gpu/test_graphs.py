@@ -92,4 +92,4 @@ def test_auto_captures_stock_networks_and_hints_once_for_others(conf, capsys):
     net = estimator(batchSize=1, verbose=1)
     assert net.setModel(mlp(4, 8, 3)).fit(ROWS).history[-1]["compile"] == "cuda_graph"
     assert net.setModel(Branching(4, 3)).fit(ROWS).history[-1]["compile"] == "off"
-    assert capsys.readouterr().err.count("The GPU mostly waits for Python") == 1
+    assert capsys.readouterr().err.count("The step runs eagerly") == 1

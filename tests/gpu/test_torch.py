@@ -118,7 +118,7 @@ def weighted_in_a_module(output, label):
 
 def test_a_tensor_that_cannot_be_moved_is_named():
     """The workers import this function, and so make its tensor themselves."""
-    with pytest.raises(TrainingError, match="'CLASS_WEIGHTS' in weighted_in_a_module.*x.device"):
+    with pytest.raises(TrainingError, match="(?s)x.device.*in weighted_in_a_module.*CLASS_W"):
         estimator(model=mlp(4, 3), loss=weighted_in_a_module, device="cuda").fit(ROWS)
 
 

@@ -1,6 +1,5 @@
 """A step whose backward pass and update are CUDA graphs. The sum over ranks is between them."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -223,21 +222,3 @@ def outdated_by_seeding(network: torch.nn.Module) -> bool:
 def _has_room() -> bool:
     """Whether memory suffices for a graph, beside which eager steps and validation need as much."""
     return 2 * torch.cuda.memory_reserved() < torch.cuda.mem_get_info()[0]
-
-
-class IdleDetector:
-    """Tells whether the GPU waits for Python, in which case it has no backlog."""
-
-    def __init__(self) -> None:
-        self._since, self._idle = time.perf_counter(), list[bool]()
-
-    def sample(self, steps: int) -> None:
-        """Take a sample, so many steps after the last."""
-        asked = time.perf_counter()
-        torch.cuda.current_stream().synchronize()
-        per_step, self._since = (asked - self._since) / steps, time.perf_counter()
-        self._idle.append(self._since - asked < per_step / 4)
-
-    @property
-    def mostly_idle(self) -> bool:
-        return sum(self._idle) > len(self._idle) / 2

@@ -18,6 +18,7 @@ from spark_dl_ml._train.trainer import TrainSetup
 
 # Metrics are updated with several batches at once, since an update may wait for the device.
 _MOST_PENDING_VALUES = 1 << 22
+_KNOWN = {"ndcg": True}  # The direction of a figure that a step may return.
 
 
 class TorchLossTracker:
@@ -38,11 +39,10 @@ class TorchLossTracker:
 
     @property
     def directions(self) -> dict[str, bool | None]:
-        names = ["loss", *(f"{each}loss" for each in self.criterion.prefixes)]
-        known = {"loss": False, "ndcg": True}
-        figures = {name: known.get(name[-4:]) for name in self._figures.names}
-        metrics = {name: m.greater_is_better for name, (_, m) in self._metrics.items()}
-        return dict.fromkeys(names, False) | figures | metrics
+        """Say for each figure whether it is better when higher. None if that is unknown."""
+        names = [*self.losses(), *self._figures.names]
+        figures = {name: False if name.endswith("loss") else _KNOWN.get(name) for name in names}
+        return figures | {name: m.greater_is_better for name, (_, m) in self._metrics.items()}
 
     def check_room(self) -> None:
         for _, metric in self._metrics.values():
@@ -91,9 +91,8 @@ class TorchLossTracker:
             f"{name}loss": float(mean)
             for name, mean in zip(self.criterion.prefixes, means, strict=True)
         }
-        return (
-            {"loss": 0.0} | each | {"loss": float(means @ self.criterion.weights)}
-        )  # It is first.
+        each.pop("loss", None)  # A single term has no prefix.
+        return {"loss": float(means @ self.criterion.weights)} | each
 
     def finish(self) -> dict[str, float]:
         """Return the figures over all noted steps, and start anew."""

@@ -1,8 +1,8 @@
 """A step whose micro-batches pass from rank to rank.
 
 All ranks have the batch's rows, and only the last one computes a loss. To the tracker the others
-are ranks without rows. torch's own schedules cannot serve, as they need messages of a fixed shape,
-and each micro-batch may have its own rows and padding.
+are ranks without rows. `torch.distributed.pipelining` cannot serve: its stages and messages have
+the shapes of one example, and each micro-batch here may have its own rows and padding.
 """
 
 from collections import deque

@@ -35,9 +35,9 @@ from spark_dl_ml._train.trainer import (
     plateau_loss,
 )
 
-_IDLE_HINT = (
-    "The GPU mostly waits for Python. If your network and loss keep no state in Python and never "
-    "branch on a tensor's value, compile='cuda_graph' is likely to be much faster."
+_GRAPH_HINT = (
+    "The step runs eagerly, as it has code of your own. If that keeps no state in Python and never "
+    "branches on a tensor's value, compile='cuda_graph' may be much faster."
 )
 
 
@@ -91,8 +91,6 @@ class TorchTrainer(SteppingTrainer):
         self._begin_epoch(epoch)
         assert self._step is not None
         position, schedule = self._position, self._model.schedule
-        may_hint = self._picks_graphs and type(self._step) is Step and not self.hint
-        idle = cuda_graphs.IdleDetector() if may_hint else None
         for batch in map(self._same_within_replica, batches):
             self._step(batch)
             self.learning_rate = schedule.rate
@@ -101,8 +99,6 @@ class TorchTrainer(SteppingTrainer):
             position.steps += 1
             position.rows += batch.rows
             position.total_rows += batch.total_rows
-            if idle and position.steps % STEPS_PER_SYNC == 0:
-                idle.sample(STEPS_PER_SYNC)
             if position.steps == 1 or position.steps % STEPS_PER_SYNC == 0:
                 self._sync_loss()
             if self._watches_steps and self._end_step():
@@ -111,8 +107,6 @@ class TorchTrainer(SteppingTrainer):
         self._sync_loss()
         self._model.strategy.end_epoch(position.rows / position.total_rows)
         self.compiled_as = self._step.compiled_as
-        if idle and idle.mostly_idle:
-            self.hint = _IDLE_HINT
         return self._tracker.finish()
 
     @torch.no_grad()
@@ -193,6 +187,8 @@ class TorchTrainer(SteppingTrainer):
             self._picks_graphs and is_builtin(self._network) and self._tracker.criterion.is_builtin
         ):
             kind = cuda_graphs.ReplayedStep
+        elif self._picks_graphs:
+            self.hint = _GRAPH_HINT
         self._step = kind(self._model, self._tracker, self._setup)
 
     def _same_within_replica(self, batch: Batch) -> Batch:
