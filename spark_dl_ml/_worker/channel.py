@@ -1,22 +1,24 @@
-"""A line from tasks to the driver, for progress, signs of life, failures and large results.
+"""A connection from tasks to the driver, for progress, heartbeats, failures and large results.
 
 Where the driver is out of reach, messages are dropped. Only ranks without a barrier stage depend on
-it, to meet. A connection must open with the job's secret, and all that follows is JSON, but
-for the bytes of an upload.
+it, to find each other. A connection must open with the job's secret. Each message is then a line of
+JSON, and only an upload is followed by other bytes.
 """
 
 import hmac
 import json
 import math
 import secrets
-import selectors
+import shutil
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
 
 Message = dict[str, Any]
 Receiver = Callable[[Message], Any]
@@ -61,7 +63,7 @@ class Sender:
                 if self._socket is None:
                     self._socket = _connect(self._address)
                     self._pause = _PATIENCE_SECONDS
-                self._socket.sendall(f"{json.dumps(message)}\n".encode())
+                self._socket.sendall(_line(message))
                 return _read_line(self._socket) if "question" in message else b""
             except OSError:
                 self._hang_up(self._pause)
@@ -88,8 +90,7 @@ def upload(address: Address, name: str, blocks: Iterable[bytes], timeout: float)
     """Send a file on a connection of its own, and wait until the driver has it all."""
     with _connect(address) as connection:
         connection.settimeout(timeout)
-        connection.sendall(f"{json.dumps({'upload': name})}\n".encode())
-        _read_line(connection)  # From now on the driver looks for no more lines.
+        connection.sendall(_line({"upload": name}))
         for block in blocks:
             connection.sendall(block)
         connection.shutdown(socket.SHUT_WR)
@@ -102,6 +103,10 @@ def _connect(address: Address) -> socket.socket:
     return connection
 
 
+def _line(value: Any) -> bytes:
+    return f"{json.dumps(value)}\n".encode()
+
+
 def _read_line(connection: socket.socket) -> bytes:
     with connection.makefile("rb") as stream:
         if not (line := stream.readline()).endswith(b"\n"):
@@ -111,7 +116,7 @@ def _read_line(connection: socket.socket) -> bytes:
 
 @contextmanager
 def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
-    """Listen on the driver. `receive` is called from one thread, and not after this block."""
+    """Listen on the driver. `receive` gets one message at a time, and none after this block."""
     server = None
     if host is not None:
         with suppress(OSError):  # Behind NAT, the address that executors use is not ours to bind.
@@ -120,80 +125,41 @@ def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
         yield None
         return
     address = Address(host, server.getsockname()[1], secrets.token_hex(16))
+    serve = partial(_serve, address.secret, receive, threading.Lock())
     stop, stopped = socket.socketpair()
-    thread = threading.Thread(
-        target=_serve, args=(server, stopped, address.secret.encode(), receive), daemon=True
-    )
-    thread.start()
-    try:
-        yield address
-    finally:
-        stop.close()
+    thread = threading.Thread(target=_accept_all, args=(server, stopped, serve), daemon=True)
+    with server, stopped:
+        thread.start()
+        try:
+            yield address
+        finally:
+            stop.close()
+            thread.join()
+
+
+def _accept_all(
+    server: socket.socket, stopped: socket.socket, serve: Callable[[socket.socket], None]
+) -> None:
+    """Serve each connection in a thread, until the other end of `stopped` is closed."""
+    threads = {}
+    while stopped not in wait([server, stopped]):
+        connection = server.accept()[0]
+        threads[connection] = threading.Thread(target=serve, args=(connection,), daemon=True)
+        threads[connection].start()
+    for connection, thread in threads.items():
+        with suppress(OSError):  # Its thread still reads what has arrived, and then ends.
+            connection.shutdown(socket.SHUT_RDWR)
         thread.join()
 
 
-@dataclass
-class _Peer:
-    trusted: bool = False
-    unread: bytes = b""
-    upload: IO[bytes] | None = None
-
-
-def _serve(server: socket.socket, stopped: socket.socket, secret: bytes, receive: Receiver) -> None:
-    with selectors.DefaultSelector() as selector:
-        selector.register(server, selectors.EVENT_READ)
-        selector.register(stopped, selectors.EVENT_READ)
-        try:
-            while ready := _to_handle(selector, stopped):
-                for connection, peer in ready.items():
-                    assert isinstance(connection, socket.socket)
-                    if connection is server:
-                        selector.register(server.accept()[0], selectors.EVENT_READ, _Peer())
-                    elif not _read(connection, peer, secret, receive):
-                        selector.unregister(connection)
-                        connection.close()
-        finally:
-            for key in selector.get_map().values():
-                assert isinstance(key.fileobj, socket.socket)
-                key.fileobj.close()
-
-
-def _to_handle(selector: selectors.BaseSelector, stopped: socket.socket) -> dict[Any, Any]:
-    """Wait for sockets with data. Once told to stop, return only what tasks have sent already."""
-    ready = {key.fileobj: key.data for key, _ in selector.select()}
-    if stopped in ready:
-        return {c: peer for c, peer in ready.items() if peer and peer.trusted and not peer.upload}
-    return ready
-
-
-def _read(connection: socket.socket, peer: _Peer, secret: bytes, receive: Receiver) -> bool:
-    """Handle what has arrived, and say whether to keep the connection."""
-    try:
-        data = connection.recv(_LONGEST_LINE)
-        if peer.upload:
-            return peer.upload.write(data) > 0
-    except OSError:
-        return False
-    *lines, peer.unread = (peer.unread + data).split(b"\n")
-    for line in lines:
-        if peer.trusted:
-            answer = receive(message := json.loads(line))
+def _serve(secret: str, receive: Receiver, lock: threading.Lock, connection: socket.socket) -> None:
+    with suppress(OSError), connection, connection.makefile("rb") as stream:
+        if not hmac.compare_digest(stream.readline(_LONGEST_LINE), f"{secret}\n".encode()):
+            return
+        while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
+            with lock:
+                answer = receive(message := json.loads(line))
             if "upload" in message:
-                peer.upload = answer
-                return _reply(connection, True)
-            if "question" in message and not _reply(connection, answer):
-                return False
-        elif hmac.compare_digest(line, secret):
-            peer.trusted = True
-        else:
-            return False
-    return bool(data) and len(peer.unread) <= _LONGEST_LINE
-
-
-def _reply(connection: socket.socket, answer: Any) -> bool:
-    try:
-        connection.settimeout(_PATIENCE_SECONDS)
-        connection.sendall(f"{json.dumps(answer)}\n".encode())
-    except OSError:
-        return False
-    return True
+                shutil.copyfileobj(stream, answer)
+            elif "question" in message:
+                connection.sendall(_line(answer))
