@@ -8,7 +8,7 @@ very rows, in the very order, that it would have read from a store.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from spark_dl_ml._data import sharding
 from spark_dl_ml._data.manifest import Manifest, RowGroup
 from spark_dl_ml._data.selection import Selection
 from spark_dl_ml._errors import DataError
-from spark_dl_ml._storage.lazy_files import SMALL_BYTES, split
+from spark_dl_ml._storage.lazy_files import SMALL_BYTES, join, split
 from spark_dl_ml._storage.staging import FOLDERS, RowGroupWriter, in_groups
 from spark_dl_ml._storage.store import FileStore, temporary_store
 
@@ -30,6 +30,10 @@ _CHUNKS = pa.schema(
 )
 
 _CHUNKS_PER_BATCH = 512
+_CHANGED = (
+    "The DataFrame gave other rows when Spark computed it again. Write it to a table first, or set "
+    "storePath."
+)
 
 
 def survey(
@@ -77,33 +81,30 @@ class ShardAssignment:
         if partition == 0:  # Spark may run no task for a rank that gets nothing.
             yield from (_chunks(key, "", 0, b" ") for keys in self.keys for key in keys)
         with temporary_store(None) as store:
-            for rank, name in self._cut(batches, partition, store):
-                with store.open(f"{rank}-{name}") as stream:
+            with closing(RowGroupWriter(store, self.selection)) as writer:
+                self._cut(batches, partition, writer)
+            for file in writer.groups:
+                rank, _, name = file.partition("-")
+                with store.open(file) as stream:
                     while content := stream.read(SMALL_BYTES * _CHUNKS_PER_BATCH):
                         start = stream.tell() - len(content)
-                        yield from (_chunks(key, name, start, content) for key in self.keys[rank])
+                        for key in self.keys[int(rank)]:
+                            yield _chunks(key, name, start, content)
 
     def _cut(
-        self, batches: Iterable[pa.RecordBatch], partition: int, store: FileStore
-    ) -> list[tuple[int, str]]:
-        names = {held_out: _file_name(partition, held_out) for held_out in FOLDERS}
-        left = {held_out: self._owners(name) for held_out, name in names.items()}
-        writers: dict[tuple[int, str], RowGroupWriter] = {}
-        selection = self.selection
-        with ExitStack() as stack:
-            for held_out, table in selection.split(batches, (partition,), Manifest(())):
-                owners, left[held_out] = np.split(left[held_out], [len(table)])
-                if len(owners) < len(table):
-                    raise _changed()
-                for rank in np.unique(owners).tolist():
-                    if (file := (rank, names[held_out])) not in writers:
-                        name = f"{rank}-{names[held_out]}"
-                        writer = RowGroupWriter(store, name, held_out, selection)
-                        writers[file] = stack.enter_context(closing(writer))
-                    writers[file].write(table.filter(owners == rank))
+        self, batches: Iterable[pa.RecordBatch], partition: int, writer: RowGroupWriter
+    ) -> None:
+        """Write each rank's rows to files whose names begin with that rank."""
+        left = {held_out: self._owners(_file_name(partition, held_out)) for held_out in FOLDERS}
+        for held_out, table in self.selection.split(batches, (partition,), Manifest(())):
+            owners, left[held_out] = np.split(left[held_out], [len(table)])
+            if len(owners) < len(table):
+                raise DataError(_CHANGED)
+            for rank in np.unique(owners).tolist():
+                file = f"{rank}-{_file_name(partition, held_out)}"
+                writer.write(file, table.filter(owners == rank), held_out)
         if any(map(len, left.values())):
-            raise _changed()
-        return list(writers)
+            raise DataError(_CHANGED)
 
     def _owners(self, name: str) -> np.ndarray:
         """Return the rank that gets each row of a file."""
@@ -122,19 +123,13 @@ def receive(chunks: Iterable[pa.RecordBatch], store: FileStore) -> None:
         for row in batch.to_pylist():
             by_name[row["name"]].append((row["position"], row["content"]))
         for name in filter(None, by_name):
-            path = Path(store.location.path, name)
-            path.touch()
-            with store.explain_errors("write to"), path.open("r+b") as file:
-                for position, content in by_name[name]:
-                    file.seek(position)
-                    file.write(content)
+            with store.explain_errors("write to"):
+                join(by_name[name], Path(store.location.path, name))
 
 
 def read_received(store: FileStore, held_out: bool, rank: int) -> Iterator[pa.Table]:
     """Read the received files, as a `ShardReader`. They hold this rank's rows and no others."""
-    names = (
-        name for name in store.names() if re.fullmatch(rf"{FOLDERS[held_out]}-\d+\.parquet", name)
-    )
+    names = filter(re.compile(rf"{FOLDERS[held_out]}-\d+\.parquet").fullmatch, store.names())
     for name in sorted(names, key=lambda name: (len(name), name)):
         with store.open(name) as stream:
             file = pq.ParquetFile(stream)
@@ -150,10 +145,3 @@ def _chunks(key: int, name: str, position: int, content: bytes) -> pa.RecordBatc
     starts, chunks = zip(*split(content, SMALL_BYTES), strict=True)
     columns = [[key] * len(starts), [name] * len(starts), [position + s for s in starts], chunks]
     return pa.RecordBatch.from_arrays(columns, schema=_CHUNKS)
-
-
-def _changed() -> DataError:
-    return DataError(
-        "The DataFrame gave other rows when Spark computed it again. Write it to a table first, "
-        "or set storePath."
-    )

@@ -71,9 +71,10 @@ def split(content: Content, size: int = CHUNK_BYTES) -> Iterator[tuple[int, byte
 
 
 def join(chunks: Iterable[Sequence[Any]], path: Path) -> None:
-    """Write a file from rows that end in a position and a chunk, whatever their order."""
-    with path.open("wb") as file:
-        for *_, position, chunk in chunks:
+    """Write chunks into a file at their positions. The rest of the file stays as it is."""
+    path.touch()
+    with path.open("r+b") as file:
+        for position, chunk in chunks:
             file.seek(position)
             file.write(chunk)
 

@@ -54,12 +54,14 @@ def data_files(location: Location, sizes: dict[str, int]) -> list[str]:
         files = [name for name in files if PurePosixPath(name).name in committed]
     if not files:
         return []
-    if stray := _uncommitted(location, list(sizes), files) or _misplaced(files):
+    keys = _partition_keys(files[0])
+    misplaced = next((name for name in files if _partition_keys(name) != keys), None)
+    if stray := _uncommitted(location, list(sizes), files) or misplaced:
         raise DataError(
             f"{location.url!r} has files that Spark may not read with the others, such as "
             f"{stray.lstrip('/')!r}. {_REMEDY}"
         )
-    if None in _folder_keys(files[0]):
+    if None in keys:
         raise DataError(
             f"{location.url!r} has subfolders that are no partitions, as for {files[0][1:]!r}. "
             "Name the one to train on, or end the path in '/*' to train on all of them."
@@ -119,13 +121,8 @@ def _uncommitted(location: Location, names: Sequence[str], files: Sequence[str])
     return None
 
 
-def _misplaced(files: Sequence[str]) -> str | None:
-    """Find a file that is not under the same partition columns as the others."""
-    keys = [_folder_keys(name) for name in files]
-    return next((name for name, own in zip(files, keys, strict=True) if own != keys[0]), None)
-
-
-def _folder_keys(name: str) -> list[str | None]:
+def _partition_keys(name: str) -> list[str | None]:
+    """List the column that each of a file's folders stands for, or None if it is no partition."""
     return [part.partition("=")[0] if "=" in part else None for part in name.split("/")[1:-1]]
 
 

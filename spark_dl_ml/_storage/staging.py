@@ -28,16 +28,10 @@ def stage_partition(
     store.check_reachable()
     manifest = Manifest(selection.columns)
     attempt = f"{partition:05}-{uuid.uuid4().hex[:12]}.parquet"
-    with ExitStack() as stack:
-        writers = {
-            held_out: stack.enter_context(
-                closing(RowGroupWriter(store, f"{folder}/{attempt}", held_out, selection))
-            )
-            for held_out, folder in FOLDERS.items()
-        }
+    with closing(RowGroupWriter(store, selection)) as writer:
         for held_out, table in selection.split(batches, (partition,), manifest):
-            writers[held_out].write(table)
-    manifest.add(group for writer in writers.values() for group in writer.groups)
+            writer.write(f"{FOLDERS[held_out]}/{attempt}", table, held_out)
+    manifest.add(group for groups in writer.groups.values() for group in groups)
     return manifest
 
 
@@ -58,31 +52,31 @@ def read_staged(store: FileStore, groups: Iterable[RowGroup]) -> Iterator[pa.Tab
 
 
 class RowGroupWriter:
-    """A Parquet file that comes to exist with its first row, and lists its row groups."""
+    """Appends rows to Parquet files in a store, and lists each file's row groups."""
 
-    def __init__(self, store: FileStore, name: str, held_out: bool, selection: Selection) -> None:
-        self._store, self._name, self._held_out = store, name, held_out
+    def __init__(self, store: FileStore, selection: Selection) -> None:
+        self._store = store
         self._nullable = {column.key for column in selection.columns if column.nullable}
         self._open = ExitStack()
-        self._file: pq.ParquetWriter | None = None
-        self.groups: list[RowGroup] = []
+        self._files: dict[str, pq.ParquetWriter] = {}
+        self.groups: dict[str, list[RowGroup]] = {}
 
-    def write(self, table: pa.Table) -> None:
+    def write(self, name: str, table: pa.Table, held_out: bool) -> None:
         fields = (f if f.name in self._nullable else _required(f) for f in table.schema)
         table = table.cast(pa.schema(fields))
+        groups = self.groups.setdefault(name, [])
         with self._store.explain_errors("write to"):
-            self._file = self._file or self._start(table.schema)
+            if name not in self._files:
+                self._files[name] = self._create(name, table.schema)
             for rows in in_groups(table):
-                self._file.write_table(rows, row_group_size=len(rows))
-                self.groups.append(
-                    RowGroup(self._name, len(self.groups), len(rows), rows.nbytes, self._held_out)
-                )
+                self._files[name].write_table(rows, row_group_size=len(rows))
+                groups.append(RowGroup(name, len(groups), len(rows), rows.nbytes, held_out))
 
     def close(self) -> None:
         self._open.close()
 
-    def _start(self, schema: pa.Schema) -> pq.ParquetWriter:
-        stream = self._open.enter_context(self._store.create(self._name))
+    def _create(self, name: str, schema: pa.Schema) -> pq.ParquetWriter:
+        stream = self._open.enter_context(self._store.create(name))
         # These files live for one fit: making them smaller costs more time than it saves.
         plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
         return self._open.enter_context(pq.ParquetWriter(stream, schema, **plain))
