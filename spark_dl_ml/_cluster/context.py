@@ -30,7 +30,6 @@ TRAFFIC_ENCRYPTION = (
 )
 
 _profiles: WeakKeyDictionary[SparkSession, dict[tuple[int, int], Any]] = WeakKeyDictionary()
-_releases: WeakKeyDictionary[SparkSession, tuple[int, ...]] = WeakKeyDictionary()
 
 
 def task() -> TaskContext:
@@ -46,9 +45,7 @@ def is_classic(spark: SparkSession) -> bool:
 
 def release(spark: SparkSession) -> tuple[int, ...]:
     """Return the older of the client's and the server's release, which Connect lets differ."""
-    if spark not in _releases:
-        _releases[spark] = min(map(_dependencies.release, (__version__, spark.version)))[:2]
-    return _releases[spark]
+    return min(map(_dependencies.release, (__version__, spark.version)))[:2]
 
 
 def setting(spark: SparkSession, name: str) -> str | None:

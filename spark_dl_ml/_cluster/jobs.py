@@ -45,16 +45,6 @@ class Task:
     is_retry: bool = False
 
 
-@dataclass(frozen=True)
-class Watchdog:
-    """When the driver gives up on a job, which Spark would wait for without end."""
-
-    timeout: float
-    """The longest that a task may be silent."""
-    reason_to_stop: Callable[[bool], Exception | None] = lambda has_started: None
-    """Called every second, with whether any task has started."""
-
-
 def run(
     frame: DataFrame,
     work: Callable[[Task], T],
@@ -62,28 +52,31 @@ def run(
     final: tuple[type[Exception], ...] = (ConfigError, DataError),
     barrier: bool = False,
     profile: Any = None,
-    watch: Watchdog | None = None,
+    timeout: float | None = None,
+    reason_to_stop: Callable[[bool], Exception | None] = lambda has_started: None,
     receive: channel.Receiver = lambda message: None,
     merge: Callable[[Iterable[T]], T] | None = None,
 ) -> list[T]:
     """Return each partition's result, in order. Spark retries errors other than `final`.
 
     With `merge`, an executor combines them into one, since all might not fit on the driver.
+    The job is cancelled if a task is silent for `timeout` seconds, or if `reason_to_stop` returns
+    an error. That is called every second, with whether any task has started.
     """
     spark = frame.sparkSession
     versions.ship(spark)
     with _plain_ctrl_c(), context.cancellable(spark) as cancel, results.Uploads() as uploads:
-        monitor = _JobMonitor(watch or Watchdog(math.inf), receive, cancel, uploads)
+        monitor = _JobMonitor(timeout or math.inf, reason_to_stop, receive, cancel, uploads)
         try:
             with (
                 channel.listen(context.driver_host(spark), monitor.receive) as address,
                 heartbeat.every_second(monitor.poll),
             ):
                 route = results.THROUGH_SPARK
-                if watch:  # Only ranks are watched, and only they return weights.
-                    route = results.Route.of(spark, address, watch.timeout)
+                if timeout:  # Only ranks have one, and only they return weights.
+                    route = results.Route.of(spark, address, timeout)
                 size = lazy_files.SMALL_BYTES if merge else lazy_files.CHUNK_BYTES
-                plan = _TaskPlan(work, final, address, route, barrier, bool(watch), size)
+                plan = _TaskPlan(work, final, address, route, barrier, bool(timeout), size)
                 task = partial(_run_task, versions.SameRelease(), plan)
                 options = {"profile": profile} if profile else {}
                 chunked = frame.mapInArrow(task, results.SCHEMA, barrier, **options)
@@ -143,13 +136,14 @@ def _raise_if_known(error: Exception, reported: list[Failure]) -> None:
 class _JobMonitor:
     """On the driver: collects failures, and cancels a job that has had one."""
 
-    _watch: Watchdog
+    _timeout: float
+    _reason_to_stop: Callable[[bool], Exception | None]
     _receive: channel.Receiver
     _cancel: Callable[[], None]
     _uploads: results.Uploads
 
     def __post_init__(self) -> None:
-        self._heartbeats = heartbeat.HeartbeatMonitor(self._watch.timeout)
+        self._heartbeats = heartbeat.HeartbeatMonitor(self._timeout)
         self._deadline = math.inf
         self.failures: list[Failure] = []
 
@@ -168,10 +162,9 @@ class _JobMonitor:
     def poll(self) -> None:
         if silent := self._heartbeats.silent_task():
             task, seconds = silent
-            self._fail(
-                Failure.of(PeerLost(f"Rank {task} was silent for {seconds:g} seconds."), task), 0
-            )
-        elif reason := self._watch.reason_to_stop(self._heartbeats.has_heard_any):
+            lost = PeerLost(f"Rank {task} was silent for {seconds:g} seconds.")
+            self._fail(Failure.of(lost, task), 0)
+        elif reason := self._reason_to_stop(self._heartbeats.has_heard_any):
             self._fail(Failure.of(reason), 0)
         if time.monotonic() >= self._deadline:
             self._cancel()
@@ -188,7 +181,7 @@ class _TaskPlan:
     address: channel.Address | None
     route: results.Route
     barrier: bool
-    is_watched: bool
+    sends_heartbeats: bool
     chunk_bytes: int
 
 
@@ -201,7 +194,7 @@ def _run_task(
     in_spark = context.task()
     partition, is_retry = in_spark.partitionId(), in_spark.attemptNumber() > 0
     with closing(channel.Sender(plan.address)) as sender, ExitStack() as stack:
-        if plan.is_watched and not is_retry:
+        if plan.sends_heartbeats and not is_retry:
             stack.enter_context(heartbeat.beating(sender.send, partition))
         task = Task(batches, partition, sender, plan.route, in_spark.taskAttemptId(), is_retry)
         try:

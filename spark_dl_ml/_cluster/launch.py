@@ -41,14 +41,13 @@ def launch(
     `inbox` has a partition for each rank. `result_bytes` is about what a rank will return.
     """
     workers, is_ordinary = placement.workers, placement.needs_ordinary_stage(spark)
-    limits = {
-        "executor_cores": executors.cores(spark),
-        "python_memory": executors.python_memory(spark),
-    }
+    resources = executors.resources_of(
+        spark, executor_cores=executors.cores(spark), python_memory=executors.python_memory(spark)
+    )
     task = RankTask(
         main=main,
         placement=placement,
-        resources=executors.resources_of(spark, **limits),
+        resources=resources,
         driver_host=(
             None if context.is_local(spark) else context.setting(spark, "spark.driver.host") or ""
         ),
@@ -69,7 +68,8 @@ def launch(
                 final=(Exception,),
                 barrier=workers > 1 and not is_ordinary,
                 profile=placement.profile(spark),
-                watch=jobs.Watchdog(placement.timeout, watch.reason_to_stop),
+                timeout=placement.timeout,
+                reason_to_stop=watch.reason_to_stop,
                 receive=coordinator.handle,
             )
     except (ConfigError, DataError, TrainingError):

@@ -1,5 +1,6 @@
 """Where ranks are to run, and whether the cluster can give them that."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -86,10 +87,8 @@ class Placement:
             versions.compare([_inspect(self.interface, packages, None)])
             return
         trial = replace(self, workers=1) if self.needs_ordinary_stage(spark) else self
-        found = trial._inspect_executors(
-            spark, packages, None if self.slots(spark) else self.timeout
-        )
-        if found is None:
+        patience = math.inf if self.slots(spark) else self.timeout
+        if (found := trial._inspect_executors(spark, packages, patience)) is None:
             raise self.too_many_workers(
                 f"Spark did not start that many in {self.timeout:g} seconds"
             )
@@ -124,9 +123,8 @@ class Placement:
         """Wait for a lost worker's replacement, and else return a placement with fewer."""
         if context.is_elastic(spark) and context.is_classic(spark):
             if not (self.accepts_fewer and isinstance(lost, SlotsLost)):
-                return replace(
-                    self, accepts_fewer=True
-                )  # Only tasks that wait bring a replacement.
+                # Only tasks that wait bring a replacement.
+                return replace(self, accepts_fewer=True)
             return replace(self, workers=max(1, min(self.slots(spark) or 0, self.workers)))
         patience = min(self.timeout, _REPLACEMENT_SECONDS)
         if (slots := self._wait_for_slots(spark, patience)) is not None:
@@ -200,13 +198,13 @@ class Placement:
             time.sleep(0.2)
 
     def _inspect_executors(
-        self, spark: SparkSession, packages: Sequence[str], patience: float | None
+        self, spark: SparkSession, packages: Sequence[str], patience: float
     ) -> list[dict[str, str | None]] | None:
         """List the packages where each rank would run. None if not all tasks start in time."""
-        deadline = None if patience is None else time.monotonic() + patience
+        deadline = time.monotonic() + patience
 
         def too_late(has_started: bool) -> Exception | None:
-            is_late = deadline and time.monotonic() > deadline and not self.slots(spark)
+            is_late = time.monotonic() > deadline and not self.slots(spark)
             return SlotsLost("No slots.") if is_late else None
 
         try:
@@ -215,7 +213,8 @@ class Placement:
                 partial(_inspect, self.interface, packages),
                 barrier=self.workers > 1,
                 profile=self.profile(spark),
-                watch=jobs.Watchdog(timeout=self.timeout, reason_to_stop=too_late),
+                timeout=self.timeout,
+                reason_to_stop=too_late,
             )
         except WorkerLost:
             return None

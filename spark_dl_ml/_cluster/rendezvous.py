@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any, Generic, TypeVar
 
@@ -107,7 +108,7 @@ class RankTask(Generic[T]):
             rank,
             addresses=tuple(zip(hosts, ports, strict=True)),
             own_gpus=len(set(filter(None, all_gpus))) == rank.world,
-            wait_for_all=others.wait_for_all,
+            wait_for_all=partial(others.all_gather, None),
         )
         on_executor = list(zip(hosts, owners, strict=True)).count((address[0], owner))
         return self._with_threads(rank, on_executor, hosts.count(address[0]))
@@ -144,10 +145,7 @@ class AtBarrier:
         try:
             return list(map(json.loads, self._barrier.allGather(json.dumps(value))))
         except Exception as error:
-            raise PeerLost(f"The ranks did not all start. {error}") from error
-
-    def wait_for_all(self) -> None:
-        self._barrier.barrier()
+            raise PeerLost(f"The ranks did not all reach Spark's barrier. {error}") from error
 
 
 class AtDriver:
@@ -176,9 +174,6 @@ class AtDriver:
                 raise PeerLost(f"The driver was silent for {self._timeout:g} seconds.")
             time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
         return everyone
-
-    def wait_for_all(self) -> None:
-        self.all_gather(None)
 
 
 class Coordinator:

@@ -156,7 +156,7 @@ class Rank:
     """Every rank's host and port. Empty if this is the only rank."""
     listener: socket.socket | None = None
     """The socket that is bound to this rank's entry in `addresses`."""
-    wait_for_all: Callable[[], None] = nothing
+    wait_for_all: Callable[[], object] = nothing
 
     def warn(self, text: str) -> None:
         """Have the driver raise a warning."""

@@ -30,7 +30,7 @@ def test_every_rank_gets_each_rounds_values_in_order():
 
 def test_a_driver_out_of_reach_is_named():
     with pytest.raises(ConfigError, match="cannot reach it.*spark.driver.host"):
-        AtDriver(Sender(None), 0, attempt=0, timeout=60).wait_for_all()
+        AtDriver(Sender(None), 0, attempt=0, timeout=60).all_gather(None)
 
 
 def test_a_second_stage_starts_only_once_the_first_is_complete():
