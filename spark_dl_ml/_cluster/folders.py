@@ -58,12 +58,12 @@ class Folder(ABC):
     def read_metadata(self) -> str: ...
 
     def read_chunks(self, name: str) -> Content:
-        return _joined(self._spark.read.schema(_CHUNKS).parquet(self._literal(name)), name)
+        return _joined(self._spark.read.schema(_CHUNKS).parquet(self._escaped(name)), name)
 
     def read_frame(self, name: str) -> DataFrame:
-        return self._spark.read.parquet(self._literal(name))
+        return self._spark.read.parquet(self._escaped(name))
 
-    def _literal(self, name: str) -> str:
+    def _escaped(self, name: str) -> str:
         """Return the path with special characters escaped, as Spark's readers take patterns."""
         return re.sub(r"[][{}*?\\]", r"\\\g<0>", f"{self._path}/{name}")
 
@@ -162,7 +162,7 @@ class _ThroughFrames(Folder):
 
     def exists(self, name: str = "") -> bool:
         try:
-            return bool(self._spark.read.format("binaryFile").load(self._literal(name)).columns)
+            return bool(self._spark.read.format("binaryFile").load(self._escaped(name)).columns)
         except AnalysisException as error:
             if "PATH_NOT_FOUND" in str(error):
                 return False
@@ -200,7 +200,7 @@ class _ThroughFrames(Folder):
     def _files(self, name: str) -> list[str]:
         """List the URLs of all files below an entry."""
         reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", True)
-        return reader.load(self._literal(name)).inputFiles() if self.exists(name) else []
+        return reader.load(self._escaped(name)).inputFiles() if self.exists(name) else []
 
     def _empty(self, name: str) -> None:
         if self.exists(name):  # A partitioned table with no rows leaves no data file.
@@ -227,7 +227,7 @@ class _ThroughFrames(Folder):
         line.coalesce(1).write.mode("overwrite").text(f"{self._path}/metadata", compression="none")
 
     def read(self, name: str) -> Content:
-        whole = self._spark.read.format("binaryFile").load(self._literal(name))
+        whole = self._spark.read.format("binaryFile").load(self._escaped(name))
         starts = functions.sequence(
             functions.lit(0), "length", functions.lit(lazy_files.CHUNK_BYTES)
         )
@@ -237,7 +237,7 @@ class _ThroughFrames(Folder):
 
     def read_metadata(self) -> str:
         return "".join(
-            line for (line,) in self._spark.read.text(self._literal("metadata")).collect()
+            line for (line,) in self._spark.read.text(self._escaped("metadata")).collect()
         )
 
 

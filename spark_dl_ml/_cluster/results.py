@@ -110,7 +110,7 @@ class Route:
 
     def check(self, size: int) -> None:
         """Refuse a result of this size that could not get to the driver, before it is made."""
-        refusal = self._refusal_of_spark(size)
+        refusal = self._too_large_for_spark(size)
         if refusal and not (self.address and channel.answers(self.address)):
             raise refusal
 
@@ -118,7 +118,7 @@ class Route:
         """Return what Spark is to carry: the result, or the receipt for its upload."""
         with tempfile.SpooledTemporaryFile(_LARGE_BYTES, dir=scratch_folder()) as file:
             pickle.dump(result, file)
-            refusal = self._refusal_of_spark(size := file.tell())
+            refusal = self._too_large_for_spark(size := file.tell())
             if self.address and (refusal or size >= _LARGE_BYTES):
                 receipt = _Receipt(uuid.uuid4().hex, _digest(file))
                 with suppress(OSError):
@@ -128,7 +128,7 @@ class Route:
                 raise refusal
             return b"".join(_blocks(file))
 
-    def _refusal_of_spark(self, size: int) -> ConfigError | None:
+    def _too_large_for_spark(self, size: int) -> ConfigError | None:
         too_low = [
             f"{name} to {(size * copies >> 20) + 1}m"
             for name, (given, copies) in self.limits.items()

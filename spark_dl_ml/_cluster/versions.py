@@ -1,4 +1,4 @@
-"""Sees to it that executors have this release: sends it, and names any package that they lack."""
+"""Sends this package to the executors, and checks their release and their libraries."""
 
 import re
 import shutil
@@ -30,7 +30,7 @@ _NEEDED = (PACKAGE, *ALWAYS, "tqdm", "typing_extensions")
 
 # Spark puts a zip before all installed packages. But an installed copy is compiled already, and is
 # the one that the cluster's owner chose. So the zip's top has only this module, which prefers that.
-_STAND_IN = """
+_LOADER = """
 import importlib.util, os, sys
 
 archive = os.path.dirname(__file__)
@@ -42,7 +42,7 @@ importlib.import_module(__name__)
 """
 
 _lock = threading.Lock()
-_served: WeakSet[Any] = WeakSet()
+_shipped_to: WeakSet[Any] = WeakSet()
 
 
 class SameRelease:
@@ -70,7 +70,7 @@ def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
     """Refuse a package that is missing or too old, and log one that differs from the driver's."""
     for name, theirs in dict.fromkeys(pair for each in on_executors for pair in each.items()):
         if theirs is None:
-            raise ConfigError(_lacking(name))
+            raise ConfigError(_cannot_import(name))
         check_floors({name: theirs}, "An executor")
         ours = installed([name])[name]
         if ours and theirs and ours.split(".")[:2] != theirs.split(".")[:2]:
@@ -81,12 +81,12 @@ def explain(error: BaseException) -> ConfigError | None:
     """Explain an error that Spark raised before our code could run in a task, if it is known."""
     text = str(error)
     if missing := re.search(f"No module named '({'|'.join(_NEEDED)})", text):
-        return ConfigError(_lacking(missing[1]))
+        return ConfigError(_cannot_import(missing[1]))
     other = re.search(r"The driver has spark_dl_ml \d.*|Python in worker has different v.*", text)
     return ConfigError(other[0]) if other else None
 
 
-def _lacking(module: str) -> str:
+def _cannot_import(module: str) -> str:
     return (
         f"Spark's Python workers cannot import {module}. Install it on the executors, or "
         "point PYSPARK_PYTHON at a Python that has it before Spark starts."
@@ -97,16 +97,16 @@ def ship(spark: SparkSession) -> None:
     """Send this package once for each application, unless tasks run here and it is installed."""
     application = internals.spark_context(spark) or spark
     with _lock:
-        if application not in _served:
+        if application not in _shipped_to:
             if not (context.shares_machine(spark) and version_of(PACKAGE)):
                 _send(spark)
-            _served.add(application)
+            _shipped_to.add(application)
 
 
 def write_archive(folder: Path) -> str:
     with tempfile.TemporaryDirectory() as content:
         copy_source(Path(content, "shipped"))
-        Path(content, f"{PACKAGE}.py").write_text(_STAND_IN)
+        Path(content, f"{PACKAGE}.py").write_text(_LOADER)
         name = folder / f"{PACKAGE}-{uuid.uuid4().hex}"
         return shutil.make_archive(str(name), "zip", content)
 

@@ -98,7 +98,7 @@ class Location:
         try:
             yield
         except OSError as error:
-            problem = self._quote(error)
+            problem = self._without_secrets(error)
             if error.errno in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(problem):
                 remedy = "It is full. Free some space there, or choose a larger place."
             raise ConfigError(f"Cannot {action} {self.url!r}. {remedy} {problem}") from None
@@ -118,10 +118,10 @@ class Location:
         except (ImportError, TypeError, ValueError) as error:
             raise ConfigError(
                 f"Cannot open {self.url!r}. Check storageOptions, and that pyarrow or an fsspec "
-                f"package for this scheme is installed. {self._quote(error)}"
+                f"package for this scheme is installed. {self._without_secrets(error)}"
             ) from None
 
-    def _quote(self, error: Exception) -> str:
+    def _without_secrets(self, error: Exception) -> str:
         """Return an error's text without the secrets in the options."""
         text = f"{error}"
         keys = {**self.inherited, "extra_conf": None, "user": None}
@@ -210,8 +210,8 @@ def _connect(url: str, options: dict[str, Any]) -> tuple[fs.FileSystem, str]:
 
 
 def _s3(bucket: str, options: dict[str, Any]) -> fs.FileSystem:
-    told = {"AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL"} & os.environ.keys()
-    if not told and not {"region", "endpoint_override"} & options.keys():
+    in_environment = {"AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL"} & os.environ.keys()
+    if not in_environment and not {"region", "endpoint_override"} & options.keys():
         with suppress(OSError):  # The first use will say what is wrong.
             options["region"] = fs.resolve_s3_region(bucket)
     return fs.S3FileSystem(**options)

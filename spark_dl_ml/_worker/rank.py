@@ -57,11 +57,11 @@ def choose_address(interface: str | None, executor: str, driver: str | None) -> 
         if given in own:
             return given
     # A machine's own name is often a loopback address to it, or not known at all.
-    guesses = _guesses(executor, driver, list(own))
-    return next((each for each in guesses if each in own and not each.startswith("127.")), LOOPBACK)
+    likely = _likely_addresses(executor, driver, list(own))
+    return next((each for each in likely if each in own and not each.startswith("127.")), LOOPBACK)
 
 
-def _guesses(executor: str, driver: str, own: list[str]) -> Iterator[str]:
+def _likely_addresses(executor: str, driver: str, own: list[str]) -> Iterator[str]:
     with suppress(OSError):
         yield socket.gethostbyname(executor)
     # The route to the driver, or else the default one. Connecting this way sends nothing.

@@ -53,9 +53,9 @@ class Connection:
                 self.socket.sendall(part)
 
     def receive(self) -> tuple[Any, ...]:
-        return self.receive_later()()
+        return self.receive_pickled()()
 
-    def receive_later(self) -> Callable[[], tuple[Any, ...]]:
+    def receive_pickled(self) -> Callable[[], tuple[Any, ...]]:
         """Read a message, and return a function that unpickles it, which may import or fail."""
         (count,) = _COUNT.unpack(self._read(_COUNT.size))
         sizes = _COUNT.iter_unpack(self._read(count * _COUNT.size))
@@ -106,7 +106,7 @@ class Caller:
             for descriptor in socket.recv_fds(self._connection.socket, 1, 1)[1]:
                 self.listener = socket.socket(fileno=descriptor)
             while True:
-                self._wait_for(self._connection.receive_later())
+                self._wait_for(self._connection.receive_pickled())
         _calls.put(self._close)
 
     def _wait_for(self, arguments: Callable[[], tuple[Any, ...]]) -> None:
