@@ -53,6 +53,7 @@ class HeartbeatMonitor:
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._looked = timeout, time.monotonic()
+        # Times of the last heartbeat: of running tasks, of all tasks, and of speculative copies.
         self._heard: dict[int, float] = {}
         self._latest: dict[int, float] = {}
         self._copies: dict[int, float] = {}

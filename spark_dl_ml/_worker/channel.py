@@ -6,6 +6,7 @@ JSON, and only an upload is followed by other bytes.
 """
 
 import hmac
+import io
 import json
 import math
 import secrets
@@ -16,7 +17,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -125,9 +125,10 @@ def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
         yield None
         return
     address = Address(host, server.getsockname()[1], secrets.token_hex(16))
-    serve = partial(_serve, address.secret, receive, threading.Lock())
     stop, stopped = socket.socketpair()
-    thread = threading.Thread(target=_accept_all, args=(server, stopped, serve), daemon=True)
+    thread = threading.Thread(
+        target=_accept_all, args=(server, stopped, address.secret, receive), daemon=True
+    )
     with server, stopped:
         thread.start()
         try:
@@ -138,28 +139,42 @@ def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
 
 
 def _accept_all(
-    server: socket.socket, stopped: socket.socket, serve: Callable[[socket.socket], None]
+    server: socket.socket, stopped: socket.socket, secret: str, receive: Receiver
 ) -> None:
     """Serve each connection in a thread, until the other end of `stopped` is closed."""
-    threads = {}
+    threads, lock = [], threading.Lock()
     while stopped not in wait([server, stopped]):
-        connection = server.accept()[0]
-        threads[connection] = threading.Thread(target=serve, args=(connection,), daemon=True)
-        threads[connection].start()
-    for connection, thread in threads.items():
-        with suppress(OSError):  # Its thread still reads what has arrived, and then ends.
-            connection.shutdown(socket.SHUT_RDWR)
+        incoming = _Incoming(server.accept()[0], stopped)
+        thread = threading.Thread(target=incoming.serve, args=(secret, receive, lock), daemon=True)
+        thread.start()
+        threads.append(thread)
+    for thread in threads:
         thread.join()
 
 
-def _serve(secret: str, receive: Receiver, lock: threading.Lock, connection: socket.socket) -> None:
-    with suppress(OSError), connection, connection.makefile("rb") as stream:
-        if not hmac.compare_digest(stream.readline(_LONGEST_LINE), f"{secret}\n".encode()):
-            return
-        while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
-            with lock:
-                answer = receive(message := json.loads(line))
-            if "upload" in message:
-                shutil.copyfileobj(stream, answer)
-            elif "question" in message:
-                connection.sendall(_line(answer))
+class _Incoming(io.RawIOBase):
+    """The driver's end of one connection."""
+
+    def __init__(self, connection: socket.socket, stopped: socket.socket) -> None:
+        self._connection, self._stopped = connection, stopped
+        connection.settimeout(_PATIENCE_SECONDS)
+
+    def serve(self, secret: str, receive: Receiver, lock: threading.Lock) -> None:
+        with suppress(OSError), self._connection, io.BufferedReader(self, _LONGEST_LINE) as stream:
+            if not hmac.compare_digest(stream.readline(_LONGEST_LINE), f"{secret}\n".encode()):
+                return
+            while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
+                with lock:
+                    answer = receive(message := json.loads(line))
+                if "upload" in message:
+                    shutil.copyfileobj(stream, answer)
+                elif "question" in message:
+                    self._connection.sendall(_line(answer))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Wait for data. Once the driver stops listening, read only what has been sent already."""
+        has_data = self._connection in wait([self._connection, self._stopped])
+        return self._connection.recv_into(buffer) if has_data else 0

@@ -54,9 +54,7 @@ def run_in_a_fresh_process(
     relay.start()
     timeout = None if show else rank.timeout + _START_SECONDS
     try:
-        result = _Client(
-            lambda: ours, _with_picklable_rank(main, rank), rank.send, rank.listener, timeout
-        )()
+        result = _Client(lambda: ours, _portable(main, rank), rank.send, rank.listener, timeout)()
     except TimeoutError:
         raise Crashed(f"The framework's process was silent for {timeout:g} seconds.") from None
     except (OSError, psutil.NoSuchProcess):
@@ -87,7 +85,7 @@ def run_reusing_a_process(main: Callable[[Rank], T], rank: Rank, framework: obje
     if rank.slot.gpu is None and not gpus.visible():
         return main(rank)
     with in_warm_process(
-        _with_picklable_rank(main, rank),
+        _portable(main, rank),
         purpose=("training", framework, rank.slot.number, rank.resources.cores),
         gpu=rank.slot.gpu,
         resources=rank.resources,
@@ -254,7 +252,7 @@ def _relay(output: IO[str], show: Callable[[str], None] | None, assertions: list
                 sys.stderr.write(line)
 
 
-def _with_picklable_rank(main: Callable[[Rank], T], rank: Rank) -> Callable[[], T]:
+def _portable(main: Callable[[Rank], T], rank: Rank) -> Callable[[], T]:
     """Bind `main` to a copy of the rank that can be pickled."""
     bare = replace(rank, send=nothing, inbox=(), listener=None, wait_for_all=nothing)
     return partial(_as_rank, main, bare)
