@@ -1,13 +1,18 @@
 """Sends files to the executors: once to each as a broadcast, or under Connect with every task."""
 
+import os
 import tempfile
+import threading
 import time
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -18,6 +23,8 @@ from spark_dl_ml._storage.lazy_files import Files, LocalFile, scratch_folder, st
 
 # The JVM holds a broadcast in memory while it sends it, and may have a small heap.
 _BROADCAST_BYTES = 1 << 25
+# A full collection pauses the JVM, so it is asked for only to free this much.
+_WORTH_A_COLLECTION = 1 << 23
 # Deleting a file takes nothing from the workers that have mapped it.
 _KEPT_SECONDS = 600
 
@@ -60,20 +67,39 @@ def share(spark: SparkSession, files: Files, to_map: bool = False) -> SharedFile
     if (context := internals.spark_context(spark)) is None:
         return SharedFiles({name: [bytes(each)] for name, each in files.items()}, None, mapped)
     parts: dict[str, list[Any]] = {name: [] for name in files}
+    jvm, paths = internals.jvm(spark), []
     for name, content in files.items():
         for _, chunk in lazy_files.split(content, _BROADCAST_BYTES):
             parts[name].append(sent := context.broadcast(chunk))
             # Spark keeps a broadcast's file until the application ends. A lazy DataFrame may
             # outlive its model, and Spark reads the file again if it moves the broadcast to disk.
-            # So only the JVM's collector, which Spark runs periodically, knows when it can go.
-            _file_cleaner(internals.jvm(spark)).track(*internals.broadcast_parts(sent))
-    return SharedFiles(parts, context.applicationId, mapped)
+            # So only the JVM's collector knows when the file can go.
+            path, in_java = internals.broadcast_parts(sent)
+            _file_cleaner(jvm).track(path, in_java)
+            paths.append(path)
+    shared = SharedFiles(parts, context.applicationId, mapped)
+    if sum(map(len, files.values())) >= _WORTH_A_COLLECTION:
+        dropped = SimpleQueue[None]()  # Unlike most things, it is safe to use in a finalizer.
+        weakref.finalize(shared, dropped.put, None)
+        threading.Thread(target=_collect_after, args=(dropped, paths, jvm), daemon=True).start()
+    return shared
 
 
 @cache
 def _file_cleaner(jvm: Any) -> Any:
     """Return Commons IO's thread, which deletes a file once a Java object has been collected."""
     return jvm.org.apache.commons.io.FileCleaningTracker()
+
+
+def _collect_after(dropped: SimpleQueue[None], paths: list[str], jvm: Any) -> None:
+    """Once Python has dropped a broadcast, run the JVM's collector, at ever longer intervals."""
+    dropped.get()
+    with suppress(Exception):  # Spark may have stopped, and has then deleted its folder.
+        for attempt in count():
+            time.sleep(2**attempt)
+            if not any(map(os.path.exists, paths)):
+                return
+            jvm.System.gc()
 
 
 def open_shared(name: str, chunks: Iterable[bytes]) -> LocalFile:
