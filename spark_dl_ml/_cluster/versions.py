@@ -80,7 +80,7 @@ def compare(on_executors: Iterable[Mapping[str, str | None]]) -> None:
 def explain(error: BaseException) -> ConfigError | None:
     """Explain an error that Spark raised before our code could run in a task, if it is known."""
     text = str(error)
-    if missing := re.search(f"No module named '({'|'.join(_NEEDED)})", text):
+    if missing := re.search(f"No module named '({'|'.join(_NEEDED)})['.]", text):
         return ConfigError(_cannot_import(missing[1]))
     other = re.search(r"The driver has spark_dl_ml \d.*|Python in worker has different v.*", text)
     return ConfigError(other[0]) if other else None

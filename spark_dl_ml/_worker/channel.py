@@ -6,19 +6,17 @@ JSON, and only an upload is followed by other bytes.
 """
 
 import hmac
-import io
 import json
 import math
 import secrets
-import shutil
+import selectors
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
-from typing import Any
+from typing import IO, Any
 
 Message = dict[str, Any]
 Receiver = Callable[[Message], Any]
@@ -63,7 +61,7 @@ class Sender:
                 if self._socket is None:
                     self._socket = _connect(self._address)
                     self._pause = _PATIENCE_SECONDS
-                self._socket.sendall(_line(message))
+                self._socket.sendall(f"{json.dumps(message)}\n".encode())
                 return _read_line(self._socket) if "question" in message else b""
             except OSError:
                 self._hang_up(self._pause)
@@ -90,7 +88,8 @@ def upload(address: Address, name: str, blocks: Iterable[bytes], timeout: float)
     """Send a file on a connection of its own, and wait until the driver has it all."""
     with _connect(address) as connection:
         connection.settimeout(timeout)
-        connection.sendall(_line({"upload": name}))
+        connection.sendall(f"{json.dumps({'upload': name})}\n".encode())
+        _read_line(connection)  # From now on the driver looks for no more lines.
         for block in blocks:
             connection.sendall(block)
         connection.shutdown(socket.SHUT_WR)
@@ -103,10 +102,6 @@ def _connect(address: Address) -> socket.socket:
     return connection
 
 
-def _line(value: Any) -> bytes:
-    return f"{json.dumps(value)}\n".encode()
-
-
 def _read_line(connection: socket.socket) -> bytes:
     with connection.makefile("rb") as stream:
         if not (line := stream.readline()).endswith(b"\n"):
@@ -116,7 +111,7 @@ def _read_line(connection: socket.socket) -> bytes:
 
 @contextmanager
 def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
-    """Listen on the driver. `receive` gets one message at a time, and none after this block."""
+    """Listen on the driver. `receive` is called from one thread, and not after this block."""
     server = None
     if host is not None:
         with suppress(OSError):  # Behind NAT, the address that executors use is not ours to bind.
@@ -127,54 +122,78 @@ def listen(host: str | None, receive: Receiver) -> Iterator[Address | None]:
     address = Address(host, server.getsockname()[1], secrets.token_hex(16))
     stop, stopped = socket.socketpair()
     thread = threading.Thread(
-        target=_accept_all, args=(server, stopped, address.secret, receive), daemon=True
+        target=_serve, args=(server, stopped, address.secret.encode(), receive), daemon=True
     )
-    with server, stopped:
-        thread.start()
-        try:
-            yield address
-        finally:
-            stop.close()
-            thread.join()
-
-
-def _accept_all(
-    server: socket.socket, stopped: socket.socket, secret: str, receive: Receiver
-) -> None:
-    """Serve each connection in a thread, until the other end of `stopped` is closed."""
-    threads, lock = [], threading.Lock()
-    while stopped not in wait([server, stopped]):
-        incoming = _Incoming(server.accept()[0], stopped)
-        thread = threading.Thread(target=incoming.serve, args=(secret, receive, lock), daemon=True)
-        thread.start()
-        threads.append(thread)
-    for thread in threads:
+    thread.start()
+    try:
+        yield address
+    finally:
+        stop.close()
         thread.join()
 
 
-class _Incoming(io.RawIOBase):
-    """The driver's end of one connection."""
+@dataclass
+class _Peer:
+    trusted: bool = False
+    unread: bytes = b""
+    upload: IO[bytes] | None = None
 
-    def __init__(self, connection: socket.socket, stopped: socket.socket) -> None:
-        self._connection, self._stopped = connection, stopped
+
+def _serve(server: socket.socket, stopped: socket.socket, secret: bytes, receive: Receiver) -> None:
+    with selectors.DefaultSelector() as selector:
+        selector.register(server, selectors.EVENT_READ)
+        selector.register(stopped, selectors.EVENT_READ)
+        try:
+            while ready := _to_handle(selector, stopped):
+                for connection, peer in ready.items():
+                    assert isinstance(connection, socket.socket)
+                    if connection is server:
+                        selector.register(server.accept()[0], selectors.EVENT_READ, _Peer())
+                    elif not _read(connection, peer, secret, receive):
+                        selector.unregister(connection)
+                        connection.close()
+        finally:
+            for key in selector.get_map().values():
+                assert isinstance(key.fileobj, socket.socket)
+                key.fileobj.close()
+
+
+def _to_handle(selector: selectors.BaseSelector, stopped: socket.socket) -> dict[Any, Any]:
+    """Wait for sockets with data. Once told to stop, return only what tasks have sent already."""
+    ready = {key.fileobj: key.data for key, _ in selector.select()}
+    if stopped in ready:
+        return {c: peer for c, peer in ready.items() if peer and peer.trusted and not peer.upload}
+    return ready
+
+
+def _read(connection: socket.socket, peer: _Peer, secret: bytes, receive: Receiver) -> bool:
+    """Handle what has arrived, and say whether to keep the connection."""
+    try:
+        data = connection.recv(_LONGEST_LINE)
+        if peer.upload:
+            return peer.upload.write(data) > 0
+    except OSError:
+        return False
+    *lines, peer.unread = (peer.unread + data).split(b"\n")
+    for line in lines:
+        if peer.trusted:
+            answer = receive(message := json.loads(line))
+            if "upload" in message:
+                peer.upload = answer
+                return _reply(connection, True)
+            if "question" in message and not _reply(connection, answer):
+                return False
+        elif hmac.compare_digest(line, secret):
+            peer.trusted = True
+        else:
+            return False
+    return bool(data) and len(peer.unread) <= _LONGEST_LINE
+
+
+def _reply(connection: socket.socket, answer: Any) -> bool:
+    try:
         connection.settimeout(_PATIENCE_SECONDS)
-
-    def serve(self, secret: str, receive: Receiver, lock: threading.Lock) -> None:
-        with suppress(OSError), self._connection, io.BufferedReader(self, _LONGEST_LINE) as stream:
-            if not hmac.compare_digest(stream.readline(_LONGEST_LINE), f"{secret}\n".encode()):
-                return
-            while (line := stream.readline(_LONGEST_LINE)).endswith(b"\n"):
-                with lock:
-                    answer = receive(message := json.loads(line))
-                if "upload" in message:
-                    shutil.copyfileobj(stream, answer)
-                elif "question" in message:
-                    self._connection.sendall(_line(answer))
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        """Wait for data. Once the driver stops listening, read only what has been sent already."""
-        has_data = self._connection in wait([self._connection, self._stopped])
-        return self._connection.recv_into(buffer) if has_data else 0
+        connection.sendall(f"{json.dumps(answer)}\n".encode())
+    except OSError:
+        return False
+    return True
