@@ -1,8 +1,8 @@
 """The few things in which Keras's backends differ when they call a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -12,11 +12,11 @@ import keras
 from spark_dl_ml._network.framework import Device
 from spark_dl_ml._network.links import Activations
 
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
 
 class Backend(ABC):
     device: Device
-    initializes_once: bool
-    takes_strings: bool
 
     @abstractmethod
     def device_name(self, gpu: int | None) -> str:
@@ -34,7 +34,7 @@ class Backend(ABC):
         """Notes the results of the sigmoids and softmaxes that run eagerly in a block."""
 
     def watch_ids(self, network: keras.Model) -> Callable[[], None]:
-        """Return what raises if an id was beyond an embedding, unless the lookup itself does."""
+        """Return a check that no id was beyond an embedding. Torch's lookup raises by itself."""
         return lambda: None
 
     def reduce_on_cpu(self, value: object) -> Any:
@@ -47,10 +47,12 @@ def backend() -> Backend:
     return import_module(f"spark_dl_ml._keras.on_{keras.backend.backend()}").BACKEND
 
 
-def on_cpu() -> AbstractContextManager[None]:
+@contextmanager
+def on_cpu() -> Iterator[None]:
     """Keep a block on the CPU, as the driver takes no GPU."""
     backend().device.claim(None, cores=None)
-    return keras.device(backend().device_name(None))
+    with keras.device(backend().device_name(None)):
+        yield
 
 
 def on_device_of(network: keras.Layer) -> AbstractContextManager[None]:

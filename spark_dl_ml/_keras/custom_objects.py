@@ -19,16 +19,20 @@ def scope(objects: Mapping[str, Any]) -> AbstractContextManager[Any]:
     return keras.saving.custom_object_scope(internals.scoped_objects() | dict(objects))
 
 
-def look_up(given: Any) -> Any:
-    """Return the user's object of this name, or else what was given."""
-    return (isinstance(given, str) and keras.saving.get_registered_object(given)) or given
+def look_up(given: Any, get: Callable[[Any], Any]) -> Any:
+    """Resolve a loss or a metric with Keras's `get`, the user's own names first. Else None."""
+    registered = isinstance(given, str) and keras.saving.get_registered_object(given)
+    try:
+        return get(registered or given)
+    except (TypeError, ValueError):
+        return None
 
 
 def describe(root: Any, serialize: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
     """Return the config of `root` that `serialize` gives, and the objects needed to rebuild it.
 
-    A config names classes and functions. Meanwhile, each that shares its name has a unique one.
-    So has each lambda, which Keras would otherwise save without the variables that it uses.
+    A config refers to code by name, so during the call duplicate names are made unique. Lambdas get
+    names too, since Keras would otherwise save them without the variables that they use.
     """
     with LOCK, ExitStack() as stack:
         found = list({id(each): each for each in code_in(root)}.values())

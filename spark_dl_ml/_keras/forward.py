@@ -1,7 +1,6 @@
 """Calls a model with arrays, and names what it takes and returns."""
 
 import re
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
@@ -10,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from spark_dl_ml._data.collator import as_one_value
 from spark_dl_ml._data.columns import Inputs, Shape
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._keras import internals
@@ -18,18 +16,12 @@ from spark_dl_ml._keras.backend import backend, on_device_of
 from spark_dl_ml._network.framework import DeclaredInput, OwnCode
 from spark_dl_ml._network.heads import Link
 from spark_dl_ml._network.links import link_of
-from spark_dl_ml._predict.steps import without_tensors
 
-OF_PREDICT = ("predict", "predict_on_batch", "make_predict_function")
+PREDICT_METHODS = ("predict", "predict_on_batch", "make_predict_function")
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 _LINKS = ("softmax", "log_softmax", "sigmoid")
 _CALLS_PREDICT_STEP = "_scores_with_predict_step"
-
-
-def float_type(network: keras.Model) -> str:
-    """Return the inputs' float type. Under a mixed policy, layers narrow their own inputs."""
-    return "float64" if network.compute_dtype == "float64" else "float32"
 
 
 def has_call(network: keras.Model) -> bool:
@@ -41,17 +33,8 @@ def count_weights(network: keras.Model) -> int:
     return sum(prod(each.shape) for each in network.weights)
 
 
-def input_counts(network: keras.Model) -> range:
-    if count := len(_inputs(network)):
-        return range(count, count + 1)
-    return range(1, 2 if isinstance(network, keras.Sequential) else sys.maxsize)
-
-
-def declared_inputs(network: keras.Model, count: int) -> list[DeclaredInput]:
-    return _inputs(network) or [DeclaredInput()] * count
-
-
-def _inputs(network: keras.Model) -> list[DeclaredInput]:
+def inputs_of(network: keras.Model) -> list[DeclaredInput]:
+    """Describe the model's inputs. There are none for a subclass that has not been called."""
     structure = _input_structure(network)
     if structure is None:
         return []
@@ -77,13 +60,13 @@ def _input_structure(network: keras.Model) -> Any:
     return shapes and keras.tree.map_shape_structure(lambda shape: "tensor", shapes)
 
 
-def as_given(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
+def arrange_inputs(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
     """Put the inputs into the list, tuple or dict that the model takes."""
     structure = _input_structure(network)
     if isinstance(inputs, dict):
         if structure is None:
             return inputs
-        names = [str(each.name) for each in _inputs(network)]
+        names = [str(each.name) for each in inputs_of(network)]
         if sorted(names) != sorted(inputs):
             raise ConfigError(
                 f"preprocess returns the keys {list(inputs)}, but the model's inputs are named "
@@ -124,9 +107,9 @@ def as_scored(network: keras.Model, own_code: OwnCode) -> keras.Model:
 
 def call(network: keras.Model, inputs: Sequence[Any] | dict[str, Any]) -> Any:
     if _CALLS_PREDICT_STEP in vars(network):
-        x = as_given(network, inputs)
+        x = arrange_inputs(network, inputs)
         return network.predict_step(keras.utils.pack_x_y_sample_weight(x))
-    return network(as_given(network, inputs), training=False)
+    return network(arrange_inputs(network, inputs), training=False)
 
 
 def run_once(network: keras.Model, inputs: Inputs) -> Any:
@@ -139,7 +122,7 @@ def run_once(network: keras.Model, inputs: Inputs) -> Any:
 
 
 def by_key(network: keras.Model, outputs: Any) -> dict[str, Any]:
-    """Name the outputs, in the order of a dict's keys, where Keras would sort them."""
+    """Name the outputs. Those of a dict keep its order, although Keras would sort them."""
     named = dict(zip(output_keys(network, outputs), keras.tree.flatten(outputs), strict=True))
     first = (
         [str(key) for key in outputs if str(key) in named] if isinstance(outputs, Mapping) else []
@@ -154,7 +137,7 @@ def probe(network: keras.Model, inputs: Inputs) -> dict[str, tuple[Shape, Link |
         outputs = by_key(network, run_once(network, inputs))
 
     def link(output: Any) -> Link | None:
-        if internals.has_logits_behind_it(output):
+        if internals.is_probability(output):
             return "probabilities"
         return link_of(to_numpy(output), recorded, to_numpy)
 
@@ -165,44 +148,6 @@ def stateful_layers(network: keras.Model) -> list[keras.Layer]:
     return [each for each in internals.all_layers(network) if getattr(each, "stateful", False)]
 
 
-def declared_rows(network: keras.Model) -> int | None:
-    """Return the batch size of the `Input`, if a stateful layer holds the model to it."""
-    tensors = keras.tree.flatten(internals.input_structure(network))
-    return tensors[0].shape[0] if tensors[0] is not None and stateful_layers(network) else None
-
-
-def predictor(network: keras.Model, precision: str) -> Callable[[Inputs], dict[str, np.ndarray]]:
-    narrow(network, precision)
-    check_ids = backend().watch_ids(network)
-    run = backend().callable(
-        lambda inputs: by_key(network, call(network, inputs)),
-        eager=network.run_eagerly,
-        learns=False,
-    )
-
-    def predict(inputs: Inputs) -> dict[str, np.ndarray]:
-        with on_device_of(network):
-            outputs = run(inputs)
-            check_ids()
-            return {key: to_numpy(value) for key, value in outputs.items()}
-
-    return predict
-
-
-def step_predictor(network: keras.Model, precision: str, step: Any) -> Callable[[Inputs], Any]:
-    narrow(network, precision)
-    check_ids = backend().watch_ids(network)
-    run = backend().callable(lambda batch: step(network, batch), eager=True, learns=False)
-
-    def predict(inputs: Inputs) -> Any:
-        with on_device_of(network):
-            returned = run(as_one_value(inputs))
-            check_ids()
-            return without_tensors(returned, keras.ops.is_tensor, to_numpy)
-
-    return predict
-
-
 def to_numpy(tensor: Any) -> np.ndarray:
     array = np.asarray(
         tensor if isinstance(tensor, np.ndarray) else keras.ops.convert_to_numpy(tensor)
@@ -210,7 +155,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def narrow(network: keras.Model, precision: str) -> Callable[[], None]:
+def set_precision(network: keras.Model, precision: str) -> Callable[[], None]:
     """Give the float32 layers a mixed policy. Return the function that undoes this."""
     if precision not in _POLICIES:
         return lambda: None

@@ -17,7 +17,7 @@ _saving = partial(_private, "keras.src.saving.saving_lib")
 
 
 def save_model(network: keras.Model, file: IO[bytes]) -> None:
-    """Write a `.keras` archive. Unlike its public namesake, this takes a file object."""
+    """Write a `.keras` archive. Unlike Keras's public function, this takes a file object."""
     _saving("save_model")(network, file)
 
 
@@ -34,7 +34,7 @@ def tensorflow_has_started() -> bool:
     return private_name("tensorflow", tensorflow("eager.context", "context")(), "_initialized")
 
 
-def mend_for_numpy_1() -> None:
+def patch_for_numpy_1() -> None:
     """Let Keras 3.16 save weights under NumPy 1, which refuses the `copy=None` that it passes."""
     if np.__version__.startswith("1."):
         array = _private("keras.src.backend.common.variables", "Variable.__array__")
@@ -69,7 +69,7 @@ def asks_for_xla(network: keras.Model) -> bool:
     return is_on and not _private(network, "_resolve_auto_jit_compile")()
 
 
-def compile_unseen(network: keras.Model, **arguments: Any) -> None:
+def compile_for_fit_only(network: keras.Model, **arguments: Any) -> None:
     """Compile anew, while `save` goes on describing the way it was compiled before."""
     described = _private(network, "_compile_config")
     network._compile_metrics = None
@@ -104,7 +104,7 @@ def output_loss_names(network: keras.Model) -> set[str]:
     return {metric.name for metric in compiled.metrics} if compiled else set()
 
 
-def keep_to_this_rank(network: keras.Model) -> None:
+def disable_own_ddp(network: keras.Model) -> None:
     """Stop Keras on torch from talking to the other ranks by itself, even in `predict`."""
     if keras.backend.backend() == "torch":
         own_result = _private("keras.src.trainers.trainer", "BaseTrainer.get_metrics_result")
@@ -128,8 +128,8 @@ def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def has_logits_behind_it(tensor: Any) -> bool:
-    """Whether it is the result of a softmax or sigmoid."""
+def is_probability(tensor: Any) -> bool:
+    """Whether it is the result of a softmax or sigmoid, on which Keras notes the logits."""
     return hasattr(tensor, "_keras_logits")
 
 

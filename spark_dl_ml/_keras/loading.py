@@ -45,5 +45,5 @@ def load(wanted: str | None) -> Framework:
     from spark_dl_ml._keras import internals
     from spark_dl_ml._keras.framework import Keras
 
-    internals.mend_for_numpy_1()
+    internals.patch_for_numpy_1()
     return Keras()

@@ -87,8 +87,6 @@ class _Device:
 
 class OnTensorFlow(Backend):
     device = _Device()
-    initializes_once = True
-    takes_strings = True
 
     def device_name(self, gpu: int | None) -> str:
         return "cpu:0" if gpu is None else "gpu:0"  # No other is visible.
@@ -112,16 +110,16 @@ class OnTensorFlow(Backend):
     def recording_activations(self) -> Iterator[Activations]:
         recorded = Activations()
 
-        def note(
-            operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any
-        ) -> None:
-            if operation in _LINKS and tf.executing_eagerly():
-                recorded.note(outputs[0], _LINKS[operation])
-            elif operation == "Mul" and tf.executing_eagerly() and any(map(_stretches, inputs)):
+        def note(name: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
+            if not tf.executing_eagerly():
+                return
+            if name in _LINKS:
+                recorded.note(outputs[0], _LINKS[name])
+            elif name == "Mul" and any(map(_stretches, inputs)):
                 return  # A sigmoid that is stretched over the labels' range.
-            elif operation in _ARITHMETIC and tf.executing_eagerly():
+            elif name in _ARITHMETIC:
                 floats = [x for x in inputs if tf.is_tensor(x) and x.dtype.is_floating and x.ndim]
-                if operation != "Sub" or not getattr(inputs[0], "ndim", 0):  # As in 1 - p.
+                if name != "Sub" or not getattr(inputs[0], "ndim", 0):  # As in 1 - p.
                     recorded.note_arithmetic(outputs[0], floats)
 
         internals.tensorflow("framework.op_callbacks", "add_op_callback")(note)
@@ -133,7 +131,7 @@ class OnTensorFlow(Backend):
     def watch_ids(self, network: keras.Model) -> Callable[[], None]:
         with on_device_of(network):
             layers = internals.all_layers(network)
-            watched = [_Ids(e) for e in layers if type(e).call is keras.layers.Embedding.call]
+            watched = [_IdWatcher(e) for e in layers if type(e).call is keras.layers.Embedding.call]
 
         def check() -> None:
             for each in watched:
@@ -146,7 +144,7 @@ def _stretches(factor: Any) -> bool:
     return len(getattr(factor, "shape", ())) == 0 and bool(abs(factor) > 1)
 
 
-class _Ids:
+class _IdWatcher:
     """Watches an embedding's ids. For one beyond it, a GPU gives zeros and XLA the last row."""
 
     def __init__(self, layer: keras.layers.Embedding) -> None:

@@ -13,8 +13,6 @@ from spark_dl_ml._torch import forward, packing, process
 
 class OnTorch(Backend):
     device = process
-    initializes_once = False
-    takes_strings = False
 
     reduce_on_cpu = staticmethod(packing.reduce_on_cpu)
     recording_activations = staticmethod(forward.recording)

@@ -17,7 +17,7 @@ import keras
 
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._keras import custom_objects, internals, subclasses
-from spark_dl_ml._keras.backend import backend
+from spark_dl_ml._keras.backend import backend, on_cpu
 from spark_dl_ml._keras.optimizer_spec import KerasOptimizerSpec
 from spark_dl_ml._network import pickling
 from spark_dl_ml._storage.lazy_files import Files
@@ -25,7 +25,7 @@ from spark_dl_ml._storage.lazy_files import Files
 MODEL_FILE = "model.keras"
 
 ModelMetadata = dict[str, Any]
-"""All of a model that its archive would lose."""
+"""What a `.keras` archive does not keep: see `_describe`."""
 
 _PUBLIC_MODULES = (
     *("", ".activations", ".callbacks", ".constraints", ".initializers", ".layers"),
@@ -43,16 +43,13 @@ def pack(network: keras.Model | None, extras: dict[str, Any]) -> Files:
     }
 
 
-def unpack(files: Files) -> tuple[keras.Model | None, dict[str, Any]]:
+def unpack(files: Files) -> tuple[keras.Model | None, ModelMetadata, dict[str, Any]]:
+    """Return the model if there is one, its metadata, and the extras."""
     metadata, extras = KerasUnpickler.loads(files[pickling.CODE_FILE])
-    return metadata and _load(bytes(files[MODEL_FILE]), metadata), extras
+    return metadata and _load(bytes(files[MODEL_FILE]), metadata), metadata, extras
 
 
-def unpack_with_metadata(files: Files) -> tuple[keras.Model, ModelMetadata]:
-    metadata, _ = KerasUnpickler.loads(files[pickling.CODE_FILE])
-    return _load(bytes(files[MODEL_FILE]), metadata), metadata
-
-
+@on_cpu()
 def restore(network: keras.Model, files: Files) -> None:
     with zipfile.ZipFile(io.BytesIO(bytes(files[MODEL_FILE]))) as archive:
         shapes = json.loads(archive.read("config.json")).get("build_config")
@@ -66,11 +63,16 @@ def restore(network: keras.Model, files: Files) -> None:
 def duplicate(network: keras.Model) -> tuple[keras.Model, ModelMetadata]:
     """Copy a model as saving and loading would, without an archive of the weights in between."""
     config, metadata, guessed = _describe(network, partial(internals.config_of, network))
-    metadata = KerasUnpickler.loads(KerasPickler.dumps(metadata, "model"))
+    metadata = copied(metadata, "model")
     copy = _rebuild(partial(internals.copy_of, network, config), metadata)
     if guessed:
         subclasses.check_same(network, copy)
     return copy, metadata
+
+
+def copied(value: Any, what: str) -> Any:
+    """Copy objects of the user's as sending them to a worker would."""
+    return KerasUnpickler.loads(KerasPickler.dumps(value, what))
 
 
 def _save(network: keras.Model) -> tuple[bytes, ModelMetadata]:
@@ -228,7 +230,7 @@ def _public_names() -> dict[int, str]:
 
 
 def _describes_itself(metric: keras.Metric) -> bool:
-    """Whether its `get_config` was written for its constructor."""
+    """Whether the class that wrote its constructor, or a subclass, also wrote `get_config`."""
     owners = (vars(cls) for cls in type(metric).__mro__)
     return "get_config" in next(own for own in owners if {"__init__", "get_config"} & own.keys())
 

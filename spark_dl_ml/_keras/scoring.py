@@ -10,14 +10,17 @@ from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._keras import forward, internals
+from spark_dl_ml._keras.backend import ON_TENSORFLOW, on_cpu
 from spark_dl_ml._log import muted_logging
+from spark_dl_ml._network.framework import DeclaredInput
 
 
+@on_cpu()
 def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
     def call(*tensors: Any, **by_keyword: Any) -> dict[str, Any]:
         return forward.by_key(network, forward.call(network, by_keyword or tensors))
 
-    if keras.backend.backend() == "torch":
+    if not ON_TENSORFLOW:
         from spark_dl_ml._torch.scoring import exporting
 
         return exporting.export_onnx(network, inputs, path, call)
@@ -26,7 +29,7 @@ def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
     import tf2onnx
 
     named = inputs if isinstance(inputs, dict) else {f"input_{i}": x for i, x in enumerate(inputs)}
-    declared = forward.declared_inputs(network, len(named))
+    declared = forward.inputs_of(network) or [DeclaredInput()] * len(named)
     by_name = {each.name: each for each in declared}
     signature = []
     for (name, array), in_order in zip(named.items(), declared, strict=True):

@@ -19,7 +19,7 @@ _NOTED = "_arguments_are_noted"
 _PARTS = "_arguments_with_layers"
 # Attributes that say what has happened to a layer, and not how it was made.
 _STATE = ("name", "built", "compiled", "loss", "training", "steps_per_execution", "supports_jit")
-_OF_A_RUN = ("_function", "stop_training", "stop_evaluating", "stop_predicting")
+_STATE_SUFFIXES = ("_function", "stop_training", "stop_evaluating", "stop_predicting")
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _settings(layer: keras.Layer) -> dict[str, Any]:
     visible = {
         name: value.__name__ if inspect.isfunction(value) else value
         for name, value in vars(layer).items()
-        if not name.startswith("_") and name not in _STATE and not name.endswith(_OF_A_RUN)
+        if not name.startswith("_") and name not in _STATE and not name.endswith(_STATE_SUFFIXES)
     }
     return {name: keras.tree.flatten(value) for name, value in visible.items() if _is_plain(value)}
 

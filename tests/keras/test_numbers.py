@@ -41,11 +41,11 @@ def test_an_id_beyond_an_embedding_fails_a_fit_under_xla():
 def test_an_id_beyond_an_embedding_fails_scoring_where_the_lookup_is_silent(monkeypatch):
     import tensorflow as tf
 
-    from spark_dl_ml._keras import forward
+    from spark_dl_ml._keras.framework import Keras
 
     monkeypatch.setattr(backend(), "callable", lambda f, **_: tf.function(f, jit_compile=True))
     network = of_ids()
-    expected, score = predict(network, np.array([4, 0])), forward.predictor(network, "fp32")
+    expected, score = predict(network, np.array([4, 0])), Keras().predictor(network, "fp32")
     for beyond in (5, -6):
         with pytest.raises(DataError, match="'items' has 5 rows.*needs 6"):
             score([np.array([1, beyond])])

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from spark_dl_ml._keras.backend import backend
 from spark_dl_ml._worker.rank import Rank
 
 
@@ -35,16 +36,7 @@ class Peers:
         return np.asarray(keras.ops.convert_to_numpy(self.sum(tensor)))
 
 
-class XlaRefusal(Exception):
-    """XLA cannot run this step."""
-
-
 class TrainingBackend(ABC):
-    traces: bool
-    """Whether `Backend.callable` makes graphs, in which `for_each` runs without Python."""
-    recovers_logits: bool
-    """Whether Keras's cross-entropies go back from a last activation to its logits."""
-
     @abstractmethod
     def dense(self, gradient: Any) -> Any: ...
 
@@ -66,13 +58,13 @@ class TrainingBackend(ABC):
     def set_random_state(self, saved: Any) -> None:
         return None
 
-    def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any] | None:
-        """Compile with XLA. A call that XLA cannot run does nothing, and raises `XlaRefusal`."""
-        return None
+    def with_xla(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile a training step with XLA, if the backend has it. See `uses_xla` on the result."""
+        return backend().callable(step, eager=False, learns=True)
 
     def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
         """Calls `step` in order on the slices of `stacks`, and stacks its float32 results."""
-        raise NotImplementedError("Only a backend that traces has this.")
+        raise NotImplementedError("Only TensorFlow runs several steps in one call.")
 
 
 @cache

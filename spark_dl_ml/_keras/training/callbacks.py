@@ -18,7 +18,7 @@ _WRITERS = (
     callbacks.RemoteMonitor,
     callbacks.TensorBoard,
 )
-_REMEMBERING = (callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.ReduceLROnPlateau)
+_MONITORS = (callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.ReduceLROnPlateau)
 _MEMORY = ("best", "best_epoch", "best_weights", "cooldown_counter", "wait")
 _BATCH_HOOKS = [
     f"on_{phase}batch_{edge}" for phase in ("", "train_", "test_") for edge in ("begin", "end")
@@ -38,13 +38,12 @@ def check_callback(given: Any) -> None:
 def check_monitor(callback: Any, directions: Mapping[str, bool | None]) -> list[str]:
     """Check the metric that a callback monitors. Returns warnings, as Keras's stay on workers."""
     name, monitor = type(callback).__name__, getattr(callback, "monitor", "")
-    if not isinstance(callback, _REMEMBERING) or not getattr(callback, "save_best_only", True):
+    if not isinstance(callback, _MONITORS) or not getattr(callback, "save_best_only", True):
         return []
     if monitor not in directions:
-        problem = f"{name} monitors {monitor!r}, which this fit does not compute"
         return [
-            f"{problem}, so it does nothing unless another callback logs that. "
-            + suggest(monitor, directions)
+            f"{name} monitors {monitor!r}, which this fit does not compute, so it does nothing "
+            f"unless another callback logs that. {suggest(monitor, directions)}"
         ]
     if callback.mode == "auto" and directions[monitor] is None:
         raise ConfigError(
@@ -56,8 +55,7 @@ def check_monitor(callback: Any, directions: Mapping[str, bool | None]) -> list[
 
 class Callbacks:
     def __init__(self, given: list[Any], network: keras.Model, peers: Peers, **params: Any) -> None:
-        self._network, self._peers, self._any = network, peers, bool(given)
-        self._given = given
+        self._given, self._network, self._peers = given, network, peers
         mine = [each for each in given if peers.rank == 0 or not isinstance(each, _WRITERS)]
         self.all = callbacks.CallbackList(
             mine, add_history=True, model=network, verbose=0, rank=peers.rank, **params
@@ -80,7 +78,7 @@ class Callbacks:
         """Return what Keras's own callbacks remember from one epoch to the next."""
         return [
             {name: vars(each)[name] for name in _MEMORY if name in vars(each)}
-            if isinstance(each, _REMEMBERING)
+            if isinstance(each, _MONITORS)
             else {}
             for each in self._given
         ]
@@ -106,7 +104,7 @@ class Callbacks:
         for name in logs.keys() - record.keys():
             with suppress(TypeError, ValueError):
                 record[name] = float(logs[name])
-        return self._any and self._stop()
+        return bool(self._given) and self._stop()
 
     def _stop(self) -> bool:
         self._network.stop_training = bool(self._peers.total([self._network.stop_training])[0])

@@ -14,7 +14,7 @@ from spark_dl_ml._errors import ConfigError, WrongResult
 from spark_dl_ml._keras import forward, internals, packing
 from spark_dl_ml._keras.training.backend import Peers
 from spark_dl_ml._keras.training.callbacks import check_monitor
-from spark_dl_ml._keras.training.compiling import Compiled, has_own_loss
+from spark_dl_ml._keras.training.compiling import Compiled, has_own_loss, has_own_step
 from spark_dl_ml._keras.training.trainer import KerasTrainer
 from spark_dl_ml._network import ignored
 from spark_dl_ml._train.augmenting import try_augment
@@ -27,7 +27,7 @@ _HOOKS = [
     for name in vars(keras.callbacks.Callback)
     if name.startswith("on_") and "predict" not in name
 ]
-_OF_FIT = ("fit", "evaluate", "train_on_batch", "make_train_function", "make_test_function")
+_FIT_METHODS = ("fit", "evaluate", "train_on_batch", "make_train_function", "make_test_function")
 # For more weights than this the optimizer is not tried, as its state would fill the driver.
 _MOST_WEIGHTS_TO_UPDATE = 1 << 21
 
@@ -36,12 +36,12 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
     if not network.trainable_weights:
         raise ConfigError("model has no trainable weights. To score it, use KerasModel.")
     _check_weights_and_state(network, setup)
-    setup = packing.KerasUnpickler.loads(packing.KerasPickler.dumps(setup, "A Param"))
+    setup = packing.copied(setup, "A Param")
     config = setup.config
     if not setup.heads:
         _check_own_loss(network, setup, batch)
     trainer = KerasTrainer(Peers(), *packing.duplicate(network), setup, eager=True)
-    compiled, optimizer = trainer.compiled, trainer.compiled.network.optimizer
+    compiled = trainer.compiled
     keys = _check_outputs(compiled, setup, batch) if setup.heads else []
     if config.augment:
         try_augment(partial(trainer.augment, seed=0), batch)
@@ -53,7 +53,7 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
             "gradient of self.optimizer.scale_loss(loss), or use 'bf16'."
         )
     _check_divisible(compiled, setup)
-    applied = any(each is optimizer for each in updates.by)
+    applied = any(each is compiled.network.optimizer for each in updates.by)
     found = [*_unused_by_step(compiled, setup, batch.weight is not None, applied)]
     found += _unused_in_params(network, config)
     spare = [key for key in keys if key not in {head.key for head in setup.heads}]
@@ -61,7 +61,7 @@ def dry_run(network: keras.Model, setup: TrainSetup, batch: Batch) -> DryRunRepo
         raise ignored.untrained_output(", ".join(spare), sorted(updates.without_gradient))
     directions = {name: trainer.tracker.is_upward(name) for name in trainer.tracker.finish()}
     held_out = {f"val_{name}": up for name, up in directions.items() if setup.validates}
-    for callback in config.callbacks + compiled.callbacks:
+    for callback in config.callbacks + compiled.scheduler_callbacks:
         found += check_monitor(callback, directions | held_out)
     if setup.validates:
         trainer.test(batch)
@@ -118,8 +118,6 @@ def _check_own_loss(network: keras.Model, setup: TrainSetup, batch: Batch) -> No
             "There is no label, as labelCol is '' or its column does not exist, and the model has "
             "no loss of its own from train_step, compute_loss or add_loss. Set labelCol and loss."
         )
-    stock = (keras.Model.train_step, keras.Model.compute_loss)
-    is_stock = (type(network).train_step, type(network).compute_loss) == stock
     config = setup.config
     unused = {
         "metrics": config.metrics,
@@ -128,7 +126,7 @@ def _check_own_loss(network: keras.Model, setup: TrainSetup, batch: Batch) -> No
     }
     for param in filter(unused.get, unused):
         raise WrongResult(f"{param} is for an output with a label, but there is none. Unset it.")
-    if is_stock and batch.weight is not None:
+    if batch.weight is not None and not has_own_step(network):
         raise WrongResult("weightCol weighs a label's loss, but there is no label. Unset it.")
 
 
@@ -173,13 +171,10 @@ def _check_divisible(compiled: Compiled, setup: TrainSetup) -> None:
             )
 
 
-def _unused_methods(network: keras.Model) -> list[str]:
-    names = _OF_FIT + forward.OF_PREDICT
-    return [name for name in ignored.own_methods(network, ("keras.",)) if name in names]
-
-
 def _unused_in_params(network: keras.Model, config: TrainConfig) -> Iterator[str]:
-    yield from ignored.unused_method_warnings(network, _unused_methods(network), trains=True)
+    own = ignored.own_methods(network, ("keras.",))
+    unused = [name for name in own if name in _FIT_METHODS + forward.PREDICT_METHODS]
+    yield from ignored.unused_method_warnings(network, unused, trains=True)
     for callback in config.callbacks:
         yield from ignored.unused_hook_warnings(
             callback, ignored.own_methods(callback, ("keras.",)), _HOOKS
@@ -198,7 +193,7 @@ def _unused_in_params(network: keras.Model, config: TrainConfig) -> Iterator[str
 def _unused_by_step(
     compiled: Compiled, setup: TrainSetup, weighted: bool, applied: bool
 ) -> Iterator[str]:
-    """Warn of Params that `train_step` passed over. `applied` says if it used the optimizer."""
+    """Warn of Params that `train_step` ignores. `applied` says if it used the optimizer."""
     config = setup.config
     computed = [loss for loss in compiled.losses if loss.value is not None]
     tuning: dict[str, Any] = {
@@ -208,15 +203,15 @@ def _unused_by_step(
         "lrScheduler": config.scheduler,
         "maxGradNorm": config.max_grad_norm,
     }
-    passed_over = {
+    unused = {
         "loss": any(each is not None for each in config.losses) and not computed,
         "lossWeights": config.loss_weights and not computed,
         "weightCol": weighted and computed and not any(loss.was_weighted for loss in computed),
         "metrics": not all(metric.was_updated for metric in compiled.metrics.values()),
         **{param: value and not applied for param, value in tuning.items()},
     }
-    for param in filter(passed_over.get, passed_over):
-        yield f"{param} does nothing, since the model's train_step or compute_loss passes it over."
+    for param in filter(unused.get, unused):
+        yield f"{param} does nothing, since the model's train_step or compute_loss ignores it."
 
 
 def multiply_adds(network: keras.Model, inputs: Inputs) -> list[int]:

@@ -1,12 +1,11 @@
 """What defines Keras's objects, for a fingerprint. Names and trainable weights do not."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from spark_dl_ml._keras import custom_objects, internals, packing, subclasses
 from spark_dl_ml._keras.forward import flatten_with_path, to_numpy
@@ -35,10 +34,6 @@ def settings_of(value: Any) -> Any:
         }
         return [type(value), kept]
     return None
-
-
-def trainable_weights(network: keras.Model) -> Iterator[np.ndarray]:
-    return map(to_numpy, network.trainable_weights)
 
 
 def _layer(layer: keras.Layer) -> list[Any]:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._keras import forward, internals, packing
-from spark_dl_ml._keras.backend import on_cpu
+from spark_dl_ml._keras.backend import ON_TENSORFLOW, on_cpu
 from spark_dl_ml._keras.framework import Keras
 from spark_dl_ml._keras.training import dry_run, fingerprints, losses, metrics
 from spark_dl_ml._keras.training.backend import training_backend
@@ -32,7 +33,6 @@ from spark_dl_ml._worker.rank import Rank
 
 class KerasTraining(Keras, TrainingFramework):
     settings_of = staticmethod(fingerprints.settings_of)
-    trainable_weights = staticmethod(fingerprints.trainable_weights)
     multiply_adds = staticmethod(dry_run.multiply_adds)
 
     def prepare(self, config: TrainConfig, model: Any) -> TrainConfig:
@@ -72,11 +72,9 @@ class KerasTraining(Keras, TrainingFramework):
         self, network: Any, config: TrainConfig, heads: Sequence[Head], inputs: Inputs
     ) -> list[Objective]:
         outputs = Outputs(network, inputs, heads)
-        # Where Keras goes back to the logits, from_logits=True suits a last activation too.
+        # On TensorFlow, Keras goes back to the logits, so from_logits=True suits an activation too.
         return [
-            losses.objective_of(
-                loss, "probabilities" if has_logits and training_backend().recovers_logits else None
-            )
+            losses.objective_of(loss, "probabilities" if has_logits and ON_TENSORFLOW else None)
             for loss, has_logits in zip(outputs.losses(config), outputs.have_logits, strict=True)
         ]
 
@@ -87,9 +85,7 @@ class KerasTraining(Keras, TrainingFramework):
     @contextmanager
     def join(self, rank: Rank, gpu: int | None) -> Iterator[Callable[[Files, TrainSetup], Trainer]]:
         with training_backend().connect(rank, gpu) as peers:
-            yield lambda files, setup: KerasTrainer(
-                peers, *packing.unpack_with_metadata(files), setup
-            )
+            yield lambda files, setup: KerasTrainer(peers, *packing.unpack(files)[:2], setup)
 
     def write_state(self, state: Any, stream: Any) -> None:
         pickle.dump(state, stream, protocol=5)
@@ -113,6 +109,9 @@ class KerasTraining(Keras, TrainingFramework):
             parts += [optimizer, internals.learning_rate(optimizer)]
         parts += keras.tree.flatten(internals.compile_arguments(network).get("loss"))
         return [*map(name, parts), *(f"{list(each.shape)}" for each in network.weights)]
+
+    def trainable_weights(self, network: keras.Model) -> Iterator[np.ndarray]:
+        return map(forward.to_numpy, network.trainable_weights)
 
     def learning_rates(self, value: object) -> list[Any]:
         return (

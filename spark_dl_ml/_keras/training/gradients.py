@@ -30,7 +30,10 @@ class GradientMean:
         self.expect(lambda: 1.0, [], last=True)
 
     def expect(self, mass: Callable[[], Any], earlier: list[Any], last: bool) -> list[Any]:
-        """Announce a micro-batch. The returned list fills with the next one's `earlier`."""
+        """Announce a micro-batch, with the gradient sums of the `earlier` ones of its step.
+
+        Unless it is the `last`, the step appends the new sums to the list that this returns.
+        """
         self._mass, self._earlier, self._last = mass, list(earlier), last
         self._sums: list[Any] = []
         return self._sums

@@ -12,9 +12,9 @@ from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.forward import to_numpy
 from spark_dl_ml._keras.training.backend import Peers
 from spark_dl_ml._keras.training.compiling import Compiled
-from spark_dl_ml._keras.training.metrics import is_upward
 from spark_dl_ml._keras.training.variables import add_up_metrics, assign, values
 from spark_dl_ml._network.heads import prefix
+from spark_dl_ml._train.metrics import NAMES, direction_by_name
 from spark_dl_ml._train.trainer import TrainSetup
 
 
@@ -71,7 +71,7 @@ class KerasLossTracker:
         self.flush()
         trackers = self._find_trackers()
         add_up_metrics(network, self._peers)
-        # What no metric keeps is averaged over the rows.
+        # A figure that is not the result of a metric is averaged over the rows.
         figures = dict(zip(self._names, self._sums[:-1] / self._sums[-1], strict=True))
         for metric in network.metrics:
             if any(to_numpy(each).any() for each in metric.variables):
@@ -116,15 +116,16 @@ class KerasLossTracker:
             assign(network.metrics_variables, saved["metrics"])
 
     def is_upward(self, name: str) -> bool | None:
-        """Whether greater is better, if the metric says."""
+        """Whether greater is better. None if the metric does not say, and has no usual name."""
         if name in self._compiled.metrics:
-            return is_upward(name, self._compiled.metrics[name].inner)
-        metrics = self._compiled.network.metrics
-        known: list[keras.Metric] = [
-            *metrics,
-            *(m for each in metrics for m in getattr(each, "metrics", [])),
-        ]
-        return is_upward(name, next((each for each in known if name.endswith(each.name)), None))
+            metric = self._compiled.metrics[name].inner
+        else:
+            outer = self._compiled.network.metrics
+            inner = [m for each in outer for m in getattr(each, "metrics", [])]
+            metric = next((each for each in [*outer, *inner] if name.endswith(each.name)), None)
+        if direction := metric and internals.direction(metric):
+            return direction == "up"
+        return direction_by_name(name) if name in (*NAMES, "acc") or name.endswith("loss") else None
 
 
 def _numbers(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

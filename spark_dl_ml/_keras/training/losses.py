@@ -1,6 +1,5 @@
-"""Which loss trains which output, what it means, and how much a part of a batch counts in it."""
+"""What a loss means, and how much a part of a batch counts in it."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -33,41 +32,12 @@ _MEAN = "sum_over_batch_size"
 
 def resolve(given: Any) -> Any:
     """Turn the `loss` Param into a function or a `keras.Loss`."""
-    try:
-        loss = losses.get(custom_objects.look_up(given))
-    except (TypeError, ValueError):
-        loss = None
+    loss = custom_objects.look_up(given, losses.get)
     if isinstance(given, str) and not callable(loss):
         raise ConfigError(f"Unknown loss {given!r}. {suggest(given, _NAMES)}")
     if not callable(loss):
         raise ConfigError(f"loss must be a name, a keras.Loss or a function, not {given!r}.")
     return loss
-
-
-def for_heads(given: Any, what: str, names: Sequence[set[str]], places: Sequence[int]) -> list[Any]:
-    """Turn any form that `compile` takes into one entry for each labelled output.
-
-    `names` has the names of every output, and `places` says which outputs have the labels.
-    """
-    if isinstance(given, Mapping):
-        known = set().union(*names)
-        for key in set(given) - known:
-            raise ConfigError(
-                f"{what} has {key!r}, which is no output. {suggest(key, sorted(known))}"
-            )
-        entries = [next((given[key] for key in each if key in given), None) for each in names]
-    elif isinstance(given, list | tuple):
-        entries = keras.tree.flatten(given)
-        if len(entries) != len(names):
-            raise ConfigError(f"{what} has {len(entries)} entries for {len(names)} outputs.")
-    else:
-        return [given] * len(places)
-    if spare := [min(names[i]) for i, e in enumerate(entries) if e is not None and i not in places]:
-        raise ConfigError(
-            f"{what} covers output {spare[0]!r}, which has no label. Add one to labelCols, or set "
-            "loss and lossWeights for the labels that there are."
-        )
-    return [entries[place] for place in places]
 
 
 def objective_of(loss: Any, link: Link | None) -> Objective:

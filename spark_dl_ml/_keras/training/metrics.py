@@ -11,7 +11,7 @@ from spark_dl_ml._keras import custom_objects, internals
 from spark_dl_ml._keras.training.losses import counted_positions
 from spark_dl_ml._network.heads import Head
 from spark_dl_ml._train.config import TrainConfig
-from spark_dl_ml._train.metrics import CLASSIFICATION, NAMES, direction_by_name
+from spark_dl_ml._train.metrics import CLASSIFICATION, NAMES
 from spark_dl_ml._train.objectives import Objective
 
 _REGRESSION = {
@@ -28,10 +28,7 @@ def resolve(given: Any) -> Any:
     """Turn an entry of `metrics` into one of our names, or a `keras.Metric`."""
     if isinstance(given, str) and (given in NAMES or given == "acc"):
         return "accuracy" if given == "acc" else given
-    try:
-        metric = metrics.get(custom_objects.look_up(given))
-    except (TypeError, ValueError):
-        metric = None
+    metric = custom_objects.look_up(given, metrics.get)
     if isinstance(given, str) and not callable(metric):
         raise ConfigError(f"Unknown metric {given!r} in metrics. {suggest(given, NAMES)}")
     if not callable(metric):
@@ -45,20 +42,12 @@ def resolve(given: Any) -> Any:
     return metric
 
 
-def is_upward(name: str, metric: keras.Metric | None) -> bool | None:
-    """Whether greater is better. None if the metric does not say, and has no usual name."""
-    if direction := metric and internals.direction(metric):
-        return direction == "up"
-    return direction_by_name(name) if name in (*NAMES, "acc") or name.endswith("loss") else None
-
-
 class HeadMetric(keras.Metric):
     """One head's metric. Keras updates it as any compiled one, but we read it and name it."""
 
     def __init__(self, given: Any, head: Head, objective: Objective, config: TrainConfig) -> None:
         super().__init__()
-        self._head, self._objective, self._threshold = head, objective, config.threshold
-        self._config = config
+        self._head, self._objective, self._config = head, objective, config
         self._classifies = isinstance(given, str) and given in CLASSIFICATION
         self._classes = (head.shape or (1,))[objective.class_axis]
         self._independent = (
@@ -122,7 +111,7 @@ class HeadMetric(keras.Metric):
     def _named(self, name: str) -> keras.Metric:
         if name in _REGRESSION:
             return _REGRESSION[name]()
-        threshold = self._threshold if self._independent or self._classes == 2 else None
+        threshold = self._config.threshold if self._independent or self._classes == 2 else None
         if name.endswith("auc"):
             curve = "ROC" if name == "auc" else "PR"
             return metrics.AUC(num_thresholds=1000, curve=curve, multi_label=True)

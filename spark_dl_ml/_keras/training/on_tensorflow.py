@@ -4,7 +4,6 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ import tensorflow as tf
 from spark_dl_ml._errors import PeerLost
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import backend
-from spark_dl_ml._keras.training.backend import Peers, TrainingBackend, XlaRefusal
+from spark_dl_ml._keras.training.backend import Peers, TrainingBackend
 from spark_dl_ml._worker.rank import Rank, batch_scheduling
 
 _LOST = (
@@ -26,19 +25,8 @@ _LOST = (
 
 
 class TrainingOnTensorFlow(TrainingBackend):
-    traces = True
-    recovers_logits = True
-
-    def with_xla(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = tf.function(function, autograph=False, reduce_retracing=True, jit_compile=True)
-
-        def call(*arguments: Any) -> Any:
-            try:
-                return compiled(*arguments)
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                raise XlaRefusal from error
-
-        return call
+    def with_xla(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return _XlaStep(step)
 
     def for_each(self, step: Callable[[list[Any]], Any], stacks: list[Any]) -> Any:
         return tf.map_fn(step, stacks, fn_output_signature=tf.float32, parallel_iterations=1)
@@ -64,6 +52,22 @@ class TrainingOnTensorFlow(TrainingBackend):
                 yield Peers(rank.index, rank.world, reduce, reduce.seconds, gpu)
         except _LOST as error:
             raise PeerLost.of(error.message[:300]) from error
+
+
+class _XlaStep:
+    """Runs a step with XLA, until XLA refuses it. A refused call has changed nothing."""
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        self._xla = tf.function(step, autograph=False, reduce_retracing=True, jit_compile=True)
+        self._plain = backend().callable(step, eager=False, learns=True)
+        self.uses_xla = True
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.uses_xla:
+            with suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                return self._xla(*arguments)
+            self.uses_xla = False
+        return self._plain(*arguments)
 
 
 def _start_server(rank: Rank, listener: socket.socket) -> None:
@@ -104,7 +108,6 @@ class _AllReduce:
     def __init__(self, rank: Rank, method: str) -> None:
         self._world, self._timeout, self._method = rank.world, rank.timeout, method
         self._keys: dict[tuple[Any, ...], int] = {}
-        self._next_key = count(1)
         with tf.device("cpu:0"):
             self._seconds = tf.Variable(0.0, dtype=tf.float64)
 
@@ -122,14 +125,12 @@ class _AllReduce:
 
     def _reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         # A key is tied to a shape. Ranks trace at different times, but meet shapes in one order.
-        kind = (tensor.dtype, tuple(tensor.shape))
-        if kind not in self._keys:
-            self._keys[kind] = next(self._next_key)
+        key = self._keys.setdefault((tensor.dtype, tuple(tensor.shape)), len(self._keys) + 1)
         return tf.raw_ops.CollectiveReduceV2(
             input=tensor,
             group_size=self._world,
             group_key=1,
-            instance_key=self._keys[kind],
+            instance_key=key,
             ordering_token=[],
             merge_op="Add",
             final_op="Id",

@@ -14,9 +14,6 @@ from spark_dl_ml._worker.rank import Rank
 
 
 class TrainingOnTorch(TrainingBackend):
-    traces = False
-    recovers_logits = False
-
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)
 

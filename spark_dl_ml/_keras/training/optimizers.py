@@ -11,6 +11,7 @@ from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.optimizer_spec import KerasOptimizerSpec
 from spark_dl_ml._network.builder import check_keywords
 from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml._train.trainer import TrainSetup
 
 
 def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec:
@@ -26,11 +27,23 @@ def describe_optimizer(config: TrainConfig, compiled: Any) -> KerasOptimizerSpec
 
 
 def schedule(
-    config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
+    setup: TrainSetup, spec: KerasOptimizerSpec
 ) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
     """Turn `warmup` and `lrScheduler` into a part of the optimizer, or into callbacks."""
+    config, callbacks = setup.config, []
+    steps = config.steps(setup.rows)
     warmup = config.warmup_steps(steps)
-    spec, callbacks = _after_warmup(config, spec, max(1, steps - warmup), validates)
+    if config.scheduler is not None:
+        scheduler = _make_scheduler(config, spec, max(1, steps - warmup), setup.validates)
+        if isinstance(scheduler, LearningRateSchedule):
+            spec = spec.changed(learning_rate=scheduler)
+        elif isinstance(scheduler, keras.callbacks.Callback):
+            callbacks = [scheduler]
+        else:
+            raise ConfigError(
+                "lrScheduler must return a Keras LearningRateSchedule or callback, but returned "
+                f"{scheduler!r}."
+            )
     if not warmup:
         return spec, callbacks
     rate = internals.learning_rate(internals.inner_optimizer(spec.build()))
@@ -45,33 +58,22 @@ def latest_rate(optimizer: keras.Optimizer) -> float:
     return float(rate(max(0, int(inner.iterations) - 1))) if callable(rate) else rate
 
 
-def _after_warmup(
+def _make_scheduler(
     config: TrainConfig, spec: KerasOptimizerSpec, steps: int, validates: bool
-) -> tuple[KerasOptimizerSpec, list[keras.callbacks.Callback]]:
-    given: Any = config.scheduler
-    if given is None:
-        return spec, []
-    if not isinstance(given, LearningRateSchedule):
-        given = _make_scheduler(config, spec.build(), steps, validates)
-    elif config.scheduler_params:
-        raise ConfigError("lrSchedulerParams is set, but lrScheduler is already built. Unset it.")
-    if isinstance(given, LearningRateSchedule):
-        return spec.changed(learning_rate=given), []
-    if isinstance(given, keras.callbacks.Callback):
-        return spec, [given]
-    raise ConfigError(
-        f"lrScheduler must return a Keras LearningRateSchedule or callback, but returned {given!r}."
-    )
-
-
-def _make_scheduler(config: TrainConfig, optimizer: Any, steps: int, validates: bool) -> Any:
-    rate = internals.learning_rate(internals.inner_optimizer(optimizer))
+) -> Any:
+    make: Any = config.scheduler
+    if isinstance(make, LearningRateSchedule):
+        if config.scheduler_params:
+            raise ConfigError(
+                "lrSchedulerParams is set, but lrScheduler is already built. Unset it."
+            )
+        return make
+    rate = internals.learning_rate(internals.inner_optimizer(optimizer := spec.build()))
     if callable(rate):
         raise ConfigError(
             "lrScheduler is set, but the optimizer has a schedule already. Set learningRate to "
             "replace that one, or unset lrScheduler."
         )
-    make: Any = config.scheduler
     arguments, settings = [], dict[str, Any]()
     if make == "cosine":
         make, settings = CosineDecay, {"initial_learning_rate": rate, "decay_steps": steps}

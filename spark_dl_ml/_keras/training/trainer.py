@@ -1,8 +1,9 @@
 """The training loop, around the model's own `train_step` and `test_step`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 import keras
@@ -12,12 +13,12 @@ from keras import ops
 from spark_dl_ml._data.collator import Batch
 from spark_dl_ml._data.columns import Inputs, map_inputs
 from spark_dl_ml._keras import custom_objects, forward, internals, packing
-from spark_dl_ml._keras.backend import backend
+from spark_dl_ml._keras.backend import ON_TENSORFLOW, backend
 from spark_dl_ml._keras.forward import to_numpy
-from spark_dl_ml._keras.training import execution, optimizers, variables
+from spark_dl_ml._keras.training import optimizers, variables
 from spark_dl_ml._keras.training.backend import Peers, training_backend
 from spark_dl_ml._keras.training.callbacks import Callbacks
-from spark_dl_ml._keras.training.compiling import compile_for
+from spark_dl_ml._keras.training.compiling import Compiled
 from spark_dl_ml._keras.training.gradients import GradientMean
 from spark_dl_ml._keras.training.loss_tracker import KerasLossTracker
 from spark_dl_ml._network.pickling import Pickler
@@ -38,6 +39,10 @@ _XLA_HINT = (
     "The model has jit_compile=True, which Keras sets by itself on a machine with a GPU, so XLA "
     "stayed off. On one worker, the Spark setting spark.dlml.gpuFastPaths turns it on."
 )
+# Running many steps in a call costs a second trace, and gains only where a step is cheap.
+_FEWEST_STEPS = 512
+_LARGEST_BATCH_BYTES = 1 << 20
+_MOST_WEIGHTS = 2_000_000
 
 
 class KerasTrainer(SteppingTrainer):
@@ -51,35 +56,53 @@ class KerasTrainer(SteppingTrainer):
     ) -> None:
         self._network, self._objects = network, metadata["objects"]
         self._peers, self._setup, self._config = peers, setup, setup.config
-        self._widen = forward.narrow(network, setup.config.precision)
+        self._reset_precision = forward.set_precision(network, setup.config.precision)
         self._check_ids = backend().watch_ids(network)
         with custom_objects.scope(self._objects):
-            self.compiled = compile_for(network, setup)
+            self.compiled = Compiled(network, setup)
         self.tracker, self._val_tracker = (
             KerasLossTracker(self.compiled, setup, peers) for _ in range(2)
         )
         whole = peers.world == 1 and self._config.accumulation_steps == 1
         self._gradients = None if whole else GradientMean(network, peers, self._config)
         eager = eager or network.run_eagerly
-        xla = execution.wants_xla(network, metadata["xla"], self._config, peers)
+        xla = self._wants_xla(asked=metadata["xla"])
         if metadata["compile"].get("jit_compile") and not metadata["xla"] and not xla:
             self.hint = _XLA_HINT
-        self._train_step = execution.Execution(self._train_on, eager=eager, xla=xla)
-        self._train_steps = execution.Execution(self._train_on_group, eager=eager, xla=xla)
+        plain = partial(backend().callable, eager=eager, learns=True)
+        compile_step = training_backend().with_xla if xla and not eager else plain
+        self._train_step = compile_step(self._train_on)
+        self._train_steps = compile_step(self._train_on_group)
         # Not with peers: a collective inside TensorFlow's loop never meets one outside it.
-        self._groups_steps = (
-            whole
-            and not eager
-            and execution.may_group_steps(network, self._config, setup.rows, setup.example)
-        )
+        self._groups_steps = whole and not eager and self._gains_from_groups()
         self._test_step = backend().callable(self._test_on, eager=eager, learns=False)
         self._augment: Any = self._config.augment and _Augment(self._config.augment)
         self._restored, self.replica = False, peers.rank
         self._epoch = self._steps = self._rows = self._total_rows = 0
         self._best: list[np.ndarray] = []
-        self._unfinished: dict[str, Any] | None = None  # The epoch that a checkpoint left.
+        self._unfinished: dict[str, Any] | None = None  # Set when resuming within an epoch.
         if peers.gpu is not None:
             self.accelerator = backend().device.accelerator(peers.gpu)
+
+    def _wants_xla(self, asked: bool) -> bool:
+        """Whether to try XLA. It cannot hold the all-reduce, so it is for a single worker."""
+        return (
+            self._config.compile == "auto"
+            and self._peers.world == 1
+            and (asked or (self._config.gpu_fast_paths and self._peers.gpu is not None))
+            and all(layer.supports_jit for layer in internals.all_layers(self._network))
+        )
+
+    def _gains_from_groups(self) -> bool:
+        """Whether to run many steps in one call, as Keras's `steps_per_execution` does."""
+        config, example = self._config, self._setup.example
+        return (
+            ON_TENSORFLOW
+            and config.compile == "auto"
+            and config.steps(self._setup.rows) >= _FEWEST_STEPS
+            and config.batch_size * sum(a.nbytes for a in example.arrays) <= _LARGEST_BATCH_BYTES
+            and forward.count_weights(self._network) <= _MOST_WEIGHTS
+        )
 
     def communication_seconds(self) -> float:
         return self._peers.seconds()
@@ -91,7 +114,7 @@ class KerasTrainer(SteppingTrainer):
         config = self._config
         keras.utils.set_random_seed(derive_seed(config.seed, self._peers.rank))
         self._callbacks = Callbacks(
-            self.compiled.callbacks + config.callbacks,
+            self.compiled.scheduler_callbacks + config.callbacks,
             self._network,
             self._peers,
             epochs=config.epochs,
@@ -123,8 +146,8 @@ class KerasTrainer(SteppingTrainer):
     ) -> dict[str, float]:
         callbacks = self._callbacks
         self._begin_epoch(epoch)
-        grouped, looked = self._groups_steps and not callbacks.watch_batches, self._steps
-        for group in execution.in_groups(batches) if grouped else ([each] for each in batches):
+        grouped, synced = self._groups_steps and not callbacks.watch_batches, self._steps
+        for group in _in_groups(batches) if grouped else ([each] for each in batches):
             if callbacks.watch_batches:
                 callbacks.all.on_train_batch_begin(self._steps)
             if len(group) == 1:
@@ -136,49 +159,51 @@ class KerasTrainer(SteppingTrainer):
             self._rows += sum(batch.rows for batch in group)
             self._total_rows += sum(batch.total_rows for batch in group)
             self._steps += len(group)
-            if self._steps == 1 or self._steps - looked >= STEPS_PER_SYNC:
+            if self._steps == 1 or self._steps - synced >= STEPS_PER_SYNC:
                 self._sync_loss()
-                looked = self._steps
+                synced = self._steps
             if callbacks.stop_midway():
                 break
             after_step(self._steps)
-        self.compiled_as = "xla" if self._train_step.uses_xla else "off"
+        self.compiled_as = "xla" if getattr(self._train_step, "uses_xla", False) else "off"
         self._sync_loss()
         self.learning_rate = optimizers.latest_rate(self._network.optimizer)
-        variables.unify_weights(self._network, self._peers, self._rows / self._total_rows)
+        variables.synchronize_weights(self._network, self._peers, self._rows / self._total_rows)
         return self.tracker.finish()
 
     def augment(self, inputs: Inputs, seed: int) -> Inputs:
         return self._augment(inputs, seed)
 
     def _begin_epoch(self, epoch: int) -> None:
-        left, self._unfinished, self._epoch = self._unfinished, None, epoch
-        self._steps, self._rows, self._total_rows = left["counts"] if left else (0, 0, 0)
-        if left:
+        resumed, self._unfinished, self._epoch = self._unfinished, None, epoch
+        self._steps, self._rows, self._total_rows = resumed["counts"] if resumed else (0, 0, 0)
+        if resumed:
             # Metrics get their variables in their first update.
             if self._setup.validates or self.compiled.losses:
                 self._test_step(self.compiled.data(self._setup.example))
-            self.tracker.restore(left["scores"])
-            training_backend().set_random_state(left["random"])
+            self.tracker.restore(resumed["scores"])
+            training_backend().set_random_state(resumed["random"])
         else:
-            variables.reseed(self._network, derive_seed(self._config.seed, self.replica, epoch))
-        # A callback may change the learning rate now, which it has done already for this epoch.
-        with variables.keeping_optimizers(self._network) if left else nullcontext():
-            self._callbacks.all.on_epoch_begin(epoch - 1)
+            seed = derive_seed(self._config.seed, self.replica, epoch)
+            variables.reseed(self._network.variables, seed)
+        # In a resumed epoch, a callback must not change the learning rate a second time.
+        before = variables.save_optimizers(self._network) if resumed else None
+        self._callbacks.all.on_epoch_begin(epoch - 1)
+        if before:
+            variables.restore_optimizers(self._network, before)
 
     def learn(self, batch: Batch) -> None:
-        parts, earlier, noted = self._parts(batch), list[Any](), []
-        with nullcontext() if batch.rows else variables.discarding_statistics(self._network):
-            for part in parts:
-                rows = part.rows if batch.rows else 0
-                summary, earlier = self._train_step(
-                    self.compiled.data(part), np.array(rows, np.float32), earlier, part is parts[-1]
-                )
+        earlier, noted = list[Any](), []
+        with self._micro_batches(batch) as parts:
+            for index, (rows, part) in enumerate(parts, 1):
+                count, last = np.array(rows, np.float32), index == len(parts)
+                summary, earlier = self._train_step(self.compiled.data(part), count, earlier, last)
                 noted.append((rows, summary))
         self.tracker.record(noted)
 
     def _learn_group(self, group: list[Batch]) -> None:
-        summaries = to_numpy(self._train_steps(execution.stacked(group)))
+        stacks = [np.stack(each) for each in zip(*(batch.arrays for batch in group), strict=True)]
+        summaries = to_numpy(self._train_steps(stacks))
         for batch, summary in zip(group, summaries, strict=True):
             self.tracker.record([(batch.rows, summary)])
 
@@ -223,20 +248,21 @@ class KerasTrainer(SteppingTrainer):
         return scores
 
     def test(self, batch: Batch) -> None:
-        with nullcontext() if batch.rows else variables.discarding_statistics(self._network):
-            self._val_tracker.record(
-                [
-                    (part.rows if batch.rows else 0, self._test_step(self.compiled.data(part)))
-                    for part in self._parts(batch)
-                ]
-            )
+        with self._micro_batches(batch) as parts:
+            noted = [(rows, self._test_step(self.compiled.data(part))) for rows, part in parts]
+        self._val_tracker.record(noted)
 
     def _test_on(self, data: Any) -> Any:
         return self._val_tracker.summarize(self._network.test_step(data))
 
-    def _parts(self, batch: Batch) -> list[Batch]:
-        """Split a batch. A rank with no rows joins the step with a dummy row of no weight."""
-        return batch.split(self._config.accumulation_steps) or [self._setup.example]
+    @contextmanager
+    def _micro_batches(self, batch: Batch) -> Iterator[list[tuple[int, Batch]]]:
+        """Give a batch's parts and their rows. A rank with none runs a dummy row, counted as 0."""
+        if batch.rows:
+            yield [(part.rows, part) for part in batch.split(self._config.accumulation_steps)]
+        else:
+            with variables.discarding_statistics(self._network):
+                yield [(0, self._setup.example)]
 
     def end_epoch(self, history: list[EpochRecord]) -> bool:
         with custom_objects.scope(self._objects):
@@ -262,9 +288,17 @@ class KerasTrainer(SteppingTrainer):
     def pack(self) -> Files:
         if self._peers.rank > 0:
             return {}
-        self._widen()
+        self._reset_precision()
         with custom_objects.scope(self._objects):
             return packing.pack(self._network, {})
+
+
+def _in_groups(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+    """Yield full groups of batches that have one shape, and the rest singly."""
+    yield list(islice(batches, 1))  # The first step may make variables, which no loop allows.
+    for _, alike in groupby(batches, lambda batch: [array.shape for array in batch.arrays]):
+        while group := list(islice(alike, STEPS_PER_SYNC)):
+            yield from [group] if len(group) == STEPS_PER_SYNC else ([each] for each in group)
 
 
 class _Augment:
@@ -276,16 +310,12 @@ class _Augment:
         self._random = Pickler.find(function, keras.Layer | keras.random.SeedGenerator)
 
     def __call__(self, inputs: Inputs, seed: int) -> Inputs:
-        training_backend().reseed(seed)
         states = [internals.global_seed_generator().state]
         for each in self._random:
             states += each.variables if isinstance(each, keras.Layer) else [each.state]
-        variables.reseed_states(states, seed)
-        return augmented(self._function, map_inputs(_writable, inputs), _like)
-
-
-def _writable(values: Any) -> np.ndarray:
-    return np.array(to_numpy(values))
+        variables.reseed(states, seed)
+        writable = map_inputs(lambda each: np.array(to_numpy(each)), inputs)
+        return augmented(self._function, writable, _like)
 
 
 def _like(new: Any, old: np.ndarray) -> np.ndarray:

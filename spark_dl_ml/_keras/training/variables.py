@@ -15,7 +15,7 @@ from spark_dl_ml._keras.training.backend import Peers, training_backend
 from spark_dl_ml._network.seeds import derive_seed
 
 
-def unify_weights(network: keras.Model, peers: Peers, share: float) -> None:
+def synchronize_weights(network: keras.Model, peers: Peers, share: float) -> None:
     """Average running statistics by each rank's `share` of the rows; take the rest from rank 0."""
     if peers.world == 1:
         return
@@ -74,13 +74,9 @@ def discarding_statistics(network: keras.Model) -> Iterator[None]:
         each.assign(before[id(each)] if id(each) in before else np.zeros(each.shape, each.dtype))
 
 
-def reseed(network: keras.Model, seed: int) -> None:
-    """Reseed dropout and its kin, which keep their random state in the model's variables."""
+def reseed(variables: list[keras.Variable], seed: int) -> None:
+    """Reseed the backend, and the random states among the variables, such as dropout's."""
     training_backend().reseed(seed)
-    reseed_states(network.variables, seed)
-
-
-def reseed_states(variables: list[keras.Variable], seed: int) -> None:
     states = (each for each in variables if each.name == "seed_generator_state")
     for index, state in enumerate(states):
         state.assign(np.array([derive_seed(seed, index), 0], dtype=state.dtype))
@@ -93,13 +89,6 @@ def values(variables: list[keras.Variable]) -> list[np.ndarray]:
 def assign(variables: list[keras.Variable], saved: list[np.ndarray]) -> None:
     for variable, value in zip(variables, saved, strict=True):
         variable.assign(value)
-
-
-@contextmanager
-def keeping_optimizers(network: keras.Model) -> Iterator[None]:
-    before = save_optimizers(network)
-    yield
-    restore_optimizers(network, before)
 
 
 def save_optimizers(network: keras.Model) -> list[dict[str, Any]]:
