@@ -1,4 +1,4 @@
-"""Has one of our models score, and gives its outputs the names and types that Horovod's had."""
+"""Horovod's models. Each scores with one of ours, and names and types outputs as Horovod did."""
 
 import uuid
 from dataclasses import replace
@@ -11,7 +11,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, functions, types
 from typing_extensions import Self
 
-from spark_dl_ml._errors import ConfigError, DataError, reworded
+from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._keras import model as keras_model
@@ -25,15 +25,15 @@ from spark_dl_ml._ml.persistence import HoldsObjects, SavedStage
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch import model as torch_model
 from spark_dl_ml.horovod import _params
-from spark_dl_ml.horovod._wording import in_horovods_words
 
-_HOROVODS_OWN = ("_metadata", "_floatx")
+# Horovod's constructors take these for its own use. They are accepted as None.
+_INTERNAL_KEYWORDS = ("_metadata", "_floatx")
 
 
 class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
     def __init__(self, *, model: Any = None, **params: Any) -> None:
         super().__init__()
-        params = {k: v for k, v in params.items() if k not in _HOROVODS_OWN or v is not None}
+        params = {k: v for k, v in params.items() if k not in _INTERNAL_KEYWORDS or v is not None}
         self._scorer: NetworkModel | None = None
         self._network: Any = None
         self._facts: dict[str, Any] = {"features": None, "labelTypes": []}
@@ -57,8 +57,7 @@ class HorovodModel(Model, _params.HorovodModelParams, HoldsObjects):
 
     def transform(self, df: DataFrame, params: Any = None) -> DataFrame:
         """Score `df`. This is Spark's own `transform`, under Horovod's name for the DataFrame."""
-        with reworded(in_horovods_words):
-            return super().transform(df, params)
+        return super().transform(df, params)
 
     def _adopt(
         self, fitted: NetworkModel, features: list[str], labels: list[str], schema: Schema

@@ -1,18 +1,25 @@
-"""Horovod's Params, under its names and with its accessors."""
+"""Horovod's Params, under its names and with its accessors, and the classes of their values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pyspark.sql import SparkSession
 from typing_extensions import Self
 
+from spark_dl_ml._cluster import context
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam, HasParams
-from spark_dl_ml.horovod._backend import SparkBackend
 from spark_dl_ml.horovod._stores import Store
 
 ONLY_KEEPS_THE_BEST = 10**9
 """A patience with which early stopping never stops."""
+
+_IGNORED_BY_BACKEND = (
+    *("use_mpi", "use_gloo", "extra_mpi_args", "executable"),
+    *("verbose", "stdout", "stderr", "prefix_output_with_timestamp"),
+)
 
 
 class Compression:
@@ -25,6 +32,44 @@ class Compression:
 
     none = "none"
     fp16 = "fp16"
+
+
+class SparkBackend:
+    """The number of workers, and what else Horovod passed to `horovod.spark.run`.
+
+    >>> TorchEstimator(backend=SparkBackend(num_proc=2))
+    """
+
+    __module__ = "spark_dl_ml.horovod"
+
+    def __init__(
+        self,
+        num_proc: int | None = None,
+        env: Mapping[str, str] | None = None,
+        *,
+        nics: Any = None,
+        start_timeout: float | None = None,
+        **others: Any,
+    ) -> None:
+        names = [nics] if isinstance(nics, str) else list(nics or ())
+        if env:
+            raise ConfigError("SparkBackend cannot set env. Use Spark's spark.executorEnv.NAME.")
+        if len(names) > 1:
+            raise ConfigError(f"nics has {sorted(names)}, but workers use one interface. Name it.")
+        if unknown := sorted(set(others) - set(_IGNORED_BY_BACKEND)):
+            raise ConfigError(f"SparkBackend has no arguments {unknown}.")
+        self._num_proc, self._ignored = num_proc, sorted(others)
+        self._params = {"networkInterface": next(iter(names), None), "timeout": start_timeout}
+
+    def num_processes(self) -> int:
+        if self._num_proc:
+            return self._num_proc
+        spark = SparkSession.active()
+        given = context.setting(spark, "spark.default.parallelism")
+        return int(given or context.count_slots(spark) or 1)
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        raise ConfigError("SparkBackend cannot run a function. Use spark_dl_ml.run.")
 
 
 class IgnoredParam(AutoParam[Any]):

@@ -156,7 +156,7 @@ class Minibatch:
             parameter.grad = gradient
         if not isinstance(returned, tuple) or not torch.is_tensor(returned[-1]):
             raise WrongResult(
-                f"trainStep must return (outputs, loss), but returned {outline(returned)}."
+                f"train_minibatch_fn must return (outputs, loss), but returned {outline(returned)}."
             )
         pairs = zip(parameters, gradients, strict=True)
         zeros = [((p - p.detach()) * g).sum() for p, g in pairs if g is not None]
@@ -204,6 +204,6 @@ class _Optimizer:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise WrongResult(
-            f"trainStep uses the optimizer's {name}, but it has only zero_grad, step, synchronize "
-            "and skip_synchronize here. For more, write the loop and give it to spark_dl_ml.run."
+            f"train_minibatch_fn uses the optimizer's {name}, but it has only zero_grad, step, "
+            "synchronize and skip_synchronize. For more, give your own loop to spark_dl_ml.run."
         )

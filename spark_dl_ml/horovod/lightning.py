@@ -13,11 +13,12 @@ from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._torch.lightning.stages import LightningEstimator
 from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 from spark_dl_ml.horovod import _estimators, _models
-from spark_dl_ml.horovod._params import IgnoredParam, without_batch_axis
+from spark_dl_ml.horovod._params import ONLY_KEEPS_THE_BEST, IgnoredParam, without_batch_axis
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
-_OF_A_PLAIN_MODULE = (
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+_PLAIN_TORCH_PARAMS = (
     *("optimizer", "loss", "loss_constructors", "loss_weights", "metrics"),
     *("label_shapes", "train_minibatch_fn"),
 )
@@ -69,9 +70,7 @@ class TorchEstimator(stubs.HorovodLightningEstimator, _estimators.TorchEstimator
 
     def _framework_params(self, workers: int) -> dict[str, Any]:
         load_framework("lightning")
-        from spark_dl_ml.horovod._lightning_conventions import conventions
-
-        if unused := [name for name in _OF_A_PLAIN_MODULE if self.getOrDefault(name)]:
+        if unused := [name for name in _PLAIN_TORCH_PARAMS if self.getOrDefault(name)]:
             warn(f"These do nothing, as a LightningModule has its own steps: {', '.join(unused)}.")
         if self.getBackwardPassesPerStep() > 1:
             raise ConfigError(
@@ -80,13 +79,11 @@ class TorchEstimator(stubs.HorovodLightningEstimator, _estimators.TorchEstimator
         trainer = {"logger": self.getLogger() or False, "profiler": self.getProfiler()}
         trainer |= {"log_every_n_steps": self.getLogEveryNSteps()} | (self.getTrainerArgs() or {})
         halves = "parallelism" in super()._config_fields(workers)
+        conventions = _conventions(self._lightning(), workers, halves)
         shapes, gpus = self.getInputShapes(), self.getNumGPUs()
         return ({} if gpus is None else {"device": "cuda" if gpus else "cpu"}) | {
             "trainerParams": trainer,
-            "callbacks": [
-                *(self.getCallbacks() or ()),
-                conventions(self.getModel(), workers, halves),
-            ],
+            "callbacks": [*(self.getCallbacks() or ()), conventions],
             "inputShapes": shapes and list(map(without_batch_axis, shapes)),
         }
 
@@ -103,10 +100,38 @@ class TorchEstimator(stubs.HorovodLightningEstimator, _estimators.TorchEstimator
         return params and params | {"labelCols": self.getLabelCols() + self._added_fields()}
 
     def _config_fields(self, workers: int) -> dict[str, Any]:
-        from spark_dl_ml.horovod._lightning_conventions import keeping_the_best
+        fields = super()._config_fields(workers) | {"input_names": tuple(self._inputs())}
+        # The fit returns the first ModelCheckpoint's best epoch, unless that keeps the latest.
+        kind = self._lightning().callbacks.ModelCheckpoint
+        first = next((each for each in self.getCallbacks() or () if isinstance(each, kind)), None)
+        if first is not None and first.monitor not in (None, "step", "epoch"):
+            fields |= {"monitor": first.monitor, "greater_is_better": first.mode == "max"}
+            fields["patience"] = ONLY_KEEPS_THE_BEST
+        return fields
 
-        best = keeping_the_best(self.getModel(), self.getCallbacks() or ())
-        return super()._config_fields(workers) | best | {"input_names": tuple(self._inputs())}
+    def _lightning(self) -> Any:
+        """Import the Lightning package that the model is written for."""
+        from spark_dl_ml._torch.lightning.assembly import package_of
 
-    def _model(self, history: list[EpochRecord], labels: list[str]) -> TorchModel:
+        return package_of(self.getModel())
+
+    def _model(self, fitted: NetworkModel, history: list[EpochRecord], workers: int) -> TorchModel:
         return TorchModel(input_shapes=self.getInputShapes(), history=quality_metrics(history[-1]))
+
+
+def _conventions(lightning: Any, workers: int, halves_gradients: bool) -> Any:
+    """Make the callback that treats a module's optimizers and gradients as Horovod does."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    class Conventions(lightning.Callback):
+        def on_fit_start(self, trainer: Any, _: Any) -> None:
+            """Multiply the learning rates. A checkpoint's own replace them afterwards."""
+            for group in (group for each in trainer.optimizers for group in each.param_groups):
+                group.update({name: group[name] * workers for name in _RATES if name in group})
+            for config in trainer.lr_scheduler_configs:
+                if hasattr(config.scheduler, "base_lrs"):
+                    config.scheduler.base_lrs = [workers * lr for lr in config.scheduler.base_lrs]
+            if halves_gradients and trainer.world_size > 1:
+                trainer.model.register_comm_hook(None, fp16_compress_hook)
+
+    return Conventions()

@@ -177,16 +177,16 @@ def test_what_only_tuned_the_reader_gets_one_warning(rows):
         ),
         ({"train_minibatch_fn": lambda _, optimizer, *__: optimizer.state}, "spark_dl_ml.run"),
         ({"loss_constructors": [nn.MSELoss]}, "Set one of them"),
-        ({"feature_cols": ["feature"]}, "^feature_cols names column 'feature'"),
-        ({"sample_weight_col": "features"}, "^sample_weight_col takes"),
-        ({"input_shapes": [[-1, 5]]}, "Check feature_cols and input_shapes"),
-        ({"num_proc": 3}, "num_proc is 3"),
+        ({"feature_cols": ["feature"]}, "^featuresCol names column 'feature'"),
+        ({"sample_weight_col": "features"}, "(?s)^weightCol takes.*weightCol is sample_weight_col"),
+        ({"input_shapes": [[-1, 5]]}, "Check featuresCols?.* inputShapes"),
+        ({"num_proc": 3}, "(?s)numWorkers is 3.*numWorkers is num_proc"),
         ({"batchsize": 3}, "Did you mean 'batch_size'"),
         ({"backend": hvd.SparkBackend(1)}, "Both backend and num_proc"),
         ({"label_cols": None}, "label_cols is required"),
         ({"store": hvd.Store.create("nowhere"), "run_id": "../up"}, "run_id cannot"),
     ],
 )
-def test_an_error_speaks_of_horovods_keyword(rows, params, words):
+def test_an_error_leads_to_horovods_keyword(rows, params, words):
     with pytest.raises((ConfigError, DataError), match=words):
         simple(**params).fit(rows)
