@@ -71,7 +71,34 @@ class Schema:
 
     def column(self, name: str, param: str, key: str, strings: bool = False) -> Column:
         """Describe a column that the network gets as it is. `param` names it, for errors."""
-        return _fixed(self.field(name, param), param, key, strings)
+        field = self.field(name, param)
+        attributes = field.metadata.get("ml_attr", {})
+        if isinstance(field.dataType, VectorUDT):
+            size = attributes.get("num_attrs", 0)
+            limits.check_values(f"Column {field.name!r}", (size,))
+            shape = (size,) if size > 0 else None
+            nominal = attributes.get("attrs", {}).get("nominal", [])
+            counts = (
+                (each["idx"], len(each.get("vals", ())) or each.get("num_vals")) for each in nominal
+            )
+            vector = Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
+            return replace(vector, categories=tuple(pair for pair in counts if pair[1]))
+        dtype = spark_types.dtype_of(spark_types.innermost(field.dataType))
+        if dtype is None or (dtype == "string" and not strings):
+            remedy = "Index it with StringIndexer, or cast it" if dtype else "Convert it first"
+            raise DataError(
+                f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
+                f"but takes numbers, booleans, arrays of them, or Vectors. {remedy}"
+                + (", or set preprocess." if param.startswith(("features", "label")) else ".")
+            )
+        if depth := spark_types.depth(field.dataType):
+            return Column(name=field.name, key=key, kind="array", dtype=dtype, depth=depth)
+        names = tuple(attributes["vals"]) if "vals" in attributes else None
+        binary = attributes.get("type") == "binary" or dtype == "bool"
+        classes = len(names) if names else 2 if binary else attributes.get("num_vals")
+        scalar = Column(name=field.name, key=key, kind="scalar", dtype=dtype, shape=())
+        categories = ((0, classes),) if classes else ()
+        return replace(scalar, num_classes=classes, class_names=names, categories=categories)
 
     def scalar(self, name: str | None, param: str, key: str) -> Column | None:
         column = self.column(name, param, key) if name else None
@@ -84,9 +111,28 @@ class Schema:
 
     def for_preprocess(self, name: str, param: str, key: str, nullable: bool = False) -> Column:
         """Describe a column that `preprocess` gets, whose rows may differ in shape."""
-        column = _for_preprocess(self.field(name, param), param, key)
-        is_number = nullable and column.kind == "scalar"  # Only a float can be NaN.
-        return replace(column, nullable=nullable, dtype="float64" if is_number else column.dtype)
+        field = self.field(name, param)
+        data_type = field.dataType
+        if isinstance(data_type, VectorUDT | types.NumericType | types.BooleanType):
+            column = replace(self.column(name, param, key), nullable=nullable)
+            may_be_nan = nullable and column.kind == "scalar"  # Only a float can be NaN.
+            return replace(column, dtype="float64") if may_be_nan else column
+        if (arrow_type := spark_types.to_arrow(data_type)) is None:
+            raise DataError(
+                f"{param} names column {field.name!r}, of type {data_type.simpleString()}, but "
+                "preprocess takes no map, and no Vector or timestamp in an array or struct. "
+                "Convert it."
+            )
+        dtype = spark_types.dtype_of(spark_types.innermost(data_type)) or "object"
+        return Column(
+            name=field.name,
+            key=key,
+            kind="free",
+            dtype="int64" if isinstance(data_type, types.TimestampType) else dtype,
+            depth=spark_types.depth(data_type),
+            free_type=arrow_type,
+            nullable=nullable,
+        )
 
     def describe(self, columns: Iterable[Column]) -> list[dict[str, Any]]:
         """Give these columns' fields as Spark writes them in JSON, without their metadata."""
@@ -113,54 +159,3 @@ class Schema:
         if not found and name.startswith("`") and name.endswith("`"):
             found = self._by_name.get(self.fold(name[1:-1].replace("``", "`")), [])
         return found
-
-
-def _fixed(field: types.StructField, param: str, key: str, strings: bool) -> Column:
-    """Describe a column that has the same shape in every row."""
-    attributes = field.metadata.get("ml_attr", {})
-    if isinstance(field.dataType, VectorUDT):
-        size = attributes.get("num_attrs", 0)
-        limits.check_values(f"Column {field.name!r}", (size,))
-        shape = (size,) if size > 0 else None
-        nominal = attributes.get("attrs", {}).get("nominal", [])
-        counts = (
-            (each["idx"], len(each.get("vals", ())) or each.get("num_vals")) for each in nominal
-        )
-        vector = Column(name=field.name, key=key, kind="vector", dtype="float64", shape=shape)
-        return replace(vector, categories=tuple(pair for pair in counts if pair[1]))
-    dtype = spark_types.dtype_of(spark_types.innermost(field.dataType))
-    if dtype is None or (dtype == "string" and not strings):
-        remedy = "Index it with StringIndexer, or cast it" if dtype else "Convert it first"
-        raise DataError(
-            f"{param} names column {field.name!r}, of type {field.dataType.simpleString()}, "
-            f"but takes numbers, booleans, arrays of them, or Vectors. {remedy}"
-            + (", or set preprocess." if param.startswith(("features", "label")) else ".")
-        )
-    if depth := spark_types.depth(field.dataType):
-        return Column(name=field.name, key=key, kind="array", dtype=dtype, depth=depth)
-    names = tuple(attributes["vals"]) if "vals" in attributes else None
-    binary = attributes.get("type") == "binary" or dtype == "bool"
-    classes = len(names) if names else 2 if binary else attributes.get("num_vals")
-    scalar = Column(name=field.name, key=key, kind="scalar", dtype=dtype, shape=())
-    categories = ((0, classes),) if classes else ()
-    return replace(scalar, num_classes=classes, class_names=names, categories=categories)
-
-
-def _for_preprocess(field: types.StructField, param: str, key: str) -> Column:
-    data_type = field.dataType
-    if isinstance(data_type, VectorUDT | types.NumericType | types.BooleanType):
-        return _fixed(field, param, key, strings=False)
-    if (arrow_type := spark_types.to_arrow(data_type)) is None:
-        raise DataError(
-            f"{param} names column {field.name!r}, of type {data_type.simpleString()}, but "
-            "preprocess takes no map, and no Vector or timestamp in an array or struct. Convert it."
-        )
-    dtype = spark_types.dtype_of(spark_types.innermost(data_type)) or "object"
-    return Column(
-        name=field.name,
-        key=key,
-        kind="free",
-        dtype="int64" if isinstance(data_type, types.TimestampType) else dtype,
-        depth=spark_types.depth(data_type),
-        free_type=arrow_type,
-    )

@@ -72,7 +72,7 @@ def doctor(
             versions.compare({name: each.versions[name]} for each in visits)
     problems += [problem for each in visits for problem in each.problems]
     problems += _memory_problems(spark)
-    lines = [*_describe_spark(spark), f"Driver: {_describe(platform.python_version(), on_driver)}"]
+    lines = [*_describe_spark(spark), f"Driver: {_describe(on_driver)}"]
     lines += [line for each in visits for line in each.lines]
     advice = [f"- {each}" for each in dict.fromkeys(problems)]
     print("\n".join([*lines, "Problems:" if advice else "No problems found.", *advice]))
@@ -120,8 +120,7 @@ def _visit(store: FileStore | None, rank: Rank) -> _Visit:
     }
     rank.wait_for_all()  # The others may still be knocking at this rank's port.
     lines = [
-        f"Worker {rank.index} on {socket.gethostname()}: "
-        + _describe(platform.python_version(), found),
+        f"Worker {rank.index} on {socket.gethostname()}: {_describe(found)}",
         f"  Cores: {rank.resources.cores} from Spark, {physical_cores()} on the machine. Default "
         f"memoryLimit: {rank.resources.default_memory_limit() >> 20:,} MiB. GPUs: "
         f"{len(gpus.visible())} visible, {int(rank.slot.gpu is not None)} for this task.",
@@ -170,11 +169,11 @@ def _memory_problems(spark: SparkSession) -> list[str]:
     ]
 
 
-def _describe(python: str, packages: Mapping[str, str | None]) -> str:
+def _describe(packages: Mapping[str, str | None]) -> str:
     named = (
         f"{name} {version}".strip() for name, version in packages.items() if version is not None
     )
-    return ", ".join([f"Python {python}", *named])
+    return ", ".join([f"Python {platform.python_version()}", *named])
 
 
 def _describe_spark(spark: SparkSession) -> list[str]:

@@ -1,4 +1,4 @@
-"""The work that a fit and a transform give to Spark."""
+"""The work that a fit gives to Spark."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,9 +15,7 @@ from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Column
 from spark_dl_ml._errors import WorkerLost
 from spark_dl_ml._frames.spark_types import select
-from spark_dl_ml._ml import udf
 from spark_dl_ml._network.inputs import SAMPLE_ROWS
-from spark_dl_ml._predict.predictor import ScoringPlan
 from spark_dl_ml._worker.channel import Receiver
 from spark_dl_ml._worker.rank import Rank
 
@@ -31,7 +29,7 @@ _COSTLY = re.compile(r"Exchange|Aggregate|Sort|TakeOrdered|Window|Join|Python|In
 
 
 class Engine:
-    """Runs jobs on a session. On one machine, a fit and a transform need no others than these."""
+    """Runs jobs on a session. On one machine, a fit needs no others than these."""
 
     def __init__(self, spark: SparkSession) -> None:
         self.spark = spark
@@ -78,9 +76,6 @@ class Engine:
 
     def launch(self, placement: Placement, main: Callable[[Rank], T], receive: Receiver) -> list[T]:
         return launch(self.spark, placement, main, receive)
-
-    def score(self, dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
-        return udf.score(dataset, scoring)
 
 
 def _first_valid(columns: Sequence[Column], task: jobs.Task) -> CleanedRows | None:

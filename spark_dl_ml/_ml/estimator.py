@@ -14,11 +14,10 @@ from typing_extensions import Self
 from spark_dl_ml._cluster import paths
 from spark_dl_ml._cluster.job_pool import run_in_pool
 from spark_dl_ml._errors import ConfigError, DataError, warn
-from spark_dl_ml._ml.fit.fit import Fit, check, stage
+from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.identity import describe_map
 from spark_dl_ml._ml.fit.petastorm import PetastormSource
 from spark_dl_ml._ml.fit.sources import FrameSource, ParquetSource, Source
-from spark_dl_ml._ml.fit.to_model import make_model
 from spark_dl_ml._ml.fit.tracking import FitLogger
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.mlflow_runs import MlflowRun, active_run
@@ -91,10 +90,10 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
         """
         estimators = [self._candidate(index, each) for index, each in enumerate(paramMaps)]
         with Workspace() as workspace:
-            fits = [each._prepare(dataset, workspace) for each in estimators]
+            fits = [each._prepare(each._source(dataset), workspace) for each in estimators]
             return run_in_pool(
                 dataset.sparkSession,
-                [partial(e._finish, fit) for e, fit in zip(estimators, fits, strict=True)],
+                [partial(e._train, fit) for e, fit in zip(estimators, fits, strict=True)],
                 min_slots=min((fit.workers for fit in fits), default=1),
                 title="trials" if self.getVerbose() else None,
                 clean_up=workspace.pop_all().close,
@@ -128,33 +127,27 @@ class BaseEstimator(Estimator[M], ClusterParams, HoldsObjects, Generic[M]):
 
     def _fit_source(self, source: Source) -> M:
         with Workspace() as workspace, self._custom_object_scope():
-            fit = self._check_and_stage(source, workspace, alone=True)
-            fit.launch(verbose=self.getVerbose())
-            return self._make_model(fit)
+            return self._train(self._prepare(source, workspace, alone=True), self.getVerbose())
 
-    def _prepare(self, dataset: DataFrame, workspace: Workspace) -> Fit:
-        """Check and stage one fit among many, which is launched later."""
-        with self._custom_object_scope():
-            return self._check_and_stage(self._source(dataset), workspace, alone=False)
-
-    def _finish(self, fit: Fit) -> M:
-        """Train a prepared fit to its end, and make its model."""
-        if not fit.has_ended:
-            fit.launch()
-        return self._make_model(fit)
-
-    def _check_and_stage(self, source: Source, workspace: Workspace, alone: bool) -> Fit:
-        """Only a fit that runs `alone` may log into the active MLflow run itself."""
+    def _prepare(self, source: Source, workspace: Workspace, alone: bool = False) -> Fit:
+        """Check and stage a fit. Only one that runs `alone` may log into the active MLflow run."""
         here = active_run()
         run = (here or self._inherited_run) if self.getLogToMlflow() else None
         params = self._shown_values()
         logger = FitLogger(run, type(self).__name__, params, direct=alone and here is not None)
         workspace.callback(logger.close)
-        own, framework = self._fit_params(source), load_training(self._framework)
-        return stage(check(own, framework, source, workspace, self._grid_point), logger)
+        with self._custom_object_scope():
+            fit = Fit(self._fit_params(source), source, workspace, logger)
+            fit.check(load_training(self._framework), self._grid_point)
+            fit.stage()
+        return fit
+
+    def _train(self, fit: Fit, verbose: int = 0) -> M:
+        fit.launch(verbose=verbose)
+        return self._make_model(fit)
 
     def _make_model(self, fit: Fit) -> M:
-        model = make_model(self._model_class, fit, fit.collect())
+        model = fit.collect(self._model_class)
         model._note_fit(self)
         return model
 

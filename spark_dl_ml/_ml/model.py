@@ -18,7 +18,6 @@ from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml import plots
-from spark_dl_ml._ml.exporting import export_onnx
 from spark_dl_ml._ml.model_state import ModelState
 from spark_dl_ml._ml.network_spec import classes_of, network_spec
 from spark_dl_ml._ml.outputs import plan_scoring
@@ -109,6 +108,8 @@ class NetworkModel(stubs.NetworkModel, Model, ModelState):
 
         A network that was not fitted here needs a `dataset` that it can score, to show its inputs.
         """
+        from spark_dl_ml._ml.exporting import export_onnx  # Scoring needs none of its imports.
+
         export_onnx(self, Path(path), dataset)
 
     def _predict_row(self, value: Any, role: Role) -> Any:

@@ -26,14 +26,29 @@ from spark_dl_ml._network.pickling import (
 )
 
 
-class _ShowsFitParams(HasParams):
-    """Shows the estimator's Params, as MLlib's Models do: `getLearningRate()`. None can be set."""
+class ModelState(ModelParams, Persistent):
+    _framework: ClassVar[str]
+    _runs_own_code = True  # Horovod's models call forward alone.
 
-    _fitted_with: dict[str, Any]
+    history: list[dict[str, Any]]
+    """For each epoch: `epoch`, `loss`, the metrics, their `val_` twins, `rows` and timings."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._fitted_with = {}
+        self._packed: PackedNetwork | None = None
+        # The rest stays empty for a network that was trained elsewhere.
+        self.history = []
+        self._heads: tuple[Head, ...] = ()
+        self._fields: list[dict[str, Any]] = []  # The feature columns' types.
+        self._inputs: list[dict[str, Any]] = []  # The network's inputs.
+        self._label_keys: list[str] = []  # The labels that `preprocess` takes or makes.
+        self._fitted_with: dict[str, Any] = {}  # The estimator's Params, which can only be read.
+        self._logged = LoggedFit()
+        self._keeps_order = False  # An earlier release trained by position, whatever the names.
+
+    def getModel(self) -> Any:
+        """Return a copy of the network, on the CPU."""
+        return load_framework(self._framework).unpack(self._network.files)[0]
 
     def getOrDefault(self, param: Any) -> Any:
         """Return a Param's value, or that of one of the estimator's."""
@@ -55,34 +70,11 @@ class _ShowsFitParams(HasParams):
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         def __getattr__(self, getter: str) -> Any:
+            """Offer the estimator's getters, such as `getLearningRate`, as MLlib's Models do."""
             name = getter[3:4].lower() + getter[4:]
             if getter.startswith("get") and name in vars(self).get("_fitted_with", ()):
                 return lambda: self._fitted_with[name]
             return object.__getattribute__(self, getter)
-
-
-class ModelState(ModelParams, _ShowsFitParams, Persistent):
-    _framework: ClassVar[str]
-    _runs_own_code = True  # Horovod's models call forward alone.
-
-    history: list[dict[str, Any]]
-    """For each epoch: `epoch`, `loss`, the metrics, their `val_` twins, `rows` and timings."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._packed: PackedNetwork | None = None
-        # The rest stays empty for a network that was trained elsewhere.
-        self.history = []
-        self._heads: tuple[Head, ...] = ()
-        self._fields: list[dict[str, Any]] = []  # The feature columns' types.
-        self._inputs: list[dict[str, Any]] = []  # The network's inputs.
-        self._label_keys: list[str] = []  # The labels that `preprocess` takes or makes.
-        self._logged = LoggedFit()
-        self._keeps_order = False  # An earlier release trained by position, whatever the names.
-
-    def getModel(self) -> Any:
-        """Return a copy of the network, on the CPU."""
-        return load_framework(self._framework).unpack(self._network.files)[0]
 
     @classmethod
     def load(

@@ -1,22 +1,16 @@
-"""The columns that `transform` adds: their names, types and ML metadata."""
+"""Which columns a Model adds, as its Params and its heads say."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import pyarrow as pa
-from pyspark import sql
 from pyspark.errors import PySparkException
-from pyspark.ml.functions import array_to_vector
-from pyspark.ml.linalg import VectorUDT
-from pyspark.sql import SparkSession, functions, types
+from pyspark.sql import SparkSession
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._frames import spark_types
-from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.spark_types import by_name, from_arrow
 from spark_dl_ml._ml.params.groups import OutputParams, PredictStepParams
 from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.heads import UNNAMED, Head, prefix, typed_heads
@@ -61,64 +55,6 @@ def plan_scoring(networks: Sequence[NetworkSpec], params: OutputParams) -> Scori
         thresholds=thresholds,
         handle_invalid=params.getHandleInvalid(),
     )
-
-
-def udf_type(output: OutputColumn, vectors: bool) -> types.DataType:
-    """Choose the type that the UDF returns. Where that cannot be `vectors`, they are arrays."""
-    holds = output.head.holds(output.role)
-    if holds == "vector" and vectors:
-        return VectorUDT()
-    if output.data_type is not None:
-        return from_arrow(output.data_type)
-    if holds == "double":
-        return types.DoubleType()
-    return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
-
-
-def finish(
-    output: OutputColumn, value: sql.Column, valid: sql.Column | None, vectors: bool
-) -> sql.Column:
-    """Turn what the UDF returned into the column that the user sees."""
-    if output.role == "error":
-        return value.alias(output.name)
-    if output.head.holds(output.role) == "vector" and not vectors:
-        value = array_to_vector(value)
-    if valid is not None:
-        value = functions.when(valid, value)
-    attributes = _ml_attributes(output)
-    return value.alias(output.name, metadata={"ml_attr": attributes} if attributes else {})
-
-
-def with_label_index(scored: sql.DataFrame, params: OutputParams, head: Head) -> sql.DataFrame:
-    """Add `labelIndexCol`, if the label is there."""
-    name, label = params.getLabelIndexCol(), params._label_of(head)
-    if not (name and head.classes and (schema := Schema.of(scored)).has(label)):
-        return scored
-    schema.check_free([name])
-    field, classes = schema.field(label, "labelCol"), head.classes
-    if not head.class_values and field.dataType != types.StringType():
-        classes = range(head.width)  # It holds the indices of the names.
-    cells = by_name(field.name)
-    known = functions.array(*map(functions.lit, classes))
-    kind = {str: "string", bool: "boolean", int: "long"}.get(type(classes[0]), "double")
-    is_number = kind == "long" and isinstance(field.dataType, types.NumericType)
-    wanted = cells if is_number else cells.cast(kind)
-    place = functions.call_function("array_position", known, wanted)  # 3.5's own takes no column.
-    index = functions.when(place > 0, place - 1).when(cells.isNotNull(), len(classes))
-    return scored.select("*", index.cast("double").alias(name))
-
-
-def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
-    head = output.head
-    if not (head.shape is not None or head.class_names) or head.is_layer or output.labels:
-        return {}
-    if head.holds(output.role) == "vector":
-        return {"num_attrs": head.width}
-    if head.task != "classification":
-        return {}
-    # IndexToString finds the classes' names here.
-    classes = {"vals": list(head.class_names)} if head.class_names else {"num_vals": head.width}
-    return {"type": "nominal", "name": output.name, **classes}
 
 
 # The commonest types, for which no session is needed.

@@ -105,9 +105,7 @@ class _Writer(MLWriter):
 
     def save(self, path: Any) -> None:
         # The stock method deletes the old model first, which loses it if saving then fails.
-        self.saveImpl(os.fspath(path))
-
-    def saveImpl(self, path: str) -> None:
+        path = os.fspath(path)
         target = folder_at(self.sparkSession, path)
         if not self.shouldOverwrite and target.exists():
             raise FileExistsError(

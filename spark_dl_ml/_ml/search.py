@@ -1,22 +1,25 @@
-"""The Spark ML stages for successive halving."""
+"""Successive halving over a grid, for an estimator or a Pipeline that ends in one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from pyspark.ml import Estimator, Model
+from pyspark.ml import Estimator, Model, Pipeline, PipelineModel
 from pyspark.ml.param import Param
 from pyspark.ml.util import MetaAlgorithmReadWrite
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
 from spark_dl_ml._cluster.job_pool import run_in_pool
-from spark_dl_ml._errors import ConfigError, warn
-from spark_dl_ml._ml import candidates, plots
-from spark_dl_ml._ml.candidates import Candidate
+from spark_dl_ml._errors import Cancelled, ConfigError, summarize, warn
+from spark_dl_ml._ml import plots
+from spark_dl_ml._ml.estimator import BaseEstimator
+from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.workspace import Workspace
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
@@ -27,6 +30,10 @@ from spark_dl_ml._train.metrics import greater_is_better
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+ParamMap = dict[Param, Any]
+
+_VALIDATION_FRACTION = 0.2
+
 
 def _param_map(value: dict[Param, Any]) -> dict[Param, Any]:
     if not isinstance(value, dict) or not all(isinstance(key, Param) for key in value):
@@ -35,6 +42,71 @@ def _param_map(value: dict[Param, Any]) -> dict[Param, Any]:
         if isinstance(param, SecretParam):
             param.refuse_in_grid(entry)
     return dict(value)
+
+
+@dataclass
+class Candidate:
+    """One point of the grid: its fit, or the error that ended it."""
+
+    metric: str
+    fit: Fit | None = None
+    estimator: BaseEstimator | None = None
+    earlier: PipelineModel | None = None
+    """The fitted stages before the network, in a Pipeline."""
+    greater_is_better: bool = False
+    error: Exception | None = None
+
+    @property
+    def scores(self) -> list[float]:
+        return [each[self.metric] for each in self.fit.history] if self.fit else []
+
+    @property
+    def score(self) -> float:
+        """The metric of the weights that a fit would return now."""
+        return self.scores[self.fit.result.kept_epoch - 1] if self.fit and self.scores else math.nan
+
+    @property
+    def rank_score(self) -> float | None:
+        """A score of which greater is better. None once it has failed."""
+        if self.error:
+            return None
+        return self.score if self.greater_is_better else -self.score
+
+    @property
+    def has_ended(self) -> bool:
+        return self.fit is None or self.fit.has_ended
+
+    def train(self, until: int | None) -> None:
+        assert self.fit is not None
+        try:
+            self.fit.launch(until)
+            if not math.isfinite(self.score):
+                raise ArithmeticError(f"{self.metric} became {self.score}.")
+        except Cancelled:
+            raise
+        except Exception as error:
+            self.error = error
+
+    def model(self) -> Model:
+        assert self.estimator is not None
+        assert self.fit is not None
+        model = self.estimator._make_model(self.fit)
+        return PipelineModel([*self.earlier.stages, model]) if self.earlier else model
+
+    def conclude(self, is_best: bool) -> dict[str, Any]:
+        """End its MLflow run, and return its part of the table of trials."""
+        status = "best" if is_best else "finished" if self.has_ended else "dropped"
+        status = "failed" if self.error else status
+        if self.fit:
+            self.fit.finish()
+            self.fit.logger.tag("spark_dl_ml.trial", status)
+            self.fit.logger.end("FAILED" if self.error else "FINISHED")
+        return {
+            "epoch": len(self.scores),
+            self.metric: None if self.error else self.score,
+            "status": status,
+            "error": summarize(self.error).partition("\n")[0] if self.error else None,
+        }
 
 
 class HalvingSearchModel(Model, Persistent):
@@ -105,15 +177,13 @@ class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], Persiste
 
     def _fit(self, dataset: DataFrame) -> HalvingSearchModel:
         estimator, maps = self.getEstimator(), self.getEstimatorParamMaps()
-        metric = self.getMetric()
-        verbose = candidates.network_in(estimator).getVerbose()
+        verbose = _network_in(estimator).getVerbose()
         if not maps:
             raise ConfigError("estimatorParamMaps is required. Build it with ParamGridBuilder.")
-        candidates.check_maps(estimator, maps)
+        _check_maps(estimator, maps)
         with Workspace() as workspace:
-            prepared = candidates.prepare(estimator, maps, dataset, metric, workspace)
-            everyone = list(map(self._with_direction, prepared))
-            candidates.check_same_split(everyone)
+            everyone = list(self._candidates(dataset, workspace))
+            _check_same_split(everyone)
             winner = halve(
                 [each for each in everyone if each.error is None],
                 partial(_train, dataset.sparkSession, verbose),
@@ -128,20 +198,47 @@ class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], Persiste
             outcomes = [each.conclude(each is winner) for each in everyone]
         if errors:
             warn(f"{len(errors)} of {len(maps)} trials failed. See `trials`.")
-        rows = zip(candidates.describe_maps(maps), outcomes, strict=True)
+        rows = zip(_describe_maps(maps), outcomes, strict=True)
         model._facts = {
-            "metric": metric,
+            "metric": self.getMetric(),
             "trials": [params | outcome for params, outcome in rows],
             "scores": [each.scores for each in everyone],
         }
         return model
 
-    def _with_direction(self, candidate: Candidate) -> Candidate:
-        if candidate.fit:
-            candidate.greater_is_better = greater_is_better(
-                "metric", self.getMetric(), candidate.fit.plan.directions, self.getGreaterIsBetter()
-            )
-        return candidate
+    def _candidates(self, dataset: DataFrame, workspace: Workspace) -> Iterator[Candidate]:
+        """Check and stage each map's fit. Earlier stages are fitted once for each setting."""
+        estimator, metric = self.getEstimator(), self.getMetric()
+        network = _network_in(estimator)
+        fitted: list[tuple[ParamMap, PipelineModel, DataFrame]] = []
+
+        def fit_earlier(own: ParamMap) -> tuple[PipelineModel, DataFrame]:
+            for known, model, rows in fitted:
+                if known == own:
+                    return model, rows
+            model = Pipeline(stages=estimator.getStages()[:-1]).copy(own).fit(dataset)
+            fitted.append((own, model, model.transform(dataset)))
+            return fitted[-1][1:]
+
+        for index, each in enumerate(self.getEstimatorParamMaps()):
+            candidate, rows = Candidate(metric), dataset
+            own = {param: value for param, value in each.items() if param.parent != network.uid}
+            try:
+                if isinstance(estimator, Pipeline):
+                    candidate.earlier, rows = fit_earlier(own)
+                net = candidate.estimator = network._candidate(index, each)
+                splits = [*filter(net.hasParam, ("validationIndicatorCol", "validationFraction"))]
+                if splits and not any(map(net.getOrDefault, splits)):
+                    net._set(validationFraction=_VALIDATION_FRACTION)
+                fit = candidate.fit = net._prepare(net._source(rows), workspace)
+            except Exception as error:
+                candidate.error = error
+            else:
+                fit.logger.params |= {f"{p.parent}.{p.name}": value for p, value in own.items()}
+                candidate.greater_is_better = greater_is_better(
+                    "metric", metric, fit.plan.directions, self.getGreaterIsBetter()
+                )
+            yield candidate
 
     def _contents(self) -> SavedStage:
         params = self._values_to_save()
@@ -154,7 +251,7 @@ class HalvingSearch(stubs.HalvingSearch, Estimator[HalvingSearchModel], Persiste
                 "and modelParams."
             )
         if maps:
-            candidates.check_maps(self.getEstimator(), maps)
+            _check_maps(self.getEstimator(), maps)
         return SavedStage(params=params, facts={"grid": grid}, stages=stages)
 
     def _restore(self, contents: SavedStage) -> None:
@@ -200,3 +297,56 @@ def _train(spark: SparkSession, verbose: int, alive: list[Candidate], until: int
     )
     with closing(results):
         list(results)
+
+
+def _network_in(estimator: Any) -> BaseEstimator:
+    """Return the stage that trains the network: the estimator itself, or a Pipeline's last."""
+    last = estimator.getStages()[-1:] if isinstance(estimator, Pipeline) else [estimator]
+    if not last or not isinstance(last[0], BaseEstimator):
+        raise ConfigError(
+            "estimator must be a TorchEstimator, a KerasEstimator, or a Pipeline that ends in one. "
+            "The estimator of a task, such as TabularClassifier, will do too."
+        )
+    return last[0]
+
+
+def _check_maps(estimator: Estimator, maps: Sequence[ParamMap]) -> None:
+    """Refuse a Param of another stage, which Spark would ignore, making all trials the same."""
+    owners = MetaAlgorithmReadWrite.getUidMap(estimator)
+    for param in (param for each in maps for param in each):
+        if param.parent not in owners:
+            raise ConfigError(
+                f"estimatorParamMaps has {param.name} of {param.parent}, which is not in "
+                "estimator. Build the grid from the very stages that you search over."
+            )
+        if param.parent == estimator.uid and isinstance(estimator, Pipeline):
+            raise ConfigError("A grid cannot replace a Pipeline's stages. Search each Pipeline.")
+
+
+def _check_same_split(everyone: Sequence[Candidate]) -> None:
+    """Refuse to rank candidates that are validated on different rows."""
+    splits = {
+        (fraction, each.fit.params.getSeed())
+        for each in everyone
+        if each.fit and each.metric.startswith("val_")
+        if (fraction := each.fit.params.getValidationFraction())
+    }
+    if len(splits) > 1:
+        raise ConfigError(
+            "The grid changes seed or validationFraction, which choose the held-out rows, so its "
+            "scores cannot be compared. Mark those rows with validationIndicatorCol."
+        )
+
+
+def _describe_maps(maps: Sequence[ParamMap]) -> list[dict[str, Any]]:
+    """Describe maps by name, with the stage's uid where names clash, and objects as text."""
+    counts = Counter(param.name for param in {param for each in maps for param in each})
+    return [
+        {
+            (param.name if counts[param.name] == 1 else f"{param.parent}.{param.name}"): (
+                value if to.is_json(value) else getattr(value, "__name__", str(value)[:200])
+            )
+            for param, value in each.items()
+        }
+        for each in maps
+    ]

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark import sql
+from pyspark.ml.functions import array_to_vector
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame, SparkSession, functions, types
 
@@ -16,9 +17,9 @@ from spark_dl_ml._cluster import context, versions
 from spark_dl_ml._cluster.executors import resources_of
 from spark_dl_ml._data.arrays import is_list, to_python
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._frames.spark_types import expressions
-from spark_dl_ml._ml.outputs import finish, udf_type
-from spark_dl_ml._predict.predictor import ScoringPlan, open_predictor
+from spark_dl_ml._frames.spark_types import expressions, from_arrow
+from spark_dl_ml._network.framework import load_framework
+from spark_dl_ml._predict.predictor import OutputColumn, ScoringPlan, open_predictor
 from spark_dl_ml._worker import environment, memory
 from spark_dl_ml._worker.rank import Resources
 
@@ -32,7 +33,7 @@ def score(dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
     vectors = in_arrow and release >= (4, 3)
     fields = [types.StructField("valid", types.BooleanType())]
     for index, output in enumerate(scoring.outputs):
-        fields.append(types.StructField(f"o{index}", udf_type(output, vectors)))
+        fields.append(types.StructField(f"o{index}", _returned_type(output, vectors)))
     name = f"scores_{uuid.uuid4().hex}"
     scores = functions.col(name)
     scored = _call(dataset, scoring, types.StructType(fields), name, in_arrow)
@@ -40,9 +41,48 @@ def score(dataset: DataFrame, scoring: ScoringPlan) -> DataFrame:
         scored = scored.where(scores["valid"])
     valid = scores["valid"] if scoring.handle_invalid == "keep" else None
     added = [
-        finish(output, scores[f"o{i}"], valid, vectors) for i, output in enumerate(scoring.outputs)
+        _shown(output, scores[f"o{i}"], valid, vectors) for i, output in enumerate(scoring.outputs)
     ]
     return scored.select("*", *added).drop(name)
+
+
+def _returned_type(output: OutputColumn, vectors: bool) -> types.DataType:
+    """Choose the type that the UDF returns. Where that cannot be `vectors`, they are arrays."""
+    holds = output.head.holds(output.role)
+    if holds == "vector" and vectors:
+        return VectorUDT()
+    if output.data_type is not None:
+        return from_arrow(output.data_type)
+    if holds == "double":
+        return types.DoubleType()
+    return types.ArrayType(types.FloatType() if holds == "array<float>" else types.DoubleType())
+
+
+def _shown(
+    output: OutputColumn, value: sql.Column, valid: sql.Column | None, vectors: bool
+) -> sql.Column:
+    """Turn what the UDF returned into the column that the user sees."""
+    if output.role == "error":
+        return value.alias(output.name)
+    if output.head.holds(output.role) == "vector" and not vectors:
+        value = array_to_vector(value)
+    if valid is not None:
+        value = functions.when(valid, value)
+    attributes = _ml_attributes(output)
+    return value.alias(output.name, metadata={"ml_attr": attributes} if attributes else {})
+
+
+def _ml_attributes(output: OutputColumn) -> dict[str, Any]:
+    head = output.head
+    if not (head.shape is not None or head.class_names) or head.is_layer or output.labels:
+        return {}
+    if head.holds(output.role) == "vector":
+        return {"num_attrs": head.width}
+    if head.task != "classification":
+        return {}
+    # IndexToString finds the classes' names here.
+    classes = {"vals": list(head.class_names)} if head.class_names else {"num_vals": head.width}
+    return {"type": "nominal", "name": output.name, **classes}
 
 
 def _call(
@@ -72,6 +112,9 @@ def _call(
 
 def opener(spark: SparkSession, scoring: ScoringPlan) -> Callable[[], Any]:
     """Return the function with which a task opens its predictor."""
+    for spec in scoring.networks:
+        if spec.device != "cpu" and context.shares_machine(spark):
+            load_framework(spec.framework).device.warn_if_gpu_memory_is_taken()
     versions.ship(spark)
     return partial(_start, versions.SameRelease(), scoring, resources_of(spark))
 

@@ -1,13 +1,16 @@
-"""The driver's checks beside the dry run: of the Params, the GPUs, and the Model's outputs."""
+"""The driver's checks of a fit: of the Params, the GPUs, the network, and the Model's outputs."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.outputs import output_columns
 from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._ml.params.unused import warn_if_set, warn_of_output_params
 from spark_dl_ml._network.features import Features
+from spark_dl_ml._network.inputs import dummy_batch, sample_batch
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS, TrainConfig
@@ -49,31 +52,46 @@ def warn_of_unused_params(
 
 def check_device(shares_machine: bool, framework: TrainingFramework, config: TrainConfig) -> None:
     """Check `device` against this machine. Ranks on others make the same checks when they start."""
-    if config.device == "cpu":
-        _check_params(config, on_gpu=False)
-    if config.device == "cpu" or not shares_machine:
+    if config.device != "cpu" and not shares_machine:
         return
-    listed = Resources(cores=1, gpu_address=None, local=True).usable_gpus(config.device)
+    count = 0 if config.device == "cpu" else _count_gpus(framework, config.device)
+    config.check_device(on_gpu=count > 0)
+    if count:
+        if config.parallelism.splits_weights and config.workers > count:
+            raise ConfigError(SPLIT_NEEDS_OWN_GPUS)
+        framework.device.warn_if_gpu_memory_is_taken()
+        return
+    if config.parallelism.cpu_offload:
+        warn("cpuOffload does nothing, since this fit runs on CPUs.")
+    if config.precision == "tf32":
+        warn("precision 'tf32' does nothing, since this fit runs on CPUs.")
+
+
+def _count_gpus(framework: TrainingFramework, device: str) -> int:
+    listed = Resources(cores=1, gpu_address=None, local=True).usable_gpus(device)
     found = framework.device.gpu_count() > 0
     if found and not listed:
         warn(
             f"{framework.engine} finds a GPU, but nvidia-smi lists none, so this fit runs on the "
             "CPU. On Linux, set CUDA_VISIBLE_DEVICES before Spark starts."
         )
-    on_gpu = bool(listed) and gpus.confirm(found, config.device, framework.engine, nothing)
-    _check_params(config, on_gpu)
-    if on_gpu and config.parallelism.splits_weights and config.workers > len(listed):
-        raise ConfigError(SPLIT_NEEDS_OWN_GPUS)
-    if on_gpu:
-        framework.device.warn_if_gpu_memory_is_taken()
+    return len(listed) if listed and gpus.confirm(found, device, framework.engine, nothing) else 0
 
 
-def _check_params(config: TrainConfig, on_gpu: bool) -> None:
-    config.check_device(on_gpu)
-    if config.parallelism.cpu_offload and not on_gpu:
-        warn("cpuOffload does nothing, since this fit runs on CPUs.")
-    if config.precision == "tf32" and not on_gpu:
-        warn("precision 'tf32' does nothing, since this fit runs on CPUs.")
+def plan_before_staging(dry_run: DryRun, source: Source) -> TrainPlan | None:
+    """Try the network on made-up rows or the first few, if the schema says enough for that."""
+    selection, shapes = dry_run.selection, dry_run.known_shapes()
+    lacks_labels = dry_run.targets.problems and not dry_run.targets.are_optional
+    if shapes is None or (selection.preprocess and source.is_costly and not lacks_labels):
+        return None
+    if not selection.preprocess:
+        # A network may reject made-up values and yet be right. Then real rows settle it.
+        with suppress(ConfigError, DataError):
+            return dry_run.run(dummy_batch(selection.columns, shapes), None)
+    first = source.first_rows(selection)
+    row_filter = selection.preprocess if selection.drop_invalid else None
+    sample = first and sample_batch(first.table, selection.columns, first.shapes, row_filter)
+    return dry_run.run(sample, None) if sample else None
 
 
 def check_outputs(

@@ -16,22 +16,39 @@ from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames import raw_table
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.features import resolve_features
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.params import converters
 from spark_dl_ml._ml.params.groups import EstimatorParams
 from spark_dl_ml._network.features import Features
-from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.hugging_face import MADE_LABELS
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.config import Parallelism, TrainConfig
+from spark_dl_ml._train.dry_run import DryRun
+from spark_dl_ml._train.framework import TrainingFramework
+from spark_dl_ml._train.sizing import NetworkBuilder
 from spark_dl_ml._train.targets import Targets
 
 
-def features_of(params: EstimatorParams, schema: Schema, framework: Framework) -> Features:
-    passes_nulls = params.getHandleInvalid() == "pass"
-    found = resolve_features(
-        params, schema, framework, labels=label_names(params), passes_nulls=passes_nulls
-    )
-    return replace(found, keeps_order=params._keeps_order)
+def dry_run_of(params: EstimatorParams, framework: TrainingFramework, source: Source) -> DryRun:
+    """Read all that the Params ask for: the network, the training and the columns."""
+    if params.getModel() is None:
+        raise ConfigError("model is required: a network, or a class or function that builds one.")
+    model, schema = framework.adopt(params.getModel()), source.schema
+    builder = NetworkBuilder(framework, model, params.getModelParams(), params.getSeed())
+    if params.getPrecision() == "auto" and "auto" not in framework.precisions:
+        raise ConfigError("precision 'auto' is only for Torch. Use 'fp32' or 'bf16'.")
+    config = framework.prepare(_config(params, source.spark), model)
+    builder = replace(builder, spills=config.parallelism.splits_weights)
+    labels, passes_nulls = label_names(params), params.getHandleInvalid() == "pass"
+    features = resolve_features(params, schema, framework, "", labels, passes_nulls)
+    features = replace(features, keeps_order=params._keeps_order)
+    has_own_loss = framework.may_compute_loss(config, model)
+    targets, features = _targets(params, schema, features, has_own_loss)
+    selection = _selection(params, features, targets, schema, "data_summary" in builder.needs)
+    for name, param in params._declared_params().items():
+        if param.config:  # So that an error names the Param that cannot be sent to ranks.
+            framework.pickler.dumps(params.getOrDefault(name), name)
+    return DryRun(builder, features, selection, targets, config, params.getTask())
 
 
 def label_names(params: EstimatorParams) -> list[str]:
@@ -39,40 +56,6 @@ def label_names(params: EstimatorParams) -> list[str]:
     for name in (name for name, count in Counter(names).items() if count > 1):
         raise ConfigError(f"labelCols names {name!r} twice. Copy the column under a new name.")
     return names
-
-
-def selection_of(
-    params: EstimatorParams,
-    features: Features,
-    targets: Targets,
-    schema: Schema,
-    wants_moments: bool,
-) -> Selection:
-    if params.getValidationIndicatorCol() and params.getValidationFraction():
-        raise ConfigError(
-            "Both validationIndicatorCol and validationFraction are set. Set one to None."
-        )
-    labels = tuple(filter(None, targets.labels.values()))
-    given = features.preprocess.columns if features.preprocess else features.columns
-    encodes = bool(features.preprocess and features.preprocess.encodes_table)
-    counts_classes = len(labels) == 1 and not labels[0].encoded_as
-    return Selection(
-        features=features.columns,
-        preprocess=None if encodes else features.preprocess,
-        for_preprocess=given[len(features.columns) :],
-        labels=labels,
-        weight=targets.weight and targets.weight[1],
-        indicator=schema.scalar(
-            params.getValidationIndicatorCol(), "validationIndicatorCol", "held_out"
-        ),
-        validation_fraction=params.getValidationFraction(),
-        drop_invalid=params.getHandleInvalid() in ("skip", "keep"),
-        seed=params.getSeed(),
-        wants_moments=wants_moments,
-        wants_digest=bool(params.getCheckpointPath()),
-        wants_class_counts=targets.class_weight == "balanced" and counts_classes,
-        wants_profile=encodes or params._indexes_classes,
-    )
 
 
 def store_path_of(params: EstimatorParams, spark: SparkSession) -> Location | None:
@@ -85,7 +68,7 @@ def checkpoint_path_of(params: EstimatorParams, spark: SparkSession) -> Location
     return paths.locate(spark, path, params.getStorageOptions()) if path else None
 
 
-def config_of(params: EstimatorParams, spark: SparkSession) -> TrainConfig:
+def _config(params: EstimatorParams, spark: SparkSession) -> TrainConfig:
     patience, monitor = params.getEarlyStoppingPatience(), params.getEarlyStoppingMetric()
     validates = params.getValidationIndicatorCol() or params.getValidationFraction()
     if patience is not None and monitor.startswith("val_") and not validates:
@@ -122,7 +105,7 @@ def _for_each_label(loss: Any, labels: int) -> tuple[Any, ...]:
     return losses
 
 
-def targets_of(
+def _targets(
     params: EstimatorParams, schema: Schema, features: Features, has_own_loss: bool
 ) -> tuple[Targets, Features]:
     """Return the targets, and the features with the label columns that `preprocess` gets.
@@ -182,3 +165,37 @@ def targets_of(
         }
         features = replace(features, preprocess=features.preprocess.with_labels(raw))
     return targets, features
+
+
+def _selection(
+    params: EstimatorParams,
+    features: Features,
+    targets: Targets,
+    schema: Schema,
+    wants_moments: bool,
+) -> Selection:
+    if params.getValidationIndicatorCol() and params.getValidationFraction():
+        raise ConfigError(
+            "Both validationIndicatorCol and validationFraction are set. Set one to None."
+        )
+    labels = tuple(filter(None, targets.labels.values()))
+    given = features.preprocess.columns if features.preprocess else features.columns
+    encodes = bool(features.preprocess and features.preprocess.encodes_table)
+    counts_classes = len(labels) == 1 and not labels[0].encoded_as
+    return Selection(
+        features=features.columns,
+        preprocess=None if encodes else features.preprocess,
+        for_preprocess=given[len(features.columns) :],
+        labels=labels,
+        weight=targets.weight and targets.weight[1],
+        indicator=schema.scalar(
+            params.getValidationIndicatorCol(), "validationIndicatorCol", "held_out"
+        ),
+        validation_fraction=params.getValidationFraction(),
+        drop_invalid=params.getHandleInvalid() in ("skip", "keep"),
+        seed=params.getSeed(),
+        wants_moments=wants_moments,
+        wants_digest=bool(params.getCheckpointPath()),
+        wants_class_counts=targets.class_weight == "balanced" and counts_classes,
+        wants_profile=encodes or params._indexes_classes,
+    )

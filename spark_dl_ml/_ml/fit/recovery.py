@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from spark_dl_ml._cluster import heartbeat
@@ -29,8 +29,8 @@ _PATIENCE_SECONDS = 10
 _KILL_SECONDS = 6
 
 
-class Claim:
-    """A fit's hold on `checkpointPath`. It refuses a folder with another fit's checkpoints."""
+class Recovery:
+    """Holds `checkpointPath` for a fit, and refuses a folder with another fit's checkpoints."""
 
     def __init__(
         self, folder: Location, identity: FitIdentity, point: list[Any] | None, workspace: ExitStack
@@ -44,15 +44,15 @@ class Claim:
             if earlier := known.peek():
                 identity.check_code(known, earlier)
 
-    def complete(self, plan: TrainPlan, manifest: Manifest) -> "Recovery":
-        """Make the checks that need the network and the rows."""
+    def checkpoints_of(self, plan: TrainPlan, manifest: Manifest) -> CheckpointFolder:
+        """Make the checks that need the network and the rows, and return the fit's own folder."""
         identity, trial = self._identity, "only"
         own = identity.after_staging(self._store, plan, manifest)
         if self._point is not None:
             trial = identity.name_trial(own, self._point)
             own = replace(own, store=self._store.child(trial).claim())
             self._workspace.enter_context(lease(own.store))
-        marks = [name for name in self._store.names() if name.startswith(_UNFINISHED)]
+        self._earlier_marks = [name for name in self._store.names() if name.startswith(_UNFINISHED)]
         if earlier := own.peek():
             identity.check_code(own, earlier)
             identity.check_split(own, earlier)
@@ -60,35 +60,22 @@ class Claim:
             # A trial that has finished is still part of a search that has not.
             suffix = trial if self._point is None else "trial-"
             mark = f"{_UNFINISHED}{start_of(own, earlier)}-{suffix}"
-            if not any(name.startswith(mark) for name in marks):
+            if not any(name.startswith(mark) for name in self._earlier_marks):
                 identity.check_start(own, earlier)
-        return Recovery(self._store, own, trial, marks, own.attempts_present())
-
-
-@dataclass(frozen=True)
-class Recovery:
-    """A fit's checkpoints at `checkpointPath`, and its mark there while it is unfinished."""
-
-    store: FileStore
-    checkpoints: CheckpointFolder
-    trial: str
-    earlier_marks: list[str]
-    earlier_attempts: frozenset[str]
+        self._own, self._earlier_attempts = own, own.attempts_present()
+        self._trial, self._mark = trial, f"{_UNFINISHED}{start_of(own)}-{trial}"
+        return own
 
     def begin(self) -> None:
         """Mark the fit as unfinished, so that a new driver may complete it."""
-        self.store.write({self._mark: b""})
+        self._store.write({self._mark: b""})
 
     def finish(self) -> None:
         """Remove its mark, and if it has trained, the marks of the fits that died before it."""
         # A search that is run again passes its finished trials before it gets to the others.
-        trained = self.checkpoints.attempts_present() != self.earlier_attempts
-        stale = [name for name in self.earlier_marks if trained or name.endswith(self.trial)]
-        self.store.discard([self._mark, *stale])
-
-    @property
-    def _mark(self) -> str:
-        return f"{_UNFINISHED}{start_of(self.checkpoints)}-{self.trial}"
+        trained = self._own.attempts_present() != self._earlier_attempts
+        stale = [name for name in self._earlier_marks if trained or name.endswith(self._trial)]
+        self._store.discard([self._mark, *stale])
 
 
 def next_attempt(job: TrainJob, workers: int, epochs: int, until: int | None) -> TrainJob:

@@ -14,9 +14,9 @@ from spark_dl_ml._cluster import jobs
 from spark_dl_ml._data.arrays import is_list
 from spark_dl_ml._data.cleaning import CleanedRows, clean
 from spark_dl_ml._data.columns import Column
-from spark_dl_ml._data.manifest import Manifest, count_rows
+from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
-from spark_dl_ml._errors import ConfigError, DataError, warn
+from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import from_parquet
 from spark_dl_ml._ml.engine import Engine
@@ -61,23 +61,6 @@ class Source(ABC):
     @abstractmethod
     def open(self, selection: Selection, transport: Transport) -> AbstractContextManager[Rows]:
         """Check and count all rows, and keep them ready for the workers within this block."""
-
-
-def check_counts(manifest: Manifest, selection: Selection) -> None:
-    train, held_out = count_rows(manifest.train), count_rows(manifest.validation)
-    counts = f"{train} rows for training, {held_out} held out and {manifest.dropped} invalid"
-    if not train:
-        raise DataError(f"There is nothing to train on: the data has {counts}.")
-    if selection.validates and not held_out:
-        param = "validationIndicatorCol" if selection.indicator else "validationFraction"
-        raise DataError(
-            f"{param} holds out no rows: there are {counts}. Hold out more, or use more rows."
-        )
-    if manifest.dropped:
-        warn(
-            f"Dropped {manifest.dropped} of {train + held_out + manifest.dropped} rows, which have "
-            "null, NaN, infinite or corrupt values."
-        )
 
 
 class FrameSource(Source):

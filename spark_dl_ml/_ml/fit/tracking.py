@@ -15,10 +15,10 @@ from typing import Any
 
 from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._errors import summarize, warn
+from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.mlflow_runs import CLAIMED_TAG, LoggedFit, MlflowRun
 from spark_dl_ml._ml.plots import plot_history
 from spark_dl_ml._train.trainer import EpochRecord
-from spark_dl_ml._worker.channel import Message
 
 PATIENCE_SECONDS = 20.0
 _LONGEST_PARAM = 6000
@@ -34,41 +34,23 @@ class FitLogger:
         self, parent: MlflowRun | None, name: str, params: dict[str, Any], direct: bool
     ) -> None:
         self._parent, self._name, self._direct = parent, name, direct
-        self._params = params if parent else {}
+        self.params = params
+        self.logged = LoggedFit()
         self._epochs: dict[int, EpochRecord] = {}
-        self._data: dict[str, Any] = {}
-        self._has_begun = self._has_ended = False
+        self._calls: _CallQueue | None = None  # None until the fit begins, and without a parent.
+        self._has_ended = False
         self._problem: str | None = None
-        self._logged = LoggedFit()
         # Only the queue's thread touches these.
         self._client: Any = None
         self._run_id: str | None = None
 
-    def note_data(self, fields: list[dict[str, Any]], manifest: Manifest) -> None:
-        self._data = {
-            "fields": fields,
-            "rows": {
-                "num_rows": count_rows(manifest.train + manifest.validation),
-                "validation_rows": count_rows(manifest.validation),
-                "dropped_rows": manifest.dropped,
-            },
-        }
+    def begin(self, schema: Schema, manifest: Manifest) -> None:
+        if self._parent and not self._calls:
+            self._calls = _queue_for(self._parent.tracking_uri)
+            self._calls.send(partial(self._guard, partial(self._start, self._parent)))
+            self._send(partial(self._log_data, schema.describe(manifest.columns), manifest))
 
-    def note_params(self, params: dict[str, Any]) -> None:
-        self._params |= params
-
-    def begin(self) -> None:
-        if self._parent and not self._has_begun:
-            self._has_begun = True
-            _queue_for(self._parent.tracking_uri).send(partial(self._guard, self._start))
-            self._send(self._log_data)
-
-    def receive(self, message: Message) -> None:
-        """Take what a rank reports while it trains."""
-        if "epoch" in message and "partial" not in message:
-            self.catch_up([message])
-
-    def catch_up(self, history: list[EpochRecord]) -> None:
+    def log_epochs(self, history: list[EpochRecord]) -> None:
         """Log what is new in these entries of `history`."""
         for record in history:
             known = self._epochs.setdefault(record["epoch"], {"epoch": record["epoch"]})
@@ -76,25 +58,19 @@ class FitLogger:
                 known |= new
                 self._send(partial(self._log_metrics, new, record["epoch"], time.time()))
 
-    def for_model(self, kept_epoch: int) -> LoggedFit:
-        self._logged.kept_epoch = kept_epoch
-        return self._logged
-
     def tag(self, name: str, value: str) -> None:
         self._send(lambda: self._client.set_tag(self._run_id, name, value))
 
     def end(self, status: str) -> None:
-        if self._has_begun and not self._has_ended:
+        if self._calls and not self._has_ended:
             if self._epochs and find_spec("matplotlib"):
                 self._send(partial(self._log_plot, [self._epochs[e] for e in sorted(self._epochs)]))
             self._send(partial(self._terminate, status))
             self._has_ended = True
 
     def close(self) -> None:
-        if not (self._parent and self._has_begun):
-            return
         self.end("KILLED")  # A fit that has not ended was paused when its search broke off.
-        if not _queue_for(self._parent.tracking_uri).wait():
+        if self._calls and not self._calls.wait():
             self._problem = self._problem or "The server does not answer."
         if self._problem:
             problem = re.sub(r"(?<=://)[^/@\s]*@", "", self._problem)
@@ -105,8 +81,8 @@ class FitLogger:
             if self._run_id:
                 self._guard(call)
 
-        if self._parent and self._has_begun:
-            _queue_for(self._parent.tracking_uri).send(if_started)
+        if self._calls:
+            self._calls.send(if_started)
 
     def _guard(self, call: Callable[[], None]) -> None:
         started = time.monotonic()
@@ -117,38 +93,43 @@ class FitLogger:
             if time.monotonic() - started > PATIENCE_SECONDS:
                 self._run_id = None  # The server is gone, and each further call would take as long.
 
-    def _start(self) -> None:
+    def _start(self, parent: MlflowRun) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        assert self._parent is not None
-        self._client = MlflowClient(self._parent.tracking_uri)
-        run = self._client.get_run(self._parent.id)
+        self._client = MlflowClient(parent.tracking_uri)
+        run = self._client.get_run(parent.id)
         if run.info.status != "RUNNING":  # The estimator was copied within it, long ago.
             return
         if self._direct and CLAIMED_TAG not in run.data.tags:
-            self._client.set_tag(self._parent.id, CLAIMED_TAG, self._name)
+            self._client.set_tag(parent.id, CLAIMED_TAG, self._name)
         else:
-            tags = {"mlflow.parentRunId": self._parent.id, CLAIMED_TAG: self._name}
+            tags = {"mlflow.parentRunId": parent.id, CLAIMED_TAG: self._name}
             run = self._client.create_run(run.info.experiment_id, tags=tags)
         self._run_id = run.info.run_id
-        self._logged.run = MlflowRun(self._parent.tracking_uri, run.info.run_id)
+        self.logged.run = MlflowRun(parent.tracking_uri, run.info.run_id)
         # A Param cannot be logged anew. Autologging writes the same text, whoever comes first.
-        new = {name: value for name, value in self._params.items() if name not in run.data.params}
+        new = {name: value for name, value in self.params.items() if name not in run.data.params}
         params = [Param(name, str(value)[:_LONGEST_PARAM]) for name, value in new.items()]
         self._client.log_batch(self._run_id, params=params, synchronous=True)
 
-    def _log_data(self) -> None:
+    def _log_data(self, fields: list[dict[str, Any]], manifest: Manifest) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
-        columns = [{"name": f["name"], "type": _type_name(f["type"])} for f in self._data["fields"]]
+        columns = [{"name": f["name"], "type": _type_name(f["type"])} for f in fields]
+        rows = {
+            "num_rows": count_rows(manifest.train + manifest.validation),
+            "validation_rows": count_rows(manifest.validation),
+            "dropped_rows": manifest.dropped,
+        }
+        described = json.dumps({"fields": fields, "rows": rows})
         dataset = Dataset(
             name="training rows",
-            digest=hashlib.sha256(json.dumps(self._data).encode()).hexdigest()[:8],
+            digest=hashlib.sha256(described.encode()).hexdigest()[:8],
             source_type="code",
             source=json.dumps({"tags": {}}),
             schema=json.dumps({"mlflow_colspec": columns}),
-            profile=json.dumps(self._data["rows"]),
+            profile=json.dumps(rows),
         )
         context = InputTag("mlflow.data.context", "train")
         self._client.log_inputs(self._run_id, [DatasetInput(dataset, [context])])

@@ -4,9 +4,11 @@ from contextlib import ExitStack
 
 from spark_dl_ml._cluster import executors
 from spark_dl_ml._cluster.placement import Placement
+from spark_dl_ml._data.manifest import Manifest, count_rows
 from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import DataError, warn
 from spark_dl_ml._ml.engine import Engine
-from spark_dl_ml._ml.fit.sources import Source, check_counts
+from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.fit.transport import Rows, SharedStore, ThroughSpark, Transport
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._storage.store import temporary_store
@@ -50,6 +52,23 @@ class Workspace(ExitStack):
         key = source.identity, selection.cache_key, id(transport)
         if key not in self._rows:
             rows = self.enter_context(source.open(selection, transport))
-            check_counts(rows.manifest, selection)
+            _check_counts(rows.manifest, selection)
             self._rows[key] = rows
         return self._rows[key]
+
+
+def _check_counts(manifest: Manifest, selection: Selection) -> None:
+    train, held_out = count_rows(manifest.train), count_rows(manifest.validation)
+    counts = f"{train} rows for training, {held_out} held out and {manifest.dropped} invalid"
+    if not train:
+        raise DataError(f"There is nothing to train on: the data has {counts}.")
+    if selection.validates and not held_out:
+        param = "validationIndicatorCol" if selection.indicator else "validationFraction"
+        raise DataError(
+            f"{param} holds out no rows: there are {counts}. Hold out more, or use more rows."
+        )
+    if manifest.dropped:
+        warn(
+            f"Dropped {manifest.dropped} of {train + held_out + manifest.dropped} rows, which have "
+            "null, NaN, infinite or corrupt values."
+        )

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from spark_dl_ml._ml.fit import decisions
+from spark_dl_ml._ml.fit.fit import advice_on_workers
 
 pytestmark = pytest.mark.one_framework
 
@@ -40,4 +40,4 @@ def test_fewer_workers_are_advised_where_they_mostly_talk(workers, talk, advises
         {"seconds": 99, "communication_seconds": 0},
         {"seconds": 10, "communication_seconds": talk},
     ]
-    assert ("Lower numWorkers" in str(decisions.advice_on_workers(history, workers))) == advises
+    assert ("Lower numWorkers" in str(advice_on_workers(history, workers))) == advises
