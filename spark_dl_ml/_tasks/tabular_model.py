@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import DataFrame, Row, functions, types
 from typing_extensions import Self
 
 from spark_dl_ml._data.encode_table import spans
@@ -66,7 +66,7 @@ class TabularModel(TorchModel, TableLabelParams):
         first. The error is log loss or RMSE, on at most `maxRows` random rows that have a label.
         """
         self._check_fitted()
-        return by_permutation(self, dataset, weightCol, repeats, maxRows, seed)
+        return by_permutation(self, self._without_void(dataset), weightCol, repeats, maxRows, seed)
 
     def plotImportances(
         self, data: DataFrame | pd.DataFrame, top: int = 20, ax: "Axes | None" = None
@@ -92,7 +92,17 @@ class TabularModel(TorchModel, TableLabelParams):
             raise ConfigError(f"{type(self).__name__} has no network. Fit an estimator for one.")
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return TorchModel._transform(self._with_step(), dataset)
+        return TorchModel._transform(self._with_step(), self._without_void(dataset))
+
+    def _without_void(self, dataset: DataFrame) -> DataFrame:
+        """Give each feature of type void, as `lit(None)` makes, the type that it had in the fit."""
+        schema = Schema.of(dataset)
+        fitted = {schema.fold(each["name"]): each for each in self._fields}
+        for field in schema.fields:
+            if field.dataType == types.NullType() and schema.fold(field.name) in fitted:
+                data_type = types.StructField.fromJson(fitted[schema.fold(field.name)]).dataType
+                dataset = dataset.withColumn(field.name, functions.lit(None).cast(data_type))
+        return dataset
 
     def _plan(self, schema: Schema) -> ScoringPlan:
         return TorchModel._plan(self._with_step(), schema)

@@ -73,6 +73,23 @@ def test_all_types_with_nulls_score_alike_in_any_time_zone(spark, zone):
     np.testing.assert_allclose(fitted.predict(local).probability.tolist(), expected, atol=1e-6)
 
 
+@pytest.mark.heavy
+@pytest.mark.any_spark
+def test_a_void_column_scores_as_a_typed_column_of_nulls(spark):
+    cells = [functions.expr(f"if(id % 7 = 0, null, {e})").alias(n) for n, e in TYPES.items()]
+    rows = spark.range(0, 200, 1, 2).select(*cells, functions.rand(4).alias("label"))
+    rows = FeatureHasher(inputCols=["word"], outputCol="sparse", numFeatures=8).transform(rows)
+    fitted, null = TabularRegressor(**QUICK).fit(rows), functions.lit(None)
+    names = [name for name in fitted.getFeaturesCols() if name != "price"]
+    void = rows.withColumns(dict.fromkeys(names, null))
+    typed = rows.withColumns({name: null.cast(rows.schema[name].dataType) for name in names})
+    found, expected = (values(fitted.transform(each), "prediction") for each in (void, typed))
+    np.testing.assert_array_equal(found, expected)
+    assert np.isfinite(found).all()
+    importances = fitted.featureImportances(void, repeats=1).set_index("feature").importance
+    assert (importances[names] == 0).all()
+
+
 def test_the_source_is_computed_once_and_rows_without_a_label_are_dropped(spark):
     calls = spark.sparkContext.accumulator(0)
     noted = functions.udf(lambda n: calls.add(1) or float(n), "double").asNondeterministic()
