@@ -227,8 +227,8 @@ class TabularRegressor(
             )
         super()._set_up(trainer, schema)
         if self.getQuantilesCol() or self.isSet(self.quantileProbabilities):
-            from spark_dl_ml.models._table_ranges import TabularRanges, train_step
+            from spark_dl_ml.models._table import TabularRanges, ranges_train_step
 
             sizes = self.getModelParams() | {"probabilities": self.getQuantileProbabilities()}
-            trainer.setParams(model=TabularRanges, modelParams=sizes, trainStep=train_step)
+            trainer.setParams(model=TabularRanges, modelParams=sizes, trainStep=ranges_train_step)
             trainer.setLearningRateFactors({"*.embed_*": _EMBEDDING_RATE})

@@ -5,15 +5,13 @@ Pass the class as `model`: it is sized from the data, and `modelParams` takes it
 >>> TorchEstimator(model=MLP, loss="cross_entropy").fit(df)
 """
 
-from spark_dl_ml.models._dense import MLP, NeuralCF, TabularNet
-from spark_dl_ml.models._forecaster import Forecaster
 from spark_dl_ml.models._history_encoder import HistoryEncoder
 from spark_dl_ml.models._pretrained import ImageEmbedder, OneLogit, TextEmbedder
 from spark_dl_ml.models._quantiles import Quantiles
 from spark_dl_ml.models._series_ensemble import SeriesEnsemble
-from spark_dl_ml.models._table import TabularEnsemble
+from spark_dl_ml.models._sized import MLP, Forecaster, NeuralCF, TabularNet
+from spark_dl_ml.models._table import TabularEnsemble, TabularRanges
 from spark_dl_ml.models._table_outputs import TabularOutputs
-from spark_dl_ml.models._table_ranges import TabularRanges
 
 __all__ = [
     "MLP",

@@ -1,4 +1,4 @@
-"""The network of `TabularClassifier` and `TabularRegressor`, and its training step."""
+"""The networks of `TabularClassifier` and `TabularRegressor`, and their training steps."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml.models._dense import Summary
+from spark_dl_ml.models._quantiles import Quantiles
+from spark_dl_ml.models._sized import Summary
 
 # A category of so many training rows is hidden half of the time, and a commoner one less often.
 _HIDDEN_ROWS = 3
@@ -20,6 +21,7 @@ _LEAST_RELATIVE_SPREAD = 1e-4
 _HIDDEN_TERMS = 0.3
 # Most terms say nothing of the label, so their prior is so many times narrower in variance.
 _TERM_PRIOR = 4
+_MEMBERS_FOR_ERRORS = 4
 
 Weights = dict[str, Tensor]
 
@@ -216,19 +218,71 @@ class TabularEnsemble(nn.Module):
         return named
 
 
+class TabularRanges(nn.Module):
+    """A `TabularEnsemble` that predicts as it would alone, and a second that learns its errors.
+
+    >>> TabularRegressor(quantilesCol="range").fit(sales).getModel().point
+    """
+
+    __module__ = "spark_dl_ml.models"
+
+    def __init__(self, data_summary: Summary, probabilities: Sequence[float], **sizes: Any) -> None:
+        super().__init__()
+        self.point = TabularEnsemble(data_summary, **sizes)
+        self.quantiles = Quantiles(probabilities)
+        outputs = {"kind": "errors", "outputs": 1 + len(self.quantiles.levels)}
+        of_errors = {**data_summary, "labels": [data_summary["labels"][0] | outputs]}
+        self.errors = TabularEnsemble(of_errors, **sizes | {"members": _MEMBERS_FOR_ERRORS})
+        self.to(self.point.label_scale.dtype)
+
+    def forward(self, *inputs: Tensor, with_members: bool = False) -> Any:
+        return self.point(*inputs, with_members=with_members)
+
+    def offsets(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return each member's quantiles around the prediction, and the row's spread."""
+        # Its draws leave the other ensemble's as they would be without it.
+        with torch.random.fork_rng([inputs[0].device] * inputs[0].is_cuda):
+            _, members = self.errors(*inputs, with_members=True)
+        spread = members[:, :, :1].clamp(-12, 6).exp()
+        offsets = spread * (self.quantiles.levels.logit() / 2 + members[:, :, 1:])
+        return offsets, spread.mean(0)
+
+    def quantiles_around(
+        self, prediction: Tensor, inputs: Sequence[Tensor], probabilities: list[float]
+    ) -> Tensor:
+        offsets, spread = self.offsets(inputs)
+        calibrated = offsets.mean(0) + spread * self.quantiles.shifts()
+        values = prediction + calibrated * self.point.label_scale[1]
+        return self.quantiles.pick(values, probabilities)
+
+
 def train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
-    inputs, label, _ = split_batch(network, batch)
+    inputs, label, _ = _split(network, batch)
     mean, members = network(*inputs, with_members=True)
-    return point_losses(network, mean, members, label)
+    return _point_losses(network, mean, members, label)
 
 
-def split_batch(network: Any, batch: tuple[Tensor, ...]) -> tuple[Sequence[Tensor], Tensor, Tensor]:
+def ranges_train_step(network: Any, batch: tuple[Tensor, ...]) -> Tensor:
+    """Return each row's loss: that of the prediction, plus the quantiles' pinball loss."""
+    inputs, label, weight = _split(network.point, batch)
+    mean, members = network(*inputs, with_members=True)
+    offsets, spread = network.offsets(inputs)
+    error = (label[:, None] - mean.detach()) / network.point.label_scale[1]
+    errors = error - (offsets if network.training else offsets.mean(0, keepdim=True))
+    network.quantiles.observe((errors[0] / spread)[:, None], weight[:, None])
+    losses = network.quantiles.pinball(errors).mean((0, 2))
+    if network.training:
+        losses = losses + network.errors.prior() * losses.detach()
+    return _point_losses(network.point, mean, members, label) + losses
+
+
+def _split(network: Any, batch: tuple[Tensor, ...]) -> tuple[Sequence[Tensor], Tensor, Tensor]:
     """Return the inputs, the label and the weight."""
     label, *weight = batch[(count := 3 if network.texts else 2) :]
     return batch[:count], label, weight[0] if weight else torch.ones_like(label)
 
 
-def point_losses(network: Any, mean: Tensor, members: Tensor, label: Tensor) -> Tensor:
+def _point_losses(network: Any, mean: Tensor, members: Tensor, label: Tensor) -> Tensor:
     """Return each row's loss. Members train each by itself, but only their mean is validated."""
     outputs = members if network.training else mean[None]
     if network.classifies:

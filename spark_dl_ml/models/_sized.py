@@ -1,4 +1,4 @@
-"""Networks of dense layers and embeddings, which size themselves from the data.
+"""The ready-made networks for plain columns, which size themselves from the data.
 
 A saved model holds only the public classes and torch's own layers, so the helpers are functions.
 """
@@ -20,6 +20,11 @@ _LINKS: dict[str, Any] = {
     "log_probabilities": lambda logits: logits.log_softmax(1),
     "probabilities": torch.sigmoid,
 }
+# A label continues a series if their means and spreads differ by less than this share of the
+# spread, and every other series differs by so many times as much.
+_NEAR, _FARTHER = 0.5, 3
+# A window that hardly varies is scaled by this share of its level.
+_LEAST_SPREAD = 1e-3
 
 
 class Sized(nn.Module):
@@ -45,7 +50,7 @@ class Sized(nn.Module):
         self.register_buffer("label_spread", _spreads(stds))
 
     def _standardized(self, inputs: Sequence[Tensor]) -> Tensor:
-        return (side_by_side(inputs, self.center.dtype) - self.center) / self.spread
+        return (_side_by_side(inputs, self.center.dtype) - self.center) / self.spread
 
     def _by_label(self, output: Tensor) -> Tensor | tuple[Tensor, ...]:
         return self._linked(output * self.label_spread + self.label_center)
@@ -111,7 +116,7 @@ class TabularNet(Sized):
         self.layers = _dense_layers(width, hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        ids = side_by_side(inputs, torch.int64)
+        ids = _side_by_side(inputs, torch.int64)
         pairs = zip(self.embeddings, self.ids, strict=True)
         embedded = [_look_up(layer, ids[:, place]) for layer, place in pairs]
         # Slices, since a list as an index is copied from the CPU, which a CUDA graph cannot do.
@@ -149,9 +154,84 @@ class NeuralCF(Sized):
         self.layers = _dense_layers(2 * embeddingSize, hidden, sum(self.widths), dropout)
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        ids = side_by_side(inputs, torch.int64)
+        ids = _side_by_side(inputs, torch.int64)
         user, item = _look_up(self.users, ids[:, 0]), _look_up(self.items, ids[:, 1])
         return self._by_label(self.product(user * item) + self.layers(torch.cat([user, item], 1)))
+
+
+class Forecaster(Sized):
+    """A GRU over a window, plus a linear map of that window, which carries seasons and trends.
+
+    Each feature column holds a window, oldest step first, of shape (steps,) or (steps, series).
+    The label is the next value, or an array of the next few. Each window is scaled by its own mean
+    and spread, so series of any size train together. A label that continues no series, such as a
+    class, has all windows scaled alike.
+
+    >>> TorchEstimator(model=Forecaster, featuresCol="last_28_days", loss="mse")
+    """
+
+    __module__ = "spark_dl_ml.models"
+
+    continued: Tensor
+
+    def __init__(self, data_summary: Summary, hidden: int = 32, layers: int = 1) -> None:
+        super().__init__(data_summary)
+        shapes = [each["shape"] for each in data_summary["inputs"]]
+        if len({tuple(shape[:1]) for shape in shapes}) > 1 or not all(shapes):
+            raise ConfigError(f"Forecaster takes windows of one length, but got shapes {shapes}.")
+        self.steps = shapes[0][0]
+        self.sizes = [len(each["mean"]) for each in data_summary["inputs"]]
+        self.recurrent = nn.GRU(len(self.center) // self.steps, hidden, layers, batch_first=True)
+        self.head = nn.Linear(hidden, sum(self.widths))
+        self.linear = nn.Linear(len(self.center), sum(self.widths), bias=False)
+        nn.init.zeros_(self.linear.weight)
+        if continued := _continued_series(data_summary, self.steps):
+            self.register_buffer("continued", torch.tensor(continued), persistent=False)
+            # The weights say which scaling they are for, so those of a stored fit keep theirs.
+            self.label_spread.zero_()
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        flat = self._standardized(inputs)
+        if not hasattr(self, "continued"):
+            return self._by_label(self._forecast(self._windows(flat), flat))
+
+        def own_or(own: Tensor, shared: Tensor) -> Tensor:
+            return torch.where(self.label_spread[0] == 0, own, shared)  # An `if` waits for a GPU.
+
+        windows = self._windows(_side_by_side(inputs, self.center.dtype))
+        spread, level = torch.std_mean(windows, 1, correction=0)
+        spread = torch.maximum(spread, _LEAST_SPREAD * level.abs()).clamp(min=1e-20)
+        own = (windows - level[:, None]) / spread[:, None]
+        output = self._forecast(own_or(own, self._windows(flat)), own_or(own.flatten(1), flat))
+        output = output * own_or(spread[:, self.continued], self.label_spread)
+        return self._linked(output + own_or(level[:, self.continued], self.label_center))
+
+    def _windows(self, flat: Tensor) -> Tensor:
+        """Arrange the inputs' values as (rows, steps, series)."""
+        return torch.cat([x.unflatten(1, (self.steps, -1)) for x in flat.split(self.sizes, 1)], 2)
+
+    def _forecast(self, windows: Tensor, flat: Tensor) -> Tensor:
+        states, _ = self.recurrent(windows)
+        return self.head(states[:, -1]) + self.linear(flat)
+
+
+def _continued_series(summary: Summary, steps: int) -> list[int]:
+    """Find for each of the labels' values the series that it continues. Empty if one has none."""
+    last_steps = [
+        pair
+        for each in summary["inputs"]
+        for pair in list(zip(each["mean"], each["std"], strict=True))[-len(each["mean"]) // steps :]
+    ]
+    found = []
+    for label in summary["labels"]:
+        for mean, std in zip(label["mean"], label["std"], strict=True):
+            gaps = [abs(mean - theirs) + abs(std - spread) for theirs, spread in last_steps]
+            nearest, *others = sorted(gaps)
+            is_clear = all(other > _FARTHER * nearest for other in others)
+            if label["kind"] != "values" or nearest >= _NEAR * std or not is_clear:
+                return []
+            found.append(gaps.index(nearest))
+    return found
 
 
 def _spreads(stds: list[float]) -> Tensor:
@@ -163,7 +243,7 @@ def _joined(summary: Summary, name: str) -> list[Any]:
     return [value for each in summary["inputs"] for value in each[name]]
 
 
-def side_by_side(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def _side_by_side(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat([each.reshape(each.shape[0], -1).to(dtype) for each in inputs], 1)
 
 
