@@ -105,15 +105,15 @@ class Preprocess:
 
     @property
     def padded_keys(self) -> list[str]:
-        return list(map(_key, _promised(self.load(), "paddedResults")))
+        return list(map(_key, _declared(self.load(), "paddedResults")))
 
     @property
     def is_thread_safe(self) -> bool:
-        return all(_promised(each, "threadSafe") for each in _functions(self.load()))
+        return all(_declared(each, "threadSafe") for each in _functions(self.load()))
 
     @property
     def is_row_wise(self) -> bool:
-        return all(_promised(each, "rowWise") for each in _functions(self.load()))
+        return all(_declared(each, "rowWise") for each in _functions(self.load()))
 
     @property
     def may_pad(self) -> bool:
@@ -209,7 +209,7 @@ class Preprocess:
                 labels = {each: given[each] for each in label_columns(function) if each in given}
                 result = _results(function, {name: given[name]} | labels if labels else given[name])
             else:
-                result = {0: _as_usual([given[each] for each in entry])}
+                result = {0: _joined_as_input([given[each] for each in entry])}
             named.append(("_".join(entry), result))
         labels = {
             name: f(given[name]) for name, f in functions.items() if name in given.keys() - features
@@ -268,7 +268,7 @@ def _functions(preprocess: Any) -> list[Any]:
     return list(preprocess.values()) if isinstance(preprocess, Mapping) else [preprocess]
 
 
-def _promised(function: Any, name: str) -> Any:
+def _declared(function: Any, name: str) -> Any:
     """Read an attribute such as `rowWise`, unless `__call__` was replaced after it was set."""
     for owner in (function, *type(function).__mro__) if isinstance(function, Preprocessor) else ():
         if name in vars(owner):
@@ -302,7 +302,7 @@ def _as_scaled(function: Preprocessor, columns: Any) -> Scaled:
     return Scaled(values, factor, offset)
 
 
-def _as_usual(columns: list[np.ndarray]) -> np.ndarray:
+def _joined_as_input(columns: list[np.ndarray]) -> np.ndarray:
     """Make one input of columns without a function, as if there were no `preprocess`."""
     flat = [each.reshape(len(each), -1) for each in columns]
     joined = columns[0] if len(columns) == 1 and columns[0].ndim > 1 else np.hstack(flat)

@@ -35,9 +35,8 @@ class Extent:
     @classmethod
     def of(cls, values: pa.ChunkedArray) -> "Extent":
         nulls = pc.sum(pc.is_null(values, nan_is_null=True)).as_py()
-        return cls(
-            nulls, _extremes(pc.list_value_length(values) if is_list(values.type) else values)
-        )
+        compared = pc.list_value_length(values) if is_list(values.type) else values
+        return cls(nulls, _extremes(compared))
 
     @property
     def is_one_value(self) -> bool:
@@ -111,9 +110,8 @@ def _count(values: pa.ChunkedArray) -> pa.Table:
 
 def _add_counts(parts: list[pa.Table]) -> pa.Table:
     """Add up counts, and forget the rarest values once there are far too many."""
-    sums = (
-        pa.concat_tables(parts).group_by("values", use_threads=False).aggregate([("counts", "sum")])
-    )
+    by_value = pa.concat_tables(parts).group_by("values", use_threads=False)
+    sums = by_value.aggregate([("counts", "sum")])
     # The chunks are slices of one buffer, which a pickle would hold once for each.
     counts = pa.table({"values": sums["values"], "counts": sums["counts_sum"]}).combine_chunks()
     most = min(MOST_CATEGORIES, len(counts) * _CATEGORY_BYTES // max(1, counts.nbytes))

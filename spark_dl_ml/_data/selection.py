@@ -124,10 +124,8 @@ class Selection:
     def _sides(self, table: pa.Table, random: np.random.Generator) -> list[tuple[bool, pa.Table]]:
         if not self.validates:
             return [(False, table)]
-        held_out = self._held_out(table, random)
-        return [(side, table.filter(held_out == side)) for side in map(bool, np.unique(held_out))]
-
-    def _held_out(self, table: pa.Table, random: np.random.Generator) -> np.ndarray:
         if self.indicator:
-            return leaf_values(table[self.indicator.key]) != 0
-        return random.random(len(table)) < (self.validation_fraction or 0)
+            held_out = leaf_values(table[self.indicator.key]) != 0
+        else:
+            held_out = random.random(len(table)) < (self.validation_fraction or 0)
+        return [(side, table.filter(held_out == side)) for side in map(bool, np.unique(held_out))]

@@ -1,6 +1,5 @@
 """The base of every task: an estimator and a Model that only set up the general ones."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,6 +15,9 @@ from spark_dl_ml._ml.params.groups import RecoveryParams
 from spark_dl_ml._ml.persistence import Persistent, SavedStage
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
+
+# A task's `model` and `task` mean something else than those of the general stages.
+_OTHER_MEANING = ("model", "task")
 
 
 class FittedTask(Model, Persistent):
@@ -59,7 +61,7 @@ class TaskModel(FittedTask):
         """Check or adapt to what is scored: a DataFrame of Spark or pandas, one row, or None."""
 
     def _scorer(self, data: Any) -> TorchModel:
-        scorer = pass_on(self, self._model.copy())
+        scorer = _pass_on(self, self._model.copy(), *_OTHER_MEANING)
         self._set_up(scorer)
         self._follow_data(scorer, data)
         return scorer
@@ -87,9 +89,12 @@ class TaskEstimator(BaseEstimator[M], RecoveryParams, Generic[M]):
         raise NotImplementedError
 
     def _fit_params(self, source: Source) -> TorchEstimator:
-        trainer = pass_on(self, self._trainer_class()._resetUid(self.uid))
+        trainer = self._new_trainer()
         self._set_up(trainer, source.schema)
         return trainer
+
+    def _new_trainer(self, *but: str) -> Any:
+        return _pass_on(self, self._trainer_class()._resetUid(self.uid), *_OTHER_MEANING, *but)
 
     def _make_model(self, fit: Fit) -> M:
         if issubclass(self._model_class, TorchModel):
@@ -102,14 +107,11 @@ class TaskEstimator(BaseEstimator[M], RecoveryParams, Generic[M]):
     def _new_model(self, cls: type[P], *but: str) -> P:
         # As in MLlib, the shared uid lets a map of the estimator's Params apply to the model.
         # Like any fitted model, it may score on another kind of machine than it was trained on.
-        return pass_on(self, cls()._resetUid(self.uid), but=("device", "precision", *but))
+        return _pass_on(self, cls()._resetUid(self.uid), "device", "precision", *but)
 
 
-def pass_on(stage: HasParams, other: P, but: Sequence[str] = ("model", "task")) -> P:
-    """Give the other a stage's values and defaults, for the Params that both have.
-
-    A task's `model` and `task` mean something else than those of the general stages.
-    """
+def _pass_on(stage: HasParams, other: P, *but: str) -> P:
+    """Give the other a stage's values and defaults, for the Params that both have."""
     for name in filter(other.hasParam, stage._declared_params().keys() - set(but)):
         other._defaultParamMap[other.getParam(name)] = stage._defaultParamMap[stage.getParam(name)]
         other._set(**{name: stage.getOrDefault(name) if stage.isSet(name) else None})

@@ -74,10 +74,8 @@ class Frequency:
 
     def with_period(self, given: str | int) -> "Frequency":
         unit, size = parse(given)
-        if (unit == "number") != (self.kind == "number") or (unit, self.kind) == (
-            "microsecond",
-            "date",
-        ):
+        is_too_fine = unit == "microsecond" and self.kind == "date"
+        if is_too_fine or (unit == "number") != (self.kind == "number"):
             raise ConfigError(
                 f"frequency is {given!r}, which does not suit times that are a {self.kind}."
             )

@@ -1,7 +1,7 @@
 """The base of the tasks that group a long table into histories: one for each user or series."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +18,7 @@ from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.sources import FrameSource, Source
 from spark_dl_ml._ml.persistence import SavedStage
 from spark_dl_ml._network.heads import typed_heads
-from spark_dl_ml._tasks.base import FittedTask, TaskEstimator, pass_on
+from spark_dl_ml._tasks.base import FittedTask, TaskEstimator
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml._torch.stages import TorchEstimator
 
@@ -35,7 +35,7 @@ def column_of(schema: Schema, name: str, param: str, kinds: Sequence[str]) -> Co
     return by_name(field.name)
 
 
-def drawn(share: float, *ids: str) -> Column:
+def is_sampled(share: float, *ids: str) -> Column:
     """Choose a share of the histories, the same ones in any order and for any seed."""
     digest = sql.xxhash64(*(sql.col(each).cast("string") for each in ids))
     return sql.pmod(digest, sql.lit(10**9)) < float(share) * 1e9
@@ -52,7 +52,7 @@ class HistoryModel(FittedTask):
             raise ConfigError(f"{type(self).__name__} has no network. Fit an estimator for one.")
         return self._frames[name]
 
-    def _own(self, frames: dict[str, DataFrame], facts: dict[str, Any]) -> None:
+    def _keep(self, frames: dict[str, DataFrame], facts: dict[str, Any]) -> None:
         self._frames = {name: _materialized(each) for name, each in frames.items()}
         self._facts = facts
 
@@ -72,12 +72,11 @@ class HistoryModel(FittedTask):
         return scorer.transform(rows)
 
     def _contents(self) -> SavedStage:
-        params, stages = self._values_to_save(), {"model": self._model}
-        return SavedStage(params=params, stages=stages, facts=self._facts, frames=self._frames)
+        return replace(super()._contents(), facts=self._facts, frames=self._frames)
 
     def _restore(self, contents: SavedStage) -> None:
         super()._restore(contents)
-        self._own(contents.frames, contents.facts)
+        self._keep(contents.frames, contents.facts)
 
 
 def _materialized(frame: DataFrame) -> DataFrame:
@@ -92,13 +91,12 @@ def _materialized(frame: DataFrame) -> DataFrame:
 
 @dataclass(eq=False, kw_only=True)
 class Histories(FrameSource):
-    """The rows that train, and what the trainer and the Model need beside them."""
+    """The rows that train, their trainer, and what the Model keeps."""
 
     rows: DataFrame
     made_from: object
     """Fits in which this is equal share one staging."""
-    params: dict[str, Any]
-    """For the `TorchEstimator`."""
+    trainer: TorchEstimator
     frames: dict[str, DataFrame]
     facts: dict[str, Any]
     finish: Callable[[Any], Any] = lambda network: network
@@ -134,11 +132,13 @@ class HistoryEstimator(TaskEstimator[M], Generic[M]):
         schema.check_free(filter(None, [self.getOrDefault("predictionCol")]))
         return self._histories(dataset, schema)
 
+    def _trainer_with(self, **params: Any) -> Any:
+        usual = {"labelCol": "", "predictionCol": "", "lrScheduler": "linear", "warmup": 0.1}
+        return self._new_trainer().setParams(**usual, **params)
+
     def _fit_params(self, source: Source) -> TorchEstimator:
         assert isinstance(source, Histories)
-        trainer = pass_on(self, self._trainer_class()._resetUid(self.uid))
-        trainer.setParams(labelCol="", predictionCol="", lrScheduler="linear", warmup=0.1)
-        return trainer.setParams(**source.params)
+        return source.trainer
 
     def _make_model(self, fit: Fit) -> M:
         assert isinstance(fit.source, Histories)
@@ -147,5 +147,5 @@ class HistoryEstimator(TaskEstimator[M], Generic[M]):
         model._model = TorchModel(model=fit.source.finish(model.getModel()))
         model._model.history = fit.history
         # Only now, so that an executor that is lost in training takes none of the frames along.
-        model._own(fit.source.frames, fit.source.facts)
+        model._keep(fit.source.frames, fit.source.facts)
         return model

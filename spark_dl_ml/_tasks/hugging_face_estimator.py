@@ -20,7 +20,7 @@ from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams, LabelParams, StepParams, TorchParams
 from spark_dl_ml._ml.params.unused import warn_if_set
-from spark_dl_ml._tasks.base import TaskEstimator, pass_on
+from spark_dl_ml._tasks.base import TaskEstimator
 from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams, preprocess_for
 from spark_dl_ml._tasks.hugging_face_model import HuggingFaceModel, HuggingFaceParams, head_of
 from spark_dl_ml._tasks.pretrained import GENERATE, IMAGE, TAGS, TEXT, Pretrained
@@ -37,7 +37,6 @@ _HEAD_FACTOR = 20  # A new head has much further to go than the weights below it
 _EPOCHS, _MOST_EPOCHS, _LEAST_STEPS = 3, 30, 150
 _ROWS_FOR_ACCURACY = 1000  # With fewer, the held-out rows' accuracy is mostly chance.
 _MOST_TAGS, _MOST_INDICES = 1000, 20
-_NOT_PASSED_ON = ("model", "task", "outputSchema", "validationFraction")
 _ONLY_FOR_ANSWERS = [
     *GenerationParams._declared_params().keys() - PretrainedParams._declared_params()
 ]
@@ -135,7 +134,7 @@ class HuggingFaceEstimator(
     activationCheckpointing = TorchParams.activationCheckpointing
 
     def _fit_params(self, source: Source) -> TorchEstimator:
-        trainer = pass_on(self, _Tuner()._resetUid(self.uid), but=_NOT_PASSED_ON)
+        trainer: _Tuner = self._new_trainer("outputSchema", "validationFraction")
         pretrained, schema = self._pretrained, source.schema
         task = trainer.hugging_face_task = self.getTask() or self._task_for(pretrained, schema)
         self._check_template(schema)
@@ -237,10 +236,10 @@ class HuggingFaceEstimator(
         if label in templates.columns_of(self.getPromptTemplate() or ""):
             raise ConfigError(f"promptTemplate names {label!r}, which holds the answers.")
         prompts = self._prompts(Tokenize(tokenizer), tokenizer, schema)
-        load = partial(pretrained.trained_network, GENERATE)
+        load, end = partial(pretrained.trained_network, GENERATE), pretrained.end_token(tokenizer)
         trainer.setParams(
-            model=partial(_fine_tuning.writer, load, self.getLora()),
-            preprocess=PromptsWithAnswers.of(prompts, label, pretrained, pretrained.end(tokenizer)),
+            model=partial(_fine_tuning.language_model, load, self.getLora()),
+            preprocess=PromptsWithAnswers.of(prompts, label, pretrained, end),
             loss="model",
             labelCol="",
         )
@@ -271,7 +270,7 @@ class HuggingFaceEstimator(
         else:
             model = self._new_model(HuggingFaceModel)._set(task=task)
             names = trainer.getPreprocess().tags if task == TAGS else fitted._heads[0].class_names
-            network = _fine_tuning.finished(fitted.getModel(), names)
+            network = _fine_tuning.merged(fitted.getModel(), names)
             head = None if task == TAGS else head_of(network.config)
             head = head and replace(head, class_values=fitted._heads[0].class_values)
         loaded = model._by_source[model._source] = Loaded.of(task, network, trainer.processor, head)

@@ -24,7 +24,6 @@ from spark_dl_ml._tasks.pretrained import (
     TAGS,
     TEXT,
     ZERO_SHOT,
-    Pretrained,
 )
 from spark_dl_ml._torch.model import TorchModel
 from spark_dl_ml.preprocess import Tokenize
@@ -140,58 +139,49 @@ class HuggingFaceModel(stubs.HuggingFaceModel, ModelByName, HuggingFaceParams):
         task, names = self._loaded.task, [n for entry in scorer._feature_names() for n in entry]
         words = task == TAGS and schema.type_of(names[0], "featuresCol").typeName() == "array"
         if words:
-            _tag_words(scorer, self._loaded.processor)
+            tags = list(scorer._network.class_names)
+            tokenize = Tokenize(self._loaded.processor, labels="tags of the words", tags=tags)
+            scorer.setParams(preprocess=tokenize, predictStep=tokenize.tagWords)
+            scorer._step_heads = typed_heads([(UNNAMED, pa.list_(pa.string()))])
         self._check_columns(task, names, schema, words)
 
     def _load(self) -> Loaded:
-        return _load(self._pretrained, self._source[-1])
+        # This imports torch, which naming a stage must not.
+        from torch.nn import Sigmoid
 
+        from spark_dl_ml.models import ImageEmbedder, OneLogit, TextEmbedder
 
-def _tag_words(scorer: TorchModel, tokenizer: Any) -> None:
-    tags = list(scorer._network.class_names)
-    tokenize = Tokenize(tokenizer, labels="tags of the words", tags=tags)
-    scorer.setParams(preprocess=tokenize, predictStep=tokenize.tagWords)
-    scorer._step_heads = typed_heads([(UNNAMED, pa.list_(pa.string()))])
-
-
-def _load(source: Pretrained, task: str | None) -> Loaded:
-    # This imports torch, which naming a stage must not.
-    from torch.nn import Sigmoid
-
-    from spark_dl_ml.models import ImageEmbedder, OneLogit
-
-    if (task := task or source.own_task) in (None, GENERATE):
-        raise ConfigError(
-            f"model {source.name!r} is a {source.config.architectures}. Set task to one of "
-            f"{list(_TASKS)}, or to write text use TextGenerator."
-        )
-    assert task is not None
-    if task == EMBED_TEXT:
-        return _text_embedder(source)
-    network, processor = source.trained_network(task).float(), source.processor(task)
-    config, head = network.config, None
-    if task == EMBED_IMAGE:
-        network = ImageEmbedder(network)
-        blank = processor(images=images.pillow().new("RGB", (64, 64)), return_tensors="pt")
-        head = _numbers(network(**blank).shape[1])
-    elif task == ZERO_SHOT:
-        network = OneLogit(network, _entailment(config))
-    elif task in (TEXT, IMAGE):
-        head = head_of(config)
-        if config.num_labels == 1 and config.problem_type != "regression":
-            # A reranker's makers say whether it ends in a sigmoid, as others with one output do.
+        source = self._pretrained
+        task = self._source[-1] or source.own_task
+        if task is None or task == GENERATE:
+            raise ConfigError(
+                f"model {source.name!r} is a {source.config.architectures}. Set task to one of "
+                f"{list(_TASKS)}, or to write text use TextGenerator."
+            )
+        if task == EMBED_TEXT:
+            tokenizer = source.processor(task)
+            maker = source.of_sentence_transformers("SentenceTransformer").float()
+            embedder = TextEmbedder(maker, normalize=type(maker[-1]).__name__ == "Normalize")
+            return Loaded.of(task, embedder, tokenizer, _numbers(len(maker.encode(""))))
+        network, processor = source.trained_network(task).float(), source.processor(task)
+        config, head = network.config, None
+        if task == EMBED_IMAGE:
+            network = ImageEmbedder(network)
+            blank = processor(images=images.pillow().new("RGB", (64, 64)), return_tensors="pt")
+            head = _numbers(network(**blank).shape[1])
+        elif task == ZERO_SHOT:
+            network = OneLogit(network, _entailment(config))
+        elif task in (TEXT, IMAGE) and _gives_one_score(config):
+            # One output ends in a sigmoid, unless the files of a reranker say otherwise.
             ending = task == TEXT and source.of_sentence_transformers("CrossEncoder").activation_fn
             network, head = OneLogit(network, 0, ending or Sigmoid()), _numbers(1)
-    return Loaded.of(task, network, processor, head)
+        elif task in (TEXT, IMAGE):
+            head = head_of(config)
+        return Loaded.of(task, network, processor, head)
 
 
-def _text_embedder(source: Pretrained) -> Loaded:
-    from spark_dl_ml.models import TextEmbedder
-
-    tokenizer = source.processor(EMBED_TEXT)
-    maker = source.of_sentence_transformers("SentenceTransformer").float()
-    network = TextEmbedder(maker, normalize=type(maker[-1]).__name__ == "Normalize")
-    return Loaded.of(EMBED_TEXT, network, tokenizer, _numbers(len(maker.encode(""))))
+def _gives_one_score(config: Any) -> bool:
+    return config.num_labels == 1 and config.problem_type != "regression"
 
 
 def head_of(config: Any) -> Head:

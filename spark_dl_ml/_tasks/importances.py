@@ -19,9 +19,8 @@ from spark_dl_ml._data.columns import Column
 from spark_dl_ml._data.encode_table import spans
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import DataError
-from spark_dl_ml._frames import raw_table
+from spark_dl_ml._frames import raw_table, spark_types
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._frames.spark_types import expressions
 from spark_dl_ml._ml import udf
 from spark_dl_ml._ml.params import converters
 from spark_dl_ml._ml.transform import plan_for_tasks
@@ -32,6 +31,7 @@ from spark_dl_ml._worker.channel import Message
 _ROWS_PER_TASK = 4096
 _VALUES_AT_ONCE = 1 << 22
 _LEAST_PROBABILITY = 1e-15
+_LARGEST_INT = 2**31 - 1
 _ENCODED = tuple(
     Column(name=name, key=name, kind="array", dtype=dtype, depth=1)
     for name, dtype in (("numbers", "float32"), ("categories", "int64"), ("terms", "int32"))
@@ -62,15 +62,12 @@ class _Totals:
 def by_permutation(
     model: Any, dataset: DataFrame, weight_name: str | None, repeats: int, most_rows: int, seed: int
 ) -> pd.DataFrame:
-    for name, value, least in (
-        ("repeats", repeats, 1),
-        ("maxRows", most_rows, 2),
-        ("seed", seed, 0),
-    ):
-        converters.argument(name, value, converters.whole(least, 2**31 - 1))
+    converters.argument("repeats", repeats, converters.whole(1, _LARGEST_INT))
+    converters.argument("maxRows", most_rows, converters.whole(2, _LARGEST_INT))
+    converters.argument("seed", seed, converters.whole(0, _LARGEST_INT))
     schema, classes = Schema.of(dataset), model._heads[0].class_values
     weight = schema.scalar(weight_name, "weightCol", "weight")
-    targets = [_label(schema, model.getLabelCol(), classes), *filter(None, [weight])]
+    targets = list(filter(None, [_label(schema, model.getLabelCol(), classes), weight]))
     unset = dict.fromkeys(("handleInvalid", "errorCol", "threshold", "thresholds", "labelIndexCol"))
     scorer = model.copy()._set(**unset, rawPredictionCol="")
     if classes:
@@ -90,8 +87,7 @@ def by_permutation(
         repeats=repeats,
         seed=seed,
     )
-    wanted = expressions(dataset, [*scoring.columns, *targets])
-    rows = dataset.select(*(value.alias(key) for key, value in wanted.items()))
+    rows = spark_types.select(dataset, [*scoring.columns, *targets])
     rows = _random_parts(rows.dropna(subset=[each.key for each in targets]), most_rows, seed)
     with make_bar("{desc} {percentage:3.0f}%", desc="importances", total=0, unit="cell") as bar:
 
@@ -110,21 +106,17 @@ def by_permutation(
     return result.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
 
 
-def _label(schema: Schema, name: str, classes: tuple[Any, ...] | None) -> Column:
+def _label(schema: Schema, name: str, classes: tuple[Any, ...] | None) -> Column | None:
     field = schema.field(name, "labelCol")
-    kind = {str: "string", bool: "boolean"}.get(type(classes[0]), "number") if classes else None
-    if classes and raw_table.kind_of(field.dataType) != kind:
+    if not classes:
+        return schema.scalar(name, "labelCol", "label")
+    kind = {str: "string", bool: "boolean"}.get(type(classes[0]), "number")
+    if raw_table.kind_of(field.dataType) != kind:
         raise DataError(
             f"Label column {name!r} was of type {kind} in fit, but is "
             f"{field.dataType.simpleString()} now. Cast it back."
         )
-    label = (
-        raw_table.class_label(field, "label")
-        if classes
-        else schema.scalar(name, "labelCol", "label")
-    )
-    assert label is not None
-    return label
+    return raw_table.class_label(field, "label")
 
 
 def _random_parts(rows: DataFrame, most_rows: int, seed: int) -> DataFrame:

@@ -63,12 +63,14 @@ class Pretrained:
         """The task that it was trained for, if its files say."""
         name = (self.config.architectures or [""])[0]
         task = next((task for part, task in _ARCHITECTURES.items() if re.search(part, name)), None)
-        with self._explaining():
+        with self._explain_errors():
             if task in (None, GENERATE) and lists_modules(self.name, self.revision):
                 return EMBED_TEXT
-        if task is None and name.endswith(("Model", "WithProjection")):  # It has no head.
-            return None if hasattr(self.config, "vision_config") else self._embedding_task
-        return task
+        has_no_head = task is None and name.endswith(("Model", "WithProjection"))
+        # One for both images and texts, or for sound, leaves the task open.
+        if not has_no_head or any(hasattr(self.config, n) for n in ("vision_config", "conv_dim")):
+            return task
+        return EMBED_IMAGE if self.takes_images else EMBED_TEXT
 
     @property
     def takes_images(self) -> bool:
@@ -112,7 +114,7 @@ class Pretrained:
             )
         return network
 
-    def end(self, tokenizer: Any) -> int:
+    def end_token(self, tokenizer: Any) -> int:
         """Choose the token that ends an answer: the tokenizer's, if the model stops at it."""
         ends = []
         with suppress(ConfigError):  # Not every model has this file.
@@ -124,19 +126,13 @@ class Pretrained:
         import torch
         import transformers
 
-        with self._explaining(), torch.device("meta"):
+        with self._explain_errors(), torch.device("meta"):
             auto = getattr(transformers, self._auto_class(task))
             network = auto.from_config(self.config, trust_remote_code=self.trusts_code)
         return network.base_model_prefix
 
     def of_sentence_transformers(self, cls: str) -> Any:
         return self._load(cls, "sentence_transformers", device="cpu")
-
-    @property
-    def _embedding_task(self) -> str | None:
-        if self.takes_images:
-            return EMBED_IMAGE
-        return None if hasattr(self.config, "conv_dim") else EMBED_TEXT
 
     def _auto_class(self, task: str) -> str:
         if task == SPEECH:
@@ -151,7 +147,7 @@ class Pretrained:
 
     def _load(self, name: str, package: str = "transformers", **options: Any) -> Any:
         require(package, "Loading a model by name")
-        with self._explaining():
+        with self._explain_errors():
             cls = getattr(__import__(package), name)
             load = getattr(cls, "from_pretrained", cls)
             options |= {"revision": self.revision, "trust_remote_code": self.trusts_code}
@@ -162,7 +158,7 @@ class Pretrained:
         return loaded
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

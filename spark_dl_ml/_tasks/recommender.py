@@ -14,15 +14,15 @@ from pyspark.sql import functions as sql
 from spark_dl_ml._errors import DataError, warn
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
-from spark_dl_ml._ml.fit.sources import Source
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams
-from spark_dl_ml._tasks.histories import Histories, HistoryEstimator, drawn
+from spark_dl_ml._tasks.histories import Histories, HistoryEstimator, is_sampled
 from spark_dl_ml._tasks.recommender_model import ClickParams, RecommenderModel, histories_of
 from spark_dl_ml._torch.stages import TorchEstimator
 from spark_dl_ml._train.config import TrainConfig
+from spark_dl_ml.preprocess import PadSequences
 
 __all__ = ["Recommender"]
 
@@ -95,25 +95,28 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
         prior = _PRIOR_PER_REG_PARAM * self.getRegParam()
         sizes = self.getRank(), is_ordered, usual_rating, prior
         passes = (16 if is_ordered else 24) * math.sqrt(1e5 / total)
-        params = {
-            "model": partial(HistoryEncoder, catalogue["count"].to_numpy(), *sizes),
-            "trainStep": train_step,
-            "featuresCols": ["items", "ratings", "first"],
-            "preprocess": _padded,
-            "validationIndicatorCol": "held_out" if validates else None,
-            "optimizer": "sparse_adam",
-            "handleInvalid": "error",
-            "epochs": self.getEpochs() or round(np.clip(passes, 2, 40)),
-            "batchSize": self.getBatchSize() or int(np.clip(4 * math.sqrt(total), 128, 16384)),
-        }
-        log.info("%(epochs)d epochs, %(batchSize)d clicks a step (epochs, batchSize)", params)
+        epochs = self.getEpochs() or round(np.clip(passes, 2, 40))
+        batch_size = self.getBatchSize() or int(np.clip(4 * math.sqrt(total), 128, 16384))
+        log.info("%d epochs, %d clicks a step (epochs, batchSize)", epochs, batch_size)
+        trainer = self._trainer_with(
+            model=partial(HistoryEncoder, catalogue["count"].to_numpy(), *sizes),
+            trainStep=train_step,
+            featuresCols=["items", "ratings", "first"],
+            preprocess=_padded,
+            validationIndicatorCol="held_out" if validates else None,
+            optimizer="sparse_adam",
+            handleInvalid="error",
+            epochs=epochs,
+            batchSize=batch_size,
+        )
+        trainer.clicks = total
         names = self.getUserCol(), self.getItemCol(), self.getTimeCol(), self.getRatingCol()
         return Histories(
             rows=pieces,
             made_from=(dataset, names),
-            params=params,
+            trainer=trainer,
             frames={"users": histories_of(indexed), "items": items},
-            facts={"rank": self.getRank(), "usualRating": usual_rating, "clicks": total},
+            facts={"rank": self.getRank(), "usualRating": usual_rating},
             finish=partial(with_ids, ids=pa.array(catalogue["item"].to_numpy(), pa.large_string())),
         )
 
@@ -130,13 +133,10 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
         clicks = dataset.select(*(column.alias(name) for name, column in columns.items()))
         nulls = (sql.count_if(sql.isnull(name)) for name in params)
         liked = sql.avg(sql.when(sql.col("rating") > 0, sql.col("rating")))
-        users, rating, *counts = clicks.agg(sql.approx_count_distinct("user"), liked, *nulls).head(
-            1
-        )[0]
-        for param, count in zip(params.values(), counts, strict=True):
-            problem = (
-                f"Column {self.getOrDefault(param)!r} is null, NaN or infinite in {count} rows"
-            )
+        totals = clicks.agg(sql.approx_count_distinct("user"), liked, *nulls)
+        users, rating, *counts = totals.collect()[0]
+        for name, count in zip(map(self.getOrDefault, params.values()), counts, strict=True):
+            problem = f"Column {name!r} is null, NaN or infinite in {count} rows"
             if count and self.getHandleInvalid() == "error":
                 raise DataError(f"{problem}. Filter them out, or set handleInvalid to 'skip'.")
             if count:
@@ -157,12 +157,6 @@ class Recommender(stubs.Recommender, HistoryEstimator[RecommenderModel], ClickPa
             )
         return catalogue.sort_values(["count", "item"], ascending=[False, True], ignore_index=True)
 
-    def _fit_params(self, source: Source) -> TorchEstimator:
-        trainer: Any = super()._fit_params(source)
-        assert isinstance(source, Histories)
-        trainer.clicks = source.facts["clicks"]
-        return trainer
-
 
 def _pieces(histories: DataFrame, overlap: int, validated_share: float) -> DataFrame:
     """Cut histories into pieces, each with the `overlap` before it. `first` is where that ends.
@@ -170,7 +164,7 @@ def _pieces(histories: DataFrame, overlap: int, validated_share: float) -> DataF
     Some users' last click is in no such piece, but ends one that is `held_out`.
     """
     size = sql.size("items")
-    is_validated = (size > 2) & drawn(validated_share, "user")
+    is_validated = (size > 2) & is_sampled(validated_share, "user")
     length = size - is_validated.cast("int")
     stride = sql.ceil(length / sql.ceil(length / (_ORDERED_PIECE if overlap else _PIECE)))
 
@@ -194,8 +188,6 @@ def _pieces(histories: DataFrame, overlap: int, validated_share: float) -> DataF
 
 
 def _padded(columns: dict[str, Any]) -> tuple[np.ndarray, ...]:
-    lengths = np.fromiter(map(len, columns["items"]), int)
-    is_click = np.arange(lengths.max()) < lengths[:, None]
-    items, ratings = np.full(is_click.shape, -1, np.int32), np.zeros(is_click.shape, np.float32)
-    items[is_click], ratings[is_click] = (np.concatenate(columns[n]) for n in ("items", "ratings"))
+    items, _ = PadSequences(value=-1)(columns["items"])
+    ratings, _ = PadSequences()(columns["ratings"])
     return items, ratings, columns["first"]

@@ -169,7 +169,7 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
         from spark_dl_ml.models import _recommendations  # It imports torch, as no stage may.
 
         function = partial(getattr(_recommendations, step), **given)
-        size = _USERS_AT_ONCE if step == "leading_items" else None
+        size = _USERS_AT_ONCE if step == "best_users" else None
         columns = ["items", "ratings"]
         return self._score(
             histories, columns, _AsBytes(), function, result, inferenceBatchSize=size
@@ -183,25 +183,17 @@ class RecommenderModel(stubs.RecommenderModel, HistoryModel, ClickParams):
         return sql.col("result").cast(types.ArrayType(entry)).alias("recommendations")
 
     def _for_users(self, histories: DataFrame, count: int) -> DataFrame:
-        given = {
-            "k": to.argument("numItems", count, _COUNT),
-            "excludes_seen": self.getExcludeSeen(),
-        }
-        scored = self._run(histories, "best_items", _RATED_ITEMS, **given)
+        k, excludes = to.argument("numItems", count, _COUNT), self.getExcludeSeen()
+        scored = self._run(histories, "best_items", _RATED_ITEMS, k=k, excludes_seen=excludes)
         return scored.select(sql.col("user").alias(self.getUserCol()), self._recommendations())
 
     def _for_items(self, among: np.ndarray | None, count: int) -> DataFrame:
         """Each batch of users names its best for every item, and Spark keeps the best of those."""
-        given = {
-            "k": to.argument("numUsers", count, _COUNT),
-            "excludes_seen": self.getExcludeSeen(),
-        }
-        scored = self._run(
-            self._frame("users"), "leading_items", _RATED_ITEMS, among=among, **given
-        )
-        place = sql.row_number().over(
-            Window.partitionBy("item").orderBy(sql.desc("rating"), "user")
-        )
+        k = to.argument("numUsers", count, _COUNT)
+        given = {"k": k, "excludes_seen": self.getExcludeSeen(), "among": among}
+        scored = self._run(self._frame("users"), "best_users", _RATED_ITEMS, **given)
+        best_first = Window.partitionBy("item").orderBy(sql.desc("rating"), "user")
+        place = sql.row_number().over(best_first)
         ranked = scored.select("user", sql.inline("result")).withColumn("place", place)
         entry = sql.struct(sql.col("user").alias(self.getUserCol()), "rating").alias("entry")
         best = sql.sort_array(sql.collect_list(sql.struct("place", entry)))["entry"]

@@ -112,7 +112,7 @@ class SeriesParams(stubs.SeriesParams, HasParams):
             f"array_min(transform(rows, (row, i) -> case {cases} end)) problem",
         )
 
-    def _checked(self, series: DataFrame, /, **totals: Column) -> Row:
+    def _refuse_problems(self, series: DataFrame, /, **totals: Column) -> Row:
         """Refuse the first series with a problem. Returns the `totals` over the series."""
         problem = sql.min(
             sql.when(sql.col("problem").isNotNull(), sql.struct(*self._ids, "problem"))

@@ -17,10 +17,11 @@ from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams
 from spark_dl_ml._tasks.frequency import Frequency, parse
-from spark_dl_ml._tasks.histories import TIMES, Histories, HistoryEstimator, drawn
+from spark_dl_ml._tasks.histories import TIMES, Histories, HistoryEstimator, is_sampled
 from spark_dl_ml._tasks.quantiles import QuantileParams
 from spark_dl_ml._tasks.series import COLUMNS, OnTheGrid, SeriesParams
 from spark_dl_ml._tasks.series_forecaster_model import SeriesForecasterModel
+from spark_dl_ml._torch.stages import TorchEstimator
 
 __all__ = ["SeriesForecaster"]
 
@@ -69,7 +70,7 @@ class SeriesForecaster(
         frequency, feature_scale = self._survey(rows)
         series, span = self._series(rows, frequency), 1 - sql.col("ahead")[0]
         is_long = span >= 2 * horizon
-        sizes = self._checked(
+        sizes = self._refuse_problems(
             series,
             series=sql.count("*"),
             long=sql.count_if(is_long),
@@ -77,7 +78,7 @@ class SeriesForecaster(
             labels=sql.sum(sql.size("labels")),
         )
         validated = np.clip(_VALIDATED_SHARE * sizes.long, _LEAST_VALIDATED, _MOST_VALIDATED)
-        is_validated = is_long & drawn(validated / max(1, sizes.long), *self._ids)
+        is_validated = is_long & is_sampled(validated / max(1, sizes.long), *self._ids)
         # A validated series is staged once more as held out, and trains with its end hidden.
         sides = sql.explode(sql.sequence(sql.lit(0), is_validated.cast("int"))).alias("held_out")
         hidden = (is_validated.cast("int") - sql.col("held_out")) * horizon
@@ -90,7 +91,7 @@ class SeriesForecaster(
         return Histories(
             rows=staged,
             made_from=(dataset, *map(tuple, names), frequency, horizon, self.getMissingAs()),
-            params=self._training(frequency, feature_scale, sizes, look_back, width),
+            trainer=self._trainer_for(frequency, feature_scale, sizes, look_back, width),
             frames={"series": series.drop("problem")},
             facts=facts | {"frequency": asdict(frequency), "features": len(feature_scale)},
         )
@@ -118,10 +119,10 @@ class SeriesForecaster(
         recent = min(max(_RECENT_HORIZONS * unit, round(wanted)), sizes.span)
         return look_back, look_back + max(recent, horizon)
 
-    def _training(
+    def _trainer_for(
         self, frequency: Frequency, scale: list[Any], sizes: Row, look_back: int, width: int
-    ) -> dict[str, Any]:
-        """Return the trainer's Params. Its rows are series, and a step draws windows from each."""
+    ) -> TorchEstimator:
+        """The trainer's rows are series, and a step draws windows from each."""
         from spark_dl_ml.models._series_ensemble import SeriesEnsemble, train_step
 
         windows, horizon = self.getBatchSize(), self.getHorizon()
@@ -137,17 +138,17 @@ class SeriesForecaster(
         )
         grid = OnTheGrid(frequency, sizes.span, width, horizon, len(scale), self.getMissingAs())
         steps = _STEPS_PER_EPOCH * max(1, math.sqrt(sizes.labels / _LARGE_TABLE))
-        return {
-            "model": network,
-            "trainStep": train_step,
-            "featuresCols": [*COLUMNS, "hidden"],
-            "preprocess": grid,
-            "inputTypes": ["float64", "float64"],
-            "handleInvalid": "pass",
-            "validationIndicatorCol": "held_out" if sizes.long else None,
-            "optimizer": "adamw",
-            "learningRateFactors": {"features": 4},
-            "maxGradNorm": 1,
-            "batchSize": max(rows, self.getNumWorkers()),
-            "stepsPerEpoch": self.getStepsPerEpoch() or round(steps),
-        }
+        return self._trainer_with(
+            model=network,
+            trainStep=train_step,
+            featuresCols=[*COLUMNS, "hidden"],
+            preprocess=grid,
+            inputTypes=["float64", "float64"],
+            handleInvalid="pass",
+            validationIndicatorCol="held_out" if sizes.long else None,
+            optimizer="adamw",
+            learningRateFactors={"features": 4},
+            maxGradNorm=1,
+            batchSize=max(rows, self.getNumWorkers()),
+            stepsPerEpoch=self.getStepsPerEpoch() or round(steps),
+        )

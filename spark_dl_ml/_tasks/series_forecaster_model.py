@@ -44,7 +44,7 @@ class SeriesForecasterModel(
         series = self._frame("series")
         if history is not None:
             rows = self._rows(history, (self._frequency.kind,))
-            self._checked(series := self._series(rows, self._frequency))
+            self._refuse_problems(series := self._series(rows, self._frequency))
         if self.getFeaturesCols():
             horizon = self.getHorizon()
             lacks = sql.expr(f"size(filter(ahead, x -> x between 1 and {horizon})) < {horizon}")
@@ -52,7 +52,7 @@ class SeriesForecasterModel(
                 f"lacks {self.getFeaturesCols()} for the {horizon} periods to come. Pass those "
                 "rows to transform, or add them to its history with a null label"
             )
-            self._checked(series.withColumn("problem", sql.when(lacks, problem)))
+            self._refuse_problems(series.withColumn("problem", sql.when(lacks, problem)))
         ids = (
             sql.col(own).alias(name) for own, name in zip(self._ids, self.getIdCols(), strict=False)
         )

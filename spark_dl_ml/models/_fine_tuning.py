@@ -30,24 +30,27 @@ def classifier(load: Load, lora: Lora, num_classes: int) -> Any:
     heads = {name for name, each in network.named_children() if each is not network.base_model}
     heads = {name for name in heads if [*network.get_submodule(name).parameters()]}
     new = {name for name in new if name.partition(".")[0] not in heads}
-    return with_adapters(network, lora, modules_to_save=sorted(heads | new))
+    return _with_adapters(network, lora, modules_to_save=sorted(heads | new))
 
 
 def regressor(load: Load, lora: Lora, data_summary: dict[str, Any]) -> nn.Module:
     """The network's own output is standardized, whatever the label's unit."""
     (label,), scale = data_summary["labels"], nn.Linear(1, 1).requires_grad_(False)
     network = classifier(load, lora, 1)
-    has_bias = _last_layer(network).bias is not None  # Only a bias can take over the mean.
-    scale.weight.fill_((label["std"][0] if has_bias else _size(label)) or 1)
-    scale.bias.fill_(label["mean"][0] * has_bias)
+    mean, std = label["mean"][0], label["std"][0]
+    if _last_layer(network).bias is None:  # Only a bias can take over the mean.
+        mean, std = 0, math.hypot(mean, std)
+    scale.weight.fill_(std or 1)
+    scale.bias.fill_(mean)
     return OneLogit(network, 0, scale)
 
 
-def writer(load: Callable[[], Any], lora: Lora) -> Any:
+def language_model(load: Callable[[], Any], lora: Lora) -> Any:
     network = load()
+    # Unlike an attribute of a tensor, the config comes back from the workers.
     network.config.stored_as = str(network.dtype).removeprefix("torch.")
     task = "SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM"
-    return with_adapters(network.float(), lora, task_type=task) if lora else network.float()
+    return _with_adapters(network.float(), lora, task_type=task) if lora else network.float()
 
 
 def with_frozen_as_stored(network: Any) -> Any:
@@ -59,7 +62,7 @@ def with_frozen_as_stored(network: Any) -> Any:
     return network
 
 
-def with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
+def _with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
     require("peft", "lora")
     from peft import LoraConfig, get_peft_model
 
@@ -77,7 +80,7 @@ def with_adapters(network: Any, lora: Lora, **usual: Any) -> Any:
 
 
 @torch.no_grad()
-def finished(trained: Any, names: Sequence[str] | None) -> Any:
+def merged(trained: Any, names: Sequence[str] | None) -> Any:
     """Return a plain model of transformers, with the adapters and the label's scale merged in."""
     network = trained.classifier if isinstance(trained, OneLogit) else trained
     if hasattr(network, "merge_and_unload"):
@@ -94,7 +97,3 @@ def finished(trained: Any, names: Sequence[str] | None) -> Any:
 
 def _last_layer(network: nn.Module) -> Any:
     return [each for each in network.modules() if isinstance(each, nn.Linear)][-1]
-
-
-def _size(label: dict[str, Any]) -> float:
-    return math.hypot(label["mean"][0], label["std"][0])

@@ -188,7 +188,7 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
     )
     scores = (functional.embedding(as_own[after], offered) * queries[:, None]).sum(2)
     scores = scores + network.popularity[clicks.items[after]]
-    losses = functional.softplus(_others(network, queries, clicks, user) - scores)
+    losses = functional.softplus(_log_sum_of_unclicked(network, queries, clicks, user) - scores)
     counted = confidence[after] * is_target
     # A Gaussian prior on each item, of which each of its clicks bears a part.
     squares = clicked.square().sum(1) + offered.square().sum(1)
@@ -197,7 +197,7 @@ def train_step(network: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
     return {"loss": loss + prior, "count": counted.sum()}
 
 
-def _others(network: Any, queries: Tensor, clicks: Clicks, user: Tensor) -> Tensor:
+def _log_sum_of_unclicked(network: Any, queries: Tensor, clicks: Clicks, user: Tensor) -> Tensor:
     """Estimate the log-sum-exp of each query's scores for the items that its user did not click.
 
     Items are drawn by the very popularity that is part of a score, so that part cancels.

@@ -33,11 +33,11 @@ class TextEmbedder(nn.Module):
     def __init__(self, encoder: nn.Module, normalize: bool = True) -> None:
         super().__init__()
         is_whole = hasattr(encoder, "max_seq_length") and isinstance(encoder, nn.Sequential)
-        maker: Any = encoder if is_whole else _maker_of(encoder)
+        maker: Any = encoder if is_whole else _sentence_transformer_of(encoder)
         self.encoder: nn.Module = maker[0].auto_model if is_whole else encoder
         self.normalize = normalize
         if maker is not None:
-            self._follow(maker)
+            self._copy_settings(maker)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **others: Tensor) -> Tensor:
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **others)[0]
@@ -52,7 +52,7 @@ class TextEmbedder(nn.Module):
         vectors = vectors[:, : self._size]
         return nn.functional.normalize(vectors) if self.normalize else vectors
 
-    def _follow(self, maker: Any) -> None:
+    def _copy_settings(self, maker: Any) -> None:
         first, *layers = maker
         self.maxLength, self.lowerCase = maker.max_seq_length, first.do_lower_case
         self.prompt = maker.prompts.get(maker.default_prompt_name) or ""
@@ -114,7 +114,7 @@ class OneLogit(nn.Module):
             return self.activation(logit)
 
 
-def _maker_of(encoder: nn.Module) -> Any:
+def _sentence_transformer_of(encoder: nn.Module) -> Any:
     """Load the model of sentence-transformers that an encoder came from, if there is one."""
     if not (name := getattr(encoder, "name_or_path", "")):
         return None

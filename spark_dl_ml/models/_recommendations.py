@@ -41,7 +41,7 @@ def similar_items(network: Any, batch: Batch, k: int) -> pa.Array:
     return _by_query(network, *best_of(network.score_blocks(queries, clicks, by_cosine=True), k))
 
 
-def leading_items(
+def best_users(
     network: Any, batch: Batch, k: int, excludes_seen: bool, among: np.ndarray | None
 ) -> pa.Array:
     """List for each user the items for which they are among this batch's `k` best users."""

@@ -14,6 +14,7 @@ from spark_dl_ml._data.preprocessing import Preprocessor, only_column
 from spark_dl_ml._errors import InvalidRow, InvalidRows, summarize
 from spark_dl_ml._network.hugging_face import MADE_LABELS, positions
 from spark_dl_ml.preprocess._encoder import IGNORED, Encoder, as_plain
+from spark_dl_ml.preprocess._sequences import PadSequences
 from spark_dl_ml.preprocess._text import Tokenize
 
 Messages = list[dict[str, str]]
@@ -68,16 +69,16 @@ class Prompts(Preprocessor):
         writer = Writer(model, encoder.tokenizer, encoder.pad_id, seed, options)
         ids = [each.ids for each in encoder.encode([prompts])]
         written = writer.write(ids, None, most_rows, grammar)
-        texts = encoder.tokenizer.decode_batch([each.tokens for each in written])
-        rows, failed = list[dict[Any, Any]](), []
-        for text, (_, has_ended) in zip(texts, written, strict=True):
-            failed.append(bool(grammar) and not has_ended)
-            if not failed[-1]:
-                value = answers.read(text, data_type, choices)
-                row = value if columns is None else dict.fromkeys(columns, value)
-                reason = {reason_column: "stop" if has_ended else "length"}
-                rows.append(row | (reason if reason_column else {}))
-        result = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
+        failed = [bool(grammar) and not each.has_ended for each in written]
+        kept = [each for each in written if each.has_ended or not grammar]
+        texts = encoder.tokenizer.decode_batch([each.tokens for each in kept])
+        values = [answers.read(text, data_type, choices) for text in texts]
+        if columns is None:
+            result = {field.name: [row[field.name] for row in values] for field in data_type or ()}
+        else:
+            result = dict.fromkeys(columns, values)
+        if reason_column:
+            result[reason_column] = ["stop" if each.has_ended else "length" for each in kept]
         if any(failed):
             raise InvalidRows(_CUT_SHORT, failed, result)
         return result
@@ -165,10 +166,11 @@ class PromptsWithAnswers(Preprocessor):
         if any(too_long := [max(map(len, row)) > most for row in rows]):
             raise InvalidRows(f"A prompt with its answer has more than {most} tokens.", too_long)
         ids, labels = zip(*rows, strict=True)
+        padded_ids, mask = PadSequences(value=self.encoder.pad_id)(ids)
         return {
-            "input_ids": _padded(ids, self.encoder.pad_id),
-            "attention_mask": _padded([[1] * len(each) for each in ids], 0),
-            MADE_LABELS: _padded(labels, IGNORED),
+            "input_ids": padded_ids,
+            "attention_mask": mask.astype(np.int64),
+            MADE_LABELS: PadSequences(value=IGNORED)(labels)[0],
         }
 
     def _example(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
@@ -191,8 +193,3 @@ class PromptsWithAnswers(Preprocessor):
                 for place in np.flatnonzero(np.not_equal(own_labels, IGNORED)):
                     labels[place] = ids[place]
         return ids, labels
-
-
-def _padded(rows: Sequence[list[int]], value: int) -> np.ndarray:
-    width = max(map(len, rows))
-    return np.array([row + [value] * (width - len(row)) for row in rows], np.int64)
