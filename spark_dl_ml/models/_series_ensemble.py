@@ -21,22 +21,6 @@ _DAMAGED_SHARE = 0.1
 _CARRIED_OVER = 0.6
 
 
-class _Block(nn.Module):
-    """An MLP for each member, side by side. Its output starts at 0."""
-
-    def __init__(self, members: int, *sizes: int) -> None:
-        super().__init__()
-        shapes = [(members, *pair) for pair in pairwise(sizes)]
-        drawn = [torch.empty(s).uniform_(-1, 1) / math.sqrt(s[1]) for s in shapes[:-1]]
-        self.weights = nn.ParameterList([*drawn, torch.zeros(shapes[-1])])
-        self.biases = nn.ParameterList(torch.zeros(members, 1, size) for size in sizes[1:])
-
-    def forward(self, values: Tensor) -> Tensor:
-        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            values = torch.baddbmm(bias, values.relu() if index else values, weight)
-        return values
-
-
 class SeriesEnsemble(nn.Module):
     """Three N-BEATS networks (Oreshkin and others, 2020), each with another look-back.
 
@@ -73,7 +57,7 @@ class SeriesEnsemble(nn.Module):
         self.register_buffer("calendar_starts", torch.tensor([0, *CALENDAR[:-1]]).cumsum(0))
         outputs = look_back + horizon * len(self.quantiles.levels)
         sizes = len(begins), 2 * look_back + 1, _HIDDEN, _HIDDEN, outputs
-        self.blocks = nn.ModuleList(_Block(*sizes) for _ in range(_BLOCKS))
+        self.blocks = nn.ModuleList(_block(*sizes) for _ in range(_BLOCKS))
         self.calendar = nn.Parameter(torch.randn(sum(CALENDAR), _EFFECT_HIDDEN) / 4)
         self.features = nn.Parameter(torch.randn(2 * len(feature_scale), _EFFECT_HIDDEN) / 2)
         self.effect = nn.Parameter(torch.zeros(_EFFECT_HIDDEN))
@@ -111,7 +95,7 @@ class SeriesEnsemble(nn.Module):
         rest = (rest - strength * (before - usual)) * known
         forecast = (strength * (after - usual))[..., None]
         for block in self.blocks:
-            output = block(torch.cat([rest, known, roughness], 2))
+            output = _run_block(block, torch.cat([rest, known, roughness], 2))
             rest = (rest - output[..., : self.look_back]) * known
             forecast = forecast + output[..., self.look_back :].unflatten(2, (self.horizon, -1))
         forecast = forecast + self.quantiles.levels.logit() * roughness[..., None] / 2
@@ -135,6 +119,24 @@ class SeriesEnsemble(nn.Module):
         given = torch.cat([((features - mean) / std).asinh(), 2 * relative], 2).float()
         hidden = hidden.index_select(0, kinds).addmm(given.flatten(0, 1), self.features)
         return (hidden.relu() @ self.effect).view(windows.shape[:2])
+
+
+def _block(members: int, *sizes: int) -> nn.ModuleDict:
+    """Make an MLP for each member, side by side, whose output starts at 0.
+
+    It is no class of ours, since a saved model may refer only to public ones.
+    """
+    shapes = [(members, *pair) for pair in pairwise(sizes)]
+    drawn = [torch.empty(s).uniform_(-1, 1) / math.sqrt(s[1]) for s in shapes[:-1]]
+    weights = nn.ParameterList([*drawn, torch.zeros(shapes[-1])])
+    biases = nn.ParameterList(torch.zeros(members, 1, size) for size in sizes[1:])
+    return nn.ModuleDict({"weights": weights, "biases": biases})
+
+
+def _run_block(block: Any, values: Tensor) -> Tensor:
+    for index, (weight, bias) in enumerate(zip(block.weights, block.biases, strict=True)):
+        values = torch.baddbmm(bias, values.relu() if index else values, weight)
+    return values
 
 
 def _mean(values: Tensor, known: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Forecasting made-up series whose future is known, and dating it as pandas does."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,6 +107,8 @@ def test_a_loaded_model_forecasts_from_a_history_with_the_features_to_come(
     model, past, future, scored, tmp_path
 ):
     model.save(tmp_path / "model")
+    (code,) = (tmp_path / "model").rglob("code.pkl")
+    assert not re.search(rb"spark_dl_ml[\w.]*\._", code.read_bytes())
     loaded = SeriesForecasterModel.load(tmp_path / "model")
     rmse = RegressionEvaluator(labelCol="sales").evaluate(loaded.transform(future))
     assert rmse == pytest.approx(np.sqrt(np.mean((scored.prediction - scored.sales) ** 2)))
