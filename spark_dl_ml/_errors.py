@@ -1,9 +1,7 @@
 """The errors that users catch, and the wording that they share."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from importlib import import_module
 from operator import attrgetter
@@ -12,7 +10,6 @@ from typing import Any
 from spark_dl_ml._version import __version__
 
 _MOST_LISTED = 60
-_rewording = ContextVar[Callable[[str], str]]("rewording", default=str)
 
 
 class DataError(ValueError):
@@ -106,20 +103,7 @@ def portable(error: Exception) -> Exception:
 
 
 def warn(text: str, stacklevel: int = 2) -> None:
-    warnings.warn(_rewording.get()(text), stacklevel=stacklevel + 1)
-
-
-@contextmanager
-def reworded(reword: Callable[[str], str]) -> Iterator[None]:
-    """Change the text of our errors and warnings in a block, for a stage with other keywords."""
-    token = _rewording.set(reword)
-    try:
-        yield
-    except (ConfigError, DataError, TrainingError) as error:
-        error.args = (reword(error.args[0]), *error.args[1:])
-        raise
-    finally:
-        _rewording.reset(token)
+    warnings.warn(text, stacklevel=stacklevel + 1)
 
 
 def private_name(package: str, owner: Any, name: str) -> Any:
