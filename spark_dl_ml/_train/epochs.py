@@ -14,7 +14,7 @@ from spark_dl_ml._errors import TrainingError
 from spark_dl_ml._network.seeds import derive_seed, seed_python
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.job import TrainJob
-from spark_dl_ml._train.progress import Checkpointer, CheckpointTimer, TrainProgress
+from spark_dl_ml._train.progress import Checkpointer, TrainProgress
 from spark_dl_ml._train.shard import Passes, Shard
 from spark_dl_ml._train.trainer import EpochRecord, LoopingTrainer, SteppingTrainer, Trainer
 
@@ -78,9 +78,7 @@ class EpochLoop:
             random.setstate(progress.random[0])
             np.random.set_state(progress.random[1])
         self._timer = _EpochTimer(self._epoch, trainer, self.report, progress.timings)
-        self._checkpoint_timer = CheckpointTimer(
-            self.job.checkpoint_seconds, trainer.broadcast, progress.step
-        )
+        self.checkpointer.start_clock(progress.step)
         return self._epoch
 
     def training_batches(self) -> Iterator[Batch]:
@@ -107,14 +105,18 @@ class EpochLoop:
         self.report(record)
         if trainer.hint:
             self.report({"hint": trainer.hint})
-        out_of_patience = self._apply_early_stopping(record)
+        is_monitored = self.config.patience is not None and self.config.monitor in record
+        out_of_patience = is_monitored and self._apply_early_stopping(record)
         progress.stopped = trainer.end_epoch(progress.history) or out_of_patience
         # The last checkpoint waits for the next `begin`, as Lightning may yet change the weights.
         self._owes_checkpoint = progress.stopped or self._epoch == self.config.epochs
         if not self._owes_checkpoint:
             self._checkpoint_epoch()
-        elif self.config.monitor in record and self.config.patience is not None:
-            self._check_best()
+        elif is_monitored and not progress.best_epoch:
+            raise TrainingError(
+                f"earlyStoppingMetric {self.config.monitor!r} was NaN or infinite in every epoch, "
+                "so none is the best. Hold out more rows, or choose another metric."
+            )
         return self._goes_on
 
     def close(self) -> None:
@@ -126,12 +128,11 @@ class EpochLoop:
 
     def _after_step(self, step: int) -> None:
         is_wanted = self._checkpoints_regularly and step < self.steps
-        if is_wanted and self._checkpoint_timer.is_due(step):
+        if is_wanted and self.checkpointer.is_due(step):
             self.progress.step, self.progress.timings = step, self._timer.read()
             name, keys, *rest = np.random.get_state()
             self.progress.random = random.getstate(), (name, np.asarray(keys).tolist(), *rest)
             self.checkpointer.write(self.progress)
-            self._checkpoint_timer.restart(step)
 
     def _checkpoint_epoch(self) -> None:
         """Write a checkpoint between epochs, if anything may resume from it."""
@@ -152,22 +153,13 @@ class EpochLoop:
 
     def _apply_early_stopping(self, record: EpochRecord) -> bool:
         """Keep the weights if this epoch is the best so far, and return whether to stop."""
-        progress, patience = self.progress, self.config.patience
-        if patience is None or self.config.monitor not in record:
-            return False
+        progress = self.progress
         score = record[self.config.monitor] * (1 if self.config.greater_is_better else -1)
         if score > progress.best_score:
             progress.best_score, progress.best_epoch = score, record["epoch"]
             self.trainer.keep_weights()
             return False
-        return record["epoch"] - progress.best_epoch >= patience
-
-    def _check_best(self) -> None:
-        if not self.progress.best_epoch:
-            raise TrainingError(
-                f"earlyStoppingMetric {self.config.monitor!r} was NaN or infinite in every epoch, "
-                "so none is the best. Hold out more rows, or choose another metric."
-            )
+        return record["epoch"] - progress.best_epoch >= self.config.patience
 
 
 class _EpochTimer:
@@ -184,7 +176,8 @@ class _EpochTimer:
         self._epoch, self._trainer, self._report = epoch, trainer, report
         self._rows = earlier.get("rows", 0)
         self._started = time.perf_counter() - earlier.get("seconds", 0)
-        self._talked = trainer.communication_seconds() - earlier.get("communication_seconds", 0)
+        self._communication = trainer.communication_seconds()
+        self._communication -= earlier.get("communication_seconds", 0)
         self._waited = earlier.get("data_seconds", 0.0)
 
     def count(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -206,13 +199,13 @@ class _EpochTimer:
             asked = time.perf_counter()
 
     def read(self) -> EpochRecord:
-        talked = self._trainer.communication_seconds() - self._talked
+        communicated = self._trainer.communication_seconds() - self._communication
         seconds = time.perf_counter() - self._started
         return {
             "rows": self._rows,
             "seconds": seconds,
             "data_seconds": self._waited,
-            "compute_seconds": max(0.0, seconds - self._waited - talked),
-            "communication_seconds": talked,
+            "compute_seconds": max(0.0, seconds - self._waited - communicated),
+            "communication_seconds": communicated,
             "compile": self._trainer.compiled_as,
         }

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -32,7 +31,7 @@ class TrainProgress:
 
 
 class Checkpointer:
-    """Reads and writes one rank's part of the checkpoints."""
+    """Reads and writes one rank's part of the checkpoints, and says when the next is due."""
 
     def __init__(self, job: TrainJob, rank: Rank, trainer: Trainer) -> None:
         self._job, self._rank, self._trainer, self._latest = job, rank, trainer, job.resume
@@ -62,6 +61,24 @@ class Checkpointer:
         self._trainer.begin(progress.history, saved)
         return progress
 
+    def start_clock(self, step: int) -> None:
+        """Start timing an epoch, of which so many steps are done."""
+        self._first_step, self._next_look = step, step + 1
+        self._since_step, self._since_time = step, time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """Whether to write a checkpoint after this step.
+
+        All ranks go by rank 0's clock. Reading it costs a message, so they do so ever more rarely.
+        """
+        if step < self._next_look:
+            return False
+        elapsed = max(time.monotonic() - self._since_time, 1e-9)
+        pace = (step - self._since_step) / elapsed
+        steps_left = self._trainer.broadcast((self._job.checkpoint_seconds - elapsed) * pace)
+        self._next_look = step + max(1, int(min(steps_left, step - self._first_step)))
+        return steps_left <= 0
+
     def write(self, progress: TrainProgress) -> None:
         rank, checkpoints = self._rank, self._job.checkpoints
         parts = rank.world if progress.step or self._trainer.is_sharded else 1
@@ -73,30 +90,8 @@ class Checkpointer:
         if rank.index == 0:
             checkpoints.prune(checkpoint, self._latest)
         self._latest = checkpoint
+        self._since_step, self._since_time = progress.step, time.monotonic()
 
     def _read(self, checkpoint: Checkpoint, part: int) -> Any:
         with self._job.checkpoints.open(checkpoint, part) as stream:
             return self._framework.read_state(stream)
-
-
-class CheckpointTimer:
-    """Says when a checkpoint is due within an epoch.
-
-    All ranks go by rank 0's clock. Reading that costs a message, so they do it ever more rarely.
-    """
-
-    def __init__(self, seconds: float, broadcast: Callable[[float], float], step: int) -> None:
-        self._seconds, self._broadcast = seconds, broadcast
-        self._first = self._since = step
-        self._next_look, self._started = step + 1, time.monotonic()
-
-    def is_due(self, step: int) -> bool:
-        if step < self._next_look:
-            return False
-        elapsed, steps = max(time.monotonic() - self._started, 1e-9), step - self._since
-        steps_left = self._broadcast((self._seconds - elapsed) * steps / elapsed)
-        self._next_look = step + max(1, int(min(steps_left, step - self._first)))
-        return steps_left <= 0
-
-    def restart(self, step: int) -> None:
-        self._since, self._started = step, time.monotonic()
