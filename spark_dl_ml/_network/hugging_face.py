@@ -14,12 +14,15 @@ def positions(network: Any) -> int | None:
 
 
 def virtual_tokens(network: Any) -> int:
-    """Count the tokens that prompt tuning and its kin put before a text."""
+    """Count the tokens that prompt tuning and similar adapters put before a text."""
     return getattr(getattr(network, "active_peft_config", None), "num_virtual_tokens", 0)
 
 
 def lists_modules(name: str, revision: str | None = None) -> bool:
-    """Whether it is a model of sentence-transformers, whose own check takes no answer for a no."""
+    """Whether it is a model of sentence-transformers.
+
+    That library's own check says no when the hub cannot be reached. This one raises.
+    """
     from huggingface_hub import errors, hf_hub_download
 
     if Path(name).is_dir():

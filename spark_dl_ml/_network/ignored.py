@@ -34,11 +34,13 @@ def unused_hook_warnings(
 
 
 def unused_method_warnings(network: object, names: list[str], trains: bool) -> list[str]:
+    if not names:
+        return []
     instead = "trains it with the Params' loss and optimizer" if trains else "calls the network"
     return [
         f"{type(network).__name__} defines {', '.join(names)}, which "
         f"{'fit' if trains else 'transform'} does not call: it {instead} by itself."
-    ] * bool(names)
+    ]
 
 
 def untrained_output(key: str, weights: list[str]) -> WrongResult:

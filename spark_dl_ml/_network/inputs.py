@@ -29,22 +29,38 @@ from spark_dl_ml._data.preprocessing import Preprocess, Preprocessor
 from spark_dl_ml._errors import ConfigError, DataError, WrongResult, summarize
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import Framework
-from spark_dl_ml._network.heads import Head
+from spark_dl_ml._network.heads import Head, Link
 from spark_dl_ml._network.pickling import Pickled, Pickler
 
-T = TypeVar("T")
 R = TypeVar("R")
+
+Specs = tuple[TensorSpec, ...]
+"""A form for each of some inputs or labels."""
 
 SAMPLE_ROWS = 5
 _MOST_ATTEMPTS = 64
+_ADVICE_ON_INPUTS = (
+    "\nIf that is about shapes or types, check the first layer against the columns, or set "
+    "inputShapes and inputTypes. For a network that takes one batch size only, set batchSize or "
+    "inferenceBatchSize to that."
+)
 
 
 @dataclass(frozen=True)
 class InputMatch:
-    inputs: tuple[TensorSpec, ...]
+    """The form in which a network has taken a sample batch, and the outputs that it gave."""
+
+    inputs: Specs
     heads: tuple[Head, ...]
-    rows: int
-    """The size of the sample batch that the network took."""
+    sample: Arrays
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.sample.values())))
+
+    def batch(self, rows: int | None = None) -> Inputs:
+        """Return the sample as the network's inputs, with another number of rows if given."""
+        return assemble_inputs(self.inputs, resized(self.sample, rows or self.rows))
 
 
 def match_inputs(
@@ -111,24 +127,18 @@ def match_step(
     network: Any,
     features: Features,
     sample: Arrays,
-    attempt: Callable[[tuple[TensorSpec, ...]], R],
+    attempt: Callable[[Specs], R],
     name: str,
 ) -> R:
     """Call `attempt` with each form of the inputs until one works. `name` is the step's."""
-
-    def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
-        return f"{name} failed on a trial batch ({_describe_specs(specs)} per row). {error}"
-
-    def grouped(place: tuple[int, ...]) -> R:
-        choices = _input_choices(framework, network, groupings[place[0]], sample)
-        return first_that_works(choices, attempt, explain)
-
-    groupings = features.step_groupings(framework, network)
-    return first_that_works([range(len(groupings))], grouped, lambda _, error: error)
-
-
-def _describe_specs(specs: Iterable[TensorSpec]) -> str:
-    return "; ".join(f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
+    errors: list[Exception] = []
+    for grouping in features.step_groupings(framework, network):
+        try:
+            choices = _input_choices(framework, network, grouping, sample)
+            return first_that_works(choices, attempt, name)
+        except (ConfigError, DataError) as error:
+            errors.append(error)
+    raise next((each for each in errors if isinstance(each, WrongResult)), errors[0])
 
 
 def _match(framework: Framework, network: Any, features: Features, sample: Arrays) -> InputMatch:
@@ -139,25 +149,18 @@ def _match(framework: Framework, network: Any, features: Features, sample: Array
 def match_choices(
     framework: Framework, network: Any, choices: list[list[TensorSpec]], sample: Arrays
 ) -> InputMatch:
-    rows = len(next(iter(sample.values())))
+    """Call the network with the first form of its inputs that it takes, and find its heads."""
 
-    def attempt(specs: tuple[TensorSpec, ...]) -> tuple[tuple[TensorSpec, ...], Any]:
-        return specs, framework.probe(network, assemble_inputs(specs, sample))
+    def attempt(specs: Specs) -> tuple[InputMatch, dict[str, tuple[Shape, Link | None]]]:
+        match = InputMatch(specs, (), sample)
+        return match, framework.probe(network, match.batch())
 
-    def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
-        given = _describe_specs(specs)
-        return (
-            f"The model failed on a trial batch of {rows} rows ({given} per row). {error}\nIf "
-            "that is about shapes or types, check the first layer against the columns, or set "
-            "inputShapes and inputTypes. For a network that takes one batch size only, set "
-            "batchSize or inferenceBatchSize to that."
-        )
-
-    specs, outputs = first_that_works(choices, attempt, explain)
+    match, outputs = first_that_works(choices, attempt, "The model", _ADVICE_ON_INPUTS)
+    rows = match.rows
     heads = tuple(
         Head(key=key, shape=shape[1:], link=link)
         for key, (shape, link) in outputs.items()
-        if shape[:1] == (rows,) and prod(shape)
+        if shape[:1] == (rows,) and 0 not in shape
     )
     if not heads:
         raise ConfigError(
@@ -165,22 +168,21 @@ def match_choices(
             f"{[list(shape) for shape, _ in outputs.values()]}. It must return a tensor, or a "
             "tuple or dict of tensors, with one row for each row of input."
         )
-    larger = assemble_inputs(specs, resized(sample, rows + 2))
-    more = output_shapes(framework, network, larger) or {}
+    more = output_shapes(framework, network, match.batch(rows + 2))
     if any(shape[:1] == (rows + 2,) for shape in more.values()):  # It takes other batch sizes.
         heads = _per_row(heads, rows, more)
-    return InputMatch(specs, heads, rows)
+    return replace(match, heads=heads)
 
 
-def output_shapes(framework: Framework, network: Any, inputs: Inputs) -> dict[str, Shape] | None:
-    """Return the outputs' shapes with the batch axis, or None if the network refuses the inputs."""
+def output_shapes(framework: Framework, network: Any, inputs: Inputs) -> dict[str, Shape]:
+    """Return the outputs' shapes with the batch axis. There are none if the network fails."""
     with suppress(Exception):
         return {key: shape for key, (shape, _) in framework.probe(network, inputs).items()}
-    return None
+    return {}
 
 
 def _per_row(heads: tuple[Head, ...], rows: int, more: dict[str, Shape]) -> tuple[Head, ...]:
-    """Drop trailing outputs that are not by row, as the shapes for two `more` rows show."""
+    """Drop trailing outputs that are not by row. `more` has the shapes for two more rows."""
     kept = tuple(head for head in heads if more.get(head.key) == (rows + 2, *(head.shape or ())))
     if not kept or kept != heads[: len(kept)]:
         odd = next(head for head in heads if head not in kept)
@@ -192,12 +194,19 @@ def _per_row(heads: tuple[Head, ...], rows: int, more: dict[str, Shape]) -> tupl
     return kept
 
 
+def _describe_specs(specs: Specs) -> str:
+    each = (f"{describe(s.columns)} as {s.dtype} {list(s.shape)}" for s in specs)
+    return f"with {'; '.join(each)} per row"
+
+
 def first_that_works(
-    choices: Sequence[Sequence[T]],
-    attempt: Callable[[tuple[T, ...]], R],
-    explain: Callable[[tuple[T, ...], str], str],
+    choices: Sequence[Sequence[TensorSpec]],
+    attempt: Callable[[Specs], R],
+    what: str,
+    advice: str = "",
+    show: Callable[[Specs], str] = _describe_specs,
 ) -> R:
-    """Try one of each list of `choices`. If no combination works, quote the first and the last."""
+    """Try one of each list of `choices`. If no combination works, say that `what` has failed."""
     last = tuple(options[-1] for options in choices)
     errors: list[Exception] = []
     for combination in dict.fromkeys([*islice(product(*choices), _MOST_ATTEMPTS), last]):
@@ -205,15 +214,16 @@ def first_that_works(
             return attempt(combination)
         except Exception as error:
             errors.append(error)
-    if telling := next((each for each in errors if isinstance(each, WrongResult)), None):
-        raise telling
+    # A step that returned the wrong thing did take its batch, so that error comes first.
+    if wrong := next((each for each in errors if isinstance(each, WrongResult)), None):
+        raise wrong
     if isinstance(errors[0], ConfigError | DataError):
         raise errors[0]
     if isinstance(errors[-1], ConfigError):
         raise errors[-1]
-    first = tuple(options[0] for options in choices)
-    quotes = dict.fromkeys(summarize(error) for error in (errors[0], errors[-1]))
-    raise ConfigError(explain(first, " With other types: ".join(quotes))) from errors[0]
+    first = show(tuple(options[0] for options in choices))
+    quotes = " With other types: ".join(dict.fromkeys(map(summarize, (errors[0], errors[-1]))))
+    raise ConfigError(f"{what} failed on a trial batch, {first}. {quotes}{advice}") from errors[0]
 
 
 def shapes_of(sample: Arrays) -> dict[str, Shape]:
@@ -263,13 +273,3 @@ def adapted(preprocess: Preprocess, load_network: Callable[[], Any]) -> Preproce
     if not network.cache_info().misses:
         return preprocess
     return replace(preprocess, load=Pickled(Pickler.dumps(made, "preprocess")))
-
-
-def adapted_for_fit(preprocess: Preprocess, network: Any) -> Preprocess:
-    """As `adapted`, but refuse one that must not pad, as a fit cannot do without."""
-    if not (own := adapted(preprocess, lambda: network)).may_pad:
-        raise ConfigError(
-            "A fit pads its batches, but preprocess says that this network would take padding for "
-            "data, as a decoder's classifier does under prompt tuning. For that one, use LoRA."
-        )
-    return own

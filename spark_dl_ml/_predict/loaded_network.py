@@ -17,7 +17,6 @@ from spark_dl_ml._data.columns import (
     Inputs,
     Scaled,
     TensorSpec,
-    assemble_inputs,
     expanded,
     map_inputs,
     moved,
@@ -33,7 +32,7 @@ from spark_dl_ml._network.framework import (
     load_framework,
 )
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes, resized
+from spark_dl_ml._network.inputs import InputMatch, match_inputs, output_shapes
 from spark_dl_ml._predict.steps import PredictStep
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._worker import memory, server
@@ -150,7 +149,7 @@ class LoadedNetwork:
         is_unprobed = spec.heads[0].shape is None
         heads = (_only_head(match.heads, spec.heads[0]),) if is_unprobed else spec.heads
         is_raw = any(head.task == "raw" for head in heads)
-        return Signature(match.inputs, heads, is_raw and self._is_per_token(match, sample))
+        return Signature(match.inputs, heads, is_raw and self._is_per_token(match))
 
     def predict(self, inputs: Inputs, rows: int) -> tuple[list[Scored], Reasons]:
         """Score a batch, in as many parts as the device's memory and any invalid rows demand."""
@@ -207,16 +206,16 @@ class LoadedNetwork:
         self._needs_full_batches = True
         return {key: each[:rows] for key, each in outputs.items() if each.ndim}
 
-    def _is_per_token(self, match: InputMatch, sample: Arrays) -> bool:
+    def _is_per_token(self, match: InputMatch) -> bool:
         """Whether an output's shape follows an input's length, which is tried one step shorter."""
-        inputs = assemble_inputs(match.inputs, resized(sample, match.rows))
         usual = {head.key: (match.rows, *(head.shape or ())) for head in match.heads}
         for length in {spec.shape[0] for spec in match.inputs if spec.varies and spec.shape}:
-            other = map_inputs(partial(_with_another_length, length), inputs)
-            if (shapes := output_shapes(self._framework, self._loaded.network, other)) is None:
-                if any(length in shape[1:] for shape in usual.values()):
-                    return True
-            elif not usual.items() <= shapes.items():
+            other = map_inputs(partial(_with_another_length, length), match.batch())
+            shapes = output_shapes(self._framework, self._loaded.network, other)
+            if shapes and not usual.items() <= shapes.items():
+                return True
+            # If the network refuses that length, an output with an axis as long is the only sign.
+            if not shapes and any(length in shape[1:] for shape in usual.values()):
                 return True
         return False
 

@@ -3,7 +3,6 @@
 import inspect
 import math
 from dataclasses import dataclass, field
-from math import gcd
 from typing import Any
 
 from spark_dl_ml._errors import ConfigError, suggest
@@ -34,7 +33,7 @@ class Parallelism(ParallelismFields):
         """Count the ranks that share a replica. A restart may leave too few for `tensor_size`."""
         if self.strategy == "pipeline":
             return workers
-        return gcd(self.tensor_size or workers, workers) if self.tensor_plan else 1
+        return math.gcd(self.tensor_size or workers, workers) if self.tensor_plan else 1
 
     def replicas(self, workers: int) -> int:
         """Count the data-parallel replicas. Each has rows of its own, and consecutive ranks."""
@@ -146,6 +145,6 @@ class TrainConfig(ParamFields):
     def scheduler_arguments(self, function: Any, steps: int) -> dict[str, Any]:
         """Return `lrSchedulerParams`, and `total_steps` if nothing else gives the length."""
         given = getattr(function, "keywords", {}) | self.scheduler_params
-        is_told = {"total_steps", "steps_per_epoch"} & given.keys()
-        asks = not is_told and "total_steps" in inspect.signature(function).parameters
+        has_length = {"total_steps", "steps_per_epoch"} & given.keys()
+        asks = not has_length and "total_steps" in inspect.signature(function).parameters
         return self.scheduler_params | ({"total_steps": steps} if asks else {})

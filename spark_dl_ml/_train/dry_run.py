@@ -7,8 +7,9 @@ from typing import Any
 from spark_dl_ml._data.columns import Arrays, Shapes
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._data.selection import Selection
+from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.features import Features, narrow, narrow_features
-from spark_dl_ml._network.inputs import adapted_for_fit, shapes_of
+from spark_dl_ml._network.inputs import adapted, shapes_of
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.objectives import Objective
 from spark_dl_ml._train.planner import Planner, TrainPlan
@@ -79,11 +80,8 @@ class DryRun:
 
     def run(self, sample: Arrays, manifest: Manifest | None) -> TrainPlan:
         """Build the network and plan its fit. There is no `manifest` before staging."""
-        framework, features, preprocess = (
-            self.builder.framework,
-            self.features,
-            self.features.preprocess,
-        )
+        framework, features = self.builder.framework, self.features
+        preprocess = features.preprocess
         made, results = preprocess.try_out(sample) if preprocess else ((), {})
         labels, weight = self.targets.resolve(made, self.config.step)
         if preprocess:
@@ -106,8 +104,15 @@ class DryRun:
         stored_type = framework.float_type(network)
         self.builder.widen(network)
         self.features.check_preprocessed_order(framework, network, made)
-        if preprocess and (own := adapted_for_fit(preprocess, network)) is not preprocess:
-            preprocess, sample = own, sample | own.try_out(sample)[1]
+        if preprocess:
+            preprocess = adapted(preprocess, lambda: network)
+            if not preprocess.may_pad:
+                raise ConfigError(
+                    "A fit pads its batches, but preprocess has mayPad=False for this network. "
+                    "For a decoder's classifier under prompt tuning, use LoRA instead."
+                )
+            if preprocess is not self.features.preprocess:
+                sample = sample | preprocess.try_out(sample)[1]
 
         planner = Planner(
             builder=self.builder,

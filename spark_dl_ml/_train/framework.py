@@ -40,7 +40,7 @@ class DryRunReport:
 
 class TrainingFramework(Framework):
     owns_loop = False
-    """Whether it trains with a library's own loop, which needs a new process and a row a rank."""
+    """Whether a library runs the loop. That needs a new process, and rows for every rank."""
 
     # On the driver
 

@@ -1,23 +1,17 @@
 """Fits a built network's inputs and outputs to the columns, and tries a step on a sample batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import filterfalse
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from spark_dl_ml._data.collator import Collator, as_given_to_a_step
-from spark_dl_ml._data.columns import (
-    Arrays,
-    Column,
-    TensorSpec,
-    assemble_inputs,
-    describe,
-    map_inputs,
-)
+from spark_dl_ml._data.columns import Arrays, Column, TensorSpec, map_inputs
 from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, outline
@@ -25,7 +19,7 @@ from spark_dl_ml._network import inputs
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import check_precision
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._network.inputs import InputMatch, first_that_works, resized, shapes_of
+from spark_dl_ml._network.inputs import InputMatch, Specs, first_that_works, resized, shapes_of
 from spark_dl_ml._train.class_weights import weights_by_class
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.framework import TrainingFramework
@@ -102,8 +96,7 @@ class Planner:
         with self.builder.seeded():  # Lazy layers draw their weights now.
             match = inputs.match_inputs(framework, network, features, self.sample, usual)
         heads = _heads_for(self.labels, match.heads)
-        trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
-        return match, framework.objectives(network, self.config, heads, trial)
+        return match, framework.objectives(network, self.config, heads, match.batch())
 
     def for_losses(self, match: InputMatch, objectives: list[Objective]) -> TrainPlan:
         """Plan a fit in which each label's loss compares it with one of the network's outputs."""
@@ -123,21 +116,9 @@ class Planner:
             if self.manifest and objective.link == "probabilities" and head.link is None:
                 self._check_bounded(match, head, objective)
 
-        def attempt(specs: tuple[TensorSpec, ...]) -> TrainPlan:
-            return self._try(match, trained, specs, may_ignore, fixed_rows)
-
-        def explain(specs: tuple[TensorSpec, ...], error: str) -> str:
-            pairs = "; ".join(
-                f"output {list(head.shape or ())}, {describe(spec.columns)} as {spec.dtype} "
-                f"{list(spec.shape)}"
-                for head, spec in zip(trained, specs, strict=True)
-            )
-            return (
-                f"A training step, the loss or a metric failed on a trial batch ({pairs} per row). "
-                + error
-            )
-
-        return first_that_works(choices, attempt, explain)
+        attempt = partial(self._try, match, trained, may_ignore=may_ignore, fixed_rows=fixed_rows)
+        outputs = f"\nThe model's outputs have row shapes {[list(h.shape or ()) for h in trained]}."
+        return first_that_works(choices, attempt, "A training step, the loss or a metric", outputs)
 
     def for_a_step(self, features: Features) -> TrainPlan:
         """Plan a fit whose step gets the whole batch. The network may have no output of its own."""
@@ -150,7 +131,7 @@ class Planner:
                 features = features.by_parameters(framework, network)
             features.check_order(framework, network, name)
 
-        def with_inputs(specs: tuple[TensorSpec, ...]) -> TrainPlan:
+        def with_inputs(specs: Specs) -> TrainPlan:
             match, trained = self._outputs(specs)
             tasks = [head.task for head in trained] or [self.task] * len(self.labels)
             choices = [
@@ -161,35 +142,36 @@ class Planner:
                 if values := self._values(label):
                     Objective(name=name, family="unknown").check_values(head, spec, values)
 
-            def explain(labels: tuple[TensorSpec, ...], error: str) -> str:
+            def show(labels: Specs) -> str:
                 batch = self._collator(match, trained, labels).assemble(self.sample)
-                given = as_given_to_a_step(batch.arrays, self._keys(match))
-                return f"{name} failed on a trial batch, {outline(given)}. {error}" + (
-                    "\nIf it takes no label, set labelCol to ''." if self.labels else ""
-                )
+                return outline(as_given_to_a_step(batch.arrays, self._keys(match)))
 
-            return first_that_works(
-                choices, lambda labels: self._try(match, trained, labels, True), explain
-            )
+            attempt = partial(self._try, match, trained, may_ignore=True)
+            advice = "\nIf it takes no label, set labelCol to ''." if self.labels else ""
+            return first_that_works(choices, attempt, name, advice, show)
 
         return inputs.match_step(framework, network, features, self.sample, with_inputs, name)
 
     def _check_bounded(self, match: InputMatch, head: Head, objective: Objective) -> None:
         """Refuse an output that is taken for probabilities, has no sigmoid, and leaves 0 to 1."""
-        outputs = []
-        trial = assemble_inputs(match.inputs, resized(self.sample, match.rows))
         predict = self.framework.predictor(self.framework.copy(self.network), "fp32")
         for factor in _MAGNIFICATIONS:
-            with suppress(Exception), self.builder.seeded():  # It may refuse such rows.
-                outputs.append(predict(map_inputs(partial(_times, factor), trial))[head.key])
-        for values in (each for each in outputs if ((each < -1e-6) | (each > 1 + 1e-6)).any()):
-            raise ConfigError(
-                f"Loss {objective.name} takes probabilities, but the model returns values from "
-                f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}. {objective.link_advice}"
-            )
+            try:
+                with self.builder.seeded():
+                    values = predict(map_inputs(partial(_times, factor), match.batch()))[head.key]
+            except Exception:  # The network may refuse such rows.
+                continue
+            if ((values < -1e-6) | (values > 1 + 1e-6)).any():
+                raise ConfigError(
+                    f"Loss {objective.name} takes probabilities, but the model returns values from "
+                    f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}. {objective.link_advice}"
+                )
 
-    def _outputs(self, specs: tuple[TensorSpec, ...]) -> tuple[InputMatch, list[Head]]:
-        """Find the heads, if the network can be called with these inputs, and each label's."""
+    def _outputs(self, specs: Specs) -> tuple[InputMatch, list[Head]]:
+        """Return the network's outputs for these inputs, and the head that each label trains.
+
+        There may be none, as only the step has to know how to call the network.
+        """
         framework, network = self.framework, self.network
         names = [spec.columns[0].name for spec in specs if len(spec.columns) == 1]
         if len(names) == len(specs) and framework.takes_by_name(network, names):
@@ -197,7 +179,7 @@ class Planner:
                 replace(spec, columns=(replace(spec.columns[0], keyword=name),))
                 for spec, name in zip(specs, names, strict=True)
             )
-        match = InputMatch(specs, (), inputs.SAMPLE_ROWS)
+        match = InputMatch(specs, (), self.sample)
         with suppress(ConfigError, DataError), self.builder.seeded():
             if not self.config.preprocess_is_for_fit:  # Horovod's models call forward alone.
                 is_raw = self.task in ("raw", "auto")
@@ -207,8 +189,8 @@ class Planner:
             match = replace(match, heads=tuple(replace(h, task=self.task) for h in match.heads))
         if not self.labels or len(match.heads) < len(self.labels):
             return match, []
-        heads, trial = _heads_for(self.labels, match.heads), assemble_inputs(specs, self.sample)
-        objectives = framework.objectives(network, self.config, heads, trial)
+        heads = _heads_for(self.labels, match.heads)
+        objectives = framework.objectives(network, self.config, heads, match.batch())
         triples = zip(objectives, heads, self.labels, strict=True)
         return match, [each.attach(head, label, self.task) for each, head, label in triples]
 
@@ -216,13 +198,12 @@ class Planner:
         self,
         match: InputMatch,
         trained: list[Head],
-        labels: tuple[TensorSpec, ...],
+        labels: Specs,
         may_ignore: bool,
         fixed_rows: int | None = None,
     ) -> TrainPlan:
         """Run a step with the labels in this form. `may_ignore` says a loss may skip some."""
-        sample = resized(self.sample, match.rows)
-        float_type = self.framework.float_type(self.network)
+        sample, float_type = match.sample, self.framework.float_type(self.network)
         check_precision(self.config.precision, float_type)
         collator = self._collator(match, trained, labels)
         by_class = None if collator.class_weights is None else (*collator.class_weights.tolist(),)
@@ -272,11 +253,9 @@ class Planner:
         ]
         keys = [column.key for spec in specs for column in spec.columns]
         is_moved = keys != [column.key for column in self.features.columns]
-        return settings + keys * bool(is_moved and framework.parameter_names(network))
+        return settings + keys if is_moved and framework.parameter_names(network) else settings
 
-    def _collator(
-        self, match: InputMatch, trained: list[Head], labels: tuple[TensorSpec, ...]
-    ) -> Collator:
+    def _collator(self, match: InputMatch, trained: list[Head], labels: Specs) -> Collator:
         shapes = shapes_of(self.sample)
         weight = by_class = None
         if self.weight:
@@ -324,18 +303,29 @@ class Planner:
         return self.manifest.ranges[column.key]
 
     def _fixed_rows(self, match: InputMatch) -> int | None:
-        """Return the network's batch size, if it does not take just any."""
+        """Return the network's batch size, if it does not take just any.
+
+        A fit is then refused if any of its batches would have a size that the network fails on.
+        """
+        config, head = self.config, match.heads[0]
 
         def takes(rows: int) -> bool:
-            given = assemble_inputs(match.inputs, resized(self.sample, rows))
             with self.builder.seeded():
-                shapes = inputs.output_shapes(self.framework, self.network, given) or {}
-            return shapes.get(match.heads[0].key) == (rows, *(match.heads[0].shape or ()))
+                shapes = inputs.output_shapes(self.framework, self.network, match.batch(rows))
+            return shapes.get(head.key) == (rows, *(head.shape or ()))
 
-        if match.rows != _usual_rows(self.config) or takes(match.rows + 1):
+        if match.rows != _usual_rows(config) or takes(match.rows + 1):
             return None
-        if self.manifest:
-            _check_batch_sizes(self.config, self.manifest, takes)
+        for held_out, total in self.manifest.totals.items() if self.manifest else ():
+            steps = {min(total.rows, config.batch_size), total.rows % config.batch_size}
+            sizes = {size for rows in steps for size in _micro_batches(rows, config)}
+            if size := next(filterfalse(takes, sizes), None):
+                raise ConfigError(
+                    f"The model takes batches of {match.rows} rows, but not one of {size}, which "
+                    f"{total.rows} {'validation' if held_out else 'training'} rows with batchSize "
+                    f"{config.batch_size} would give it. Make the rows a multiple of batchSize, "
+                    "and that a multiple of numWorkers times accumulationSteps."
+                )
         return match.rows
 
 
@@ -357,23 +347,9 @@ def _usual_rows(config: TrainConfig) -> int:
     return max(_micro_batches(config.batch_size, config))
 
 
-def _check_batch_sizes(
-    config: TrainConfig, manifest: Manifest, takes: Callable[[int], bool]
-) -> None:
-    """Refuse a fit in which any batch has a size that the network does not take."""
-    for side, groups in (("training", manifest.train), ("validation", manifest.validation)):
-        rows = count_rows(groups)
-        for step in {min(rows, config.batch_size), rows % config.batch_size} - {0}:
-            for size in (size for size in _micro_batches(step, config) if not takes(size)):
-                raise ConfigError(
-                    f"The model takes batches of {_usual_rows(config)} rows, but not one of "
-                    f"{size}, which {rows} {side} rows with batchSize {config.batch_size} would "
-                    "give it. Make the rows a multiple of batchSize, and that a multiple of "
-                    "numWorkers times accumulationSteps."
-                )
-
-
 def _micro_batches(step_rows: int, config: TrainConfig) -> set[int]:
+    """List the sizes of the batches that the network gets in a step of so many rows."""
+
     def parts(rows: int, count: int) -> set[int]:
         return {rows // count, -(-rows // count)} - {0}
 

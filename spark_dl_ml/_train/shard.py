@@ -51,7 +51,7 @@ class Shard:
     ) -> None:
         """`total` is that of all ranks' rows, and `tables` are this rank's.
 
-        With `feeds_all` every step has a row for every rank, as a loop that is not ours
+        With `feeds_all` every step has a row for every rank, as Lightning's or a user's loop
         needs. With `prefetches` it calls `preprocess` on a thread, whose random draws mix with the
         step's. `threads` serve only a `preprocess` that is thread-safe. If the shard `is_reread`
         often, the results of `preprocess` are worth keeping.
