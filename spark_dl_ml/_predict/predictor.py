@@ -68,21 +68,17 @@ def open_predictor(
 
     It yields them for one slice of a batch at a time, as a whole batch's outputs may be too large.
     """
-    with ExitStack() as stack:
-        runners = [stack.enter_context(open_runner(m, resources, turn)) for m in scoring.networks]
-        yield partial(_predict_in_slices, scoring, runners)
 
-
-def _predict_in_slices(
-    scoring: ScoringPlan, runners: list[Runner], batches: Iterable[pa.RecordBatch]
-) -> Iterator[list[pa.Array]]:
-    def slices() -> Iterator[pa.RecordBatch]:
+    def in_slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             rows = max(1, min(runner.rows_at_once(batch) for runner in runners))
             yield from (batch.slice(start, rows) for start in range(0, max(1, len(batch)), rows))
 
-    at_once = min(runner.calls_at_once for runner in runners)
-    return in_threads(partial(_predict, scoring, runners), slices(), at_once)
+    with ExitStack() as stack:
+        runners = [stack.enter_context(open_runner(m, resources, turn)) for m in scoring.networks]
+        predict = partial(_predict, scoring, runners)
+        at_once = min(runner.calls_at_once for runner in runners)
+        yield lambda batches: in_threads(predict, in_slices(batches), at_once)
 
 
 def _predict(scoring: ScoringPlan, runners: list[Runner], batch: pa.RecordBatch) -> list[pa.Array]:
@@ -134,8 +130,8 @@ def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarra
             output = output[valid[run.valid]]
             parts.append(head.interpret(output, 0.5, ["probability"]).get("probability", output))
         lengths = np.array([_lengths(part) for part in parts])
-        for row in np.flatnonzero(np.ptp(lengths, axis=0)):
-            widths = sorted(set(lengths[:, row].tolist()))
+        if (differs := np.ptp(lengths, axis=0)).any():
+            widths = sorted(set(lengths[:, differs.argmax()].tolist()))
             raise ConfigError(f"models return {widths} values per row. Make them agree.")
         if any(part.dtype == object for part in parts):
             mean = np.fromiter((np.mean(row, axis=0) for row in zip(*parts, strict=True)), object)
@@ -147,12 +143,13 @@ def _average(runs: list[BatchOutput], valid: np.ndarray) -> dict[Head, np.ndarra
 
 
 def _column(output: OutputColumn, values: Any) -> pa.Array:
-    if output.labels and output.head.task == "multilabel":
-        return list_array(pa.array(output.labels).take(np.nonzero(values)[1]), values.sum(axis=1))
+    if output.head.data_type is not None:  # What `predictStep` returns is in Arrow already.
+        return values
+    if values.dtype == bool:  # A multilabel prediction is a mask over the labels.
+        labels = pa.array(output.labels or np.arange(values.shape[1], dtype=np.float64))
+        return list_array(labels.take(np.nonzero(values)[1]), values.sum(axis=1))
     if output.labels:
         return pa.array(output.labels).take(values.astype(np.int64))
-    if output.head.data_type is not None:
-        return values
     array = _to_arrow(values)
     return array.cast(pa.list_(pa.float64())) if output.head.is_layer else array
 
@@ -171,11 +168,7 @@ def _to_arrow(values: np.ndarray) -> pa.Array:
         return list_array(pa.array(np.concatenate(list(values))), _lengths(values))
     if values.ndim == 1:
         return pa.array(values)
-    if values.dtype == bool:
-        lengths, flat = values.sum(axis=1), np.nonzero(values)[1].astype(np.float64)
-    else:
-        lengths, flat = _lengths(values), values.ravel()
-    return list_array(pa.array(flat), lengths)
+    return list_array(pa.array(values.ravel()), _lengths(values))
 
 
 def _lengths(values: np.ndarray) -> np.ndarray:

@@ -165,7 +165,7 @@ class Runner:
 
     def _predict(self, cleaned: CleanedRows, reasons: Reasons) -> Iterator[Scored]:
         """Yield for each call of the network which cleaned rows it got, and what it returned."""
-        cut = self._way_to_cut(cleaned)
+        cut = self._choose_cut(cleaned)
         batches = (
             (rows, assemble_inputs(self._signature.inputs, arrays))
             for rows, arrays in cut(cleaned, self._batch_size, reasons)
@@ -175,7 +175,7 @@ class Runner:
             reasons.update(renumbered(refused, rows))
             yield from ((rows[part], predicted) for part, predicted in parts)
 
-    def _way_to_cut(self, cleaned: CleanedRows) -> Cut:
+    def _choose_cut(self, cleaned: CleanedRows) -> Cut:
         """Sort rows by length where that saves padding, and pad none where padding would count."""
         batcher, preprocess = self._batcher, self._spec.features.preprocess
         if preprocess is None or not self._signature.inputs:
@@ -184,17 +184,17 @@ class Runner:
             return batcher.unpadded
         if preprocess.is_row_wise:
             return batcher.in_order
-        _, of_each_length = np.unique(row_lengths(cleaned.table), return_index=True)
-        if len(of_each_length) < 2:
+        _, one_per_length = np.unique(row_lengths(cleaned.table), return_index=True)
+        if len(one_per_length) < 2:
             return batcher.in_order
-        # Written text also changes with rounding, so a trial of it would prove nothing.
+        # Rounding alone can change a generated text, so only numbers can be compared.
         if self._spec.step and not self._spec.step.returns_numbers:
             return batcher.by_length
         try:
-            is_seen = self._sees_padding(preprocess, cleaned, of_each_length)
-        except Exception:  # The shortest row may be too short to be alone. Real errors come again.
+            sees_padding = self._sees_padding(preprocess, cleaned, one_per_length)
+        except Exception:  # The shortest row may need padding. A real error will come again.
             return batcher.in_order
-        return batcher.unpadded if is_seen else batcher.by_length
+        return batcher.unpadded if sees_padding else batcher.by_length
 
     def _sees_padding(self, preprocess: Preprocess, cleaned: CleanedRows, rows: np.ndarray) -> bool:
         """Whether the first of `rows`, which ascend in length, scores otherwise if it is padded."""

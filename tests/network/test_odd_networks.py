@@ -59,3 +59,13 @@ def test_an_output_per_token_trains_with_a_loss_of_ones_own(kit, estimator):
     net = estimator(loss, model=kit.per_token(), preprocess=PadSequences(), batchSize=2, epochs=2)
     first, second = net.fit(table(features=SEQUENCES, label=[0] * 6)).history
     assert second["rows"] == first["rows"] == 6
+
+
+@pytest.mark.one_framework
+def test_texts_of_equal_size_get_an_output_for_each_of_their_own_tokens(kit):
+    def tokenize(columns):
+        return PadSequences()([[len(word) for word in t.split()] for t in columns["features"]])
+
+    model = kit.Model(model=kit.per_token(), preprocess=tokenize)
+    scored = model.transform(table([3], features=["ab cd", "a b c", "abc d"]))
+    assert [len(row.prediction) for row in scored.collect()] == [4, 6, 4]
