@@ -127,11 +127,11 @@ class Batcher:
 
 
 def row_lengths(table: pa.Table) -> np.ndarray:
-    """Count the bytes of each row's texts, and the items of its lists."""
+    """Count the bytes of each row's texts and files, and the items of its lists."""
     sizes = np.zeros(len(table), np.int64)
     for column in table.columns:
         if is_list(column.type):
             sizes += pc.list_value_length(column).fill_null(0).to_numpy()
-        elif column.type in (pa.string(), pa.large_string()):
+        elif column.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
             sizes += pc.binary_length(column).fill_null(0).to_numpy()
     return sizes

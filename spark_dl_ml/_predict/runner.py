@@ -1,7 +1,7 @@
 """Runs one network on Arrow batches: the task prepares them, and a `LoadedNetwork` computes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -11,17 +11,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from spark_dl_ml._data.arrays import to_arrays
 from spark_dl_ml._data.cleaning import CleanedRows, Reasons, clean, renumbered
-from spark_dl_ml._data.columns import Arrays, assemble_inputs
+from spark_dl_ml._data.columns import Arrays, Shape, assemble_inputs
 from spark_dl_ml._data.prefetching import prefetch
-from spark_dl_ml._data.preprocessing import Preprocess
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.framework import load_framework
 from spark_dl_ml._network.heads import Head
-from spark_dl_ml._network.inputs import sample_batch, shapes_of
-from spark_dl_ml._predict.batching import Batcher, Cut, row_lengths
+from spark_dl_ml._network.inputs import sample_batch
+from spark_dl_ml._predict.batching import Batcher, Converted, Cut, row_lengths
 from spark_dl_ml._predict.loaded_network import LoadedNetwork, NetworkSpec, Scored, Signature
 from spark_dl_ml._predict.steps import numbers_in
 from spark_dl_ml._storage.lazy_files import Files
@@ -31,6 +29,7 @@ from spark_dl_ml._worker.processes import in_warm_process
 from spark_dl_ml._worker.rank import Resources, nothing, physical_cores
 
 _NO_CLASS = "The network returns NaN, or infinity for several classes, so a row has no class."
+_TRIED_ALONE = 9
 
 
 @dataclass(frozen=True)
@@ -178,30 +177,38 @@ class Runner:
     def _choose_cut(self, cleaned: CleanedRows) -> Cut:
         """Sort rows by length where that saves padding, and pad none where padding would count."""
         batcher, preprocess = self._batcher, self._spec.features.preprocess
-        if preprocess is None or not self._signature.inputs:
+        if preprocess is None or not self._signature.inputs or len(cleaned.table) < 2:
             return batcher.in_order
         if self._signature.per_token or not preprocess.may_pad:
             return batcher.unpadded
-        if preprocess.is_row_wise:
-            return batcher.in_order
-        _, one_per_length = np.unique(row_lengths(cleaned.table), return_index=True)
-        if len(one_per_length) < 2:
+        if preprocess.is_row_wise or all(map(pa.types.is_primitive, cleaned.table.schema.types)):
             return batcher.in_order
         # Rounding alone can change a generated text, so only numbers can be compared.
         if self._spec.step and not self._spec.step.returns_numbers:
             return batcher.by_length
-        try:
-            sees_padding = self._sees_padding(preprocess, cleaned, one_per_length)
-        except Exception:  # The shortest row may need padding. A real error will come again.
-            return batcher.in_order
-        return batcher.unpadded if sees_padding else batcher.by_length
+        singles = self._singles_by_size(cleaned)
+        for place, (row, single) in enumerate(singles[:-1]):
+            longer, _ = singles[(place + len(singles)) // 2]
+            with suppress(Exception):  # The row may be too short. A real error will come again.
+                ((_, pair),) = batcher.in_order(cleaned, 2, Reasons(), np.append(row, longer))
+                return batcher.unpadded if self._sees_padding(single, pair) else batcher.by_length
+        return batcher.in_order
 
-    def _sees_padding(self, preprocess: Preprocess, cleaned: CleanedRows, rows: np.ndarray) -> bool:
-        """Whether the first of `rows`, which ascend in length, scores otherwise if it is padded."""
+    def _singles_by_size(self, cleaned: CleanedRows) -> list[Converted]:
+        """Preprocess a few rows each alone, and return one of each shape, the smallest first.
 
-        def arrays_of(*places: int) -> Arrays:
-            table = cleaned.table.take(rows[list(places)])
-            return preprocess(to_arrays(table, preprocess.columns, cleaned.shapes))
+        A row's stored size only hints at that shape: texts of one size differ in their tokens.
+        """
+        order = np.argsort(row_lengths(cleaned.table), kind="stable")
+        tried = order[np.unique(np.linspace(0, len(order) - 1, _TRIED_ALONE, dtype=int))]
+        by_shape: dict[tuple[Shape, ...], Converted] = {}
+        with suppress(Exception):  # A function may take no single row.
+            for row, arrays in self._batcher.in_order(cleaned, 1, Reasons(), tried):
+                by_shape.setdefault(tuple(each.shape for each in arrays.values()), (row, arrays))
+        return [by_shape[each] for each in sorted(by_shape, key=lambda s: sum(map(prod, s)))]
+
+    def _sees_padding(self, single: Arrays, pair: Arrays) -> bool:
+        """Whether a single row scores otherwise as the first of a pair, in which it is padded."""
 
         def first_output(arrays: Arrays, count: int) -> np.ndarray:
             inputs = assemble_inputs(self._signature.inputs, arrays)
@@ -209,10 +216,6 @@ class Runner:
             firsts = (_by_row(h, predicted[h.key], count)[:1] for h in self._signature.heads)
             return np.concatenate([numbers for each in firsts for numbers in numbers_in(each)])
 
-        # A fairly short neighbour is cheaper, but more bytes need not make more tokens.
-        single, pair = arrays_of(0), arrays_of(0, max(1, len(rows) // 4))
-        if shapes_of(single) == shapes_of(pair):
-            pair = arrays_of(0, -1)
         alone, padded = first_output(single, 1), first_output(pair, 2)
         if alone.shape != padded.shape:
             return True

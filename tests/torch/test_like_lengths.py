@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from spark_dl_ml import Callback, TorchEstimator, TorchModel
+from spark_dl_ml import Callback, InvalidRow, TorchEstimator, TorchModel
 from spark_dl_ml._data.collator import like_lengths as groups_of
 from spark_dl_ml._torch.training import like_lengths
 from spark_dl_ml.models import TextEmbedder
@@ -126,3 +126,27 @@ def test_sequences_lose_their_padding_and_all_of_it_if_the_network_sees_it(sees_
     lengths = np.array(list(map(len, sequences)))
     assert sums.tolist() == (lengths * (1 + sees_padding)).tolist()
     assert seen < 1.15 * lengths.sum()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pytest.param(["ab cd", "a b c"], id="texts of one size"),
+        pytest.param(["a b c", "abcde fghij", "abcdefghijklm"], id="the shortest has most tokens"),
+        pytest.param([b"ab cd", b"a b ccc d"], id="files"),
+        pytest.param(["", "ab cd", "a b ccc d"], id="the shortest is invalid"),
+    ],
+)
+def test_padding_is_found_whatever_the_rows_stored_sizes(rows):
+    class Last(nn.Module):
+        def forward(self, values, mask):
+            return values[:, -1:].float()
+
+    def word_lengths(columns):
+        if not all(map(len, columns["features"])):
+            raise InvalidRow("It is empty.")
+        return PadSequences()([list(map(len, each.split())) for each in columns["features"]])
+
+    model = TorchModel(model=Last(), preprocess=word_lengths, handleInvalid="keep")
+    found = model.predict(pd.DataFrame({"features": rows})).prediction.tolist()
+    assert found == [[len(each.split()[-1])] if each else None for each in rows]
