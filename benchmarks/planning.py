@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from benchmarks.harness import peak_megabytes, report, timed
 from spark_dl_ml._data.manifest import Manifest, RowGroup, count_rows
-from spark_dl_ml._storage import listing
+from spark_dl_ml._storage import dataset
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train import shard_plan
 
@@ -38,7 +38,7 @@ def plan(workers: int, files: int) -> tuple[float, int]:
     parts = [surveyed(range(files * n // TASKS, files * (n + 1) // TASKS)) for n in range(TASKS)]
 
     def driver_and_rank() -> list:
-        listing.data_files(Location.of("/rows", {}), sizes)
+        dataset.data_files(Location.of("/rows", {}), sizes)
         manifest = Manifest.merged((), map(pickle.loads, parts))
         assert count_rows(manifest.train + manifest.validation) == files * 1_000_000
         content = shard_plan.write(manifest, workers, seed=0)

@@ -22,7 +22,7 @@ _ON_SPARK = {
     "HalvingSearchModel": "_ml.search",
     "KerasEstimator": "_keras.stages",
     "KerasModel": "_keras.model",
-    "LightningEstimator": "_torch.lightning.stages",
+    "LightningEstimator": "_torch.stages",
     "TorchEstimator": "_torch.stages",
     "TorchModel": "_torch.model",
     "doctor": "_ml.doctor",

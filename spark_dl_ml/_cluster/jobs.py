@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from spark_dl_ml._cluster import context, heartbeat, results, versions
+from spark_dl_ml._cluster import context, results, versions
 from spark_dl_ml._cluster.results import Failure, root_cause
 from spark_dl_ml._errors import Cancelled, ConfigError, DataError, PeerLost
 from spark_dl_ml._storage import lazy_files
@@ -70,7 +70,7 @@ def run(
         try:
             with (
                 channel.listen(context.driver_host(spark), monitor.receive) as address,
-                heartbeat.every_second(monitor.poll),
+                channel.every_second(monitor.poll),
             ):
                 route = results.THROUGH_SPARK
                 if timeout:  # Only ranks have one, and only they return weights.
@@ -143,7 +143,7 @@ class _JobMonitor:
     _uploads: results.Uploads
 
     def __post_init__(self) -> None:
-        self._heartbeats = heartbeat.HeartbeatMonitor(self._timeout)
+        self._heartbeats = channel.HeartbeatMonitor(self._timeout)
         self._deadline = math.inf
         self.failures: list[Failure] = []
 
@@ -195,7 +195,7 @@ def _run_task(
     partition, is_retry = in_spark.partitionId(), in_spark.attemptNumber() > 0
     with closing(channel.Sender(plan.address)) as sender, ExitStack() as stack:
         if plan.sends_heartbeats and not is_retry:
-            stack.enter_context(heartbeat.beating(sender.send, partition))
+            stack.enter_context(channel.beating(sender.send, partition))
         task = Task(batches, partition, sender, plan.route, in_spark.taskAttemptId(), is_retry)
         try:
             pickled = plan.route.pack(plan.work(task))

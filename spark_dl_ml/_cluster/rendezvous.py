@@ -19,12 +19,11 @@ from typing import Any, Generic, TypeVar
 
 from pyspark import BarrierTaskContext
 
-from spark_dl_ml._cluster import heartbeat
 from spark_dl_ml._cluster.jobs import Task
 from spark_dl_ml._cluster.placement import Placement
 from spark_dl_ml._cluster.results import CRASHED
 from spark_dl_ml._errors import ConfigError, PeerLost, warn
-from spark_dl_ml._worker import gpus
+from spark_dl_ml._worker import channel, gpus
 from spark_dl_ml._worker.channel import Message, Receiver, Sender
 from spark_dl_ml._worker.rank import Rank, Resources, choose_address, physical_cores
 
@@ -55,7 +54,7 @@ class RankTask(Generic[T]):
         """Run `main`, and return its result and warnings."""
         if task.is_retry:  # Spark would restart this rank alone. The fit restarts them all.
             if self.is_speculating:
-                heartbeat.wait_to_be_killed(task.driver.send, task.partition)
+                channel.wait_to_be_killed(task.driver.send, task.partition)
             raise PeerLost(CRASHED)
         task.route.check(self.result_bytes)
         warned: list[Message] = []

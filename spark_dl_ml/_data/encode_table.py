@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from spark_dl_ml._data import table_formats as formats
-from spark_dl_ml._data import table_spellings as spellings
+from spark_dl_ml._data import table_formats as spellings
 from spark_dl_ml._data.preprocessing import Preprocessor
 from spark_dl_ml._data.table_text import AsText
 from spark_dl_ml._errors import ConfigError, DataError, InvalidRows

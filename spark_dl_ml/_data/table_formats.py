@@ -6,9 +6,11 @@ The exception is a lone point, which is a decimal point unless the column holds 
 """
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import compress
 from typing import Any
 
@@ -17,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_dl_ml._data.table_spellings import folded
+from spark_dl_ml._data.profile import LONGEST_CELL
 from spark_dl_ml._errors import DataError, InvalidRows
 
 _POINT, COMMA, WHOLE = "decimal point", "decimal comma", "whole"
@@ -46,6 +48,18 @@ _FORMATTED = re.compile(
     rf"|.{{0,4}}{_CURRENCY.pattern} ?\d.{{0,20}}|.{{0,20}}\d ?({_CURRENCY.pattern}|%).{{0,2}}"
 )
 _OR_CATEGORIES = "Or, if they are codes, name the column in categoricalCols."
+
+FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1) | dict.fromkeys(
+    ("false", "f", "no", "n", "0"), 0
+)
+
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"}
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d{1,3})?")
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
+# A second spelling is a category of its own from so many rows, and this share of the first one's.
+_OFTEN_ROWS = 20
+_OFTEN_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -290,3 +304,48 @@ def _matching(texts: pa.Array, pattern: str) -> pa.Array:
 
 def _to_numpy(values: pa.Array) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
+
+
+def tidy(cell: Any) -> str | None:
+    """Remove the differences that nobody can see: in spaces, and in how accents are composed."""
+    if cell is None:
+        return None
+    text = str(cell)[:LONGEST_CELL].translate(_INVISIBLE)
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def folded(cell: Any) -> str | None:
+    """Also remove the case, the typography and a final period. None for a null, however spelled."""
+    text = unicodedata.normalize("NFKC", tidy(cell) or "").casefold()
+    text = text.translate(_TYPOGRAPHY).removesuffix(".")
+    return None if text in _MISSING else text
+
+
+def meaning(cell: Any, as_flag: bool) -> str | Decimal | None:
+    """Also undo what spreadsheets and pandas do to a cell: `007` becomes 7, and `None` a null."""
+    if (text := folded(cell)) is None or text == "none":
+        return None
+    if as_flag and text in FLAGS:
+        return Decimal(FLAGS[text])
+    return Decimal(text) if _NUMBER.fullmatch(text) else text
+
+
+def are_flags(values: Iterable[Any]) -> bool:
+    """Whether the categories say yes or no, with at most a "maybe" beside both."""
+    words = set(filter(None, map(folded, values)))
+    said, others = {FLAGS[word] for word in words & FLAGS.keys()}, words - FLAGS.keys()
+    return bool(said) and len(others) < len(said)
+
+
+def merge_spellings(counts: Mapping[str | None, int]) -> dict[str | None, int]:
+    """Count each category's rows under its commonest spelling."""
+    for key in (tidy, folded):
+        commonest: dict[str | None, str | None] = {}
+        totals: dict[str | None, int] = {}
+        for value, rows in sorted(counts.items(), key=lambda pair: -pair[1]):
+            first = commonest.setdefault(key(value), value)
+            is_often = key is folded and rows >= max(_OFTEN_ROWS, _OFTEN_SHARE * counts[first])
+            kept = value if is_often else first
+            totals[kept] = totals.get(kept, 0) + rows
+        counts = totals
+    return totals

@@ -15,8 +15,16 @@ from spark_dl_ml._data.columns import Arrays, Column
 from spark_dl_ml._data.encode_table import TIMES, AsCategories, AsNumbers, Encoding, standardize
 from spark_dl_ml._data.manifest import Manifest, ValueRange, count_rows
 from spark_dl_ml._data.profile import MOST_CATEGORIES
-from spark_dl_ml._data.table_formats import WHOLE, Content, content_of, is_blank, read, to_numbers
-from spark_dl_ml._data.table_spellings import folded, merge_spellings
+from spark_dl_ml._data.table_formats import (
+    WHOLE,
+    Content,
+    content_of,
+    folded,
+    is_blank,
+    merge_spellings,
+    read,
+    to_numbers,
+)
 from spark_dl_ml._data.table_text import AsText, holds_sentences
 from spark_dl_ml._errors import DataError
 

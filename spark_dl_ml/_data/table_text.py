@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from spark_dl_ml._data.table_spellings import folded
+from spark_dl_ml._data.table_formats import folded
 
 _Cells = Sequence[str | None]
 

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from spark_dl_ml._network.framework import Device
-from spark_dl_ml._network.links import Activations
+from spark_dl_ml._network.heads import Activations
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 

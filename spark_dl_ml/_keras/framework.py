@@ -9,7 +9,7 @@ import keras
 
 from spark_dl_ml._data.collator import as_one_value
 from spark_dl_ml._data.columns import Inputs
-from spark_dl_ml._keras import forward, internals, packing, scoring, subclasses
+from spark_dl_ml._keras import forward, internals, packing, subclasses
 from spark_dl_ml._keras.backend import ON_TENSORFLOW, backend, on_cpu, on_device_of
 from spark_dl_ml._network.framework import DeclaredInput, Framework, Predict
 from spark_dl_ml._network.ignored import own_methods
@@ -29,8 +29,8 @@ class Keras(Framework):
     restore = staticmethod(packing.restore)
     as_scored = staticmethod(forward.as_scored)
     probe = staticmethod(forward.probe)
-    cut_at = staticmethod(scoring.cut_at)
-    export_onnx = staticmethod(scoring.export_onnx)
+    cut_at = staticmethod(forward.cut_at)
+    export_onnx = staticmethod(forward.export_onnx)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Model)

@@ -11,8 +11,7 @@ import tensorflow as tf
 from spark_dl_ml._errors import DataError, warn
 from spark_dl_ml._keras import internals
 from spark_dl_ml._keras.backend import Backend, on_device_of
-from spark_dl_ml._network.heads import Link
-from spark_dl_ml._network.links import Activations
+from spark_dl_ml._network.heads import Activations, Link
 
 _LINKS: dict[str, Link] = {
     "Sigmoid": "probabilities",

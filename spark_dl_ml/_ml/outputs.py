@@ -1,4 +1,4 @@
-"""Which columns a Model adds, as its Params and its heads say."""
+"""Which columns a Model adds, as its Params and heads say, and which Params have no effect."""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ import pyarrow as pa
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
-from spark_dl_ml._errors import ConfigError
+from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._frames import spark_types
+from spark_dl_ml._ml.params.auto_param import HasParams
 from spark_dl_ml._ml.params.groups import OutputParams, PredictStepParams
 from spark_dl_ml._network.framework import Framework
 from spark_dl_ml._network.heads import UNNAMED, Head, prefix, typed_heads
@@ -97,3 +98,36 @@ def fields_of(ddl: str) -> list[tuple[str, pa.DataType]]:
         is_bare = each.name == "value" and len(fields) == 1 and not re.match(r"\W*value", ddl)
         result.append((UNNAMED if is_bare else each.name, data_type))
     return result
+
+
+def warn_of_output_params(params: OutputParams, heads: Sequence[Head]) -> None:
+    tasks = ", ".join(sorted({repr(head.task) for head in heads}))
+    if not any("probability" in head.roles for head in heads):
+        named = [
+            name for name in ("probabilityCol", "rawPredictionCol") if params.getOrDefault(name)
+        ]
+        warn_if_set(
+            params, [*named, "thresholds"], f"for task {tasks}. Set task, if the output is classes"
+        )
+    if heads and not heads[0].classes:
+        warn_if_set(params, ["labelIndexCol"], "for a model that has no labels")
+    if heads and not heads[0].labels and params.getPredictedLabelCol():
+        warn_if_set(params, ["predictedLabelCol"], "for a model that has no labels")
+    if params.getHandleInvalid() != "keep":
+        warn_if_set(params, ["errorCol"], "unless handleInvalid is 'keep'")
+    if params.getPredictionCol() and all(
+        h.data_type is not None and h.key != UNNAMED for h in heads
+    ):
+        warn_if_set(params, ["predictionCol"], "where outputSchema names the columns")
+    if not any(head.uses_threshold for head in heads):
+        warn_if_set(
+            params,
+            ["threshold"],
+            f"for this output of task {tasks}: it is for two classes, or multilabel",
+        )
+
+
+def warn_if_set(params: HasParams, names: Sequence[str], reason: str) -> None:
+    for name in filter(params.hasParam, names):
+        if params.isSet(name) and params.getOrDefault(name) != params._defaults()[name]:
+            warn(f"{name} does nothing {reason}.", stacklevel=3)

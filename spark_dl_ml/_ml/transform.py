@@ -10,11 +10,10 @@ from spark_dl_ml._cluster import broadcast, context, executors
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._frames.spark_types import by_name
 from spark_dl_ml._log import log
-from spark_dl_ml._ml import udf
+from spark_dl_ml._ml import outputs, udf
 from spark_dl_ml._ml.model_state import ModelState
 from spark_dl_ml._ml.network_spec import network_spec
 from spark_dl_ml._ml.outputs import plan_scoring
-from spark_dl_ml._ml.params import unused
 from spark_dl_ml._ml.params.groups import OutputParams
 from spark_dl_ml._network.framework import PackedNetwork
 from spark_dl_ml._network.heads import Head, check_alike
@@ -52,7 +51,7 @@ def plan_for_tasks(
         for index, model in enumerate(models)
     ]
     check_alike([spec.heads for spec in networks])
-    unused.warn_of_output_params(params, networks[0].heads)
+    outputs.warn_of_output_params(params, networks[0].heads)
     return plan_scoring(networks, params)
 
 

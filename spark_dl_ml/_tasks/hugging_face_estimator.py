@@ -15,11 +15,11 @@ from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._log import log
 from spark_dl_ml._ml.fit.fit import Fit
 from spark_dl_ml._ml.fit.sources import Source
+from spark_dl_ml._ml.outputs import warn_if_set
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import EpochParams, LabelParams, StepParams, TorchParams
-from spark_dl_ml._ml.params.unused import warn_if_set
 from spark_dl_ml._tasks.base import TaskEstimator
 from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams, preprocess_for
 from spark_dl_ml._tasks.hugging_face_model import HuggingFaceModel, HuggingFaceParams, head_of

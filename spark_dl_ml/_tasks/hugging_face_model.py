@@ -8,11 +8,11 @@ import pyarrow as pa
 from spark_dl_ml._data import images
 from spark_dl_ml._errors import ConfigError, DataError
 from spark_dl_ml._frames.schema import Schema
+from spark_dl_ml._ml.outputs import warn_if_set
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._ml.params.groups import FeatureParams, ModelOnlyParams, OutputParams
-from spark_dl_ml._ml.params.unused import warn_if_set
 from spark_dl_ml._network.heads import UNNAMED, Head, typed_heads
 from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams
 from spark_dl_ml._tasks.pretrained import (

@@ -12,11 +12,10 @@ from spark_dl_ml._data import answers
 from spark_dl_ml._dependencies import require
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames.schema import Schema
-from spark_dl_ml._ml.outputs import fields_of
+from spark_dl_ml._ml.outputs import fields_of, warn_if_set
 from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
-from spark_dl_ml._ml.params.unused import warn_if_set
 from spark_dl_ml._network.heads import UNNAMED, typed_heads
 from spark_dl_ml._tasks.by_name import Loaded, ModelByName, PretrainedParams
 from spark_dl_ml._tasks.pretrained import GENERATE

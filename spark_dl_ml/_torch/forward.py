@@ -14,8 +14,7 @@ from torch import nn
 from spark_dl_ml._data.collator import Batch, as_one_value
 from spark_dl_ml._data.columns import Inputs, Shape, map_inputs
 from spark_dl_ml._errors import ConfigError
-from spark_dl_ml._network.heads import Link
-from spark_dl_ml._network.links import Activations, link_of
+from spark_dl_ml._network.heads import Activations, Link, link_of
 from spark_dl_ml._predict.steps import without_tensors
 from spark_dl_ml._torch import internals, packing, process
 from spark_dl_ml._torch.rollback import rolled_back

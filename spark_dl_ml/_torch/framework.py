@@ -10,7 +10,7 @@ from spark_dl_ml._network.ignored import own_methods
 from spark_dl_ml._network.pickling import CODE_FILE
 from spark_dl_ml._predict.onnx import Int8Predictor
 from spark_dl_ml._storage.lazy_files import Files
-from spark_dl_ml._torch import captured, channels_last, forward, packing, process
+from spark_dl_ml._torch import channels_last, forward, packing, process
 from spark_dl_ml._torch.scoring import exporting, layers, lightning_hooks
 
 
@@ -34,8 +34,8 @@ class Torch(Framework):
     parameter_names = staticmethod(forward.parameter_names)
     takes_by_name = staticmethod(forward.takes_by_name)
     export_onnx = staticmethod(exporting.export_onnx)
-    adopt = staticmethod(captured.adopt)
-    declared_rows = staticmethod(captured.declared_rows)
+    adopt = staticmethod(packing.adopt)
+    declared_rows = staticmethod(packing.declared_rows)
 
     def is_network(self, candidate: object) -> bool:
         return isinstance(candidate, nn.Module)

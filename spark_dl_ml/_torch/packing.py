@@ -2,13 +2,14 @@
 
 import copy
 import copyreg
+import io
 import json
 import pickle
 from collections.abc import Callable
 from typing import IO, Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
@@ -16,11 +17,13 @@ from torch.overrides import TorchFunctionMode
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._network import pickling
 from spark_dl_ml._storage.lazy_files import Content, Files
-from spark_dl_ml._torch import captured, internals, weight_files
+from spark_dl_ml._torch import internals, weight_files
 
 T = TypeVar("T")
 
 _UNCHANGED = "unchanged.json"
+
+_FIXED_ROWS = "fixed_batch_size"
 
 
 def pack(network: nn.Module | None, extras: dict[str, Any]) -> Files:
@@ -96,7 +99,7 @@ def restore(network: nn.Module, files: Files) -> None:
 def duplicate(network: nn.Module) -> nn.Module:
     _refuse_bitsandbytes(network)
     # On a GPU, so may its closures and plain attributes be.
-    if torch.cuda.is_initialized() or any(map(captured.is_captured, network.modules())):
+    if torch.cuda.is_initialized() or any(map(is_captured, network.modules())):
         return cast(nn.Module, unpack(pack(network, {}))[0]).cpu()
     # The buffers of a lazy BatchNorm refuse to be deep-copied.
     memo = {
@@ -175,7 +178,7 @@ class TorchPickler(pickling.Pickler):
             return object.__new__, (type(value),), vars(value)
         if isinstance(value, nn.Module) and (clean := internals.without_output_capture(value)):
             return copyreg.__newobj__, (type(value),), clean  # type: ignore[attr-defined]
-        return reduce_on_cpu(value) or captured.reduce(value) or super().reducer_override(value)
+        return reduce_on_cpu(value) or _reduce_captured(value) or super().reducer_override(value)
 
 
 class _TorchUnpickler(pickling.Unpickler):
@@ -188,3 +191,54 @@ class _TorchUnpickler(pickling.Unpickler):
         if is_parameter and not isinstance(self._weights[name], nn.Parameter):
             self._weights[name] = nn.Parameter(self._weights[name], requires_grad)
         return self._weights[name]
+
+
+def adopt(model: Any) -> Any:
+    return model.module() if isinstance(model, torch.export.ExportedProgram) else model
+
+
+def is_captured(module: object) -> bool:
+    """Whether TorchScript or `torch.export` has made it."""
+    return isinstance(module, torch.jit.ScriptModule) or _is_exported(module)
+
+
+def declared_rows(network: nn.Module) -> int | None:
+    return getattr(_plain_graph(network) if _is_exported(network) else network, _FIXED_ROWS, None)
+
+
+def _reduce_captured(value: Any) -> Any:
+    """Say how to pickle a captured network, which pickle refuses. Else None."""
+    if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        torch.jit.save(value, archive := io.BytesIO())
+        archive.seek(0)
+        return torch.jit.load, (archive, "cpu")
+    if _is_exported(value):
+        return _plain_graph(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return None
+
+
+def _is_exported(module: object) -> bool:
+    return isinstance(module, fx.GraphModule) and hasattr(module, "range_constraints")
+
+
+def _plain_graph(exported: Any) -> fx.GraphModule:
+    """Rebuild an exported program: with its weights, no modes, and asserts of its fixed sizes."""
+    graph, copies, rows = fx.Graph(), dict[fx.Node, fx.Node](), None
+    inputs = exported.graph.find_nodes(op="placeholder")
+    copies |= {node: graph.placeholder(node.name) for node in inputs}
+    for node in inputs:
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(size, int):
+                found: Any = fx.Proxy(copies[node]).size(axis)
+                problem = f"The exported program takes size {size} on axis {axis} of {node.name}."
+                graph.call_function(internals.graph_assert(), ((found == size).node, problem))
+                rows = size if axis == 0 else rows
+    for node in exported.graph.nodes:
+        if node.op == "output":
+            flat = fx.map_arg(node.args[0], copies.__getitem__)
+            graph.output(internals.as_returned(exported, list(flat)))
+        elif node.op != "placeholder" and node.target != "_guards_fn":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    plain = fx.GraphModule(exported, graph)
+    vars(plain)[_FIXED_ROWS] = rows
+    return plain

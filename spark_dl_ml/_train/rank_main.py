@@ -6,10 +6,9 @@ from functools import partial
 from spark_dl_ml._data.sharding import check_all_get_rows
 from spark_dl_ml._errors import ConfigError, TrainingError
 from spark_dl_ml._train.config import SPLIT_NEEDS_OWN_GPUS
-from spark_dl_ml._train.epochs import EpochLoop
+from spark_dl_ml._train.epochs import Checkpointer, EpochLoop
 from spark_dl_ml._train.framework import TrainingFramework, load_training
 from spark_dl_ml._train.job import TrainJob, TrainResult
-from spark_dl_ml._train.progress import Checkpointer
 from spark_dl_ml._train.shard import Shard
 from spark_dl_ml._train.shard_plan import ShardReader
 from spark_dl_ml._train.trainer import Trainer, TrainSetup

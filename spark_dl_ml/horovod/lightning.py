@@ -10,7 +10,7 @@ from spark_dl_ml._ml.params import converters as to
 from spark_dl_ml._ml.params import stubs
 from spark_dl_ml._ml.params.auto_param import AutoParam
 from spark_dl_ml._network.framework import load_framework
-from spark_dl_ml._torch.lightning.stages import LightningEstimator
+from spark_dl_ml._torch.stages import LightningEstimator
 from spark_dl_ml._train.trainer import EpochRecord, quality_metrics
 from spark_dl_ml.horovod import _estimators, _models
 from spark_dl_ml.horovod._params import ONLY_KEEPS_THE_BEST, IgnoredParam, without_batch_axis

@@ -10,8 +10,7 @@ from spark_dl_ml.models._pretrained import ImageEmbedder, OneLogit, TextEmbedder
 from spark_dl_ml.models._quantiles import Quantiles
 from spark_dl_ml.models._series_ensemble import SeriesEnsemble
 from spark_dl_ml.models._sized import MLP, Forecaster, NeuralCF, TabularNet
-from spark_dl_ml.models._table import TabularEnsemble, TabularRanges
-from spark_dl_ml.models._table_outputs import TabularOutputs
+from spark_dl_ml.models._table import TabularEnsemble, TabularOutputs, TabularRanges
 
 __all__ = [
     "MLP",

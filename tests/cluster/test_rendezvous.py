@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from spark_dl_ml import ConfigError
-from spark_dl_ml._cluster import heartbeat
 from spark_dl_ml._cluster.rendezvous import AtDriver, Coordinator
+from spark_dl_ml._worker import channel
 from spark_dl_ml._worker.channel import Sender, listen
 
 
@@ -65,8 +65,8 @@ def test_a_warning_is_raised_once_whether_it_was_sent_or_returned(recwarn):
 @pytest.mark.parametrize(("first_beats", "expected"), [(True, None), (False, (0, 15))])
 def test_a_copy_counts_as_a_retry_once_the_first_is_silent(monkeypatch, first_beats, expected):
     now = 0
-    monkeypatch.setattr(heartbeat.time, "monotonic", lambda: now)
-    monitor, found = heartbeat.HeartbeatMonitor(600), None
+    monkeypatch.setattr(channel.time, "monotonic", lambda: now)
+    monitor, found = channel.HeartbeatMonitor(600), None
     for now in range(20):
         if first_beats or not now:
             monitor.receive({"heartbeat": 0, "last": False})

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spark_dl_ml import DataError
-from spark_dl_ml._storage.listing import data_files, expand_glob, list_files
+from spark_dl_ml._storage.dataset import data_files, expand_glob, list_files
 from spark_dl_ml._storage.locations import Location
 
 

@@ -9,7 +9,7 @@ import keras
 
 from spark_dl_ml._keras import custom_objects, internals, packing, subclasses
 from spark_dl_ml._keras.forward import flatten_with_path, to_numpy
-from spark_dl_ml._keras.optimizer_spec import KerasOptimizerSpec
+from spark_dl_ml._keras.packing import KerasOptimizerSpec
 from spark_dl_ml._train.fingerprints import attributes
 
 # In a config, these differ from one process to the next, or only say how weights start.

@@ -8,7 +8,7 @@ from keras.optimizers.schedules import CosineDecay, LearningRateSchedule, Polyno
 
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._keras import internals
-from spark_dl_ml._keras.optimizer_spec import KerasOptimizerSpec
+from spark_dl_ml._keras.packing import KerasOptimizerSpec
 from spark_dl_ml._network.builder import check_keywords
 from spark_dl_ml._train.config import TrainConfig
 from spark_dl_ml._train.trainer import TrainSetup

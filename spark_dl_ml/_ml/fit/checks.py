@@ -6,9 +6,8 @@ from dataclasses import replace
 from spark_dl_ml._errors import ConfigError, DataError, warn
 from spark_dl_ml._frames.schema import Schema
 from spark_dl_ml._ml.fit.sources import Source
-from spark_dl_ml._ml.outputs import output_columns
+from spark_dl_ml._ml.outputs import output_columns, warn_if_set, warn_of_output_params
 from spark_dl_ml._ml.params.groups import EstimatorParams
-from spark_dl_ml._ml.params.unused import warn_if_set, warn_of_output_params
 from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.inputs import dummy_batch, sample_batch
 from spark_dl_ml._predict.steps import PredictStep

@@ -23,10 +23,9 @@ from spark_dl_ml._network.features import Features
 from spark_dl_ml._network.hugging_face import MADE_LABELS
 from spark_dl_ml._storage.locations import Location
 from spark_dl_ml._train.config import Parallelism, TrainConfig
-from spark_dl_ml._train.dry_run import DryRun
+from spark_dl_ml._train.dry_run import DryRun, Targets
 from spark_dl_ml._train.framework import TrainingFramework
 from spark_dl_ml._train.sizing import NetworkBuilder
-from spark_dl_ml._train.targets import Targets
 
 
 def dry_run_of(params: EstimatorParams, framework: TrainingFramework, source: Source) -> DryRun:

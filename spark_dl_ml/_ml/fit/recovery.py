@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from spark_dl_ml._cluster import heartbeat
 from spark_dl_ml._data.manifest import Manifest
 from spark_dl_ml._errors import ConfigError, warn
 from spark_dl_ml._log import log
@@ -17,6 +16,7 @@ from spark_dl_ml._storage.store import FileStore
 from spark_dl_ml._train.checkpoints import CheckpointFolder
 from spark_dl_ml._train.job import TrainJob
 from spark_dl_ml._train.planner import TrainPlan
+from spark_dl_ml._worker import channel
 
 # From its launch until its model is made, a fit has a file of this name at checkpointPath, followed
 # by the fingerprint of its starting weights and by its trial.
@@ -122,7 +122,7 @@ def lease(store: FileStore) -> Iterator[None]:
     earlier = leases()
     try:
         renew()
-        with heartbeat.every_second(renew):
+        with channel.every_second(renew):
             # Of two fits that start at the same moment, the one with the lower name goes first.
             _wait_out(store, sorted(earlier | {each for each in leases() if each < name}))
             yield

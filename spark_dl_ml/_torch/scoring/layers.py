@@ -7,7 +7,7 @@ from torch import nn
 
 from spark_dl_ml._errors import ConfigError, suggest
 from spark_dl_ml._torch import internals
-from spark_dl_ml._torch.captured import is_captured
+from spark_dl_ml._torch.packing import is_captured
 
 
 def cut_at(network: nn.Module, name: str) -> nn.Module:

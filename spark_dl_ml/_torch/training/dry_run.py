@@ -22,11 +22,10 @@ from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._torch.scoring import lightning_hooks
 from spark_dl_ml._torch.training import like_lengths, strategies
 from spark_dl_ml._torch.training.buffers import allowing_single_row
-from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses
+from spark_dl_ml._torch.training.criterion import Criterion, LabelLosses, attach_loss_parameters
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.inspection import leaves, only_the_graph
 from spark_dl_ml._torch.training.loss_tracker import TorchLossTracker
-from spark_dl_ml._torch.training.losses import attach_loss_parameters
 from spark_dl_ml._torch.training.optimizers import shadowed_params
 from spark_dl_ml._torch.training.strategies import activation_checkpointing
 from spark_dl_ml._torch.training.trainer import augment

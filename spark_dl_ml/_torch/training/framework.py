@@ -23,8 +23,8 @@ from spark_dl_ml._torch.training import (
     spilling,
     state,
 )
+from spark_dl_ml._torch.training.criterion import HeadLoss, refuse_model_parameters
 from spark_dl_ml._torch.training.group import connect
-from spark_dl_ml._torch.training.losses import HeadLoss, refuse_model_parameters
 from spark_dl_ml._torch.training.metrics import check_metric
 from spark_dl_ml._torch.training.optimizers import describe_optimizer
 from spark_dl_ml._torch.training.trainer import TorchTrainer

@@ -1,6 +1,6 @@
-"""What a network shows of itself: its autograd graph, whose code it runs, and its arithmetic."""
+"""What a network shows of itself: its blocks, its autograd graph, its code and its arithmetic."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -84,3 +84,40 @@ def multiply_adds(network: nn.Module, inputs: Inputs) -> list[int]:
 
 def _is_matrix(weight: nn.Parameter) -> bool:
     return not nn.parameter.is_lazy(weight) and weight.ndim > 1
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def stacks(module: nn.Module) -> Iterator[nn.ModuleList | nn.Sequential]:
+    """Yield the outermost containers with several layers."""
+    if isinstance(module, nn.ModuleList | nn.Sequential) and sum(map(has_weights, module)) > 1:
+        yield module
+    else:
+        for child in module.children():
+            yield from stacks(child)
+
+
+def entries(stack: nn.Module) -> Iterator[nn.Module]:
+    """Yield a container's entries that can be called, also from the lists within it."""
+    for entry in stack.children():
+        if isinstance(entry, nn.ModuleList | nn.ModuleDict):
+            yield from entries(entry)
+        elif type(entry).forward is not nn.Module.forward:
+            yield entry
+
+
+def blocks(stack: nn.Module) -> Iterator[nn.Module]:
+    return filter(has_weights, entries(stack))
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Callable[[], None]:
+    """Give one module another `forward`, and return the function that undoes it."""
+    own, vars(module)["forward"] = vars(module).get("forward"), forward
+
+    def undo() -> None:
+        del vars(module)["forward"]
+        vars(module).update({"forward": own} if own else {})
+
+    return undo

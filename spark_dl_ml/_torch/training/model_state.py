@@ -12,7 +12,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._storage.lazy_files import Files
 from spark_dl_ml._torch import packing
 from spark_dl_ml._torch.forward import HALF_TYPES
-from spark_dl_ml._torch.training import losses, state, strategies
+from spark_dl_ml._torch.training import criterion, state, strategies
 from spark_dl_ml._torch.training.group import Group
 from spark_dl_ml._torch.training.optimizers import Schedule, factors_by_name
 from spark_dl_ml._torch.training.strategies import activation_checkpointing
@@ -43,7 +43,7 @@ class TrainedModel:
     def _prepare(self) -> ExitStack:
         """Change the network before a strategy splits it, and return what undoes the changes."""
         network, undo = self.network, ExitStack()
-        undo.callback(losses.attach_loss_parameters(network, self._config))
+        undo.callback(criterion.attach_loss_parameters(network, self._config))
         packing.move_loose_tensors(network, self._group.device)
         for name, factor in factors_by_name(self._config.rate_factors, network).items():
             if not factor and (parameter := network.get_parameter(name)).requires_grad:

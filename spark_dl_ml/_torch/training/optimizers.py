@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from spark_dl_ml._errors import ConfigError, suggest, summarize
 from spark_dl_ml._network import ignored
 from spark_dl_ml._network.builder import check_keywords
-from spark_dl_ml._torch.training.losses import loss_parameters
+from spark_dl_ml._torch.training.criterion import loss_parameters
 from spark_dl_ml._train.config import TrainConfig
 
 _NAMED = {

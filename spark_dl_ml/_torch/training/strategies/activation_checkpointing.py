@@ -13,12 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._torch.training.buffers import discarding_statistics
-from spark_dl_ml._torch.training.strategies.blocks import (
-    blocks,
-    has_weights,
-    replace_forward,
-    stacks,
-)
+from spark_dl_ml._torch.training.inspection import blocks, has_weights, replace_forward, stacks
 
 
 def plan(network: nn.Module) -> dict[nn.Module, Callable[..., Any]]:

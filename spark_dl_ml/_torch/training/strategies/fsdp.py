@@ -18,7 +18,7 @@ from spark_dl_ml._torch.rollback import rolled_back
 from spark_dl_ml._torch.training import state
 from spark_dl_ml._torch.training.gradients import Gradients
 from spark_dl_ml._torch.training.group import Group
-from spark_dl_ml._torch.training.strategies.blocks import blocks, stacks
+from spark_dl_ml._torch.training.inspection import blocks, stacks
 from spark_dl_ml._torch.training.strategies.ddp import TrialStep
 from spark_dl_ml._torch.training.strategies.split import (
     DTensorStrategy,

@@ -14,9 +14,14 @@ from torch import Tensor, nn
 
 from spark_dl_ml._errors import ConfigError, summarize
 from spark_dl_ml._torch.rollback import rolled_back, snapshot
-from spark_dl_ml._torch.training.inspection import leaves, only_the_graph
+from spark_dl_ml._torch.training.inspection import (
+    entries,
+    has_weights,
+    leaves,
+    only_the_graph,
+    stacks,
+)
 from spark_dl_ml._torch.training.strategies import pipeline_stage
-from spark_dl_ml._torch.training.strategies.blocks import entries, has_weights, stacks
 from spark_dl_ml._torch.training.strategies.pipeline_stage import (
     Cuts,
     Stage,

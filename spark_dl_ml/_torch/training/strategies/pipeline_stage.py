@@ -19,7 +19,7 @@ from spark_dl_ml._errors import ConfigError
 from spark_dl_ml._network.seeds import seed_python
 from spark_dl_ml._torch import internals, rollback
 from spark_dl_ml._torch.training import state
-from spark_dl_ml._torch.training.strategies.blocks import replace_forward
+from spark_dl_ml._torch.training.inspection import replace_forward
 
 T = TypeVar("T")
 
