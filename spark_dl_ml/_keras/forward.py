@@ -217,13 +217,13 @@ def walk(nest: Any) -> list[tuple[tuple[Any, ...], Any]]:
 
 @on_cpu()
 def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
-    def call(*tensors: Any, **by_keyword: Any) -> dict[str, Any]:
+    def outputs(*tensors: Any, **by_keyword: Any) -> dict[str, Any]:
         return by_key(network, call(network, by_keyword or tensors))
 
     if not ON_TENSORFLOW:
         from spark_dl_ml._torch.scoring import exporting
 
-        return exporting.export_onnx(network, inputs, path, call)
+        return exporting.export_onnx(network, inputs, path, outputs)
     require("tf2onnx", "Exporting a Keras model on TensorFlow")
     import tensorflow as tf
     import tf2onnx
@@ -240,7 +240,7 @@ def export_onnx(network: keras.Model, inputs: Inputs, path: str) -> None:
     @tf.function(autograph=False)
     def function(*tensors: Any) -> dict[str, Any]:
         by_keyword = dict(zip(inputs, tensors, strict=True)) if isinstance(inputs, dict) else {}
-        return {f"output_{key}": value for key, value in call(*tensors, **by_keyword).items()}
+        return {f"output_{key}": each for key, each in outputs(*tensors, **by_keyword).items()}
 
     try:
         with muted_logging():
