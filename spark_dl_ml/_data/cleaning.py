@@ -107,6 +107,8 @@ def _typed(array: pa.Array, column: Column) -> pa.Array:
         return array  # Its encoding reads strings, whatever type the column had in fit.
     if column.free_type is not None:
         return array.cast(column.free_type, safe=False)
+    if column.kind == "vector" and array.null_count == len(array):
+        return pa.nulls(len(array), column.cleaned_type)  # From pandas, such a batch has no type.
     if not column.nullable or column.kind != "scalar":
         return _cast(array, column.dtype)
     try:
