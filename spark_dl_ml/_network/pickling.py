@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any
 
 import cloudpickle
@@ -29,6 +30,12 @@ class Pickler(cloudpickle.Pickler):
         with explain_pickling_errors(what):
             cls(buffer, *args).dump(value)
         return buffer.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle would name the private module that defines a method such as `tagWords`.
+        if isinstance(value, MethodType) and _is_our_method(value):
+            return getattr, (value.__self__, value.__name__)
+        return super().reducer_override(value)
 
     @classmethod
     def find(cls, owner: object, kind: Any) -> list[Any]:
@@ -106,6 +113,12 @@ def explain_pickling_errors(what: str) -> Iterator[None]:
 def holds_code(content: bytes) -> bool:
     """Whether a pickle has bytecode in it, which only this minor version of Python can run."""
     return b"CodeType" in content
+
+
+def _is_our_method(method: MethodType) -> bool:
+    """Whether this package defines it, and no subclass of the user's has replaced it."""
+    is_ours = str(getattr(method, "__module__", "")).startswith("spark_dl_ml.")
+    return is_ours and getattr(method.__self__, method.__name__, None) == method
 
 
 def _is_defined_here(cls: type) -> bool:
